@@ -1,0 +1,1 @@
+"""States, events, snapshots and stored formats. No I/O."""

@@ -1,0 +1,175 @@
+"""What a caller asks for, checked and serialised, before it is written."""
+
+from __future__ import annotations
+
+import json
+import uuid
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, field, replace
+from functools import lru_cache
+from itertools import takewhile
+
+from vega_celery.lifecycle.states import Word
+
+
+class Kind(Word):
+    TASK = "task"
+    JOIN = "join"
+    SCOPE = "scope"
+
+
+class Role(Word):
+    """What a row is to its parent."""
+
+    CHILD = "child"
+    BRANCH = "branch"
+    STEP = "step"  # an earlier step of a chain whose last step is the branch
+    THEN = "then"  # a step of a `then` that cannot run as the join's own node
+    UNDO = "undo"  # a step of a compensation
+
+
+class Phase(Word):
+    GATED = "gated"
+    WAITING = "waiting"
+    DECIDED = "decided"
+
+
+class Merge(Word):
+    LIST = "list"
+    DICT = "dict"
+    FLAT = "flat"
+    NONE = "none"
+    ONE = "one"
+
+
+class Policy(Word):
+    QUEUE = "queue"
+    DROP = "drop"
+    REPLACE = "replace"
+    LATEST = "latest"
+    SHARE = "share"
+    RAISE = "raise"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A join's rule, stored as JSON."""
+
+    merge: str | None = None  # None: a list or a dict, as the branches are given
+    need: int | None = None  # successes that fire it; None waits for all
+    tolerate: int | None = 0  # None tolerates all
+    cancel_rest: bool = False
+    deadline: float | None = None
+    backup_after: float | None = None
+    max_parallel: int | None = None
+    runs_then: bool = False  # the join's own node runs as `then`
+    has_then_steps: bool = False  # or `then` is a line of children
+    then_delay: float | None = None
+    then_takes_value: bool = False
+
+    def dump(self) -> str:
+        return json.dumps({name: value for name, value in asdict(self).items() if value != getattr(Plan, name)})
+
+    @staticmethod
+    @lru_cache(maxsize=256)
+    def load(stored: str) -> Plan:
+        return Plan(**json.loads(stored))
+
+
+@dataclass
+class Draft:
+    """A task or join to be written. Up to `after`, each field is the column of its name."""
+
+    name: str
+    id: str | None = None
+    kind: str = Kind.TASK.value
+    label: bytes | None = None
+    meta: bytes | None = None
+    payload: bytes | None = None
+    options: bytes | None = None
+    canvas: bytes | None = None
+    shown: bytes | None = None
+    input: bytes | None = None
+    queue: str | None = None
+    priority: int | None = None
+    delay: float | None = None
+    due_at: float | None = None
+    retries: int = 0
+    max_recoveries: int = 0
+    cascades: bool = True
+    takes_input: bool = False
+    keeps_result: bool = True
+    reports: bool = False
+    key: str | None = None
+    key_policy: str | None = None
+    key_limit: int | None = None
+    plan: str | None = None
+    undo: bytes | None = None
+    is_open: bool = False
+    named: bool = False
+    origin_id: str | None = None
+
+    after: tuple[str, ...] = ()
+    continues: bool = False  # it has links, a chain or a chord
+    branches: Iterable[Entry] = ()
+    then: list[Draft] = field(default_factory=list)
+    reused: bytes | None = None  # the result of an earlier run
+    leftovers: list[Draft] = field(default_factory=list)  # what was cut short below a reused task
+
+    @property
+    def starts_at_once(self) -> bool:
+        """A task with no dependency, key or time to wait for."""
+        waits = self.after or self.key is not None or self.delay is not None or self.due_at is not None
+        return self.kind == Kind.TASK and not waits
+
+    def columns(self) -> dict[str, object]:
+        """The columns that differ from their defaults."""
+        given = vars(self)
+        return {name: given[name] for name in COLUMNS if given[name] != _DEFAULTS[name]}
+
+
+_DEFAULTS = vars(Draft(name=""))
+COLUMNS = tuple(takewhile(lambda name: name != "after", _DEFAULTS))
+
+
+@dataclass
+class Lane:
+    """One branch: a task, a join, or the steps of a chain."""
+
+    name: str | None  # JSON
+    steps: list[Draft]
+
+
+@dataclass
+class Borrowed:
+    name: str | None
+    task_id: str
+
+
+@dataclass
+class Run:
+    """Many branches that differ only in their arguments, written by one statement."""
+
+    template: Draft
+    payloads: list[bytes]
+    names: list[str | None]
+    shown: list[bytes | None]
+    rides: bool
+
+    def lanes(self) -> Iterator[Lane]:
+        for name, payload, shown in zip(self.names, self.payloads, self.shown, strict=True):
+            yield Lane(name, [replace(self.template, payload=payload, shown=shown)])
+
+
+Entry = Lane | Borrowed | Run
+
+_CALLS = uuid.UUID("6f0d6c0e-5a0b-4d55-9d0c-3b8f2f6f7a11")
+
+
+def new_id() -> str:
+    return str(uuid.uuid4())
+
+
+def call_id(starter_id: str, retries: int, call: str) -> str:
+    """The same call gets the same id in a recovered attempt, so the id's uniqueness finds the child."""
+    return str(uuid.uuid5(_CALLS, f"{starter_id}\n{retries}\n{call}"))

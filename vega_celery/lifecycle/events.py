@@ -1,0 +1,33 @@
+"""A task's history."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from vega_celery.lifecycle.states import PARKED, State
+
+JOIN_REDUNDANT = "join:redundant"
+BACKUP_STARTED = "task:backup"
+ATTEMPT_DROPPED = "task:attempt-dropped"
+
+
+@dataclass(frozen=True)
+class Event:
+    task_id: str
+    type: str
+    state: State | None
+    reason: str | None
+    attempt: int
+    at: datetime
+    cause_id: str | None = None
+    cursor: str | None = field(default=None, compare=False, repr=False)
+    """From `vega.subscribe`: pass it back to go on after this event."""
+
+
+def describe(what: str, reason: str | None) -> tuple[str, State | None, str | None]:
+    """The type, state and reason of a stored event, whose `what` is a state or another event's type."""
+    if what in (JOIN_REDUNDANT, BACKUP_STARTED, ATTEMPT_DROPPED):
+        return what, None, reason
+    state = State(what)
+    if state in PARKED:
+        return "task:parked", state, what.removeprefix("parked:")
+    return f"task:{what}", state, reason

@@ -1,0 +1,63 @@
+"""What an attempt holds, and the writes that it makes outside a step."""
+
+from typing import NamedTuple
+
+from sqlalchemy import bindparam, select, update
+
+from vega_celery.lifecycle.states import CancelReason
+from vega_celery.store.database import Database
+from vega_celery.store.schema import tasks
+from vega_celery.store.sql import among
+
+
+class Claimant(NamedTuple):
+    token: str  # one delivery of one message
+    worker_id: str
+    hostname: str
+
+
+class Claim(NamedTuple):
+    id: str
+    epoch: int
+    attempt: int
+    retries: int
+    stripe: int
+    parent_id: str | None
+    root_id: str
+    role: str
+    origin_id: str | None
+    takes_input: bool
+    keeps_result: bool
+    reports: bool
+    meta: bytes | None
+    input: bytes | None
+
+
+CLAIMED = tuple(tasks.c[name] for name in Claim._fields)
+
+_STANDING = select(tasks.c.id, tasks.c.reason, tasks.c.live_epoch, tasks.c.twin_epoch).where(among(tasks.c.id))
+_PROGRESS = (
+    update(tasks)
+    .where(
+        tasks.c.id == bindparam("task"),
+        (tasks.c.live_epoch == bindparam("fence")) | (tasks.c.twin_epoch == bindparam("fence")),
+    )
+    .values(progress=bindparam("value"))
+)
+
+
+def reasons_to_stop(database: Database, claims: list[Claim]) -> dict[str, CancelReason]:
+    """The attempts that were cancelled, or lost their claim to another (`dedupe`)."""
+    rows = {row.id: row for row in database.all(_STANDING, ids=[claim.id for claim in claims])}
+    reasons = {}
+    for claim in claims:
+        row = rows.get(claim.id)
+        if row is not None and row.reason is not None:
+            reasons[claim.id] = CancelReason(row.reason)
+        elif row is None or claim.epoch not in (row.live_epoch, row.twin_epoch):
+            reasons[claim.id] = CancelReason.DEDUPE
+    return reasons
+
+
+def write_progress(database: Database, claim: Claim, progress: bytes) -> None:
+    database.write(_PROGRESS, task=claim.id, fence=claim.epoch, value=progress)

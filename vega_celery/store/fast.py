@@ -1,0 +1,141 @@
+"""One PostgreSQL statement each for the commonest start, claim and success.
+
+Each does what the settle step would, and only in a case where nothing else follows. In any other case it
+changes nothing, and the caller goes on to the settle step. The tree's stripe is taken shared, so these wait
+for a step and not for each other; all that they test is on the rows that they lock, which PostgreSQL reads
+again after a wait.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from vega_celery.lifecycle.drafts import Draft, Role
+from vega_celery.store.claims import Claim, Claimant
+from vega_celery.store.database import Database, script_result, stripe_of
+from vega_celery.store.outbox import Letter
+from vega_celery.store.sql import POSTGRES_NOW
+
+_LOCKED = f"""
+locked AS MATERIALIZED (SELECT pg_advisory_xact_lock_shared(%(space)s, %(stripe)s)),
+clock AS MATERIALIZED (SELECT {POSTGRES_NOW} AS at FROM locked)"""
+
+_START = f"""
+WITH clock AS MATERIALIZED (SELECT {POSTGRES_NOW} AS at),
+new AS (
+    INSERT INTO {{tasks}} (state, created_at, sent_at, {{names}}) SELECT 'queued', at, at, {{values}} FROM clock
+    ON CONFLICT (id) DO NOTHING RETURNING id, sent_at),
+noted AS (
+    INSERT INTO {{events}} (task_id, what, attempt, at)
+    SELECT id, unnest('{{{{idle,queued}}}}'::text[]), 0, sent_at FROM new)
+SELECT sent_at FROM new"""
+
+# `column + 1` keeps the planner off the partial index on that column: the id finds the row.
+_CLAIM = f"""
+WITH {_LOCKED},
+claimed AS (
+    UPDATE {{tasks}} SET state = 'running', epoch = epoch + 1, live_epoch = epoch + 1, attempt = attempt + 1,
+        claim = %(token)s, worker_id = %(worker_id)s, worker = %(hostname)s,
+        started_at = at, wake_at = at + backup_after, sent_at = NULL
+    FROM clock WHERE id = %(id)s AND state = 'queued' AND epoch = %(epoch)s AND sent_at + 1 > 0
+    RETURNING at, {", ".join(Claim._fields)}),
+noted AS (INSERT INTO {{events}} (task_id, what, attempt, at) SELECT id, 'running', attempt, at FROM claimed)
+SELECT {", ".join(Claim._fields)} FROM claimed"""
+
+_QUIET = """t.state = 'running' AND t.twin_epoch + 1 IS NULL AND t.key_turn + 1 IS NULL
+        AND NOT (t.watched OR t.compensates OR t.windowed)"""
+
+_SUCCESS = """state = 'success', result = given.result, progress = coalesce(given.progress, t.progress),
+        finished_at = at, settled_epoch = t.live_epoch, live_epoch = NULL, worker_id = NULL, wake_at = NULL,
+        report_at = CASE WHEN t.reports THEN at + %(lease)s::float8 END,
+        payload = CASE WHEN t.keeps_payload THEN t.payload END,
+        options = CASE WHEN t.keeps_payload THEN t.options END,
+        input = CASE WHEN t.keeps_payload THEN t.input END"""
+
+_NOTED = """
+noted AS (INSERT INTO {events} (task_id, what, attempt, at) SELECT id, 'success', attempt, at FROM ended)
+SELECT id FROM ended"""
+
+_SUCCEED = f"""
+WITH {_LOCKED},
+ended AS (
+    UPDATE {{tasks}} t SET {_SUCCESS}
+    FROM clock, (SELECT %(result)s::bytea AS result, %(progress)s::bytea AS progress) given
+    WHERE t.id = %(id)s AND t.live_epoch = %(epoch)s AND t.role <> 'branch' AND {_QUIET}
+    RETURNING t.id, t.attempt, at),{_NOTED}"""
+
+# The branches are locked before their join, always. Either all are counted and ended, or none.
+_ARRIVE = f"""
+WITH {_LOCKED},
+given AS MATERIALIZED (
+    SELECT own.* FROM clock, unnest(%(ids)s::text[], %(epochs)s::int8[], %(results)b::bytea[], %(progresses)b::bytea[])
+        AS own (id, epoch, result, progress),
+    LATERAL (SELECT FROM {{tasks}} t WHERE t.id = own.id AND t.live_epoch = own.epoch AND {_QUIET} FOR UPDATE) live),
+counted AS (
+    UPDATE {{tasks}} SET succeeded = succeeded + size, slack = slack - size
+    FROM (SELECT count(*) AS size FROM given) arrivals
+    WHERE id = %(join)s AND size > 0 AND slack >= size RETURNING 1),
+ended AS (
+    UPDATE {{tasks}} t SET {_SUCCESS}
+    FROM clock, given, counted WHERE t.id = given.id AND t.id = ANY(%(ids)s::text[])
+    RETURNING t.id, t.attempt, at),{_NOTED}"""
+
+
+def start(database: Database, task_id: str, draft: Draft) -> Letter | None:
+    """Starts a root task that waits for nothing. No other transaction can know of its tree, so none is locked."""
+    if not database.is_postgres or not draft.starts_at_once:
+        return None
+    stripe = stripe_of(task_id)
+    columns = {**draft.columns(), "id": task_id, "root_id": task_id, "stripe": stripe}
+    found = _run(database, _START, columns, tuple(columns))
+    if not found:
+        return None
+    message = (draft.queue, draft.priority, found[0][0], draft.payload, draft.options, draft.canvas)
+    return Letter(task_id, draft.name, 0, stripe, draft.retries, None, task_id, *message)
+
+
+def claim(database: Database, task_id: str, epoch: int, stripe: int, by: Claimant) -> Claim | None:
+    if not database.is_postgres:
+        return None
+    found = _run(database, _CLAIM, {"id": task_id, "epoch": epoch, "stripe": stripe, **by._asdict()})
+    return Claim._make(_bytes(found[0])) if found else None
+
+
+def succeed(
+    database: Database,
+    successes: Sequence[tuple[Claim, bytes | None, bytes | None]],
+    is_reported: bool = False,
+) -> set[str]:
+    """Takes (claim, result, progress) of one task, or of branches of one join. Returns the ids that it ended."""
+    if not database.is_postgres or not successes:
+        return set()
+    claims, results, progresses = zip(*successes, strict=True)
+    first = claims[0]
+    given: dict[str, Any] = {"stripe": first.stripe, "lease": None if is_reported else database.lease}
+    if first.role == Role.BRANCH:
+        given |= {"join": first.parent_id, "results": list(results), "progresses": list(progresses)}
+        given |= {"ids": [claim.id for claim in claims], "epochs": [claim.epoch for claim in claims]}
+    else:
+        given |= {"id": first.id, "epoch": first.epoch, "result": results[0], "progress": progresses[0]}
+    return {task_id for (task_id,) in _run(database, _ARRIVE if first.role == Role.BRANCH else _SUCCEED, given)}
+
+
+def _bytes(row: Sequence[Any]) -> list[Any]:
+    return [bytes(value) if isinstance(value, memoryview) else value for value in row]
+
+
+def _run(database: Database, template: str, parameters: dict[str, Any], names: tuple[str, ...] = ()) -> list[Any]:
+    statement = _statement(template, database.schema, database.url.get_driver_name(), names)
+    parameters["space"] = database.lock_space
+    return database.run(lambda connection: script_result(connection, statement, parameters))
+
+
+@lru_cache(maxsize=256)
+def _statement(template: str, schema: str | None, driver: str, names: tuple[str, ...]) -> str:
+    prefix = '"{}".'.format(schema.replace('"', '""').replace("%", "%%")) if schema else ""
+    return (template if driver == "psycopg" else template.replace(")b", ")s")).format(
+        tasks=f"{prefix}vega_tasks",
+        events=f"{prefix}vega_events",
+        names=", ".join(f'"{name}"' for name in names),
+        values=", ".join(f"%({name})s" for name in names),
+    )

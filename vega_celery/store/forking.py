@@ -1,0 +1,51 @@
+"""Keeps a fork from happening while a thread is inside SQLite.
+
+SQLite notes in process memory which file locks the process holds, and a child inherits the notes without the
+locks. A worker forks replacement pool processes at any time, so a fork waits here until SQLite is at rest.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+class ForkGate:
+    def __init__(self) -> None:
+        self.before_fork: list[Callable[[], None]] = []
+        self._reset()
+        os.register_at_fork(before=self._shut, after_in_parent=self._open, after_in_child=self._reset)
+
+    @contextmanager
+    def passage(self) -> Iterator[None]:
+        me = threading.get_ident()
+        with self._changed:
+            self._changed.wait_for(lambda: not self._forks or me in self._inside)
+            self._inside.append(me)
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._inside.remove(me)
+                self._changed.notify_all()
+
+    def _shut(self) -> None:
+        me = threading.get_ident()
+        with self._changed:
+            self._forks += 1
+            self._changed.wait_for(lambda: all(thread == me for thread in self._inside))
+        for close in self.before_fork:
+            close()
+
+    def _open(self) -> None:
+        with self._changed:
+            self._forks -= 1
+            self._changed.notify_all()
+
+    def _reset(self) -> None:
+        self._changed = threading.Condition()
+        self._inside: list[int] = []
+        self._forks = 0
+
+
+sqlite_gate = ForkGate()

@@ -1,0 +1,59 @@
+"""Creates and upgrades the schema, safely when many processes start together."""
+
+from pathlib import Path
+
+from sqlalchemy import Connection, column, inspect, select, table
+from sqlalchemy.schema import CreateSchema
+
+from vega_celery.lifecycle.errors import SetupError
+from vega_celery.store.schema import identity
+
+REVISION = "0001"
+"""The newest migration. Revisions are numbered, so they compare as text."""
+
+VERSION_TABLE = "vega_version"
+_MIGRATION_LOCK = 0x76656761
+
+
+def prepare(connection: Connection, schema: str | None, upgrade: bool) -> str:
+    """The store's id, once its schema is one that this code can use."""
+    found = _revision(connection, schema)
+    if found is None or found < REVISION:
+        if not upgrade:
+            state = "has no vega tables" if found is None else f"has schema {found}, not {REVISION}"
+            raise SetupError(f"the database {state}: run `vega migrate`")
+        _upgrade(connection, schema)
+    store = connection.execute(select(identity)).one()
+    if store.oldest_code > REVISION:
+        raise SetupError(f"the database has schema {found}, which needs a newer vega-celery")
+    return str(store.id)
+
+
+def _revision(connection: Connection, schema: str | None) -> str | None:
+    if not inspect(connection).has_table(VERSION_TABLE, schema):
+        return None
+    version: str | None = connection.scalar(select(table(VERSION_TABLE, column("version_num"), schema=schema)))
+    return version
+
+
+def _upgrade(connection: Connection, schema: str | None) -> None:
+    # Imported here, since most processes find the schema current and Alembic is slow to load.
+    from alembic import command
+    from alembic.config import Config
+
+    is_sqlite = connection.dialect.name == "sqlite"
+    connection.exec_driver_sql("BEGIN IMMEDIATE" if is_sqlite else "BEGIN ISOLATION LEVEL READ COMMITTED")
+    try:
+        if not is_sqlite:
+            connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
+            if schema and not inspect(connection).has_schema(schema):
+                connection.execute(CreateSchema(schema))
+        if (_revision(connection, schema) or "") < REVISION:
+            config = Config(attributes={"connection": connection, "schema": schema})
+            location = str(Path(__file__).with_name("migrations"))
+            config.set_main_option("script_location", location.replace("%", "%%"))
+            command.upgrade(config, "head")
+        connection.exec_driver_sql("COMMIT")
+    except BaseException:
+        connection.invalidate()
+        raise

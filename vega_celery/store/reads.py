@@ -1,0 +1,139 @@
+"""Reading tasks and their history. Each read is one statement, so it sees one moment."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from sqlalchemy import Row, Select, bindparam, func, select
+
+from vega_celery.lifecycle.states import WAITING
+from vega_celery.store.database import Database
+from vega_celery.store.schema import events, tasks
+from vega_celery.store.sql import among, now, one_of
+
+Found = Row[Any]
+
+_SHOWN = tuple(
+    tasks.c[name]
+    for name in (
+        *(
+            "seq",
+            "id",
+            "name",
+            "kind",
+            "role",
+            "label",
+            "meta",
+            "state",
+            "reason",
+            "cause_id",
+            "attempt",
+            "retries",
+        ),
+        *(
+            "parent_id",
+            "root_id",
+            "stripe",
+            "has_children",
+            "branch",
+            "branch_name",
+            "key",
+            "worker",
+            "queue",
+        ),
+        *("total", "succeeded", "failed", "origin_id", "resumed_id", "shown", "progress", "result", "error"),
+        *("created_at", "due_at", "started_at", "finished_at"),
+    )
+)
+_BY_ID = select(*_SHOWN).where(among(tasks.c.id))
+_FOR_REPORT = select(*_SHOWN, tasks.c.canvas, tasks.c.keeps_result).where(among(tasks.c.id))
+_STANDING = select(tasks.c.state, tasks.c.reason, tasks.c.attempt, tasks.c.cause_id, tasks.c.stripe).where(
+    tasks.c.id == bindparam("id")
+)
+_STRIPES = select(tasks.c.id, tasks.c.stripe, tasks.c.state, tasks.c.reason).where(among(tasks.c.id))
+_HISTORY = (
+    select(events).where(events.c.task_id == bindparam("id"), events.c.seq > bindparam("after")).order_by(events.c.seq)
+)
+_WITH_PREFIX = (
+    select(tasks.c.id)
+    .where(tasks.c.id >= bindparam("prefix"), tasks.c.id < bindparam("beyond"))
+    .order_by(tasks.c.id)
+    .limit(bindparam("most"))
+)
+_WAITING_IN = (
+    select(tasks.c.seq, tasks.c.id, tasks.c.stripe)
+    .where(tasks.c.queue == bindparam("queue"), one_of(tasks.c.state, WAITING))
+    .where(tasks.c.seq > bindparam("after"), tasks.c.seq <= bindparam("until"))
+    .order_by(tasks.c.seq)
+    .limit(1000)
+)
+
+
+def _subtree() -> Select[Any]:
+    top = select(*_SHOWN).where(tasks.c.id == bindparam("id")).cte("subtree", recursive=True)
+    child = tasks.alias("child")
+    below = select(*(child.c[column.name] for column in _SHOWN)).where(child.c.parent_id == top.c.id)
+    return select(top.union_all(below))
+
+
+_SUBTREE = _subtree()
+
+
+def tasks_by_id(database: Database, ids: Collection[str]) -> list[Found]:
+    return database.all(_BY_ID, ids=ids)
+
+
+def for_report(database: Database, ids: Collection[str]) -> list[Found]:
+    return database.all(_FOR_REPORT, ids=ids)
+
+
+def standing(database: Database, task_id: str) -> Found | None:
+    """Enough to know whether a wait is over."""
+    return next(iter(database.all(_STANDING, id=task_id)), None)
+
+
+def stripes(database: Database, ids: Collection[str]) -> list[Found]:
+    return database.all(_STRIPES, ids=ids)
+
+
+def subtree(database: Database, task_id: str) -> list[Found]:
+    """The task and all below it, in the order started."""
+    return sorted(database.by_index(_SUBTREE, id=task_id), key=lambda found: found.seq)
+
+
+def history(database: Database, task_id: str, after: int = 0) -> list[Found]:
+    """One task's events are written under its row's or its tree's lock, so they commit in order."""
+    return database.all(_HISTORY, id=task_id, after=after)
+
+
+def ids_with_prefix(database: Database, prefix: str, most: int) -> list[str]:
+    return [found.id for found in database.all(_WITH_PREFIX, prefix=prefix, beyond=prefix + "\U0010ffff", most=most)]
+
+
+def newest_seq(database: Database) -> int:
+    return int(database.all(select(func.max(tasks.c.seq)))[0][0] or 0)
+
+
+def waiting_in(database: Database, queue: str, after: int, until: int) -> list[Found]:
+    return database.all(_WAITING_IN, queue=queue, after=after, until=until)
+
+
+def find(
+    database: Database,
+    equal: dict[str, Any],
+    states: Sequence[str] = (),
+    *,
+    limit: int | None,
+    roots: bool = False,
+    younger_than: float | None = None,
+    older_than: float | None = None,
+) -> list[Found]:
+    statement = select(*_SHOWN).filter_by(**equal).order_by(tasks.c.seq.desc()).limit(limit)
+    if states:
+        statement = statement.where(tasks.c.state.in_(states))
+    if roots:
+        statement = statement.where(tasks.c.parent_id.is_(None))
+    if younger_than is not None:
+        statement = statement.where(tasks.c.created_at > select(now() - younger_than).scalar_subquery())
+    if older_than is not None:
+        statement = statement.where(tasks.c.created_at < select(now() - older_than).scalar_subquery())
+    return database.all(statement)

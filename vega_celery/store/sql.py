@@ -1,0 +1,106 @@
+"""The few expressions that SQLite and PostgreSQL spell differently."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from sqlalchemy import (
+    ARRAY,
+    Boolean,
+    ColumnElement,
+    Connection,
+    Dialect,
+    Double,
+    Executable,
+    Table,
+    Text,
+    TypeDecorator,
+    bindparam,
+    cast,
+    func,
+    insert,
+    literal_column,
+    select,
+)
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.compiler import SQLCompiler
+from sqlalchemy.sql.functions import FunctionElement
+from sqlalchemy.types import TypeEngine
+
+POSTGRES_NOW = "date_part('epoch', clock_timestamp())"
+SQLITE_NOW = "((julianday('now') - 2440587.5) * 86400.0)"
+
+
+class now(FunctionElement[float]):
+    """The database's clock."""
+
+    type = Double()
+    inherit_cache = True
+
+
+@compiles(now)
+def _now(element: now, compiler: SQLCompiler, **kw: Any) -> str:
+    return SQLITE_NOW if compiler.dialect.name == "sqlite" else POSTGRES_NOW
+
+
+class _Strings(TypeDecorator[Sequence[str]]):
+    impl = Text
+    cache_ok = True
+
+    def load_dialect_impl(self, dialect: Dialect) -> TypeEngine[Any]:
+        return dialect.type_descriptor(Text() if dialect.name == "sqlite" else ARRAY(Text))
+
+    def process_bind_param(self, value: Sequence[str] | None, dialect: Dialect) -> Any:
+        strings = list(value or ())
+        return json.dumps(strings) if dialect.name == "sqlite" else strings
+
+
+class _Among(FunctionElement[bool]):
+    inherit_cache = True
+
+
+@compiles(_Among)
+def _among(element: _Among, compiler: SQLCompiler, **kw: Any) -> str:
+    column, strings = (compiler.process(clause, **kw) for clause in element.clauses)
+    if compiler.dialect.name == "sqlite":
+        return f"({column} IN (SELECT value FROM json_each({strings})))"
+    return f"({column} = ANY({strings}))"
+
+
+def among(column: ColumnElement[Any], parameter: str = "ids") -> ColumnElement[bool]:
+    """`column IN (...)` with any number of strings as one parameter."""
+    return _Among(column, bindparam(parameter, type_=_Strings()))
+
+
+def one_of(column: ColumnElement[Any], words: Iterable[str]) -> ColumnElement[bool]:
+    """`column IN (...)` for the package's own constants, written into the statement."""
+    return column.in_([literal_column(f"'{word}'") for word in sorted(words)])
+
+
+def flag(condition: ColumnElement[bool], name: str) -> ColumnElement[bool]:
+    return cast(condition, Boolean).label(name)
+
+
+def insert_many(
+    connection: Connection, table: Table, common: Mapping[str, Any], varying: Mapping[str, Sequence[Any]]
+) -> None:
+    """Inserts one row for each position of the `varying` columns, in order, with one statement."""
+    if connection.dialect.name == "sqlite":
+        rows = zip(*varying.values(), strict=True)
+        connection.execute(insert(table), [{**common, **dict(zip(varying, row, strict=True))} for row in rows])
+    else:
+        arrays = {name: list(column) for name, column in varying.items()}
+        connection.execute(_unnesting(table, tuple(common), tuple(varying)), {**common, **arrays})
+
+
+@lru_cache(maxsize=256)
+def _unnesting(table: Table, common: tuple[str, ...], varying: tuple[str, ...]) -> Executable:
+    def bare(name: str) -> TypeEngine[Any]:
+        return Text() if isinstance(table.c[name].type, Text) else table.c[name].type
+
+    values = select(
+        *(cast(bindparam(name), bare(name)) for name in common),
+        *(func.unnest(cast(bindparam(name), ARRAY(bare(name)))) for name in varying),
+    )
+    return insert(table).from_select([*common, *varying], values).inline()

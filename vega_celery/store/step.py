@@ -1,0 +1,182 @@
+"""One transaction's view of the tasks: rows are locked when read, and written back in batches."""
+
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+from sqlalchemy import CursorResult, Executable, LargeBinary, bindparam, insert, select, update
+
+from vega_celery.lifecycle.errors import UnknownTask
+from vega_celery.lifecycle.states import FINAL, State, require_transition
+from vega_celery.store.database import Transaction
+from vega_celery.store.rows import UNNUMBERED, Changes, Row
+from vega_celery.store.schema import events, tasks, waits
+from vega_celery.store.sql import among, insert_many
+
+BLOBS = tuple(column.name for column in tasks.c if isinstance(column.type, LargeBinary))
+_READ = select(*(column for column in tasks.c if column.name not in BLOBS)).where(among(tasks.c.id))
+_READ_BLOB = {name: select(tasks.c[name]).where(tasks.c.id == bindparam("id")) for name in BLOBS}
+_INSERT = insert(tasks).inline()
+_UPDATE = update(tasks).where(among(tasks.c.id))
+_EVENT_COLUMNS = ("task_id", "what", "reason", "cause_id", "attempt")
+
+
+@dataclass
+class Effects:
+    """What to do after the commit. Upkeep does the same from the rows if the process dies first."""
+
+    letters: list[Any] = field(default_factory=list)
+    unsent: list[str] = field(default_factory=list)
+    parcels: list[Any] = field(default_factory=list)
+    reports: list[str] = field(default_factory=list)
+    revokes: list[str] = field(default_factory=list)
+
+
+class Step:
+    def __init__(self, transaction: Transaction, has_broker: bool = True) -> None:
+        self.transaction = transaction
+        self.now = transaction.now
+        self.has_broker = has_broker
+        self.effects = Effects()
+        # What has happened and whose consequences are still to be drawn.
+        self.stopped: deque[Row] = deque()
+        self.ended: deque[Row] = deque()
+        self.outgoing: dict[str, Row] = {}
+        self.new_waits: list[dict[str, Any]] = []
+        self._rows: dict[str, Row] = {}
+        self._new: dict[str, dict[str, Any]] = {}
+        self._changes: Changes = {}
+        self._events: list[tuple[Any, ...]] = []
+        self._numbers = count(UNNUMBERED)
+
+    def rows(self, ids: Iterable[str]) -> dict[str, Row]:
+        """Those of the rows that exist, each as it is under its tree's lock."""
+        wanted = list(ids)
+        missing = [task_id for task_id in wanted if task_id not in self._rows]
+        if missing:
+            found = self._read(missing)
+            if not all(self.transaction.holds(values["stripe"]) for values in found):
+                self.transaction.lock(values["stripe"] for values in found)
+                found = self._read(missing)
+                self.transaction.lock(values["stripe"] for values in found)
+            self._rows.update((values["id"], Row(self._changes, values)) for values in found)
+        return {task_id: self._rows[task_id] for task_id in wanted if task_id in self._rows}
+
+    def find(self, task_id: str | None) -> Row | None:
+        return None if task_id is None else self.rows([task_id]).get(task_id)
+
+    def row(self, task_id: str, role: str = "task") -> Row:
+        row = self.find(task_id)
+        if row is None:
+            raise UnknownTask(task_id, role)
+        return row
+
+    def has_read(self, task_id: str) -> bool:
+        """Rows that the step holds in memory must not be changed behind its back."""
+        return task_id in self._rows
+
+    def blob(self, row: Row, name: str) -> bytes | None:
+        if name not in vars(row):
+            vars(row)[name] = self.transaction.connection.scalar(_READ_BLOB[name], {"id": row.id})
+        value: bytes | None = vars(row)[name]
+        return value
+
+    def create(self, columns: dict[str, Any]) -> Row:
+        columns = {**columns, "state": State.IDLE.value, "created_at": self.now}
+        row = Row(self._changes, {**dict.fromkeys(BLOBS), **columns, "seq": next(self._numbers)})
+        self._rows[row.id] = row
+        self._new[row.id] = columns
+        self.note(row, State.IDLE.value)
+        return row
+
+    def move(self, row: Row, state: State, why: str | None = None) -> None:
+        """The only way in which a row changes state."""
+        old = row.state
+        require_transition(row.id, old, state)
+        row.state = state
+        if old is State.QUEUED:
+            row.sent_at = row.worker_id = None
+            row.rides = False
+            self.outgoing.pop(row.id, None)
+        row.wake_at = None
+        cancels = state in (State.CANCELLING, State.CANCELLED)
+        self.note(row, state.value, row.reason if cancels else why, row.cause_id if cancels else None)
+        if state is State.CANCELLING or (state in FINAL and old is not State.CANCELLING):
+            self.stopped.append(row)
+        if state in FINAL:
+            row.finished_at = self.now
+            row.worker_id = None
+            self.ended.append(row)
+
+    def succeed(self, row: Row, result: bytes | None, why: str | None = None) -> None:
+        row.result = result or None
+        self.move(row, State.SUCCESS, why)
+
+    def fail(self, row: Row, error: bytes | None, cause_id: str | None = None) -> None:
+        row.error = error
+        row.cause_id = row.cause_id or cause_id
+        self.move(row, State.ERROR)
+
+    def send(self, row: Row, why: str | None = None) -> None:
+        """Queues the row with a message of its own, which waits here until it is due."""
+        if row.state is not State.QUEUED:
+            self.move(row, State.QUEUED, why)
+        row.rides = False
+        if self.is_due(row):
+            row.wake_at, row.sent_at = None, 0.0
+            self.outgoing[row.id] = row
+        else:
+            row.wake_at = row.due_at
+
+    def is_due(self, row: Row) -> bool:
+        return row.due_at is None or row.due_at <= self.now
+
+    def note(self, row: Row, what: str, reason: str | None = None, cause_id: str | None = None) -> None:
+        self._events.append((row.id, what, reason, cause_id, row.attempt))
+
+    def note_many(self, ids: Sequence[str], attempts: Sequence[int], state: State, **common: Any) -> None:
+        self.flush()
+        self.flush_events()
+        common = {"what": state.value, "at": self.now, **common}
+        insert_many(self.transaction.connection, events, common, {"task_id": ids, "attempt": attempts})
+
+    def execute(self, statement: Executable, **parameters: Any) -> CursorResult[Any]:
+        self.flush()
+        return self.transaction.connection.execute(statement, parameters)
+
+    def flush(self) -> None:
+        connection = self.transaction.connection
+        if self._new:
+            new = [{**columns, **self._changes.pop(task_id, {})} for task_id, columns in self._new.items()]
+            self._new.clear()
+            for batch in (new[at : at + 1000] for at in range(0, len(new), 1000)):
+                names = dict.fromkeys(name for columns in batch for name in columns)
+                defaults = {name: getattr(Row, name, None) for name in names}
+                if len(batch) == 1:
+                    connection.execute(_INSERT, batch[0])
+                else:
+                    varying = {name: [row.get(name, defaults[name]) for row in batch] for name in names}
+                    insert_many(connection, tasks, {}, varying)
+        alike: dict[tuple[Any, ...], list[str]] = {}
+        for task_id, changes in self._changes.items():
+            alike.setdefault(tuple(changes.items()), []).append(task_id)
+        self._changes.clear()
+        for assignments, ids in alike.items():
+            connection.execute(_UPDATE, {**dict(assignments), "ids": ids})
+        if self.new_waits:
+            varying = {name: [wait[name] for wait in self.new_waits] for name in self.new_waits[0]}
+            insert_many(connection, waits, {}, varying)
+            self.new_waits = []
+
+    def flush_events(self) -> None:
+        if self._events:
+            columns = dict(zip(_EVENT_COLUMNS, zip(*self._events, strict=True), strict=True))
+            self._events = []
+            insert_many(self.transaction.connection, events, {"at": self.now}, columns)
+
+    def _read(self, ids: list[str]) -> list[dict[str, Any]]:
+        found = self.transaction.connection.execute(_READ, {"ids": ids})
+        names = list(found.keys())
+        return [dict(zip(names, values, strict=True)) for values in found]

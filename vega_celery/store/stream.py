@@ -1,0 +1,100 @@
+"""Every task's events, with none skipped.
+
+PostgreSQL hands out numbers before it commits, so a reader can see number 8 while 7 is still to come. A cursor
+therefore remembers each gap that it has passed, with a transaction id later than any that could fill it. The gap
+is dropped once all earlier transactions have ended. SQLite has one writer, and so no such gaps.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from sqlalchemy import Row, bindparam, func, or_, select
+
+from vega_celery.store.database import Database
+from vega_celery.store.schema import events
+
+_PAGE = 1000
+_AFTER = select(events).where(events.c.seq > bindparam("last")).order_by(events.c.seq).limit(_PAGE)
+_OLDEST_RUNNING = select(func.txid_snapshot_xmin(func.txid_current_snapshot()))
+_FRESH_TRANSACTION = select(func.txid_current())
+_CURSOR = re.compile(r"\d+(,\d+-\d+@\d+)*")
+
+
+class Gap(NamedTuple):
+    low: int
+    high: int
+    horizon: int
+
+
+@dataclass(frozen=True)
+class Cursor:
+    last: int = 0
+    gaps: tuple[Gap, ...] = ()
+
+    def __str__(self) -> str:
+        return ",".join([str(self.last), *(f"{low}-{high}@{horizon}" for low, high, horizon in self.gaps)])
+
+    @classmethod
+    def parse(cls, text: str) -> "Cursor":
+        if not isinstance(text, str) or not _CURSOR.fullmatch(text):
+            raise ValueError(f"{text!r} is not an event's cursor")
+        last, *gaps = text.split(",")
+        return cls(int(last), tuple(Gap(*map(int, re.split("[-@]", gap))) for gap in gaps))
+
+    def after(self, seq: int, horizon: int | None) -> "Cursor":
+        if seq > self.last:
+            skipped = (Gap(self.last + 1, seq - 1, horizon),) if horizon and seq > self.last + 1 else ()
+            return Cursor(seq, self.gaps + skipped)
+        split = (
+            part
+            for gap in self.gaps
+            for part in (gap._replace(high=min(gap.high, seq - 1)), gap._replace(low=max(gap.low, seq + 1)))
+        )
+        return Cursor(self.last, tuple(gap for gap in split if gap.low <= gap.high))
+
+
+class Reader:
+    def __init__(self, database: Database, cursor: Cursor) -> None:
+        self._database = database
+        self.cursor = cursor
+
+    def read(self) -> Iterator[Row[Any]]:
+        """The events that can be seen now. `cursor` is past each one as it is yielded."""
+        while True:
+            yield from self._fill_gaps()
+            page = self._database.all(_AFTER, last=self.cursor.last)
+            has_gaps = self._database.is_postgres and page and page[-1].seq != self.cursor.last + len(page)
+            horizon = self._database.all(_FRESH_TRANSACTION)[0][0] if has_gaps else None
+            if has_gaps or self.cursor.gaps:
+                # An event that committed since the gaps were read must still come before its task's next.
+                page = self._late_events() + page
+            for event in page:
+                self.cursor = self.cursor.after(event.seq, horizon)
+                yield event
+            if len(page) < _PAGE:
+                return
+
+    def _fill_gaps(self) -> Iterator[Row[Any]]:
+        if not self.cursor.gaps:
+            return
+        oldest_running = self._database.all(_OLDEST_RUNNING)[0][0]
+        while late := self._late_events():
+            for event in late:
+                self.cursor = self.cursor.after(event.seq, None)
+                yield event
+        self.cursor = Cursor(self.cursor.last, tuple(gap for gap in self.cursor.gaps if gap.horizon >= oldest_running))
+
+    def _late_events(self) -> list[Row[Any]]:
+        late: list[Row[Any]] = []
+        for at in range(0, len(self.cursor.gaps), 200):
+            within = or_(*(events.c.seq.between(gap.low, gap.high) for gap in self.cursor.gaps[at : at + 200]))
+            late += self._database.all(select(events).where(within).order_by(events.c.seq))
+        return late
+
+
+def recent(database: Database, most: int) -> Cursor:
+    """A cursor that many events before the end."""
+    newest = select(events.c.seq).order_by(events.c.seq.desc()).offset(most).limit(1)
+    return Cursor(next((found.seq for found in database.all(newest)), 0))

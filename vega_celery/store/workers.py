@@ -1,0 +1,135 @@
+"""Heartbeats, and what each worker has in its hands."""
+
+import json
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
+
+from sqlalchemy import (
+    Connection,
+    Row,
+    bindparam,
+    delete,
+    exists,
+    func,
+    insert,
+    null,
+    select,
+    union_all,
+    update,
+)
+
+from vega_celery.store.database import Database
+from vega_celery.store.schema import parcels, tasks, workers
+from vega_celery.store.sql import among, now
+
+
+class Holding(NamedTuple):
+    """A claim (with an epoch), a prefetched message (without), or a block that a process keeps open."""
+
+    id: str
+    worker_id: str
+    state: str | None  # None: a parcel
+    stripe: int
+    token: str | None
+    epoch: int | None
+    started_at: float | None
+
+
+class Agenda(NamedTuple):
+    now: float
+    next_wake: float | None
+    next_report: float | None
+    next_expiry: float | None
+    has_unsent: bool
+
+
+def _holdings(condition: Any) -> Any:
+    t, p = tasks.c, parcels.c
+    since = func.coalesce(t.started_at, t.created_at)
+    return union_all(
+        select(t.id, t.worker_id, t.state, t.stripe, t.claim, t.live_epoch, since).where(condition(t.worker_id)),
+        select(t.id, t.twin_worker_id, t.state, t.stripe, t.twin_claim, t.twin_epoch, since).where(
+            condition(t.twin_worker_id)
+        ),
+        select(p.id, p.worker_id, null(), p.stripe, null(), null(), null()).where(condition(p.worker_id)),
+    )
+
+
+def _is_silent(worker_id: Any) -> Any:
+    return worker_id.is_not(None) & ~exists().where(workers.c.id == worker_id, workers.c.expires_at > bindparam("at"))
+
+
+_beat = {"queues": bindparam("serves"), "seen_at": now(), "expires_at": now() + bindparam("lease")}
+_RENEW = update(workers).where(workers.c.id == bindparam("worker")).values(_beat).returning(workers.c.seen_at)
+_ENTER = (
+    insert(workers).values(id=bindparam("worker"), hostname=bindparam("host"), **_beat).returning(workers.c.seen_at)
+)
+_LEAVE = update(workers).where(workers.c.id == bindparam("worker")).values(expires_at=now())
+_FORGET = delete(workers).where(workers.c.expires_at <= bindparam("at"), ~among(workers.c.id))
+_ALIVE = select(workers).where(workers.c.expires_at > now()).order_by(workers.c.hostname)
+_IS_ALIVE = select(workers.c.id).where(workers.c.id == bindparam("worker"), workers.c.expires_at > now())
+_HELD_BY = _holdings(lambda worker_id: worker_id == bindparam("worker"))
+_HELD_BY_SILENT = _holdings(_is_silent)
+_DUE = select(tasks.c.id, tasks.c.stripe).where(tasks.c.wake_at <= bindparam("at")).order_by(tasks.c.wake_at).limit(200)
+_AGENDA = select(
+    now(),
+    *(
+        select(func.min(column)).where(column.is_not(None)).scalar_subquery()
+        for column in (tasks.c.wake_at, tasks.c.report_at, workers.c.expires_at)
+    ),
+    *(exists().where(among(table.c.queue, "queues"), table.c.sent_at == 0) for table in (tasks, parcels)),
+)
+
+
+def beat(database: Database, worker_id: str, hostname: str, queues: Iterable[str]) -> float:
+    """Renews the lease, and returns the database's time."""
+    values = {"worker": worker_id, "serves": json.dumps(sorted(queues)), "lease": float(database.lease)}
+
+    def work(connection: Connection) -> float:
+        seen = (
+            connection.execute(_RENEW, values).all() or connection.execute(_ENTER, {**values, "host": hostname}).all()
+        )
+        return float(seen[0][0])
+
+    return database.run(work)
+
+
+def leave(database: Database, worker_id: str) -> None:
+    database.write(_LEAVE, worker=worker_id)
+
+
+def forget_expired(database: Database, at: float, but: Collection[str]) -> None:
+    database.write(_FORGET, at=at, ids=but)
+
+
+def alive(database: Database) -> list[Row[Any]]:
+    return database.all(_ALIVE)
+
+
+def is_alive(connection: Connection, worker_id: str) -> bool:
+    return connection.execute(_IS_ALIVE, {"worker": worker_id}).first() is not None
+
+
+def held_by(database: Database, worker_id: str) -> list[Holding]:
+    return [Holding._make(found) for found in database.all(_HELD_BY, worker=worker_id)]
+
+
+def held_by_silent(database: Database, at: float) -> list[Holding]:
+    return [Holding._make(found) for found in database.all(_HELD_BY_SILENT, at=at)]
+
+
+def due(database: Database, at: float) -> list[Row[Any]]:
+    return database.all(_DUE, at=at)
+
+
+def agenda(database: Database, queues: Collection[str]) -> Agenda:
+    """The one statement that an idle worker repeats."""
+    at, wake, report, expiry, letters, parcels_unsent = list(database.all(_AGENDA, queues=queues)[0])
+    return Agenda(at, wake, report, expiry, bool(letters or parcels_unsent))
+
+
+def uptime(database: Database) -> float | None:
+    """Seconds since the server started. SQLite has none."""
+    if not database.is_postgres:
+        return None
+    return float(database.all(select(now() - func.date_part("epoch", func.pg_postmaster_start_time())))[0][0])
