@@ -1,0 +1,1 @@
+"""When a join fires, and how its values merge."""

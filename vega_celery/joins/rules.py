@@ -1,0 +1,31 @@
+"""When a join fires or fails, from its counts alone."""
+
+from enum import Enum, auto
+
+from vega_celery.lifecycle.drafts import Plan
+
+
+class Decision(Enum):
+    FIRE = auto()
+    FAIL = auto()
+
+
+def decide(plan: Plan, succeeded: int, failed: int, pending: int, is_open: bool) -> Decision | None:
+    complete = pending == 0 and not is_open
+    if plan.need is not None:
+        if succeeded >= plan.need:
+            return Decision.FIRE
+        hopeless = succeeded + pending < plan.need
+    else:
+        hopeless = plan.tolerate is not None and failed > plan.tolerate
+        if complete and not hopeless:
+            return Decision.FIRE
+    return Decision.FAIL if hopeless and (complete or plan.cancel_rest) else None
+
+
+def slack(plan: Plan, succeeded: int, pending: int, is_open: bool) -> int:
+    """How many more successes can be counted with no other effect."""
+    if plan.max_parallel is not None:
+        return 0
+    until_complete = pending if is_open else pending - 1
+    return max(0, until_complete if plan.need is None else min(until_complete, plan.need - succeeded - 1))

@@ -1,0 +1,1 @@
+"""Same-key policies."""

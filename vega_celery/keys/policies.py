@@ -1,0 +1,73 @@
+"""What a newcomer does about others with its key, and how the key passes on."""
+
+from itertools import count
+
+from vega_celery.lifecycle.drafts import Policy
+from vega_celery.lifecycle.states import CancelReason
+from vega_celery.signals import cascade
+from vega_celery.store import keys, tree
+from vega_celery.store.rows import Row
+from vega_celery.store.step import Step
+
+
+def rival(step: Step, key: str, newcomer_id: str, parent: Row | None, name: str | None = None) -> Row | None:
+    """A task that already stands for this work: a holder, or else one that waits."""
+    for holder in _rival_holders(step, key, parent):
+        if name in (None, holder.name):
+            return holder
+    return next(iter(keys.waiters(step, key, newcomer_id, name, limit=1)), None)
+
+
+def contend(step: Step, row: Row, key: str) -> None:
+    """Applies the newcomer's policy. `share` and `raise` were answered before it was written."""
+    keys.lock(step, key)
+    if row.key_policy == Policy.DROP:
+        if other := rival(step, key, row.id, step.find(row.parent_id)):
+            cascade.cancel(step, row, CancelReason.DEDUPE, other.id)
+            return
+    elif row.key_policy == Policy.REPLACE:
+        for other in _rival_holders(step, key, step.find(row.parent_id)) + keys.waiters(step, key, row.id):
+            cascade.cancel(step, other, CancelReason.DEDUPE, row.id)
+    elif row.key_policy == Policy.LATEST:
+        for other in keys.waiters(step, key, row.id):
+            cascade.cancel(step, other, CancelReason.ORPHANED_INTENT, row.id)
+    row.key_turn = 0
+
+
+def take(step: Step, row: Row, key: str) -> bool:
+    """Takes a free slot if nobody waits, and otherwise the last place in line."""
+    holders = keys.holders(step, key)
+    last_turn = keys.last_turn(step, key)
+    if last_turn or len(holders) >= (row.key_limit or 1):
+        row.key_turn = last_turn + 1
+        return False
+    _hold(row, holders)
+    return True
+
+
+def leave(step: Step, row: Row, key: str) -> None:
+    keys.lock(step, key)
+    row.key_turn = row.key_slot = None
+
+
+def hand_over(step: Step, key: str) -> Row | None:
+    """Gives a free slot to the first in line."""
+    first = keys.first_in_line(step, key)
+    if first is None:
+        return None
+    holders = keys.holders(step, key)
+    if len(holders) >= first[1]:
+        return None
+    row = step.row(first[0])
+    _hold(row, holders)
+    return row
+
+
+def _hold(row: Row, holders: dict[int, str]) -> None:
+    row.key_slot = next(slot for slot in count() if slot not in holders)
+
+
+def _rival_holders(step: Step, key: str, parent: Row | None) -> list[Row]:
+    """A holder that is ending, or is the newcomer's ancestor, will not do the newcomer's work."""
+    holders = step.rows(keys.holders(step, key).values()).values()
+    return [row for row in holders if row.verdict is None and not tree.is_at_or_above(step, row, parent)]

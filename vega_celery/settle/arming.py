@@ -1,0 +1,35 @@
+"""Starts waiting for other tasks."""
+
+from collections.abc import Sequence
+
+from vega_celery.settle import cycles
+from vega_celery.settle.work import Work
+from vega_celery.store import waits
+from vega_celery.store.rows import Row
+from vega_celery.store.waits import Wait, Why
+
+
+def arm(work: Work, row: Row, written: Sequence[Wait]) -> None:
+    """Each wait is delivered now if its target has a verdict, and else when it gets one."""
+    targets = work.rows(wait.target_id for wait in written)
+    undecided = {}
+    for wait in written:
+        target = targets.get(wait.target_id)
+        if target is None or target.verdict is not None:
+            work.tell(row, wait, target)
+        else:
+            undecided[target.id] = target
+    kinds = {Why(wait.kind) for wait in written}
+    waits.arm(work, row, kinds, list(undecided.values()))
+    # A chain's step waits for the one before it, which was checked itself.
+    if undecided and kinds != {Why.FEED}:
+        cycles.refuse(work, row)
+
+
+def follow(work: Work, row: Row, target: Row) -> None:
+    """The row, which is parked, will end as `target` does."""
+    if target.verdict is None:
+        waits.watch(work, row, Why.RESULT, target)
+        cycles.refuse(work, row)
+    else:
+        work.tell(row, waits.add(work, row, Why.RESULT, target.id), target)

@@ -1,0 +1,62 @@
+"""Runs a join's compensation, once, after the join has ended without success and its branches have stopped."""
+
+import base64
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from vega_celery.joins import merge
+from vega_celery.lifecycle import values
+from vega_celery.lifecycle.drafts import Draft, Role
+from vega_celery.lifecycle.states import State
+from vega_celery.settle import writing
+from vega_celery.settle.work import Work
+from vega_celery.store import branches, tree, waits
+from vega_celery.store.rows import Row
+from vega_celery.store.waits import Why
+
+
+def dump(steps: Sequence[Draft]) -> bytes:
+    """The steps wait inside the join's row, so a join that succeeds leaves no trace of them."""
+
+    def stored(value: object) -> object:
+        return [base64.b64encode(value).decode()] if isinstance(value, bytes) else value
+
+    return values.to_json([{name: stored(value) for name, value in step.columns().items()} for step in steps])
+
+
+def _load(stored: bytes) -> list[Draft]:
+    def loaded(value: Any) -> Any:
+        return base64.b64decode(value[0]) if isinstance(value, list) else value
+
+    return [Draft(**{name: loaded(value) for name, value in step.items()}) for step in json.loads(stored)]
+
+
+def is_owed(join: Row) -> bool:
+    return join.compensates and join.state in (State.ERROR, State.CANCELLED)
+
+
+def borrowed(work: Work, join: Row) -> list[Row]:
+    lent = waits.of(work, join, [Why.BRANCH]) if join.borrows else []
+    return list(work.rows(wait.target_id for wait in lent).values())
+
+
+def start(work: Work, join: Row) -> None:
+    join.compensates = False
+    began = any(found.attempt or found.state == State.SUCCESS for found in tree.descendants(work, join))
+    if not began and not any(row.attempt or row.succeeded for row in borrowed(work, join)):
+        return
+    drafts = _load(work.blob(join, "undo") or b"[]")
+    if drafts[0].takes_input:
+        drafts[0].input = merge.real_outcomes(join.named, branches.outcomes(work, join, True))
+    branches.spend(work, join)
+    work.to_admit += writing.write_chain(work, drafts, join, Role.UNDO, spared=True)
+
+
+def release_arguments(work: Work, join: Row) -> None:
+    """The branches kept their arguments in case a resume had to run them again. The join has succeeded."""
+    inside = {join.id}
+    for found in tree.descendants(work, join):
+        if found.parent_id in inside and found.role != Role.CHILD:
+            inside.add(found.id)
+    tree.stop_keeping_arguments(work, list(inside - {join.id}))

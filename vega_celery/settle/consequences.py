@@ -1,0 +1,188 @@
+"""The settle step: however a task ends, this draws every consequence in the same transaction.
+
+A task is *stopped* when others can count it: it ended, or its cancel was accepted. It has *ended* when its
+state is final. The two differ only while it is `cancelling`.
+"""
+
+import heapq
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from vega_celery.keys import policies
+from vega_celery.lifecycle import values
+from vega_celery.lifecycle.drafts import Kind, Phase, Role
+from vega_celery.lifecycle.states import FINAL, CancelReason, State
+from vega_celery.settle import admission, compensation, joining
+from vega_celery.settle.work import Work
+from vega_celery.signals import cascade
+from vega_celery.store import outbox, tree, waits
+from vega_celery.store.database import Database, Transaction
+from vega_celery.store.rows import Row
+from vega_celery.store.step import Effects
+from vega_celery.store.waits import Wait, Why
+
+T = TypeVar("T")
+
+
+def apply(
+    database: Database, change: Callable[[Work], T], stripes: Iterable[int] = (), has_broker: bool = True
+) -> tuple[T, Effects]:
+    """Commits `change` with all that follows from it. It may be called more than once."""
+
+    def step(transaction: Transaction) -> tuple[T, Effects]:
+        work = Work(transaction, has_broker)
+        result = change(work)
+        drain(work)
+        outbox.collect(work)
+        work.flush()
+        work.flush_events()
+        return result, work.effects
+
+    return database.transact(step, stripes)
+
+
+def drain(work: Work) -> None:
+    """Stopping comes before starting, so nothing starts that this step is about to cancel."""
+    while True:
+        if work.stopped:
+            _on_stopped(work, _all(work.stopped))
+        elif work.ended:
+            _on_ended(work, _all(work.ended))
+        elif work.news:
+            _deliver(work, *heapq.heappop(work.news)[2:])
+        elif work.freed_keys:
+            key = next(iter(work.freed_keys))
+            if heir := policies.hand_over(work, key):
+                admission.proceed(work, heir)
+            else:
+                del work.freed_keys[key]
+        elif work.to_admit:
+            admission.admit(work, work.to_admit.popleft())
+        else:
+            return
+
+
+def announce(work: Work, rows: list[Row], kinds: Iterable[Why]) -> None:
+    taken = waits.take(work, rows, kinds)
+    waiters = work.rows(wait.waiter_id for wait in taken)
+    for wait in taken:
+        if wait.waiter_id in waiters:
+            work.tell(waiters[wait.waiter_id], wait, work.row(wait.target_id))
+
+
+def _all(queue: deque[Row]) -> list[Row]:
+    rows = list(queue)
+    queue.clear()
+    return rows
+
+
+def _on_stopped(work: Work, rows: list[Row]) -> None:
+    for row in rows:
+        row.slack = 0
+        never_ran = row.kind != Kind.TASK and row.attempt == 0
+        if row.state is State.ERROR and (row.cascades or never_ran):
+            cascade.doom(work, row, row.id)
+        _tell_join(work, row, Kind.JOIN)
+    announce(work, rows, waits.ON_VERDICT)
+
+
+def _tell_join(work: Work, row: Row, kind: Kind) -> None:
+    join = work.find(row.parent_id) if row.role == Role.BRANCH else None
+    if join is not None and join.kind == kind:
+        work.tell(join, Wait(join.id, Why.BRANCH, row.id, 0, None, False), row)
+
+
+def _on_ended(work: Work, rows: list[Row]) -> None:
+    for row in rows:
+        _tell_join(work, row, Kind.SCOPE)
+        if row.windowed and row.parent_id is not None:
+            joining.widen(work, work.row(row.parent_id), 1)
+        if row.reason is not None and row.attempt:
+            # Tasks started while it unwound, which did not turn out to be clean-up.
+            for child in tree.idle_children(work, row, [Role.CHILD]):
+                if not child.spared:
+                    cascade.cancel(work, child, CancelReason.PARENT, row.doom_id or row.id)
+        if row.state is State.SUCCESS and not row.keeps_payload:
+            if row.compensates:
+                compensation.release_arguments(work, row)
+            row.payload = row.options = row.input = row.undo = None
+        _owe_report(work, row)
+        _await_stragglers(work, row)
+    announce(work, rows, waits.ON_END)
+
+
+def _owe_report(work: Work, row: Row) -> None:
+    if row.reports and row.id in work.reported_by_caller:
+        row.report_at = None if work.caller_has_reported else work.now + work.transaction.database.lease
+    elif row.reports:
+        row.report_at = work.now
+        work.effects.reports.append(row.id)
+
+
+def _await_stragglers(work: Work, row: Row) -> None:
+    """A key is freed, and a compensation starts, only when the work that they concern has really stopped."""
+    stragglers: list[Row] = []
+    if compensation.is_owed(row):
+        ids = [found.id for found in tree.descendants(work, row) if found.state not in FINAL]
+        stragglers = [
+            *work.rows(ids).values(),
+            *(it for it in compensation.borrowed(work, row) if not it.is_final),
+        ]
+    elif row.key_slot is not None and (row.doom_id is not None or row.kind != Kind.TASK):
+        ids = [found.id for found in tree.descendants(work, row) if found.state == State.CANCELLING]
+        stragglers = list(work.rows(ids).values())
+    elif row.key_turn is None:
+        return
+    unique = {straggler.id: straggler for straggler in stragglers}
+    row.blockers = len(unique)
+    for straggler in unique.values():
+        waits.watch(work, row, Why.STOP, straggler)
+    if row.key_slot is None or not unique:
+        _leave_key(work, row)
+    if not unique:
+        _on_quiet(work, row)
+
+
+def _leave_key(work: Work, row: Row) -> None:
+    if row.key is not None and row.key_turn is not None:
+        policies.leave(work, row, row.key)
+        work.freed_keys[row.key] = None
+
+
+def _on_quiet(work: Work, row: Row) -> None:
+    _leave_key(work, row)
+    if compensation.is_owed(row):
+        compensation.start(work, row)
+
+
+def _deliver(work: Work, waiter: Row, wait: Wait, target: Row | None) -> None:
+    """`target` is None if it was pruned before the wait was armed."""
+    if wait.kind == Why.BRANCH:
+        joining.arrive(work, waiter, wait.target_id, target)
+    elif wait.kind == Why.STOP:
+        waiter.blockers -= 1
+        if waiter.blockers == 0:
+            _on_quiet(work, waiter)
+    elif waiter.verdict is not None:
+        return
+    elif wait.kind == Why.OWNER:
+        if waiter.is_open and waiter.phase != Phase.DECIDED:
+            cascade.cancel(work, waiter, CancelReason.ORPHANED_INTENT, wait.target_id)
+    elif target is not None and target.verdict is State.SUCCESS:
+        _deliver_success(work, waiter, wait, target)
+    elif target is not None and target.verdict is State.ERROR and wait.kind != Why.AFTER:
+        work.fail(waiter, work.blob(target, "error"), target.id)
+    else:
+        cascade.cancel(work, waiter, CancelReason.DEP_FAILURE, wait.target_id)
+
+
+def _deliver_success(work: Work, waiter: Row, wait: Wait, target: Row) -> None:
+    if wait.kind == Why.RESULT:
+        work.succeed(waiter, work.blob(target, "result") if waiter.keeps_result else None)
+        return
+    if wait.kind == Why.FEED and waiter.takes_input:
+        waiter.input = work.blob(target, "result") or values.NONE
+    waiter.blockers -= 1
+    if waiter.blockers == 0:
+        admission.dependencies_met(work, waiter)

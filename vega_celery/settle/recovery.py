@@ -1,0 +1,46 @@
+"""Takes work back from attempts and processes that are gone."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from vega_celery.lifecycle.states import CancelReason
+from vega_celery.settle import attempts
+from vega_celery.settle.attempts import Ending, How
+from vega_celery.settle.consequences import drain
+from vega_celery.settle.work import Work
+from vega_celery.signals import cascade
+from vega_celery.store import parcels, workers
+from vega_celery.store.claims import Claim
+from vega_celery.store.parcels import Route
+from vega_celery.store.workers import Holding
+
+
+def end_claims(work: Work, claims: Sequence[Holding], ending: Ending) -> None:
+    """Of rows that were claimed together, none is known to be at fault: each runs again alone, at no cost."""
+    work.rows(claim.id for claim in claims)
+    together = Counter(claim.token for claim in claims)
+    for claim in claims:
+        own = Ending(How.REQUEUES, by_body=False) if together[claim.token] > 1 else ending
+        attempts.settle(work, claim.id, claim.epoch or 0, own)
+        drain(work)
+
+
+def reap(work: Work, worker_id: str, held: Sequence[Holding], lost: bytes) -> None:
+    """Recovers what a silent process held, unless it has reported since."""
+    if workers.is_alive(work.transaction.connection, worker_id):
+        return
+    end_claims(work, [it for it in held if it.epoch is not None], Ending(How.LOST, lost, by_body=False))
+    for row in work.rows(it.id for it in held if it.epoch is None).values():
+        if row.worker_id == worker_id and row.is_open and row.attempt == 0:
+            cascade.cancel(work, row, CancelReason.ORPHANED_INTENT, row.id)
+
+
+def give_back(work: Work, claims: Sequence[Claim], route: Route) -> None:
+    """Returns rows of a parcel that were claimed and not started, for other workers to take."""
+    rows = work.rows(claim.id for claim in claims)
+    for claim in claims:
+        attempts.settle(work, claim.id, claim.epoch, Ending(How.UNSTARTED, by_body=False))
+    riding = [row for row in rows.values() if row.rides]
+    if riding:
+        numbers = [row.branch or 0 for row in riding]
+        parcels.add(work, work.row(riding[0].parent_id or ""), route, min(numbers), max(numbers) + 1)

@@ -1,0 +1,173 @@
+"""A new run of a failed or cancelled task, which reuses what succeeded."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+from vega_celery.lifecycle import values
+from vega_celery.lifecycle.drafts import (
+    COLUMNS,
+    Borrowed,
+    Draft,
+    Entry,
+    Kind,
+    Lane,
+    Phase,
+    Role,
+    Run,
+    call_id,
+    new_id,
+)
+from vega_celery.lifecycle.errors import NotResumable
+from vega_celery.lifecycle.states import FINAL, State
+from vega_celery.settle import building, writing
+from vega_celery.settle.work import Work
+from vega_celery.store import branches, tree, waits
+from vega_celery.store.rows import Row
+from vega_celery.store.step import BLOBS
+from vega_celery.store.waits import Why
+
+_NOT_CARRIED_OVER = ("id", "origin_id", "retries", "due_at", "is_open")
+
+
+def resume(work: Work, task_id: str) -> str:
+    row = work.row(task_id)
+    if row.resumed_id is not None and work.find(row.resumed_id):
+        return row.resumed_id
+    if row.state not in (State.ERROR, State.CANCELLED):
+        raise NotResumable(f"task {task_id} is {row.state}: only a failed or cancelled task can be resumed")
+    below = tree.descendants(work, row, spared=True)
+    if busy := next((found for found in below if found.state not in FINAL), None):
+        raise NotResumable(f"task {task_id} has not stopped: {busy.id} below it is {busy.state}")
+    if row.blockers and row.compensates:
+        raise NotResumable(f"task {task_id} has not stopped: its compensation waits for a borrowed branch")
+    if row.phase != Phase.DECIDED and row.takes_input and work.blob(row, "input") is None:
+        raise NotResumable(f"task {task_id} never got its first argument: resume its join, {row.parent_id}")
+    if row.kind == Kind.JOIN and row.is_open:
+        raise NotResumable(f"join {task_id} was never closed, so its branches are not all known")
+    work.caller_waits = True
+    draft = _restore(work, row)
+    draft = inherit(work, replace(draft, id=new_id()), row)
+    new = writing.write(work, draft, None)
+    work.transaction.lock([new.stripe])
+    building.build(work, new, draft, admit=True)
+    return new.id
+
+
+def counterpart(work: Work, starter: Row | None, call: str | None) -> Row | None:
+    """The task that the same call started in an earlier run of this body."""
+    earlier = work.find(starter.origin_id) if starter is not None and call is not None else None
+    while earlier is not None:
+        if child := work.find(call_id(earlier.id, earlier.retries, call or "")):
+            return child
+        earlier = work.find(earlier.origin_id)
+    return None
+
+
+def latest(work: Work, row: Row) -> Row:
+    while newer := work.find(row.resumed_id):
+        row = newer
+    return row
+
+
+def is_reusable(row: Row) -> bool:
+    return row.state is State.SUCCESS and not row.spent
+
+
+def inherit(work: Work, draft: Draft, earlier: Row) -> Draft:
+    """The draft as the successor of `earlier`, and likewise all its branches."""
+    task_id = earlier.resumed_id = draft.id or new_id()
+    if earlier.spent:
+        return replace(draft, id=task_id)
+    if earlier.state is State.SUCCESS and earlier.kind != Kind.SCOPE and not draft.is_open:
+        # The arguments go along in case a compensation undoes the result and it has to run after all.
+        return replace(
+            draft,
+            id=task_id,
+            origin_id=earlier.id,
+            canvas=None,
+            reused=work.blob(earlier, "result") or values.NONE,
+            leftovers=_leftovers(work, earlier),
+        )
+    draft = replace(draft, id=task_id, origin_id=earlier.id)
+    if draft.kind != Kind.TASK and not draft.is_open:
+        draft.branches = _inherit_branches(work, earlier, draft.branches)
+        steps = branches.then_steps(work, earlier)
+        # A step of `then` is reused only if the value that it was given will be the same.
+        was_compensated = draft.undo is not None
+        if len(steps) == len(draft.then) and earlier.succeeded == earlier.total and not was_compensated:
+            draft.then = [inherit(work, *pair) for pair in zip(draft.then, steps, strict=True)]
+    return draft
+
+
+def lane_of(work: Work, branch: Row) -> list[Row]:
+    return branches.lane(work, work.row(branch.parent_id or ""), branch.branch or 0)
+
+
+def inherit_lane(work: Work, lane: Lane, earlier: list[Row]) -> Entry:
+    if len(earlier) != len(lane.steps):
+        return lane
+    earlier = [latest(work, row) for row in earlier]
+    if not earlier[-1].is_final:
+        return Borrowed(lane.name, earlier[-1].id)
+    steps = [replace(step, id=None) if work.find(step.id) else step for step in lane.steps]
+    return Lane(lane.name, [inherit(work, *pair) for pair in zip(steps, earlier, strict=True)])
+
+
+def _inherit_branches(work: Work, earlier: Row, entries: Iterable[Entry]) -> Iterator[Entry]:
+    old = {branch: list(rows) for branch, rows in groupby(branches.lanes(work, earlier), lambda row: row.branch)}
+    singles = (single for entry in entries for single in (entry.lanes() if isinstance(entry, Run) else [entry]))
+    for branch, entry in enumerate(singles):
+        yield inherit_lane(work, entry, old.get(branch, [])) if isinstance(entry, Lane) else entry
+
+
+def _leftovers(work: Work, reused: Row) -> list[Draft]:
+    """A reused task does not run again, so the children that a cascade took from it are restarted here."""
+    if reused.doom_id is None:
+        return []
+    passed, cut = {reused.id}, []
+    for found in tree.descendants(work, reused):
+        if found.parent_id in passed and found.state == State.SUCCESS:
+            passed.add(found.id)
+        elif found.parent_id in passed and found.state == State.CANCELLED and found.cause_id == reused.doom_id:
+            cut.append(found)
+    drafts = []
+    for row in work.rows(found.id for found in sorted(cut, key=lambda found: found.seq)).values():
+        is_loser = row.role != Role.CHILD and work.row(row.parent_id or "").kind != Kind.SCOPE
+        if row.resumed_id is None and not is_loser:
+            drafts.append(inherit(work, _restore(work, row), row))
+    return drafts
+
+
+def _restore(work: Work, row: Row) -> Draft:
+    """The draft that a stored row was made from."""
+    columns: dict[str, Any] = {
+        name: work.blob(row, name) if name in BLOBS else getattr(row, name)
+        for name in COLUMNS
+        if name not in _NOT_CARRIED_OVER
+    }
+    draft = Draft(**columns)
+    if row.phase == Phase.DECIDED:
+        # These now describe the merged value. Branches that were fed have their own copy.
+        draft.takes_input, draft.input = False, None
+    if row.kind != Kind.TASK and row.state is State.SUCCESS and row.phase is None:
+        # A reused join has no branches of its own: they are with the run that it came from.
+        return _restore(work, work.row(row.origin_id or "", "earlier run"))
+    if row.has_gates:
+        targets = work.rows(wait.target_id for wait in waits.of(work, row, [Why.AFTER])).values()
+        draft.after = tuple(target.resumed_id or target.id for target in (latest(work, it) for it in targets))
+    if row.kind != Kind.TASK:
+        draft.branches = _restore_branches(work, row)
+        draft.then = [_restore(work, step) for step in branches.then_steps(work, row)]
+    return draft
+
+
+def _restore_branches(work: Work, join: Row) -> Iterator[Entry]:
+    own = {branch: list(rows) for branch, rows in groupby(branches.lanes(work, join), lambda row: row.branch)}
+    lent = {wait.branch: wait for wait in waits.of(work, join, [Why.BRANCH])}
+    for branch in range(join.total):
+        if branch in lent:
+            yield Borrowed(lent[branch].branch_name, latest(work, work.row(lent[branch].target_id, "branch")).id)
+        else:
+            yield Lane(own[branch][-1].branch_name, [_restore(work, row) for row in own[branch]])

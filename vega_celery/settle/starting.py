@@ -1,0 +1,172 @@
+"""Starting tasks and joins, and adding to or closing an open one."""
+
+from dataclasses import dataclass, replace
+
+from vega_celery.lifecycle.drafts import (
+    Borrowed,
+    Draft,
+    Entry,
+    Kind,
+    Lane,
+    Merge,
+    Phase,
+    Policy,
+    Role,
+    call_id,
+)
+from vega_celery.lifecycle.errors import ClaimLost
+from vega_celery.lifecycle.states import CancelReason, State
+from vega_celery.settle import building, joining, resuming, writing
+from vega_celery.settle.work import Work
+from vega_celery.signals import cascade
+from vega_celery.store import waits
+from vega_celery.store.claims import Claim
+from vega_celery.store.rows import Row
+from vega_celery.store.waits import Why
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Who makes a call, and where its task goes."""
+
+    parent_id: str | None = None
+    claim: Claim | None = None  # the attempt whose body calls
+    call: str | None = None  # names the call within that body
+    spared: bool = False
+    unwinding: bool = False  # an exception is being handled, so this may turn out to be clean-up
+    process_id: str | None = None  # keeps an open block alive outside a task
+
+
+def start(work: Work, draft: Draft, origin: Origin) -> str:
+    """Returns the id of the task that does the work, which may have existed."""
+    work.caller_waits = True
+    found = _look_up(work, draft, origin)
+    if isinstance(found, Row):
+        return found.id
+    draft, parent, starter = found
+    if draft.key_policy in building.ANSWERED_AT_THE_CALL:
+        answer = building.answer_conflict(work, draft, parent)
+        if isinstance(answer, Row):
+            return answer.id
+        draft, parent = answer, None if draft.key_policy == Policy.SHARE else parent
+    is_doomed = parent is not None and parent.doom_id is not None and not origin.spared
+    is_held = is_doomed and origin.unwinding and starter is not None and starter.state is State.CANCELLING
+    row = writing.write(work, draft, starter if is_held else parent, spared=origin.spared)
+    work.transaction.lock([row.stripe])
+    if is_held and starter is not None:
+        starter.has_children = True
+    elif parent is not None:
+        _attach(work, row, parent)
+    if draft.is_open and starter is not None:
+        waits.watch(work, row, Why.OWNER, starter)
+    elif draft.is_open and not row.is_final:
+        row.worker_id = origin.process_id
+    building.build(work, row, draft, admit=not is_held)
+    return row.id
+
+
+def stage(work: Work, draft: Draft, origin: Origin) -> str:
+    """Writes the task idle, in the caller's transaction. Its timer activates it once it can be seen."""
+    found = _look_up(work, draft, origin)
+    if isinstance(found, Row):
+        return found.id
+    draft, parent, _ = found
+    row = writing.write(work, draft, parent, spared=origin.spared)
+    building.build(work, row, draft, admit=False)
+    if row.state is State.IDLE:
+        row.wake_at = work.now
+    work.flush()
+    work.flush_events()
+    return row.id
+
+
+def activate(work: Work, row: Row) -> None:
+    row.wake_at = None
+    if parent := work.find(row.parent_id):
+        _attach(work, row, parent)
+    work.to_admit.append(row)
+
+
+def add_branch(work: Work, join_id: str, entry: Lane | Borrowed, origin: Origin) -> str:
+    work.caller_waits = True
+    starter = _fence(work, origin)
+    join = work.row(join_id)
+    added: Entry = entry
+    if isinstance(entry, Borrowed):
+        lent = waits.of(work, join, [Why.BRANCH]) if starter is not None and starter.recoveries else []
+        if any((wait.target_id, wait.branch_name) == (entry.task_id, entry.name) for wait in lent):
+            return entry.task_id
+    elif existing := work.find(entry.steps[-1].id):
+        return existing.id
+    elif earlier := resuming.counterpart(work, starter, origin.call):
+        added = resuming.inherit_lane(work, entry, resuming.lane_of(work, earlier))
+    if not join.is_open:
+        raise ValueError(f"join {join_id} is closed: add branches inside its `with` block")
+    if join.total and join.named != (entry.name is not None) and join.rule.merge != Merge.FLAT:
+        raise ValueError("give every branch of an open join a name, or none of them")
+    join.named = entry.name is not None
+    task_id = building.add(work, join, added)
+    if join.phase == Phase.DECIDED or join.doom_id is not None:
+        cascade.sweep(work, join, join.doom_id or join.id, losers_only=True)
+    joining.evaluate(work, join)
+    return task_id or join.id
+
+
+def close(work: Work, join_id: str, origin: Origin, failed: bool, clean_up: list[str]) -> None:
+    """Ends the `with` block of an open join or a scope."""
+    _fence(work, origin)
+    join = work.row(join_id)
+    was_open, join.is_open = join.is_open, False
+    if join.attempt == 0:
+        join.worker_id = None
+    if not failed:
+        joining.evaluate(work, join)
+    elif was_open:
+        for row in work.rows(clean_up).values():
+            if row.parent_id == join.id and join.kind == Kind.SCOPE:
+                row.spared = row.doom_id is None
+        reason = CancelReason.ABORT if join.kind == Kind.SCOPE else CancelReason.ORPHANED_INTENT
+        cascade.cancel(work, join, reason, join.id)
+
+
+def _look_up(work: Work, draft: Draft, origin: Origin) -> Row | tuple[Draft, Row | None, Row | None]:
+    """The task if it exists; else the draft to write, its parent and the task whose body calls."""
+    claim = origin.claim
+    work.rows(filter(None, [draft.id, origin.parent_id, claim and claim.id, *draft.after]))
+    starter = _fence(work, origin)
+    existing = work.find(draft.id)
+    if existing is None:
+        earlier = resuming.counterpart(work, starter, origin.call)
+    elif starter is not None and starter.origin_id is not None and existing.root_id != starter.root_id:
+        # A resumed body names a task of the earlier run by its id.
+        earlier, draft = existing, replace(draft, id=call_id(starter.id, starter.retries, origin.call or ""))
+    else:
+        return existing
+    if earlier is not None:
+        earlier = resuming.latest(work, earlier)
+        if not earlier.is_final or earlier.id == draft.id or (earlier is existing and resuming.is_reusable(earlier)):
+            return earlier
+        draft = resuming.inherit(work, draft, earlier)
+    building.require_dependencies(work, draft)
+    if draft.delay is not None:
+        draft = replace(draft, due_at=work.now + draft.delay, delay=None)
+    return draft, None if origin.parent_id is None else work.row(origin.parent_id, "parent"), starter
+
+
+def _fence(work: Work, origin: Origin) -> Row | None:
+    if origin.claim is None:
+        return None
+    starter = work.find(origin.claim.id)
+    if starter is None or not starter.is_live(origin.claim.epoch):
+        raise ClaimLost(origin.claim.id)
+    return starter
+
+
+def _attach(work: Work, row: Row, parent: Row) -> None:
+    parent.has_children = True
+    if parent.doom_id is not None and not row.spared:
+        cascade.cancel(work, row, CancelReason.PARENT, parent.doom_id)
+    elif parent.kind == Kind.SCOPE and joining.is_waiting(parent):
+        row.role, row.branch = Role.BRANCH.value, parent.total
+        parent.total += 1
+        joining.evaluate(work, parent)

@@ -1,0 +1,33 @@
+"""What a row's `wake_at` means, which depends on its state."""
+
+from vega_celery.lifecycle.drafts import Phase
+from vega_celery.lifecycle.states import State
+from vega_celery.settle import admission, joining, starting
+from vega_celery.settle.consequences import drain
+from vega_celery.settle.work import Work
+from vega_celery.store import parcels
+from vega_celery.store.rows import Row
+
+
+def wake(work: Work, ids: list[str], early: bool = False) -> None:
+    """Acts on those of the rows whose time has come, or with `early`, as if it had."""
+    for row in sorted(work.rows(ids).values(), key=lambda row: (row.wake_at or 0, row.seq)):
+        if row.wake_at is not None and (early or row.wake_at <= work.now):
+            if row.due_at is not None and row.due_at == row.wake_at:
+                row.due_at = min(row.due_at, work.now)
+            row.wake_at = None
+            _wake(work, row)
+            drain(work)
+
+
+def _wake(work: Work, row: Row) -> None:
+    if row.state is State.IDLE:
+        starting.activate(work, row)
+    elif row.state is State.RUNNING:
+        row.backup_after = None
+        route = parcels.Address(row.name, row.queue, row.priority, work.blob(row, "options"))
+        parcels.add(work, row, route, None, None, row.live_epoch)
+    elif row.phase == Phase.WAITING:
+        joining.reach_deadline(work, row)
+    else:
+        admission.proceed(work, row)

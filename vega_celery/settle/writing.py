@@ -1,0 +1,45 @@
+"""Turns drafts into `idle` rows. Nothing here changes, or locks, a row that exists."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from vega_celery.lifecycle.drafts import Draft, Kind, Phase, Role, new_id
+from vega_celery.settle.work import Work
+from vega_celery.store import waits
+from vega_celery.store.database import stripe_of
+from vega_celery.store.rows import Row
+from vega_celery.store.waits import Why
+
+
+def position(task_id: str, parent: Row | None) -> dict[str, Any]:
+    if parent is None:
+        return {"root_id": task_id, "stripe": stripe_of(task_id)}
+    return {"parent_id": parent.id, "root_id": parent.root_id, "stripe": parent.stripe}
+
+
+def write(work: Work, draft: Draft, parent: Row | None, fed_by: Row | None = None, **columns: Any) -> Row:
+    task_id = draft.id or new_id()
+    row = work.create({**draft.columns(), "id": task_id, **position(task_id, parent), **columns})
+    if draft.reused is not None:
+        work.succeed(row, draft.reused, "reused")
+        return row
+    if draft.kind != Kind.TASK:
+        row.phase = Phase.GATED.value
+        row.compensates = draft.undo is not None
+    for target_id in draft.after:
+        waits.add(work, row, Why.AFTER, target_id)
+    if fed_by is not None:
+        waits.add(work, row, Why.FEED, fed_by.id)
+    row.has_gates = bool(draft.after) or fed_by is not None
+    return row
+
+
+def write_chain(work: Work, steps: Sequence[Draft], parent: Row, role: Role, **columns: Any) -> list[Row]:
+    """Children of `parent` that each feed the next."""
+    parent.has_children = True
+    rows: list[Row] = []
+    for draft in steps:
+        is_early = role is Role.BRANCH and draft is not steps[-1]
+        own_role = Role.STEP if is_early else role
+        rows.append(write(work, draft, parent, rows[-1] if rows else None, role=own_role.value, **columns))
+    return rows

@@ -1,0 +1,1 @@
+"""The cancel signal and the cascade."""
