@@ -1,0 +1,1 @@
+"""What the caller touches: Vega, the task class, handles and publishing."""

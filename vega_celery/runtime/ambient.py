@@ -1,0 +1,36 @@
+"""What surrounds a call: the running attempt, the innermost scope, and the caller's transaction."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from vega_celery.runtime.context import Attempt
+    from vega_celery.runtime.transaction import CallersWrites
+
+
+class Ambient(NamedTuple):
+    attempt: "Attempt | None" = None
+    parent_id: str | None = None
+    scope: Any = None
+    transaction: "CallersWrites | None" = None
+
+
+_NOTHING = Ambient()
+_current: ContextVar[Ambient] = ContextVar("vega_ambient", default=_NOTHING)
+
+current = _current.get
+
+
+@contextmanager
+def within(ambient: Ambient) -> Iterator[None]:
+    token = _current.set(ambient)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def outside_any_task(parent_id: str | None) -> Any:
+    return within(Ambient(parent_id=parent_id))

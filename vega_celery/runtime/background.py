@@ -1,0 +1,49 @@
+"""One thread in each process for small jobs that must not hold up a body or a caller."""
+
+import heapq
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable
+from itertools import count
+
+logger = logging.getLogger("vega_celery")
+
+
+class Background:
+    _thread: threading.Thread | None
+
+    def __init__(self) -> None:
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def call_later(self, delay: float, job: Callable[[], object]) -> None:
+        with self._changed:
+            entry = (time.monotonic() + delay, next(self._order), job)
+            heapq.heappush(self._jobs, entry)
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._work, name="vega-background", daemon=True)
+                self._thread.start()
+            if self._jobs[0] is entry:
+                self._changed.notify()
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                while not self._jobs or self._jobs[0][0] > time.monotonic():
+                    self._changed.wait(self._jobs[0][0] - time.monotonic() if self._jobs else None)
+                job = heapq.heappop(self._jobs)[2]
+            try:
+                job()
+            except Exception as error:
+                logger.warning("A background job failed, and is left to the workers' upkeep: %r", error)
+
+    def _reset(self) -> None:
+        self._changed = threading.Condition()
+        self._jobs: list[tuple[float, int, Callable[[], object]]] = []
+        self._order = count()
+        self._thread = None
+
+
+call_later = Background().call_later

@@ -1,0 +1,195 @@
+"""Python values and exceptions to their stored form and back, through kombu's serialisers."""
+
+import base64
+import copyreg
+import json
+import sys
+import traceback
+from collections.abc import Collection
+from contextlib import suppress
+from functools import reduce
+from typing import Any
+
+from kombu import serialization
+from kombu.exceptions import EncodeError
+from kombu.utils.encoding import safe_repr
+from kombu.utils.json import register_type
+
+from vega_celery.lifecycle import values
+from vega_celery.lifecycle.errors import Failure, JoinFailed
+from vega_celery.lifecycle.states import CancelReason
+
+Accept = Collection[str] | None
+
+_MARK = "__vega_failure__"
+_MAX_TEXT = 64 << 10
+_MAX_STATE = 1 << 20
+# After the shape come two flags (text or bytes; marked failures or none), the content type, and a newline.
+_TEXT, _BYTES, _MARKED, _UNMARKED = b"t", b"b", b"!", b"."
+
+
+class RemoteTraceback(Exception):
+    """The `__cause__` of an exception that was raised in a worker."""
+
+
+class RemoteError(Exception):
+    """The base of stand-ins for exception classes that this process has not loaded."""
+
+
+def encode(value: Any, serializer: str) -> bytes:
+    marks = _UNMARKED
+    try:
+        content_type, encoding, body = serialization.dumps(value, serializer)
+    except EncodeError:
+        marked = mark_failures(value)
+        if marked is value:
+            raise
+        marks, (content_type, encoding, body) = _MARKED, serialization.dumps(marked, serializer)
+    shape = values.PLAIN_DICT if isinstance(value, dict) else values.PLAIN
+    form, data = (_TEXT, body.encode("utf-8", "surrogatepass")) if isinstance(body, str) else (_BYTES, body)
+    return b"%b%b%b%b %b\n%b" % (shape, form, marks, content_type.encode(), encoding.encode(), data)
+
+
+def decode(stored: bytes | None, accept: Accept, revive: bool = True) -> Any:
+    shape = values.shape(stored)
+    if stored is None or shape == values.NONE:
+        return None
+    if shape in (values.PLAIN, values.PLAIN_DICT):
+        head, _, data = stored.partition(b"\n")
+        content_type, _, encoding = head[3:].decode().rpartition(" ")
+        body = data.decode("utf-8", "surrogatepass") if head[1:2] == _TEXT else data
+        value = serialization.loads(body, content_type, encoding, accept=accept)
+        return revive_failures(value, accept) if revive and has_marks(stored) else value
+    if shape == values.FAILURE:
+        return _failure(json.loads(stored[1:]), accept)
+    parts = values.unpack(stored)
+    if shape == values.LIST:
+        return [decode(part, accept) for _, part in parts]
+    if shape == values.DICT:
+        return {json.loads(name): decode(part, accept) for name, part in parts}
+    return {name: value for _, part in parts for name, value in decode(part, accept).items()}
+
+
+def has_marks(stored: bytes) -> bool:
+    return stored[2:3] == _MARKED
+
+
+def mark_failures(value: Any) -> Any:
+    """The value with each `Failure` as a plain dict, or the same object if it holds none."""
+    with suppress(RecursionError):
+        return _replace(value, lambda it: {_MARK: _dump_failure(it)} if isinstance(it, Failure) else it)
+    return value
+
+
+def revive_failures(value: Any, accept: Accept) -> Any:
+    return _replace(
+        value,
+        lambda it: _failure(json.loads(it[_MARK]), accept) if isinstance(it, dict) and _MARK in it else it,
+    )
+
+
+def _replace(value: Any, change: Any) -> Any:
+    changed = change(value)
+    if changed is not value or not isinstance(value, dict | list | tuple):
+        return changed
+    old = list(value.values() if isinstance(value, dict) else value)
+    new = [_replace(item, change) for item in old]
+    if all(one is other for one, other in zip(old, new, strict=True)):
+        return value
+    return dict(zip(value, new, strict=True)) if isinstance(value, dict) else new
+
+
+def encode_error(error: BaseException, serializer: str) -> bytes:
+    """Never fails: what the serialiser refuses is stored as its `repr`."""
+    remote = "".join(traceback.format_exception(error))
+    return values.to_json({**_record(error, serializer), "traceback": remote[-_MAX_TEXT:]})
+
+
+def decode_error(stored: bytes, accept: Accept) -> BaseException:
+    return _rebuild(json.loads(stored), accept)
+
+
+def traceback_of(stored: bytes | None) -> str | None:
+    return None if stored is None else json.loads(stored).get("traceback")
+
+
+def _message(error: BaseException) -> str:
+    try:
+        return str(error)[:_MAX_TEXT]
+    except Exception:
+        return safe_repr(error.args)[:_MAX_TEXT]
+
+
+def _record(error: BaseException, serializer: str) -> values.Record:
+    record = values.error_record(type(error), _message(error))
+    if isinstance(error, JoinFailed):
+        return {**record, "failures": [json.loads(_dump_failure(failure)) for failure in error.failures]}
+
+    def storable(value: Any) -> Any:
+        with suppress(Exception):
+            if len(encode(value, serializer)) <= _MAX_STATE:
+                return value
+        return safe_repr(value)[:_MAX_TEXT]
+
+    with suppress(Exception):
+        # OSError keeps its file name outside `args`, and shows it only here.
+        arguments = error.__reduce__()[1] if isinstance(error, OSError) else error.args
+        attributes = {name: storable(value) for name, value in vars(error).items()}
+        state = encode([[storable(argument) for argument in arguments], attributes], serializer)
+        record["state"] = base64.b64encode(state).decode()
+    return record
+
+
+def _rebuild(record: values.Record, accept: Accept) -> BaseException:
+    kind = _loaded_class(record["module"], record["type"])
+    arguments, attributes = [record["message"]], {}
+    if kind is not None and "state" in record:
+        with suppress(Exception):
+            arguments, attributes = decode(base64.b64decode(record["state"]), accept)
+    stand_in = {"__module__": record["module"], "__qualname__": record["type"]}
+    error = _instance(kind or type(record["type"].rpartition(".")[2], (RemoteError,), stand_in), arguments)
+    vars(error).update(attributes)
+    if isinstance(error, JoinFailed):
+        error.failures = [_failure(failure, accept) for failure in record.get("failures", ())]
+    if record.get("traceback"):
+        error.__cause__ = RemoteTraceback(f"\n{record['traceback']}".rstrip())
+    return error
+
+
+def _instance(kind: type[BaseException], arguments: list[Any]) -> BaseException:
+    """An `__init__` need not take the `args` that it leaves, so they are set again, or it is passed by."""
+    try:
+        error = kind(*arguments)
+    except Exception:
+        try:
+            error = kind.__new__(kind)
+        except Exception:
+            error = RemoteError()
+    if not isinstance(error, OSError) or error.errno is None:
+        error.args = tuple(arguments)
+    return error
+
+
+def _loaded_class(module: str, name: str) -> type[BaseException] | None:
+    """Stored names never cause an import, and only ever give an exception class."""
+    found = reduce(lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(module))
+    return found if isinstance(found, type) and issubclass(found, BaseException) else None
+
+
+def _dump_failure(failure: Failure) -> str:
+    error = None if failure.error is None else _record(failure.error, "json")
+    return json.dumps({"branch": failure.branch, "task_id": failure.task_id, "error": error, "reason": failure.reason})
+
+
+def _failure(record: values.Record, accept: Accept) -> Failure:
+    error = None if record["error"] is None else _rebuild(record["error"], accept)
+    return Failure(record["branch"], record["task_id"], error, record["reason"] and CancelReason(record["reason"]))
+
+
+def _load_failure(dumped: str) -> Failure:
+    return _failure(json.loads(dumped), ["application/json"])
+
+
+register_type(Failure, "vega.failure", _dump_failure, _load_failure)
+# An exception's own pickle often cannot be loaded again.
+copyreg.pickle(Failure, lambda failure: (_load_failure, (_dump_failure(failure),)))

@@ -1,0 +1,135 @@
+"""What a running body sees of itself, and what the product notes about it."""
+
+import hashlib
+import json
+import time
+from collections import Counter
+from collections.abc import Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from kombu.utils.encoding import safe_repr
+from kombu.utils.json import loads
+
+from vega_celery.lifecycle.drafts import Draft
+from vega_celery.runtime import ambient, background
+from vega_celery.signals.signal import Signal, Watch
+from vega_celery.store import claims
+from vega_celery.store.claims import Claim
+
+if TYPE_CHECKING:
+    from vega_celery.runtime.core import Runtime
+
+_PROGRESS_SECONDS = 0.2
+_MAX_PROGRESS_BYTES = 64 << 10
+
+
+class Context:
+    """Outside a tracked task it is inert: no id, a signal that never aborts, and progress that goes nowhere."""
+
+    id: str | None = None
+    attempt: int = 1
+
+    def __init__(self) -> None:
+        self.signal = Signal()
+
+    @property
+    def meta(self) -> Any:
+        return None
+
+    def progress(
+        self, done: float | None, total: float | None = None, message: str | None = None, **extra: Any
+    ) -> None:
+        """Shows on the snapshot within a moment. Call it as often as you like."""
+
+
+def current_context() -> Context:
+    return ambient.current().attempt or Context()
+
+
+def exceptions_behind(error: BaseException | None) -> Iterator[BaseException]:
+    """The exception, and those that were being handled when it was raised."""
+    seen: set[int] = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+class Unwinding:
+    """Tasks started while an exception was being handled. They are clean-up if that exception ends the block."""
+
+    def __init__(self) -> None:
+        self._started: list[tuple[BaseException, str]] = []
+
+    def note(self, handling: BaseException, task_id: str) -> None:
+        self._started.append((handling, task_id))
+
+    def clean_up_for(self, error: BaseException | None) -> tuple[str, ...]:
+        fatal = {id(it) for it in exceptions_behind(error)}
+        return tuple(
+            task_id for handling, task_id in self._started if any(id(it) in fatal for it in exceptions_behind(handling))
+        )
+
+
+class Attempt(Context):
+    """One run of a tracked task's body."""
+
+    def __init__(self, runtime: "Runtime", task: Any, claim: Claim, watch: Watch) -> None:
+        self.runtime, self.task, self.claim = runtime, task, claim
+        self.id, self.attempt = claim.id, claim.attempt
+        self.signal = Signal(lambda: watch.reason(claim.id))
+        self.serializer: str = task.serializer
+        self.in_body = False
+        self.retry: Draft | None = None
+        self.fed: list[Any] = []  # the first argument, if it came through the database
+        self._progress: tuple[Any, ...] | None = None
+        self._progress_is_due = False
+        self._progress_written_at = 0.0
+
+    @cached_property
+    def meta(self) -> Any:
+        return None if self.claim.meta is None else loads(self.claim.meta)
+
+    @cached_property
+    def unwinding(self) -> Unwinding:
+        return Unwinding()
+
+    @cached_property
+    def _calls(self) -> Counter[str]:
+        return Counter()
+
+    def name_call(self, *parts: bytes) -> str:
+        """Names a call by what it asks for, and by how often this body has asked for the same."""
+        digest = hashlib.sha256(b"\0".join(parts)).hexdigest()
+        self._calls[digest] += 1
+        return f"{digest}#{self._calls[digest]}"
+
+    def progress(
+        self, done: float | None, total: float | None = None, message: str | None = None, **extra: Any
+    ) -> None:
+        self.report_progress((done, total, message, extra))
+
+    def report_progress(self, progress: tuple[Any, Any, Any, dict[str, Any]]) -> None:
+        self._progress = progress
+        if not self._progress_is_due:
+            self._progress_is_due = True
+            wait = self._progress_written_at + _PROGRESS_SECONDS - time.monotonic()
+            background.call_later(max(wait, 0.01), self._write_progress)
+
+    def stored_progress(self) -> bytes | None:
+        if self._progress is None:
+            return None
+        done, total, message, extra = self._progress
+        try:
+            stored = json.dumps([done, total, message, extra], default=safe_repr)
+        except (TypeError, ValueError, RuntimeError):
+            stored = None
+        if stored is None or len(stored) > _MAX_PROGRESS_BYTES:
+            stored = json.dumps([done, total, message and str(message)[:1000], {}], default=safe_repr)
+        return stored.encode()
+
+    def _write_progress(self) -> None:
+        self._progress_is_due, self._progress_written_at = False, time.monotonic()
+        if self.in_body:
+            claims.write_progress(self.runtime.database, self.claim, self.stored_progress() or b"")

@@ -1,0 +1,219 @@
+"""A Celery result that reads the store."""
+
+import asyncio
+from collections.abc import Callable, Generator, Iterator
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from celery import states
+from celery.result import AsyncResult
+
+from vega_celery.lifecycle.errors import TaskCancelled, UnknownTask
+from vega_celery.lifecycle.events import Event
+from vega_celery.lifecycle.snapshots import Node, Snapshot
+from vega_celery.lifecycle.states import FINAL, CancelReason, State
+from vega_celery.runtime import ambient, checks, drafting, views, waiting
+from vega_celery.runtime.core import Runtime, runtime_of
+from vega_celery.settle import cancelling, resuming
+from vega_celery.settle.cancelling import CancelOutcome
+from vega_celery.store import reads
+from vega_celery.store.database import stripe_of
+
+T = TypeVar("T")
+
+if TYPE_CHECKING:
+    _Result = AsyncResult[T]
+else:
+
+    class _Result(AsyncResult, Generic[T]):
+        pass
+
+
+class Handle(_Result[T]):
+    """Until its row exists, as for a later step of a chain, it behaves like any `AsyncResult`."""
+
+    _cache: dict[str, Any] | None
+    _had_a_row = False
+
+    @property
+    def _runtime(self) -> Runtime:
+        return runtime_of(self.app)
+
+    def snapshot(self) -> Snapshot:
+        """One atomic read of the task."""
+        row = self._row()
+        if row is None:
+            raise UnknownTask(self.id)
+        return views.snapshot(self._runtime, row)
+
+    def tree(self) -> Node:
+        rows = reads.subtree(self._runtime.database, self.id)
+        if not rows:
+            raise UnknownTask(self.id)
+        return views.tree(self._runtime, rows, self.id)
+
+    def events(self) -> list[Event]:
+        """The task's history, oldest first."""
+        history = reads.history(self._runtime.database, self.id)
+        if not history:
+            raise UnknownTask(self.id)
+        return [views.event(row) for row in history]
+
+    def subscribe(self, timeout: float | None = None) -> Iterator[Event]:
+        """The task's events, past and coming. Ends with the task, or raises after `timeout` without one."""
+        last, has_ended = 0, False
+
+        def news() -> list[reads.Found] | None:
+            return reads.history(self._runtime.database, self.id, last) or None
+
+        while not has_ended:
+            for row in news() or self._wait(lambda: news() or self._standing(lambda row: False), timeout):
+                last, has_ended = row.seq, has_ended or row.what in FINAL
+                yield views.event(row)
+
+    def get(  # type: ignore[override]
+        self,
+        timeout: float | None = None,
+        propagate: bool = True,
+        *,
+        follow_parents: bool = True,
+        callback: Callable[[str, Any], object] | None = None,
+        on_interval: Callable[[], object] | None = None,
+        disable_sync_subtasks: bool = True,
+        **_polling: Any,
+    ) -> T:
+        """The task's data. Raises its exception, or `TaskCancelled`."""
+        if disable_sync_subtasks and not self._runtime.is_inline:
+            waiting.refuse_in_a_task()
+
+        def look() -> dict[str, Any] | None:
+            if on_interval is not None:
+                on_interval()
+            return self._outcome(follow_parents)
+
+        value = self._unwrap(waiting.until(look, timeout), propagate)
+        if callback is not None:
+            callback(self.id, value)
+        return value
+
+    wait = get  # type: ignore[assignment]
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return self._get_async().__await__()
+
+    def started(self, timeout: float | None = None) -> None:
+        """Returns once the body has begun, or for a join without one, once it has been decided."""
+        row = self._wait(lambda: self._standing(lambda row: row.attempt or row.state in FINAL), timeout)
+        if not row.attempt and row.state != State.SUCCESS:
+            self._unwrap(self._get_task_meta(), propagate=True)
+
+    def when_cancelled(self, timeout: float | None = None) -> CancelReason | None:
+        """The reason, once the task has ended `cancelled`, or None if it ends another way."""
+        row = self._wait(lambda: self._standing(lambda row: row.state in FINAL), timeout)
+        return CancelReason(row.reason) if row.state == State.CANCELLED else None
+
+    def cancel(self) -> CancelOutcome:
+        """Cancels the task and all below it. `"requested"` means that its body is running."""
+        return self._runtime.apply(lambda work: cancelling.cancel(work, self.id), [stripe_of(self.id)])
+
+    def revoke(  # type: ignore[override]
+        self,
+        connection: Any = None,
+        terminate: bool = False,
+        signal: Any = None,
+        wait: bool = False,
+        timeout: Any = None,
+    ) -> CancelOutcome:
+        """`cancel()`, and with `terminate` Celery also kills the body."""
+        outcome = self.cancel()
+        if terminate:
+            super().revoke(connection, terminate, signal, wait, timeout)
+        return outcome
+
+    def resume(self) -> "Handle[T]":
+        """A new run that reuses what succeeded in this one. Resuming again gives that same run."""
+        return existing(self._runtime, self._runtime.apply(lambda work: resuming.resume(work, self.id)))
+
+    def __json__(self) -> str:
+        return self.id
+
+    def __deepcopy__(self, memo: Any) -> "Handle[T]":
+        return self
+
+    async def _get_async(self) -> T:
+        rests = waiting.pauses()
+        while (meta := await asyncio.to_thread(waiting.look_once, self._outcome)) is None:
+            await asyncio.sleep(next(rests))
+        return self._unwrap(meta, propagate=True)
+
+    def _wait(self, look: Callable[[], Any], timeout: float | None) -> Any:
+        if not self._runtime.is_inline:
+            waiting.refuse_in_a_task()
+        return waiting.until(look, timeout)
+
+    def _row(self) -> reads.Found | None:
+        found = reads.tasks_by_id(self._runtime.database, [self.id]) if checks.is_storable(self.id) else []
+        return found[0] if found else None
+
+    def _standing(self, is_reached: Callable[[reads.Found], object]) -> reads.Found | None:
+        row = reads.standing(self._runtime.database, self.id)
+        if row is None and self._had_a_row:
+            raise UnknownTask(self.id)
+        return row if row is not None and is_reached(row) else None
+
+    def _outcome(self, follow_parents: bool = True) -> dict[str, Any] | None:
+        """The result as Celery would give it, once there is one."""
+        row = None if self._cache else reads.standing(self._runtime.database, self.id)
+        if row is not None and row.state not in FINAL:
+            return None
+        meta = self._get_task_meta()
+        if meta["status"] in states.READY_STATES:
+            return meta
+        if row is None and self._had_a_row:
+            raise UnknownTask(self.id)
+        # A chain that ended early never starts this step.
+        earlier: Any = self.parent if follow_parents else None
+        while earlier is not None:
+            is_readable = isinstance(earlier, Handle) or (
+                isinstance(earlier, AsyncResult) and drafting.has_backend(earlier)
+            )
+            if is_readable and earlier.state in states.PROPAGATE_STATES:
+                return {"status": earlier.state, "result": earlier.result}
+            if (
+                isinstance(earlier, Handle)
+                and (row := reads.standing(self._runtime.database, earlier.id))
+                and row.reason
+            ):
+                return {
+                    "status": states.REVOKED,
+                    "result": TaskCancelled(row.reason, earlier.id, row.cause_id),
+                }
+            earlier = earlier.parent
+        return None
+
+    def _unwrap(self, meta: dict[str, Any], propagate: bool) -> T:
+        if propagate and meta["status"] in states.PROPAGATE_STATES:
+            raise meta["result"]
+        value: T = meta["result"]
+        return value
+
+    def _get_task_meta(self) -> dict[str, Any]:
+        """All of `AsyncResult`'s properties read this."""
+        if self._cache is not None:
+            return self._cache
+        row = self._row()
+        if row is None:
+            if drafting.has_backend(self):
+                return super()._get_task_meta()  # type: ignore[misc,no-any-return]
+            return {"status": states.PENDING, "result": None}
+        meta = views.celery_meta(self._runtime, row)
+        if meta["status"] in states.READY_STATES:
+            self._cache = meta
+            self.on_ready(self)
+        return meta
+
+
+def existing(runtime: Runtime, task_id: str, backend: Any = None) -> Handle[Any]:
+    """A handle of a task that was written, so that a wait ends if its row is pruned."""
+    handle: Handle[Any] = Handle(task_id, backend, app=runtime.app)
+    handle._had_a_row = ambient.current().transaction is None
+    return handle

@@ -1,0 +1,56 @@
+"""The `vega_*` settings, read when first needed so that settings made after `Vega()` count."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from celery import Celery
+
+from vega_celery.lifecycle.errors import SetupError
+from vega_celery.runtime import checks
+from vega_celery.store.engines import Source
+
+DEFAULT_DATABASE = "sqlite:///vega.sqlite3"
+
+
+@dataclass(frozen=True)
+class Settings:
+    lease_seconds: float
+    max_recoveries: int
+    max_payload_bytes: int
+    show_arguments: bool
+    retention: float | None
+    auto_migrate: bool
+    schema: str | None
+    track_sends: bool
+
+    @classmethod
+    def of(cls, app: "Celery[Any]") -> "Settings":
+        try:
+            retention = setting(app, "retention")
+            return cls(
+                lease_seconds=checks.seconds("vega_lease_seconds", setting(app, "lease_seconds", 15), above_zero=True),
+                max_recoveries=checks.count("vega_max_recoveries", setting(app, "max_recoveries", 3)),
+                max_payload_bytes=checks.count(
+                    "vega_max_payload_bytes", setting(app, "max_payload_bytes", 16 << 20), 1
+                ),
+                show_arguments=checks.flag("vega_show_arguments", setting(app, "show_arguments", False)),
+                retention=None if retention is None else checks.seconds("vega_retention", retention),
+                auto_migrate=checks.flag("vega_auto_migrate", setting(app, "auto_migrate", True)),
+                schema=setting(app, "schema") or None,
+                track_sends=checks.flag("vega_track_sends", setting(app, "track_sends", True)),
+            )
+        except (TypeError, ValueError) as error:
+            raise SetupError(str(error)) from None
+
+
+def setting(app: "Celery[Any]", name: str, default: Any = None) -> Any:
+    """Also finds the capitalised name, which is how Django's settings spell it."""
+    for key in (f"vega_{name}", f"VEGA_{name.upper()}"):
+        if (value := app.conf.get(key)) is not None:
+            return value
+    return default
+
+
+def configured_database(app: "Celery[Any]") -> Source | None:
+    return setting(app, "database_url") or os.environ.get("VEGA_DATABASE_URL") or None

@@ -1,0 +1,101 @@
+"""Places a draft by what surrounds the call, and writes it."""
+
+import asyncio
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from vega_celery.lifecycle.drafts import Draft, call_id, new_id
+from vega_celery.lifecycle.errors import Aborted, ClaimLost, KeyHeld
+from vega_celery.lifecycle.states import CancelReason
+from vega_celery.runtime import ambient, drafting
+from vega_celery.runtime.context import Attempt, exceptions_behind
+from vega_celery.runtime.core import Runtime
+from vega_celery.runtime.handle import Handle
+from vega_celery.settle import starting
+from vega_celery.settle.building import ANSWERED_AT_THE_CALL
+from vega_celery.settle.starting import Origin
+from vega_celery.store import fast
+from vega_celery.store.database import stripe_of
+from vega_celery.store.step import Effects
+
+
+def start(runtime: Runtime, draft: Draft, options: Mapping[str, Any], digest: bytes, **block: Any) -> str:
+    """`options` may hold `parent`, and the `producer` to send with. `digest` stands for the call's arguments."""
+    around = ambient.current()
+    if draft.key_policy in ANSWERED_AT_THE_CALL and (draft.after or around.transaction):
+        raise ValueError(
+            f"on_conflict={draft.key_policy!r} is answered at the call, "
+            "so it works neither with after= nor inside vega.transaction"
+        )
+    origin, task_id = locate(runtime, draft.id, draft.name.encode(), digest)
+    if "parent" in options:
+        parent = options["parent"]
+        origin = replace(origin, parent_id=None if parent is None else drafting.task_id_of("parent", parent))
+    draft, origin = replace(draft, id=task_id), replace(origin, **block)
+    with fenced(runtime):
+        task_id = (
+            around.transaction.stage(draft, origin) if around.transaction else _commit(runtime, draft, origin, options)
+        )
+    handling = sys.exc_info()[1]
+    if handling is not None:
+        for holder in filter(None, (own_attempt(runtime), around.scope)):
+            holder.unwinding.note(handling, task_id)
+    return task_id
+
+
+def own_attempt(runtime: Runtime) -> Attempt | None:
+    attempt = ambient.current().attempt
+    if attempt is None or (attempt.runtime is not runtime and attempt.runtime.database.id != runtime.database.id):
+        return None
+    return attempt
+
+
+def locate(runtime: Runtime, given_id: str | None, *call_parts: bytes) -> tuple[Origin, str]:
+    """Where the call comes from, and the id of its task."""
+    around, attempt = ambient.current(), own_attempt(runtime)
+    if attempt is None:
+        return Origin(None if around.attempt else around.parent_id), given_id or new_id()
+    if not attempt.in_body:
+        return Origin(around.parent_id, spared=True), given_id or new_id()
+    handling = sys.exc_info()[1]
+    stops: tuple[type[BaseException], ...] = (Aborted, asyncio.CancelledError) if attempt.signal.seen else (Aborted,)
+    spared = any(isinstance(error, stops) for error in exceptions_behind(handling))
+    # Clean-up is counted apart, so that a later attempt does not take it for one of its ordinary calls.
+    call = f"id {given_id}" if given_id else attempt.name_call(*call_parts, b"!" * spared)
+    origin = Origin(around.parent_id, attempt.claim, call, spared, handling is not None)
+    return origin, given_id or call_id(attempt.claim.id, attempt.claim.retries, call)
+
+
+@contextmanager
+def fenced(runtime: Runtime) -> Iterator[None]:
+    try:
+        yield
+    except ClaimLost:
+        if attempt := ambient.current().attempt:
+            attempt.signal.seen = attempt.signal.seen or CancelReason.DEDUPE
+        raise Aborted(CancelReason.DEDUPE) from None
+    except KeyHeld as held:
+        held.holder = Handle(held.holder_id, app=runtime.app)
+        raise
+
+
+def stripes_for(draft_id: str, origin: Origin) -> list[int]:
+    """A guess at the locks that a start needs. A wrong one costs a statement or two."""
+    if origin.claim is not None:
+        return [origin.claim.stripe]
+    return [stripe_of(origin.parent_id or draft_id)]
+
+
+def _commit(runtime: Runtime, draft: Draft, origin: Origin, options: Mapping[str, Any]) -> str:
+    task_id = draft.id or ""
+    producer = options.get("producer") or options.get("publisher")
+    if options.get("connection") is not None:
+        producer = runtime.app.amqp.Producer(options["connection"], auto_declare=False)
+    if origin == Origin() and (letter := fast.start(runtime.database, task_id, draft)):
+        runtime.follow_up(Effects(letters=[letter]), producer)
+        return task_id
+    stripes = stripes_for(task_id, origin) + ([stripe_of(draft.key)] if draft.key else [])
+    return runtime.apply(lambda work: starting.start(work, draft, origin), stripes, producer)

@@ -1,0 +1,78 @@
+"""Kombu's SQLite transport, polled often and safe across forks: a broker for demos and tests that needs no server.
+
+Set `broker_transport = "vega_celery.sqlite_broker:Transport"` with a plain `sqlite:///file` URL, on a file
+other than the store's. It has no remote control, and redelivers nothing after a crash.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib import import_module
+from typing import Any
+
+from sqlalchemy import create_engine, event, exc
+from sqlalchemy.pool import NullPool
+
+from vega_celery.store.forking import sqlite_gate
+
+_kombu: Any = import_module("kombu.transport.sqlalchemy")
+
+
+class Channel(_kombu.Channel):  # type: ignore[misc]
+    _engines: dict[str, Any] = {}  # noqa: RUF012
+
+    def _engine_from_config(self) -> Any:
+        engine = create_engine(self.connection.client.hostname, poolclass=NullPool, connect_args={"timeout": 30})
+        # The store is the record, and sends again what a crash of the machine takes from here.
+        event.listen(engine, "connect", lambda connection, _: connection.execute("PRAGMA synchronous = OFF"))
+        return engine
+
+    def _open(self) -> Any:
+        # Processes that make first use of a file together race to create its tables; each loses at most twice.
+        for _ in range(4):
+            with suppress(exc.OperationalError):
+                return super()._open()
+        return super()._open()
+
+    def _get_or_create(self, queue: str) -> Any:
+        try:
+            return super()._get_or_create(queue)
+        except exc.IntegrityError:
+            self.session.rollback()
+            return super()._get_or_create(queue)
+
+    @contextmanager
+    def _used(self) -> Iterator[None]:
+        with sqlite_gate.passage():
+            try:
+                yield
+            finally:
+                self.session.close()
+
+    def _new_queue(self, queue: str, **options: Any) -> None:
+        with self._used():
+            super()._new_queue(queue, **options)
+
+    def _put(self, queue: str, payload: Any, **options: Any) -> None:
+        with self._used():
+            super()._put(queue, payload, **options)
+
+    def _get(self, queue: str) -> Any:
+        with self._used():
+            return super()._get(queue)
+
+    def _purge(self, queue: str) -> Any:
+        with self._used():
+            return super()._purge(queue)
+
+    def _size(self, queue: str) -> Any:
+        with self._used():
+            return super()._size(queue)
+
+
+class Transport(_kombu.Transport):  # type: ignore[misc]
+    Channel = Channel
+    polling_interval = 0.02
+
+
+os.register_at_fork(after_in_child=Channel._engines.clear)

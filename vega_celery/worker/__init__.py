@@ -1,0 +1,1 @@
+"""What happens in a worker: claim, run, settle, and upkeep."""

@@ -1,0 +1,65 @@
+"""The tracked messages that a worker has in its hands."""
+
+import threading
+import time
+from collections.abc import Collection
+from typing import Any
+
+from vega_celery.signals import bell
+
+
+class Deliveries:
+    """Written by the consumer and the pool's callbacks, and read by upkeep."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._waiting: dict[str, Any] = {}
+        self._begun: dict[str, Any] = {}
+        self._newest_sent: dict[tuple[str, str, int], float] = {}
+
+    def receive(self, request: Any) -> None:
+        with self._lock:
+            self._waiting[request.token] = request
+            if stamp := request.stamp:
+                line = (stamp.store, stamp.queue, stamp.priority)
+                self._newest_sent[line] = max(stamp.sent_at, self._newest_sent.get(line, 0))
+
+    def begin(self, request: Any) -> None:
+        with self._lock:
+            self._waiting.pop(request.token, None)
+            self._begun[request.token] = request
+
+    def finish(self, request: Any) -> None:
+        with self._lock:
+            self._waiting.pop(request.token, None)
+            self._begun.pop(request.token, None)
+
+    def drop_waiting(self) -> None:
+        """The consumer has stopped, and the broker takes back what had not begun."""
+        with self._lock:
+            self._waiting.clear()
+
+    def begun(self) -> set[str]:
+        with self._lock:
+            return set(self._begun)
+
+    def tokens(self) -> set[str]:
+        with self._lock:
+            return {*self._begun, *self._waiting}
+
+    def waiting_ids(self, longer_than: float = 0) -> set[str]:
+        since = time.monotonic() - longer_than
+        with self._lock:
+            return {it.id for it in self._waiting.values() if it.stamp and it.received_at <= since}
+
+    def newest_sent(self, store_id: str) -> dict[tuple[str, int], float]:
+        """By queue and priority: when the latest message that has arrived here was sent."""
+        with self._lock:
+            return {line[1:]: sent_at for line, sent_at in self._newest_sent.items() if line[0] == store_id}
+
+    def ring_for(self, task_ids: Collection[str]) -> None:
+        """A parcel may hold any task, so those are rung too."""
+        with self._lock:
+            for request in (*self._begun.values(), *self._waiting.values()):
+                if request.id in task_ids or (request.stamp and request.stamp.carries):
+                    bell.ring(request.token)

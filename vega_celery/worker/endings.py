@@ -1,0 +1,87 @@
+"""What a body's way of leaving means for its row."""
+
+import logging
+from datetime import datetime
+from typing import Any
+
+from celery.exceptions import Ignore, MaxRetriesExceededError, Reject, Retry
+from kombu.exceptions import EncodeError
+
+from vega_celery.lifecycle.drafts import Draft
+from vega_celery.lifecycle.errors import Aborted, PayloadTooLarge
+from vega_celery.runtime import codec, drafting, reporter
+from vega_celery.runtime.context import Attempt
+from vega_celery.runtime.handle import Handle
+from vega_celery.settle.attempts import Ending, How
+
+logger = logging.getLogger("vega_celery")
+
+
+class Replaced(Ignore):
+    """`self.replace()`: the task ends as `handle` does."""
+
+    def __init__(self, handle_id: str) -> None:
+        super().__init__(handle_id)
+        self.handle_id = handle_id
+
+
+def of_return(attempt: Attempt, value: Any) -> Ending:
+    """Raises if the result cannot be stored."""
+    if attempt.signal.seen:
+        return Ending(How.HALTED)
+    if attempt.retry is not None:
+        return Ending(How.RETRIES, retry=attempt.retry)
+    by_name = attempt.task.vega_options.by_name
+    if isinstance(value, Handle) and not by_name:
+        return Ending(How.FOLLOWS, follows=value.id)
+    try:
+        return Ending(How.RETURNED, _stored_result(attempt, value), celery_reports=True)
+    except (EncodeError, PayloadTooLarge) as error:
+        if not by_name:
+            raise
+        logger.warning("The result of %s[%s] is not stored: %s", attempt.task.name, attempt.id, error)
+        return Ending(How.RETURNED, celery_reports=True)
+
+
+def of_exception(attempt: Attempt, error: BaseException) -> Ending:
+    clean_up = attempt.unwinding.clean_up_for(error)
+    if attempt.signal.seen or isinstance(error, Aborted):
+        return Ending(How.HALTED, clean_up=clean_up)
+    if attempt.retry is not None:
+        return Ending(How.RETRIES, retry=attempt.retry)
+    if isinstance(error, Replaced):
+        return Ending(How.FOLLOWS, follows=error.handle_id)
+    if isinstance(error, Ignore):
+        return Ending(How.RETURNED, celery_reports=True)
+    if isinstance(error, Reject) and error.requeue:  # type: ignore[attr-defined]
+        return Ending(How.REQUEUES)
+    if isinstance(error, Retry):
+        limit = attempt.task.max_retries
+        if limit is None or attempt.claim.retries < limit:
+            return Ending(How.RETRIES, retry=_same_again(attempt, error.when))
+        error = error.exc or MaxRetriesExceededError(f"Can't retry {attempt.task.name}[{attempt.id}]")
+        return Ending(How.RAISED, codec.encode_error(error, attempt.serializer), clean_up=clean_up)
+    return Ending(How.RAISED, codec.encode_error(error, attempt.serializer), clean_up=clean_up, celery_reports=True)
+
+
+def _stored_result(attempt: Attempt, value: Any) -> bytes | None:
+    task = attempt.task
+    if value is None or not attempt.claim.keeps_result:
+        return None
+    try:
+        stored = codec.encode(value, attempt.serializer)
+        if attempt.claim.reports and drafting.has_backend(task) and task.backend.serializer != attempt.serializer:
+            task.backend.encode(reporter.for_backend(task.backend, value))
+    except EncodeError as error:
+        raise EncodeError(f"the result of {task.name} cannot be serialised: {error}") from None
+    return drafting.within_limit(attempt.runtime, f"the result of {task.name}", stored)
+
+
+def _same_again(attempt: Attempt, when: Any) -> Draft:
+    """For `Retry` raised by hand, after which Celery would send nothing and leave the task for ever."""
+    again = Draft(attempt.task.name, takes_input=attempt.claim.takes_input)
+    if isinstance(when, datetime):
+        again.due_at = when.timestamp()
+    else:
+        again.delay = float(attempt.task.default_retry_delay if when is None else when)
+    return again

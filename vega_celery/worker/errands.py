@@ -1,0 +1,119 @@
+"""Writes that the consumer asks for and must not wait for. They are kept, in order, through an outage."""
+
+import logging
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from celery import signals
+from celery.exceptions import TimeLimitExceeded, WorkerLostError
+
+from vega_celery.lifecycle.states import State
+from vega_celery.runtime import codec
+from vega_celery.runtime.messages import CARRIER, Stamp
+from vega_celery.settle import cancelling, recovery, starting
+from vega_celery.settle.attempts import Ending, How
+from vega_celery.store import outbox, reads, workers
+from vega_celery.store.database import is_outage
+from vega_celery.worker import claiming
+
+if TYPE_CHECKING:
+    from vega_celery.worker.node import Node
+
+logger = logging.getLogger("vega_celery")
+
+
+class Errands:
+    def __init__(self, node: "Node") -> None:
+        self._node, self._runtime = node, node.runtime
+        self._queue: deque[tuple[str | None, Callable[[], object]]] = deque()
+
+    def tokens(self) -> set[str | None]:
+        """Deliveries that an errand is about to settle."""
+        return {token for token, _ in self._queue.copy()}
+
+    def run(self) -> None:
+        while self._queue:
+            try:
+                self._queue[0][1]()
+            except Exception as error:
+                if is_outage(error):
+                    raise
+                logger.exception("The end of a message could not be recorded")
+            self._queue.popleft()
+
+    def end(self, request: Any, error: BaseException | None, celery_reports: bool = False) -> None:
+        """The delivery is over for good: it failed with `error`, or without one, was revoked."""
+        self._add(request, partial(self._end, request, error, celery_reports and request.type != CARRIER))
+
+    def recover(self, request: Any, error: BaseException) -> None:
+        self._add(request, partial(self._recover, request, error))
+
+    def drop(self, message: Any, error: BaseException) -> None:
+        """The message could not even be made into a request."""
+        stamp = Stamp.of(message.headers)
+        if stamp is not None and isinstance(task_id := message.headers.get("id"), str):
+            self._add(None, partial(self._drop, task_id, stamp, codec.encode_error(error, "json")))
+
+    def revoke(self, ids: list[str]) -> None:
+        self._add(None, partial(self._revoke, ids))
+
+    def _add(self, request: Any, errand: Callable[[], object]) -> None:
+        # Queued before the delivery is forgotten, so that its claim never looks abandoned.
+        self._queue.append((request and request.token, errand))
+        if request is not None:
+            self._node.deliveries.finish(request)
+        self._node.wake_upkeep()
+
+    def _end_claims(self, request: Any, ending: Ending) -> list[str]:
+        held = workers.held_by(self._runtime.database, self._node.id)
+        claims = [it for it in held if it.epoch is not None and it.token == request.token]
+        if claims:
+            self._runtime.apply(lambda work: recovery.end_claims(work, claims, ending), [claims[0].stripe])
+        return [claim.id for claim in claims]
+
+    def _end(self, request: Any, error: BaseException | None, celery_reports: bool) -> None:
+        stored = None if error is None else codec.encode_error(error, "json")
+        how = How.HALTED if error is None else How.RAISED
+        ended = self._end_claims(request, Ending(how, stored, by_body=False, celery_reports=celery_reports))
+        if ended and celery_reports:
+            outbox.mark_reported(self._runtime.database, ended)
+        elif not ended and request.stamp is not None:
+            if isinstance(error, TimeLimitExceeded):
+                self._send_again(request)  # it was waiting for the database, and its body never began
+            else:
+                self._drop(request.id, request.stamp, stored)
+
+    def _recover(self, request: Any, error: BaseException) -> None:
+        lost = error if isinstance(error, WorkerLostError) else WorkerLostError(f"Worker exited prematurely: {error!r}")
+        runtime = self._runtime
+        ended = self._end_claims(request, Ending(How.LOST, codec.encode_error(lost, "json"), by_body=False))
+        if ended == [request.id] and (row := reads.standing(runtime.database, request.id)) and row.state == State.ERROR:
+            details = {"args": request.args, "kwargs": request.kwargs, "traceback": None, "einfo": None}
+            signals.task_failure.send(sender=request.task, task_id=request.id, exception=lost, **details)
+        elif not ended and request.stamp is not None:
+            self._send_again(request)
+        elif not ended:
+            draft = claiming.draft_of_plain_message(runtime, request.task, vars(request._context))
+            runtime.apply(lambda work: starting.start(work, draft, starting.Origin()))
+
+    def _send_again(self, request: Any) -> None:
+        database = self._runtime.database
+        outbox.let_go(database, self._node.id, [request.id], lost=True)
+        outbox.put_back(database, [request.id])
+
+    def _drop(self, task_id: str, stamp: Stamp, error: bytes | None) -> None:
+        if stamp.store != self._runtime.database.id:
+            return
+        if stamp.carries:
+            self._runtime.apply(lambda work: cancelling.drop_parcel(work, task_id, error), [stamp.stripe])
+        else:
+            self._runtime.apply(lambda work: cancelling.drop(work, task_id, stamp.epoch, error), [stamp.stripe])
+
+    def _revoke(self, ids: list[str]) -> None:
+        found = reads.stripes(self._runtime.database, ids)
+        going = [row for row in found if row.reason is None and not State(row.state).is_final]
+        if going:
+            ids = [row.id for row in going]
+            self._runtime.apply(lambda work: cancelling.revoke(work, ids), [row.stripe for row in going])

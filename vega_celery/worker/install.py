@@ -1,0 +1,111 @@
+"""Hooks the product into ordinary Celery workers."""
+
+from typing import Any
+
+from celery import Task, bootsteps, signals
+from celery.exceptions import NotRegistered
+from celery.utils.functional import maybe_list
+from celery.worker import state
+from celery.worker.control import Panel
+
+from vega_celery.lifecycle.errors import SetupError
+from vega_celery.runtime import checks
+from vega_celery.runtime.messages import CARRIER
+from vega_celery.signals import bell
+from vega_celery.store.database import is_outage
+from vega_celery.worker import carrying, node, requests
+
+
+class Upkeep(bootsteps.StartStopStep):
+    """Stopped by `worker_shutdown`, because steps stop before the pool has drained, and the lease must outlast it."""
+
+    def __init__(self, worker: Any, **options: Any) -> None:
+        super().__init__(worker, **options)
+        if worker.app.conf.task_protocol == 1:
+            raise SetupError("vega-celery needs Celery's task_protocol 2")
+        bell.install()
+        _hear_revokes()
+        self.node = node.create(worker.app, worker.hostname)
+        try:
+            _ = self.node.runtime.database.id
+        except Exception as error:
+            # A database that is down is waited for. One that cannot be used stops the worker now.
+            if not is_outage(error):
+                raise
+
+    def start(self, parent: Any) -> None:
+        self.node.start()
+
+
+class Dropped(bootsteps.StartStopStep):
+    """Hears of the messages that the consumer drops, or gives back."""
+
+    def __init__(self, consumer: Any, **options: Any) -> None:
+        super().__init__(consumer, **options)
+        on_decode_error = consumer.on_decode_error
+
+        def undecodable(message: Any, error: Exception) -> Any:
+            node.of(consumer.app).errands.drop(message, error)
+            return on_decode_error(message, error)
+
+        consumer.on_decode_error = undecodable
+
+    def stop(self, parent: Any) -> None:
+        node.of(parent.app).deliveries.drop_waiting()
+
+
+def into(app: Any) -> None:
+    app.steps["worker"].add(Upkeep)
+    app.steps["consumer"].add(Dropped)
+    options = {
+        "ignore_result": True,
+        "send_events": False,
+        "Request": requests.TrackedRequest,
+        "shared": False,
+    }
+    app.task(name=CARRIER, bind=True, base=Task, track_started=False, **options)(carrying.carry)
+
+
+def _node_of(sender: Any) -> node.Node | None:
+    return getattr(sender.app, "vega_node", None)
+
+
+def _hear_revokes() -> None:
+    """Celery has no signal for a revoke that arrives, so its control command is wrapped."""
+    commands: Any = Panel.data
+    celerys = commands["revoke"]
+    if hasattr(celerys, "is_vegas"):
+        return
+
+    def revoke(panel: Any, task_id: Any, vega: bool = False, **options: Any) -> Any:
+        ids = {it for it in maybe_list(task_id) or () if isinstance(it, str) and checks.is_storable(it)}
+        own = _node_of(panel)
+        if own is None or not vega:
+            if own is not None:
+                own.errands.revoke(list(ids))
+            return celerys(panel, task_id, **options)
+        # The cancel is in the store already, and only the row knows what the result backend is to say.
+        own.deliveries.ring_for(ids)
+        state.revoked.update(ids)
+        return {"ok": f"tasks {ids} flagged as revoked"}
+
+    revoke.is_vegas = True  # type: ignore[attr-defined]
+    commands["revoke"] = revoke
+
+
+@signals.task_unknown.connect
+def _on_unknown(sender: Any, message: Any, name: str, **_: Any) -> None:
+    if own := _node_of(sender):
+        own.errands.drop(message, NotRegistered(name))
+
+
+@signals.task_rejected.connect
+def _on_rejected(sender: Any, message: Any, exc: Exception | None, **_: Any) -> None:
+    if own := _node_of(sender):
+        own.errands.drop(message, exc or ValueError("its message is not in Celery's format"))
+
+
+@signals.worker_shutdown.connect
+def _on_shutdown(sender: Any, **_: Any) -> None:
+    if own := _node_of(sender):
+        own.stop()

@@ -1,0 +1,125 @@
+"""The product's part in a worker's main process: three threads of upkeep, and what they share.
+
+They are threads of their own because Celery's timer stalls behind a solo task and during a warm shutdown.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from vega_celery.lifecycle.drafts import new_id
+from vega_celery.runtime.core import UPKEEP_THREAD, Runtime, runtime_of
+from vega_celery.runtime.routing import ANY_QUEUE
+from vega_celery.store import workers
+from vega_celery.store.database import is_outage
+from vega_celery.worker.deliveries import Deliveries
+from vega_celery.worker.errands import Errands
+from vega_celery.worker.upkeep import alarms, cancels, reports
+from vega_celery.worker.upkeep.heartbeat import Heartbeat
+from vega_celery.worker.upkeep.holdings import Holdings
+from vega_celery.worker.upkeep.reaper import Reaper
+from vega_celery.worker.upkeep.resending import Resender
+
+logger = logging.getLogger("vega_celery")
+
+_LONGEST_TICK = 0.25
+_COMPLAIN_EVERY = 30
+
+
+class Node:
+    def __init__(self, runtime: Runtime, hostname: str) -> None:
+        self.runtime, self.hostname, self.id = runtime, hostname, new_id()
+        self.deliveries = Deliveries()
+        self.errands = Errands(self)
+        self.heartbeat = Heartbeat(self)
+        self.tick = min(_LONGEST_TICK, self.heartbeat.interval / 2)
+        self._holdings, self._reaper, self._resender = Holdings(), Reaper(), Resender()
+        self._stopping = threading.Event()
+        self._upkeep_wanted, self._reports_wanted = threading.Event(), threading.Event()
+        self._threads: list[threading.Thread] = []
+        self._complained_at = float("-inf")
+
+    @property
+    def queues(self) -> list[str]:
+        return [*self.runtime.app.amqp.queues.consume_from, ANY_QUEUE]
+
+    @property
+    def task_names(self) -> list[str]:
+        return [name for name, task in list(self.runtime.app.tasks.items()) if hasattr(task, "vega_options")]
+
+    def start(self) -> None:
+        # The pulse needs only the database, so a broker or result backend that hangs cannot cost the lease.
+        loops = {
+            "vega-pulse": (self._pulse, threading.Event()),
+            UPKEEP_THREAD: (self._upkeep, self._upkeep_wanted),
+            "vega-reports": (self._reports, self._reports_wanted),
+        }
+        for name, loop in loops.items():
+            thread = threading.Thread(target=self._repeat, args=loop, name=name, daemon=True)
+            self._threads.append(thread)
+            thread.start()
+
+    def stop(self) -> None:
+        """Call once the pool has drained."""
+        self._stopping.set()
+        self._upkeep_wanted.set()
+        self._reports_wanted.set()
+        for thread in self._threads:
+            thread.join(5)
+        self._guarded(self._leave)
+
+    def wake_upkeep(self) -> None:
+        self._upkeep_wanted.set()
+
+    def _pulse(self) -> float:
+        self._guarded(self.heartbeat.beat_if_due)
+        cancels.ring_for_stopped(self)
+        return self.tick
+
+    def _upkeep(self) -> float:
+        self.errands.run()
+        agenda = workers.agenda(self.runtime.database, self.queues)
+        if agenda.next_report is not None and agenda.next_report <= agenda.now:
+            self._reports_wanted.set()
+        for job in (alarms.wake_due, self._holdings.reconcile, self._reaper.reap, self._resender.resend):
+            self._guarded(lambda job=job: job(self, agenda))  # type: ignore[misc]
+        return self.tick if agenda.next_wake is None else max(0.005, min(self.tick, agenda.next_wake - agenda.now))
+
+    def _reports(self) -> float | None:
+        reports.report_due(self)
+        return None
+
+    def _leave(self) -> None:
+        self.deliveries.drop_waiting()
+        self.errands.run()
+        self._holdings.let_go_of_all(self)
+        workers.leave(self.runtime.database, self.id)
+
+    def _repeat(self, job: Callable[[], float | None], wanted: threading.Event) -> None:
+        while not self._stopping.is_set():
+            wanted.clear()
+            wanted.wait(self._guarded(job, self.tick))
+
+    def _guarded(self, job: Callable[[], Any], otherwise: Any = None) -> Any:
+        try:
+            return job()
+        except Exception as error:
+            if time.monotonic() - self._complained_at > _COMPLAIN_EVERY:
+                self._complained_at = time.monotonic()
+                if is_outage(error):
+                    logger.warning("Upkeep cannot reach the database: %s", getattr(error, "orig", error))
+                else:
+                    logger.exception("Upkeep failed, and goes on")
+            return otherwise
+
+
+def create(app: Any, hostname: str) -> Node:
+    app.vega_node = node = Node(runtime_of(app), hostname)
+    return node
+
+
+def of(app: Any) -> Node:
+    node: Node = app.vega_node
+    return node

@@ -1,0 +1,32 @@
+"""A worker keeps what it has received or finished until the database is back."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from celery.exceptions import SoftTimeLimitExceeded
+
+from vega_celery.store.database import is_outage
+
+T = TypeVar("T")
+
+logger = logging.getLogger("vega_celery")
+
+
+def persist(write: Callable[[], T]) -> T:
+    """Repeats `write` through an outage. It must be safe to repeat after a commit whose reply was lost."""
+    failures = 0
+    while True:
+        try:
+            if failures:
+                time.sleep(min(0.05 * 2 ** min(failures, 5), 1.0))
+            return write()
+        except SoftTimeLimitExceeded:
+            continue  # meant for the body, which is not running
+        except Exception as error:
+            if not is_outage(error):
+                raise
+            if failures % 30 == 0:
+                logger.warning("The database cannot be reached; waiting for it: %s", getattr(error, "orig", error))
+            failures += 1

@@ -1,0 +1,105 @@
+"""A tracked message in the worker's main process, where Celery learns of everything that ends it without its body.
+
+Nothing here touches the database, which would hold up the consumer: that is left to errands.
+"""
+
+import logging
+import time
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from billiard.einfo import ExceptionWithTraceback  # type: ignore[attr-defined]
+from celery.exceptions import Terminated, TimeLimitExceeded, WorkerLostError
+from celery.utils.imports import symbol_by_name
+from celery.worker import state
+from kombu.serialization import registry  # type: ignore[attr-defined]
+
+from vega_celery.lifecycle.drafts import new_id
+from vega_celery.runtime.messages import Stamp
+from vega_celery.store.claims import Claimant
+from vega_celery.worker import claiming, node
+
+if TYPE_CHECKING:
+    _Request: Any
+else:
+    from celery.worker.request import Request as _Request
+
+logger = logging.getLogger("vega_celery")
+
+
+class TrackedRequest(_Request):  # type: ignore[misc]
+    _is_quiet = False
+
+    def __init__(self, message: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(message, *args, **kwargs)
+        self.node = node.of(self.app)
+        self.stamp = Stamp.of(self.request_dict)
+        self.token, self.received_at = new_id(), time.monotonic()
+        self.request_dict["properties"] = {
+            **self.request_dict["properties"],
+            claiming.CLAIMANT: tuple(Claimant(self.token, self.node.id, self.hostname)),
+            claiming.SERIALIZER: registry.type_to_name.get(message.content_type),
+        }
+        self.node.deliveries.receive(self)
+        # Celery replaces `on_success` in a subclass of its own, which an instance's attribute outranks.
+        self.on_success = self._on_returned
+
+    @property
+    def store_errors(self) -> bool:
+        return not self._is_quiet and super().store_errors
+
+    def on_accepted(self, pid: int, time_accepted: float) -> None:
+        self.node.deliveries.begin(self)
+        super().on_accepted(pid, time_accepted)
+
+    def reject(self, requeue: bool = False) -> None:
+        if self.time_start is None and not requeue and not self.acknowledged:
+            self.node.errands.end(self, ValueError("the worker rejected its message before it could run"))
+        super().reject(requeue)
+
+    def on_timeout(self, soft: bool, timeout: float) -> None:
+        if not soft:
+            self.node.errands.end(self, TimeLimitExceeded(timeout), celery_reports=True)
+        super().on_timeout(soft, timeout)
+
+    def on_failure(self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False) -> Any:
+        error = exc_info.exception
+        error = error.exc if isinstance(error, ExceptionWithTraceback) else error
+        was_cut_off = isinstance(error, Terminated) and self._already_cancelled
+        is_lost = isinstance(error, WorkerLostError | SystemExit | KeyboardInterrupt) and not return_ok
+        if (was_cut_off or is_lost) and not self._already_revoked:
+            # Celery would call the task failed. Whether it is, the row decides.
+            logger.error("Task %s[%s] lost its process: %r", self.name, self.id, error)
+            self.node.errands.recover(self, error)
+            state.task_ready(self)
+            return self.acknowledge()
+        if not return_ok and not isinstance(error, Terminated):
+            self.node.errands.end(self, error, celery_reports=True)
+        self.node.deliveries.finish(self)
+        return super().on_failure(exc_info, send_failed_event, return_ok)
+
+    def _on_returned(self, *args: Any, **kwargs: Any) -> Any:
+        del self.on_success
+        self.node.deliveries.finish(self)
+        return self.on_success(*args, **kwargs)
+
+    def _announce_revoked(self, reason: str, terminated: bool, signum: Any, expired: bool) -> None:
+        if self.stamp is not None or terminated:
+            # The row's report tells the backend and the chord, once. This message may be a duplicate.
+            self._is_quiet, self._context.chord = True, None
+        self.node.errands.end(self, None)
+        super()._announce_revoked(reason, terminated, signum, expired)
+
+    def _announce_cancelled(self, *args: Any, **kwargs: Any) -> None:
+        self.node.errands.recover(
+            self, WorkerLostError("the worker cancelled it on losing its broker or shutting down")
+        )
+        super()._announce_cancelled(*args, **kwargs)
+
+
+@cache
+def tracked(given: Any) -> type:
+    base = symbol_by_name(given)
+    if issubclass(base, TrackedRequest):
+        return base  # type: ignore[no-any-return]
+    return TrackedRequest if base is _Request else type(base.__name__, (base, TrackedRequest), {})

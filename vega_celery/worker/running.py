@@ -1,0 +1,180 @@
+"""Runs a claimed attempt inside Celery's tracer, and settles it before any hook sees the outcome."""
+
+import logging
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from billiard.einfo import ExceptionInfo
+from celery import states
+from celery.app.trace import TraceInfo, trace_ok_t
+from celery.exceptions import Ignore, Retry
+
+from vega_celery.lifecycle.states import State
+from vega_celery.runtime import ambient, codec, reporter, views
+from vega_celery.runtime.context import Attempt
+from vega_celery.runtime.core import Runtime
+from vega_celery.runtime.drafting import Drafter
+from vega_celery.settle import attempts
+from vega_celery.settle.attempts import Ending, How, Settled
+from vega_celery.signals.signal import Watch
+from vega_celery.store import fast
+from vega_celery.store.claims import Claim
+from vega_celery.worker import endings, receipts
+from vega_celery.worker.persisting import persist
+
+logger = logging.getLogger("vega_celery")
+
+SUCCEEDED = Settled(State.SUCCESS, False)
+
+
+class Run(Attempt):
+    def __init__(self, runtime: Runtime, task: Any, claim: Claim, watch: Watch) -> None:
+        super().__init__(runtime, task, claim, watch)
+        self.has_entered = False
+        self._ending: Ending | None = None
+        self._settled: Settled | None = None
+        self._unreadable: Exception | None = None
+        self._is_reported = True
+        self._continues = False
+
+    def trace(self, tracer: Callable[..., Any], args: Any, kwargs: Any, request: dict[str, Any]) -> Any:
+        self.serializer = request["properties"].get("vega_serializer") or self.serializer
+        self._continues = any(request.get(name) for name in ("callbacks", "errbacks", "chain", "chord"))
+        if self.claim.takes_input:
+            try:
+                self.fed = [codec.decode(self.claim.input, self.runtime.accept)]
+            except Exception as error:
+                self._unreadable = error
+            args = [*self.fed, *args]
+        with ambient.within(ambient.Ambient(self, self.claim.id)):
+            traced = tracer(self.claim.id, args, kwargs, request)
+            if self._ending is None and traced.info is not None:
+                # `before_start`, or Celery itself, raised before the body.
+                self._settle(endings.of_exception(self, traced.info.retval))
+            elif self._ending is not None and self._ending.how is How.RETURNED and traced.info is not None:
+                self._is_reported &= traced.info.state == states.IGNORED
+        self._mark_reported()
+        return traced
+
+    def body(self, call: Callable[[], Any]) -> Any:
+        """Stands in for `Task.__call__`: what it returns or raises is what Celery goes on with."""
+        self.has_entered = self.in_body = True
+        try:
+            if self._unreadable is not None:
+                raise self._unreadable
+            value = call()
+            ending = endings.of_return(self, value)
+        except BaseException as error:
+            self.in_body = False
+            if _ends_the_process(error):
+                raise  # the main process knows why, and settles it
+            ending = endings.of_exception(self, error)
+            if self._conclude(ending, None) and (ending.how is not How.RETRIES or isinstance(error, Retry)):
+                raise
+            value = None
+        else:
+            self.in_body = False
+            if self._conclude(ending, value) and ending.how is How.RETURNED:
+                return reporter.for_backend(self.task.backend, value) if self.claim.reports else value
+        if ending.how is How.RETRIES and self._settled is not None and not self._settled.is_cancelled:
+            raise Retry
+        raise Ignore
+
+    def commit(self, ending: Ending) -> Settled | None:
+        return commit(self.runtime, self.claim, ending)
+
+    def _conclude(self, ending: Ending, value: Any) -> bool:
+        """Settles the row. True if Celery is to go on with the body's own outcome."""
+        settled = self._settle(ending)
+        if settled is None or self._ending is None or self._ending.how is not ending.how:
+            return False
+        if ending.how is How.RETRIES:
+            return not settled.is_cancelled
+        if not ending.celery_reports:
+            return False
+        request = self.task.request
+        if ending.how is How.RETURNED and self._continues and not settled.is_cancelled and not self._was_ignored():
+            self._pass_on(request, value)
+        if ending.how is How.RETURNED or settled.is_cancelled:
+            request.callbacks = request.chain = request.chord = None
+        return True
+
+    def _was_ignored(self) -> bool:
+        return isinstance(sys.exc_info()[1], Ignore)
+
+    def _pass_on(self, request: Any, value: Any) -> None:
+        task = self.task
+        try:
+            result = reporter.for_backend(task.backend, value)
+            reporter.pass_on(task.app, task.backend, request, result, self.claim.parent_id, not request.ignore_result)
+        except Exception as error:
+            # The task has succeeded, and Celery would call it failed.
+            self._is_reported = False
+            logger.warning("What follows %s[%s] will be sent later: %r", task.name, self.id, error)
+
+    def _settle(self, ending: Ending) -> Settled | None:
+        self._ending = replace(ending, progress=self.stored_progress()) if self._progress else ending
+        try:
+            self._settled = self.commit(self._ending)
+        except Exception as error:
+            logger.exception("The outcome of %s[%s] cannot be stored", self.task.name, self.id)
+            self._ending = Ending(How.RAISED, codec.encode_error(error, "json"))
+            self._settled = self.commit(self._ending)
+        return self._settled
+
+    def _mark_reported(self) -> None:
+        settled, ending = self._settled, self._ending
+        is_ours = ending and ending.celery_reports and settled and not settled.is_cancelled
+        if self.claim.reports and self._is_reported and is_ours:
+            receipts.note(self.runtime.database, self.claim.id, at_once=self._continues)
+
+
+def commit(runtime: Runtime, claim: Claim, ending: Ending) -> Settled | None:
+    def write() -> Settled | None:
+        if ending.how is How.RETURNED and fast.succeed(runtime.database, [(claim, ending.value, ending.progress)]):
+            return SUCCEEDED
+        return runtime.apply(lambda work: attempts.settle(work, claim.id, claim.epoch, ending), [claim.stripe])
+
+    return persist(write)
+
+
+def waiting_for(task: Any) -> Run | None:
+    """The attempt whose body this call is. None for a plain call, also one that a task makes of itself."""
+    run = ambient.current().attempt
+    return run if isinstance(run, Run) and not run.has_entered and run.task.name == task.name else None
+
+
+def skipped() -> Any:
+    """What the tracer returns for `Ignore`: the message is acknowledged and nothing is recorded."""
+    try:
+        raise Ignore("it is not this delivery's to run")
+    except Ignore as ignore:
+        return trace_ok_t(ExceptionInfo(internal=True), TraceInfo(states.IGNORED, ignore), 0.0, None)
+
+
+def hold_retry(attempt: Attempt, args: Any, kwargs: Any, options: dict[str, Any]) -> None:
+    """`self.retry()` publishes before it raises. Here it is written with the attempt's end instead."""
+    args = list(args or ())
+    is_fed = bool(attempt.fed and args and args[0] is attempt.fed[0])
+    own = {"serializer": attempt.serializer, **options, "key": None}
+    request = attempt.task.request
+    if args == list(request.args or ()) and (kwargs or {}) == (request.kwargs or {}) and not is_fed:
+        own = {"argsrepr": request.get("argsrepr"), "kwargsrepr": request.get("kwargsrepr"), **own}
+    attempt.retry = Drafter(attempt.runtime, attempt.task, own, is_fed=is_fed).draft(args[is_fed:], kwargs)
+
+
+def show_state(attempt: Attempt, state: str | None, meta: Any) -> None:
+    """`update_state` as progress."""
+    info = {str(name): value for name, value in meta.items()} if isinstance(meta, dict) else {}
+    done = next((info[name] for name in ("done", "current") if name in info), None)
+    if state not in states.READY_STATES:
+        info[views.CUSTOM_STATE] = state or states.STARTED
+    attempt.report_progress((done, info.get("total"), info.get("message", state), info))
+
+
+def _ends_the_process(error: BaseException) -> bool:
+    """An exit, or a green pool's way to kill a task or to enforce its time limit."""
+    from_pool = type(error).__module__.partition(".")[0] in ("gevent", "greenlet", "eventlet")
+    return isinstance(error, SystemExit | KeyboardInterrupt) or (from_pool and not isinstance(error, Exception))

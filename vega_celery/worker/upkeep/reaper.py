@@ -1,0 +1,46 @@
+"""Recovers what silent workers held. Any number of workers may do so at once, since each write is fenced."""
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from celery.exceptions import WorkerLostError
+
+from vega_celery.lifecycle import values
+from vega_celery.lifecycle.states import State
+from vega_celery.settle import recovery
+from vega_celery.store import outbox, workers
+from vega_celery.store.workers import Holding
+
+if TYPE_CHECKING:
+    from vega_celery.worker.node import Node
+
+_LOST = values.stored_error(WorkerLostError, "its worker stopped reporting, and the task has no recoveries left")
+
+
+class Reaper:
+    def __init__(self) -> None:
+        self._next_full_look = 0.0
+
+    def reap(self, node: "Node", agenda: workers.Agenda) -> None:
+        now, lease, database = agenda.now, node.heartbeat.lease, node.runtime.database
+        has_expired = agenda.next_expiry is not None and agenda.next_expiry <= now
+        # The full look finds the holders that have no row: they died before their first beat.
+        if not node.heartbeat.may_judge(now) or not (has_expired or now >= self._next_full_look):
+            return
+        self._next_full_look = now + 2 * node.heartbeat.interval
+        messages: dict[str, list[str]] = {}
+        lost: dict[tuple[str, int], list[Holding]] = {}
+        too_young = set()
+        for held in workers.held_by_silent(database, now):
+            if held.state in (None, State.QUEUED):
+                messages.setdefault(held.worker_id, []).append(held.id)
+            elif (held.started_at or 0) <= now - lease:
+                lost.setdefault((held.worker_id, held.stripe), []).append(held)
+            else:
+                too_young.add(held.worker_id)  # taking it up was a sign of life
+        for worker_id, ids in messages.items():
+            outbox.let_go(database, worker_id, ids, lost=True)
+        for (worker_id, stripe), holdings in lost.items():
+            node.runtime.apply(partial(recovery.reap, worker_id=worker_id, held=holdings, lost=_LOST), [stripe])
+        if has_expired:
+            workers.forget_expired(database, now, but=too_young)

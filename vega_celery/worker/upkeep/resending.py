@@ -1,0 +1,86 @@
+"""Sends the outbox, and again the messages that the broker lost, for the queues and tasks that this worker serves.
+
+Age alone says nothing, since a queue may just be long. A message counts as lost only on evidence that it has left
+the broker: the queue was seen empty, or a message sent after it, at its priority, has arrived. The evidence is
+then left to ripen, so that a worker which has the message in memory has had time to say so.
+"""
+
+from collections import deque
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from vega_celery.runtime.publisher import BrokerDown
+from vega_celery.runtime.routing import ANY_QUEUE
+from vega_celery.store import outbox, workers
+
+if TYPE_CHECKING:
+    from vega_celery.worker.node import Node
+
+Evidence = dict[tuple[str, int | None], float]
+"""By queue and priority (None for all): whatever was sent before this time has left the broker."""
+
+_UNSENT = 1.0
+_BATCHES_PER_TICK = 5
+
+
+class Resender:
+    def __init__(self) -> None:
+        self._next_look = 0.0
+        self._ripening: deque[tuple[float, Evidence]] = deque()
+        self._ripe: Evidence = {}
+
+    def resend(self, node: "Node", agenda: workers.Agenda) -> None:
+        if node.runtime.publisher.is_resting:
+            return
+        if agenda.has_unsent:
+            for queue in node.queues:
+                self._send(node, queue, None, _UNSENT)
+        if agenda.now >= self._next_look:
+            self._next_look = agenda.now + node.heartbeat.interval
+            if evidence := self._gather(node, agenda.now):
+                self._ripening.append((agenda.now + node.heartbeat.lease / 2, evidence))
+        if not node.heartbeat.is_steady(agenda.now):
+            self._ripening.clear()  # holders could not speak up
+        while self._ripening and self._ripening[0][0] <= agenda.now:
+            self._ripe |= self._ripening.popleft()[1]
+        self._ripe = {line: before for line, before in self._ripe.items() if self._send(node, *line, before)}
+
+    def _gather(self, node: "Node", now: float) -> Evidence:
+        # A message is marked as sent a moment before it is published.
+        margin = node.heartbeat.lease / 3
+        database = node.runtime.database
+        overdue = outbox.with_overdue(database, node.queues, now - margin)
+        arrived = node.deliveries.newest_sent(database.id) if overdue else {}
+        evidence: Evidence = {line: sent_at - margin for line, sent_at in arrived.items() if line[0] in overdue}
+        if overdue:
+            with suppress(BrokerDown), node.runtime.publisher.producer() as producer:
+                for queue in overdue:
+                    feeds = [name for name in node.queues if name] if queue == ANY_QUEUE else [queue]
+                    if not any(_length(producer.connection, name) for name in feeds):
+                        evidence[queue, None] = now - margin
+        return evidence
+
+    def _send(self, node: "Node", queue: str, priority: int | None, before: float) -> bool:
+        """True if there may be more. The work is cut short so that timers are not kept waiting."""
+        runtime, names = node.runtime, node.task_names
+        for _ in range(_BATCHES_PER_TICK):
+            letters, parcels = outbox.take_overdue(runtime.database, queue, names, before, priority)
+            if letters or parcels:
+                runtime.publisher.send([*letters, *parcels], must_read=True)
+            if max(len(letters), len(parcels)) < outbox.BATCH or runtime.publisher.is_resting:
+                return False
+        node.wake_upkeep()
+        return True
+
+
+def _length(connection: Any, queue: str) -> int:
+    # A channel of its own, since AMQP closes it when the queue is missing. So is an empty one on Redis.
+    channel = connection.channel()
+    try:
+        return int(channel.queue_declare(queue, passive=True).message_count)
+    except connection.channel_errors as error:
+        if str(getattr(error, "reply_code", "")) != "404":
+            raise
+        return 0
+    finally:
+        channel.close()
