@@ -1,0 +1,105 @@
+"""Real workers as pytest-celery nodes, over subprocesses in place of containers."""
+
+import multiprocessing
+import os
+import signal
+import sys
+from contextlib import suppress
+
+import psutil
+from pytest_celery import CeleryTestContainer, CeleryTestWorker
+
+from tests.support.sites import Site
+from tests.support.waits import PATIENCE, until
+
+# Forking from a process that has done the imports starts a worker in a fifth of the time.
+processes = multiprocessing.get_context("forkserver")
+processes.set_forkserver_preload(["tests.support.preload"])
+
+
+class Subprocess(CeleryTestContainer):
+    def __init__(self, site, name, options, conf, prelude):
+        self._name, self._log = name, site.folder / f"{name}.log"
+        self._log.touch()
+        arguments = (site.folder, site.modules[1:], conf, name, options, prelude)
+        self.process = processes.Process(target=_run_worker, args=arguments)
+        self.process.start()
+
+    name = id = property(lambda self: self._name)
+
+    @property
+    def status(self):
+        return "running" if self.process.is_alive() else "exited"
+
+    def ready(self):
+        assert self.process.is_alive(), self.logs()
+        return " ready." in self.logs()
+
+    def logs(self):
+        return self._log.read_text(errors="replace")
+
+    def reload(self):
+        pass
+
+    def kill(self, signal=signal.SIGKILL):
+        """Signals the worker and its pool."""
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal)
+
+    def teardown(self):
+        self.kill()
+        self.process.kill()
+        self.process.join()
+
+
+class Worker(CeleryTestWorker):
+    def __init__(self, site, name, options, conf, prelude):
+        super().__init__(Subprocess(site, name, options, conf, prelude), site.app)
+        self.pid = self.container.process.pid
+
+    def hostname(self):
+        return f"{self.name()}@test"
+
+    def wait_until_ready(self):
+        until(self.ready, lambda: f"the worker to start:\n{self.logs()}")
+        return self
+
+    def logged(self, text):
+        until(lambda: text in self.logs(), lambda: f"{text!r} in the log:\n{self.logs()}")
+
+    def pool_pids(self):
+        return [child.pid for child in psutil.Process(self.pid).children()]
+
+    def kill(self):
+        """SIGKILL, for the worker and its pool."""
+        self.container.teardown()
+
+    def freeze(self):
+        self.container.kill(signal.SIGSTOP)
+
+    def thaw(self):
+        self.container.kill(signal.SIGCONT)
+
+    def stop(self, wait=True):
+        """A warm shutdown."""
+        self.container.process.terminate()
+        if wait:
+            self.wait_for_exit()
+
+    def wait_for_exit(self):
+        self.container.process.join(PATIENCE)
+        assert not self.container.process.is_alive(), self.logs()
+
+
+def _run_worker(folder, modules, conf, name, options, prelude):
+    os.setsid()
+    log = os.open(folder / f"{name}.log", os.O_WRONLY | os.O_APPEND)
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(log, stream.fileno())
+    os.environ["C_FORCE_ROOT"] = "1"
+    site = Site(folder, modules, conf)
+    site.activate()
+    if prelude is not None:
+        prelude()
+    quiet = ["--without-mingle", "--without-gossip", "--without-heartbeat"]
+    site.app.worker_main(["worker", "--hostname", f"{name}@test", "--loglevel", "INFO", *quiet, *options])
