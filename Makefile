@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint chaos
 
 demo: .venv/.product
 	@$(BIN)/vega demo
 
 test: .venv/.test
 	$(BIN)/python -m pytest -q -n 4 --dist loadfile $(ARGS)
+
+chaos: .venv/.test
+	$(BIN)/python -m tests.chaos $(ARGS)
 
 lint: .venv/.lint
 	$(BIN)/ruff check .

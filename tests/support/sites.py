@@ -65,9 +65,11 @@ class Site:
         return create_engine(url.set(drivername="postgresql+psycopg") if self.is_postgres else url, **options)
 
     def sql(self, statement, **parameters):
-        with self.vega.runtime.database.engine.connect() as connection:
+        def work(connection):
             result = connection.execute(text(statement), parameters)
             return result.all() if result.returns_rows else None
+
+        return self.vega.runtime.database.run(work)
 
     def take_messages(self, queue="celery"):
         """Removes the queue's messages from the broker, and returns them."""

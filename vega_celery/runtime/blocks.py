@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from vega_celery.lifecycle.drafts import Lane
@@ -47,9 +48,9 @@ class OpenJoin(Block):
         origin, task_id = starter.locate(runtime, given_id, self._digest, repr(name).encode(), drafter.digest)
         if isinstance(entry, Lane):
             entry.steps[-1] = replace(entry.steps[-1], id=task_id)
-        with starter.fenced(runtime):
-            stripes = starter.stripes_for(self.id, replace(origin, parent_id=None))
-            task_id = runtime.apply(lambda work: starting.add_branch(work, self.id, entry, origin), stripes)
+        add = partial(starting.add_branch, join_id=self.id, entry=entry, origin=origin)
+        stripes = starter.stripes_for(self.id, replace(origin, parent_id=None))
+        task_id = starter.fenced(runtime, lambda: runtime.apply(add, stripes))
         if stored_name is not None:
             self._names.add(stored_name)
         return Handle(task_id, app=self.app)
@@ -96,11 +97,8 @@ def _block(runtime: Runtime, kind: type[B], call: JoinCall) -> Iterator[B]:
 
         def close(error: BaseException | None) -> None:
             clean_up = list(block.unwinding.clean_up_for(error))
-            with starter.fenced(runtime):
-                runtime.apply(
-                    lambda work: starting.close(work, block.id, origin, error is not None, clean_up),
-                    starter.stripes_for(block.id, origin),
-                )
+            end = partial(starting.close, join_id=block.id, origin=origin, failed=error is not None, clean_up=clean_up)
+            starter.fenced(runtime, lambda: runtime.apply(end, starter.stripes_for(block.id, origin)))
 
         try:
             yield block

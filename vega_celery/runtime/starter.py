@@ -2,10 +2,10 @@
 
 import asyncio
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from vega_celery.lifecycle.drafts import Draft, call_id, new_id
 from vega_celery.lifecycle.errors import Aborted, ClaimLost, KeyHeld
@@ -14,12 +14,15 @@ from vega_celery.runtime import ambient, drafting
 from vega_celery.runtime.context import Attempt, exceptions_behind
 from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.handle import Handle
+from vega_celery.runtime.persisting import persist
 from vega_celery.settle import starting
 from vega_celery.settle.building import ANSWERED_AT_THE_CALL
 from vega_celery.settle.starting import Origin
 from vega_celery.store import fast
 from vega_celery.store.database import stripe_of
 from vega_celery.store.step import Effects
+
+T = TypeVar("T")
 
 
 def start(runtime: Runtime, draft: Draft, options: Mapping[str, Any], digest: bytes, **block: Any) -> str:
@@ -35,10 +38,10 @@ def start(runtime: Runtime, draft: Draft, options: Mapping[str, Any], digest: by
         parent = options["parent"]
         origin = replace(origin, parent_id=None if parent is None else drafting.task_id_of("parent", parent))
     draft, origin = replace(draft, id=task_id), replace(origin, **block)
-    with fenced(runtime):
-        task_id = (
-            around.transaction.stage(draft, origin) if around.transaction else _commit(runtime, draft, origin, options)
-        )
+    if around.transaction is not None:
+        task_id = fenced(runtime, partial(around.transaction.stage, draft, origin), may_wait=False)
+    else:
+        task_id = fenced(runtime, partial(_commit, runtime, draft, origin, options))
     handling = sys.exc_info()[1]
     if handling is not None:
         for holder in filter(None, (own_attempt(runtime), around.scope)):
@@ -69,10 +72,10 @@ def locate(runtime: Runtime, given_id: str | None, *call_parts: bytes) -> tuple[
     return origin, given_id or call_id(attempt.claim.id, attempt.claim.retries, call)
 
 
-@contextmanager
-def fenced(runtime: Runtime) -> Iterator[None]:
+def fenced(runtime: Runtime, write: Callable[[], T], may_wait: bool = True) -> T:
+    """A caller's write. In a task it waits out an outage, which would otherwise fail every task that starts another."""
     try:
-        yield
+        return persist(write, in_body=True) if may_wait and own_attempt(runtime) else write()
     except ClaimLost:
         if attempt := ambient.current().attempt:
             attempt.signal.seen = attempt.signal.seen or CancelReason.DEDUPE

@@ -152,7 +152,7 @@ def _follow(work: Work, row: Row, target_id: str) -> None:
 
 
 def _retry(work: Work, row: Row, again: Draft) -> None:
-    if row.takes_input and not again.takes_input:
+    if again.payload is not None and row.takes_input and not again.takes_input:
         row.takes_input, row.input = False, None
         if row.plan is not None:
             row.plan = replace(row.rule, then_takes_value=False).dump()

@@ -7,7 +7,7 @@ from typing import Any
 
 from vega_celery.joins import merge
 from vega_celery.lifecycle import values
-from vega_celery.lifecycle.drafts import Draft, Role
+from vega_celery.lifecycle.drafts import Draft, Phase, Role
 from vega_celery.lifecycle.states import State
 from vega_celery.settle import writing
 from vega_celery.settle.work import Work
@@ -37,14 +37,15 @@ def is_owed(join: Row) -> bool:
 
 
 def borrowed(work: Work, join: Row) -> list[Row]:
-    lent = waits.of(work, join, [Why.BRANCH]) if join.borrows else []
+    """A join that never got past its gate took up none of them."""
+    lent = waits.of(work, join, [Why.BRANCH]) if join.borrows and join.phase != Phase.GATED else []
     return list(work.rows(wait.target_id for wait in lent).values())
 
 
 def start(work: Work, join: Row) -> None:
     join.compensates = False
     began = any(found.attempt or found.state == State.SUCCESS for found in tree.descendants(work, join))
-    if not began and not any(row.attempt or row.succeeded for row in borrowed(work, join)):
+    if not began and not any(row.attempt or row.state is State.SUCCESS for row in borrowed(work, join)):
         return
     drafts = _load(work.blob(join, "undo") or b"[]")
     if drafts[0].takes_input:

@@ -122,38 +122,29 @@ def _owe_report(work: Work, row: Row) -> None:
 
 def _await_stragglers(work: Work, row: Row) -> None:
     """A key is freed, and a compensation starts, only when the work that they concern has really stopped."""
-    stragglers: list[Row] = []
-    if compensation.is_owed(row):
-        ids = [found.id for found in tree.descendants(work, row) if found.state not in FINAL]
-        stragglers = [
-            *work.rows(ids).values(),
-            *(it for it in compensation.borrowed(work, row) if not it.is_final),
-        ]
-    elif row.key_slot is not None and (row.doom_id is not None or row.kind != Kind.TASK):
-        ids = [found.id for found in tree.descendants(work, row) if found.state == State.CANCELLING]
-        stragglers = list(work.rows(ids).values())
-    elif row.key_turn is None:
-        return
-    unique = {straggler.id: straggler for straggler in stragglers}
-    row.blockers = len(unique)
-    for straggler in unique.values():
-        waits.watch(work, row, Why.STOP, straggler)
-    if row.key_slot is None or not unique:
+    owes = compensation.is_owed(row)
+    has_cancelled = row.key_slot is not None and (row.doom_id is not None or row.kind != Kind.TASK)
+    below = tree.descendants(work, row) if owes or has_cancelled else []
+    # The key waits for nothing that has yet to start, which could be waiting for this very key.
+    cancelling = work.rows(found.id for found in below if has_cancelled and found.state == State.CANCELLING)
+    for straggler in cancelling.values():
+        waits.watch(work, row, Why.RELEASE, straggler)
+    if not cancelling:
         _leave_key(work, row)
-    if not unique:
-        _on_quiet(work, row)
+    if owes:
+        unfinished = work.rows(found.id for found in below if found.state not in FINAL)
+        unfinished |= {it.id: it for it in compensation.borrowed(work, row) if not it.is_final}
+        row.blockers = len(unfinished)
+        for straggler in unfinished.values():
+            waits.watch(work, row, Why.STOP, straggler)
+        if not unfinished:
+            compensation.start(work, row)
 
 
 def _leave_key(work: Work, row: Row) -> None:
     if row.key is not None and row.key_turn is not None:
         policies.leave(work, row, row.key)
         work.freed_keys[row.key] = None
-
-
-def _on_quiet(work: Work, row: Row) -> None:
-    _leave_key(work, row)
-    if compensation.is_owed(row):
-        compensation.start(work, row)
 
 
 def _deliver(work: Work, waiter: Row, wait: Wait, target: Row | None) -> None:
@@ -163,7 +154,10 @@ def _deliver(work: Work, waiter: Row, wait: Wait, target: Row | None) -> None:
     elif wait.kind == Why.STOP:
         waiter.blockers -= 1
         if waiter.blockers == 0:
-            _on_quiet(work, waiter)
+            compensation.start(work, waiter)
+    elif wait.kind == Why.RELEASE:
+        if not any(other.pending for other in waits.of(work, waiter, [Why.RELEASE])):
+            _leave_key(work, waiter)
     elif waiter.verdict is not None:
         return
     elif wait.kind == Why.OWNER:

@@ -31,7 +31,7 @@ def _is_awaited(work: Work, row: Row) -> bool:
     if row.phase == Phase.GATED:
         return True
     for _ in range(_NAMED):
-        if row.watched or row.key_slot is not None:
+        if row.watched or row.windowed or row.key_slot is not None:
             return True
         parent = work.find(row.parent_id) if row.role == Role.BRANCH else None
         if parent is None:
@@ -43,24 +43,26 @@ def _is_awaited(work: Work, row: Row) -> bool:
 def _cycle(work: Work, start: Row) -> list[Row]:
     needs: dict[str, list[Row]] = {}
     needed_by: dict[str, list[Row]] = {}
+    stuck: dict[str, int] = {}  # how many more of those that it needs must be found able to end
     holders: dict[str, list[str]] = {}
     unseen, free = [start], []
     while unseen:
         row = unseen.pop()
         if row.id not in needs:
-            needs[row.id] = list(work.rows(_needs(work, row, holders)).values())
+            ids, to_spare = _needs(work, row, holders)
+            needs[row.id] = list(work.rows(ids).values())
             for other in needs[row.id]:
                 needed_by.setdefault(other.id, []).append(row)
             unseen += needs[row.id]
-            if not needs[row.id]:
+            if len(needs[row.id]) > to_spare:
+                stuck[row.id] = len(needs[row.id]) - to_spare
+            else:
                 free.append(row)
-    # A task can end once all that it needs can. For a key, any one holder will do.
-    stuck = {task_id: len(others) for task_id, others in needs.items() if others}
     while free:
         for waiter in needed_by.get(free.pop().id, []):
             if waiter.id in stuck:
                 stuck[waiter.id] -= 1
-                if stuck[waiter.id] == 0 or waiter.state is State.PARKED_COORDINATOR:
+                if stuck[waiter.id] == 0:
                     del stuck[waiter.id]
                     free.append(waiter)
     path: dict[str, Row] = {}
@@ -71,17 +73,22 @@ def _cycle(work: Work, start: Row) -> list[Row]:
     return [*path.values(), row] if path else []
 
 
-def _needs(work: Work, row: Row, holders: dict[str, list[str]]) -> list[str]:
+def _needs(work: Work, row: Row, holders: dict[str, list[str]]) -> tuple[list[str], int]:
+    """The tasks that the row waits for, and how many of them it could do without."""
     if row.state is State.PARKED_COORDINATOR and row.key is not None:
         if row.key not in holders:
             holders[row.key] = list(keys.holders(work, row.key).values())
-        return holders[row.key]
+        return holders[row.key], (row.key_limit or 1) - 1
     if row.state is State.IDLE and row.role != Role.CHILD and row.parent_id is not None:
-        parent = work.row(row.parent_id)
-        return [parent.id] if parent.phase == Phase.GATED or row.role == Role.THEN else []
+        join = work.row(row.parent_id)
+        if join.phase == Phase.GATED or row.role == Role.THEN:
+            return [join.id], 0
+        if join.rule.max_parallel is not None and not row.windowed:
+            blocked = work.rows(branches.blocked(work, join)).values()
+            return [it.id for it in blocked if it.windowed], join.rule.max_parallel - 1
     if row.state is not State.PARKED_DEPS:
-        return []
+        return [], 0
     is_gathering = row.kind != Kind.TASK and row.phase == Phase.WAITING
     kinds = [Why.BRANCH] if is_gathering else [*waits.GATES, Why.RESULT]
     targets = [wait.target_id for wait in waits.of(work, row, kinds) if wait.pending]
-    return targets + (branches.blocked(work, row) if is_gathering else [])
+    return targets + (branches.blocked(work, row) if is_gathering else []), 0

@@ -9,6 +9,7 @@ writer, which amounts to holding them all.
 
 import os
 import random
+import sqlite3
 import threading
 import time
 import weakref
@@ -41,6 +42,8 @@ def stripe_of(name: str) -> int:
 
 def is_outage(error: BaseException) -> bool:
     """Whether the same call may work once the database is back."""
+    if isinstance(error, exc.DBAPIError) and isinstance(error.orig, sqlite3.Error):
+        return any(words in str(error.orig) for words in ("is locked", "unable to open", "disk I/O", "disk is full"))
     if isinstance(error, exc.DBAPIError):
         sqlstate = _sqlstate(error) or ""
         # Class 54 is a value past one of the server's limits. 25006 is a primary that became a standby.

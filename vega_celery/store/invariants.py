@@ -129,7 +129,7 @@ def _rules() -> Iterator[tuple[str, str, Select[Any]]]:
         "it missed the end of a task that it waits for",
         select(w.waiter_id)
         .where(w.pending, ~exists().where(other.id == w.target_id, other.watched, ~missed), t.id == w.waiter_id)
-        .where(~final | (w.kind == Why.STOP.value)),
+        .where(~final | one_of(w.kind, [Why.STOP, Why.RELEASE])),
     )
     yield (
         "counts",
@@ -149,7 +149,7 @@ def _rules() -> Iterator[tuple[str, str, Select[Any]]]:
     yield (
         "key-held",
         "it has ended and still has its key",
-        where(final, t.key_turn.is_not(None), ~awaits(Why.STOP)),
+        where(final, t.key_turn.is_not(None), ~awaits(Why.RELEASE)),
     )
     yield (
         "key-free",

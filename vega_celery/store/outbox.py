@@ -115,7 +115,7 @@ def collect(step: Step) -> None:
 
 def letter(database: Database, task_id: str) -> Letter | None:
     found = database.all(_LETTERS, ids=[task_id])
-    return Letter(*found[0]) if found else None
+    return Letter._make(found[0]) if found else None
 
 
 def take_unsent(database: Database, ids: list[str]) -> list[Letter]:

@@ -21,13 +21,14 @@ class Why(Word):
     FEED = "feed"  # the next step of a chain, which takes the target's result
     RESULT = "result"  # a returned handle
     BRANCH = "branch"  # a borrowed branch
-    STOP = "stop"  # a key or a compensation waits until the target has really ended
+    STOP = "stop"  # a compensation waits until the target has really ended
+    RELEASE = "release"  # so does the key of a task that cancelled the target
     OWNER = "owner"  # an open join or scope, whose block is in the target's body
 
 
 GATES = (Why.AFTER, Why.FEED)
 ON_VERDICT = (Why.AFTER, Why.FEED, Why.RESULT, Why.BRANCH)
-ON_END = (Why.STOP, Why.OWNER)
+ON_END = (Why.STOP, Why.RELEASE, Why.OWNER)
 
 
 class Wait(NamedTuple):

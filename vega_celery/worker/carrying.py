@@ -11,6 +11,7 @@ from vega_celery.lifecycle import values
 from vega_celery.runtime import background, codec, messages, routing
 from vega_celery.runtime.core import Runtime, runtime_of
 from vega_celery.runtime.messages import PARCEL_SECONDS, Stamp
+from vega_celery.runtime.persisting import persist
 from vega_celery.settle import attempts, cancelling, recovery
 from vega_celery.settle.attempts import Ending, How, Settled
 from vega_celery.settle.work import Work
@@ -19,7 +20,6 @@ from vega_celery.store import fast, outbox, parcels
 from vega_celery.store.claims import Claim, Claimant
 from vega_celery.store.step import Effects
 from vega_celery.worker import claiming, running
-from vega_celery.worker.persisting import persist
 
 _AIMED_SECONDS = 0.05
 _GROWTH, _LARGEST = 8, 1000

@@ -12,6 +12,7 @@ from vega_celery.runtime import codec
 from vega_celery.runtime.core import Runtime, runtime_of
 from vega_celery.runtime.drafting import Drafter
 from vega_celery.runtime.messages import Stamp
+from vega_celery.runtime.persisting import persist
 from vega_celery.settle import attempts, starting
 from vega_celery.settle.building import ANSWERED_AT_THE_CALL
 from vega_celery.settle.consequences import drain
@@ -21,7 +22,6 @@ from vega_celery.store import fast
 from vega_celery.store.claims import Claim, Claimant
 from vega_celery.store.database import stripe_of
 from vega_celery.worker import running
-from vega_celery.worker.persisting import persist
 
 logger = logging.getLogger("vega_celery")
 

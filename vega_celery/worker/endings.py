@@ -79,7 +79,7 @@ def _stored_result(attempt: Attempt, value: Any) -> bytes | None:
 
 def _same_again(attempt: Attempt, when: Any) -> Draft:
     """For `Retry` raised by hand, after which Celery would send nothing and leave the task for ever."""
-    again = Draft(attempt.task.name, takes_input=attempt.claim.takes_input)
+    again = Draft(attempt.task.name)
     if isinstance(when, datetime):
         again.due_at = when.timestamp()
     else:

@@ -4,9 +4,9 @@ import os
 from collections import deque
 
 from vega_celery.runtime import background
+from vega_celery.runtime.persisting import persist
 from vega_celery.store import outbox
 from vega_celery.store.database import Database
-from vega_celery.worker.persisting import persist
 
 _BATCH_SECONDS = 0.25
 

@@ -16,13 +16,13 @@ from vega_celery.runtime import ambient, codec, reporter, views
 from vega_celery.runtime.context import Attempt
 from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.drafting import Drafter
+from vega_celery.runtime.persisting import persist
 from vega_celery.settle import attempts
 from vega_celery.settle.attempts import Ending, How, Settled
 from vega_celery.signals.signal import Watch
 from vega_celery.store import fast
 from vega_celery.store.claims import Claim
 from vega_celery.worker import endings, receipts
-from vega_celery.worker.persisting import persist
 
 logger = logging.getLogger("vega_celery")
 

@@ -14,7 +14,7 @@ T = TypeVar("T")
 logger = logging.getLogger("vega_celery")
 
 
-def persist(write: Callable[[], T]) -> T:
+def persist(write: Callable[[], T], in_body: bool = False) -> T:
     """Repeats `write` through an outage. It must be safe to repeat after a commit whose reply was lost."""
     failures = 0
     while True:
@@ -23,7 +23,8 @@ def persist(write: Callable[[], T]) -> T:
                 time.sleep(min(0.05 * 2 ** min(failures, 5), 1.0))
             return write()
         except SoftTimeLimitExceeded:
-            continue  # meant for the body, which is not running
+            if in_body:
+                raise
         except Exception as error:
             if not is_outage(error):
                 raise

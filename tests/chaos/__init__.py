@@ -1,0 +1,1 @@
+"""Random work on real workers while everything around them is broken: `make chaos`."""

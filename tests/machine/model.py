@@ -1,0 +1,256 @@
+"""The rules as a fixed point over a plain list of nodes: no counters, no waits table, no locks."""
+
+from dataclasses import dataclass, field
+
+FINAL = ("success", "error", "cancelled")
+FAILED = "<failure>"
+
+
+class Refused(Exception):
+    """The call raises, and nothing is written."""
+
+
+@dataclass(eq=False)
+class Node:
+    id: str
+    parent: "Node | None" = None
+    after: list = field(default_factory=list)
+    key: str | None = None
+    policy: str = "queue"
+    limit: int = 1
+    is_branch: bool = False
+    spared: bool = False
+    # As a join.
+    branches: list | None = None
+    need: int | None = None
+    tolerate: int = 0
+    cancel_rest: bool = False
+    has_then: bool = False
+    compensates: bool = False
+    max_parallel: int | None = None
+    is_open: bool = False
+    # What has happened.
+    state: str = "idle"
+    stage: str = "idle"  # then: deps, key, gathering, body, following
+    reason: str | None = None
+    doomed: bool = False
+    holds_key: bool = False
+    contends: bool = False
+    follows: "Node | None" = None
+    value: object = None
+    input: object = None
+    attempts: int = 0
+    recoveries: int = 0
+    ended_at: int = 0
+    stragglers: list | None = None
+
+    @property
+    def verdict(self):
+        return "cancelled" if self.reason else self.state if self.state in FINAL else None
+
+    def is_below(self, other):
+        return self.parent is not None and (self.parent is other or self.parent.is_below(other))
+
+
+class Model:
+    def __init__(self):
+        self.nodes, self.line, self.clock, self.calling = [], [], 0, []
+
+    def __getitem__(self, task_id):
+        return next(node for node in self.nodes if node.id == task_id)
+
+    def add(self, node):
+        self.nodes.append(node)
+        self.calling.append(node)
+        if node.parent is not None and node.parent.doomed and not node.spared:
+            self.cancel(node, "parent")
+        return node
+
+    def end(self, node, state, value=None):
+        node.state, node.value, node.ended_at = state, value, self.clock
+        if state == "error":
+            self.doom(node)
+
+    def cancel(self, node, reason):
+        if node.verdict is None:
+            node.reason, node.ended_at = reason, self.clock
+            node.state = "cancelling" if node.state == "running" else "cancelled"
+        self.doom(node)
+
+    def doom(self, node):
+        if not node.doomed:
+            node.doomed = True
+            for child in self.nodes:
+                if child.parent is node and not child.spared:
+                    self.cancel(child, "parent")
+
+    def follow(self, node, target):
+        node.state, node.stage, node.follows = "parked:deps", "following", target
+        self.refuse_cycle(node)
+
+    def reach_deadline(self, join):
+        succeeded = [branch for branch in join.branches if branch.verdict == "success"]
+        fires = join.need is None and len(join.branches) - len(succeeded) <= join.tolerate
+        self.decide(join, fires, cancel_rest=True)
+
+    def settle(self):
+        """Applies the first rule that fits the oldest node, until none does."""
+        rules = (self.wind_up, self.hear, self.get_key, self.admit)
+        while any(rule(node) for rule in rules for node in (self.line if rule == self.get_key else self.nodes)):
+            pass
+        self.clock += 1
+
+    def wind_up(self, node):
+        if node.state not in FINAL or not (node.contends or node.compensates):
+            return False
+        owes = node.compensates and node.state != "success"
+        if node.stragglers is None:
+            below = [it for it in self.nodes if it.is_below(node) and not self.is_shielded(it, node)]
+            lent = node.branches if node.stage in ("gathering", "body", "following") else []
+            node.stragglers = below + lent if owes else [it for it in below if it.state == "cancelling"]
+        is_quiet = all(it.state in FINAL for it in node.stragglers)
+        is_winding_down = any(it.state == "cancelling" and it.is_below(node) for it in node.stragglers)
+        if node.contends and not (node.holds_key and is_winding_down):
+            node.contends = node.holds_key = False
+            self.line = [it for it in self.line if it is not node]
+            return True
+        if not is_quiet or not node.compensates:
+            return False
+        node.compensates = False
+        if owes and any(it.attempts or it.state == "success" for it in node.stragglers):
+            outcomes = [branch.value if branch.state == "success" else FAILED for branch in node.branches]
+            self.nodes.append(Node(f"{node.id}/undo", node, spared=True, input=outcomes))
+        return True
+
+    def is_shielded(self, node, top):
+        return node is not top and (node.spared or self.is_shielded(node.parent, top))
+
+    def hear(self, node):
+        if node.state != "parked:deps":
+            return False
+        if node.stage == "gathering":
+            return self.gather(node)
+        targets = [node.follows] if node.stage == "following" else node.after
+        verdicts = [target.verdict for target in targets]
+        if node.stage == "following" and verdicts[0] in ("success", "error"):
+            self.end(node, verdicts[0], node.follows.value)
+        elif any(verdict not in (None, "success") for verdict in verdicts):
+            self.cancel(node, "dep-failure")
+        elif all(verdicts):
+            self.contend(node)
+        else:
+            return False
+        return True
+
+    def gather(self, join):
+        verdicts = [branch.verdict for branch in join.branches]
+        succeeded, pending = verdicts.count("success"), verdicts.count(None)
+        is_complete = not pending and not join.is_open
+        if join.need is None:
+            hopeless = len(verdicts) - succeeded - pending > join.tolerate
+            fires = is_complete and not hopeless
+        else:
+            hopeless, fires = succeeded + pending < join.need, succeeded >= join.need
+        if fires or (hopeless and (is_complete or join.cancel_rest)):
+            self.decide(join, fires, join.cancel_rest)
+            return True
+        return False
+
+    def decide(self, join, fires, cancel_rest):
+        join.stage = "body"
+        if not fires:
+            return self.end(join, "error")
+        merged = [branch.value if branch.verdict == "success" else FAILED for branch in join.branches]
+        if join.need is not None:
+            winners = [it for it in enumerate(join.branches) if it[1].verdict == "success"]
+            first = sorted(winners, key=lambda it: it[1].ended_at)[: join.need]
+            merged = [branch.value for _, branch in sorted(first, key=lambda it: it[0])]
+        for branch in self.nodes if cancel_rest else ():
+            if branch.parent is join and branch.is_branch and branch.state not in FINAL:
+                self.cancel(branch, "parent")
+        join.input = merged
+        if join.has_then:
+            join.state = "queued"
+            return None
+        return self.end(join, "success", merged)
+
+    def admit(self, node):
+        join = node.parent if node.is_branch else None
+        if node.state != "idle" or (join is not None and join.stage != "gathering"):
+            return False
+        if join is not None and join.max_parallel is not None:
+            going = [it for it in join.branches if it.state not in (*FINAL, "idle")]
+            if len(going) >= join.max_parallel:
+                return False
+        if node.after:
+            node.state, node.stage = "parked:deps", "deps"
+            self.refuse_cycle(node)
+        else:
+            self.contend(node)
+        return True
+
+    def rivals(self, key, parent, but=None):
+        """Holders that will do the work, then waiters."""
+        others = [it for it in self.nodes if it.key == key and it.contends and it is not but and it.verdict is None]
+        own = [it for it in others if it.holds_key and parent is not None and (parent is it or parent.is_below(it))]
+        return sorted((it for it in others if it not in own), key=lambda it: not it.holds_key)
+
+    def contend(self, node):
+        if node.key is None:
+            return self.launch(node)
+        rivals = self.rivals(node.key, node.parent, node)
+        if node.policy == "drop" and rivals:
+            return self.cancel(node, "dedupe")
+        for rival in rivals:
+            if node.policy == "replace":
+                self.cancel(rival, "dedupe")
+            elif node.policy == "latest" and not rival.holds_key:
+                self.cancel(rival, "orphaned-intent")
+        if node.verdict is None:
+            node.contends, node.stage, node.state = True, "key", "parked:coordinator"
+            self.line.append(node)
+            if not self.get_key(node):
+                self.refuse_cycle(node)
+        return None
+
+    def get_key(self, node):
+        is_first = next(it for it in self.line if it.key == node.key) is node
+        if not is_first or node.verdict or len(self.holders(node.key)) >= node.limit:
+            return False
+        self.line.remove(node)
+        node.holds_key = True
+        self.launch(node)
+        return True
+
+    def holders(self, key):
+        return [node for node in self.nodes if node.key == key and node.holds_key]
+
+    def launch(self, node):
+        if node.branches is None:
+            node.state, node.stage = "queued", "body"
+        else:
+            node.state, node.stage = "parked:deps", "gathering"
+            self.refuse_cycle(node)
+
+    def refuse_cycle(self, node):
+        can_end = set()
+        while more := {it for it in self.nodes if it not in can_end and self.can_end(it, can_end)}:
+            can_end |= more
+        if node not in can_end:
+            if node in self.calling:
+                raise Refused
+            self.end(node, "error")
+
+    def can_end(self, node, can_end):
+        if node.verdict is not None:
+            return True
+        if node.stage == "key":
+            holders = self.holders(node.key)
+            return not holders or any(holder in can_end for holder in holders)
+        if node.stage == "idle" and node.is_branch and node.parent.stage == "gathering":
+            blocked = [it for it in node.parent.branches if it.state.startswith("parked") and it not in can_end]
+            return node.parent.max_parallel is None or len(blocked) < node.parent.max_parallel
+        if node.stage == "idle":
+            return not node.is_branch or node.parent in can_end
+        needs = {"deps": node.after, "gathering": node.branches, "following": [node.follows]}.get(node.stage, [])
+        return all(other in can_end for other in needs)
