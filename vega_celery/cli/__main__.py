@@ -1,0 +1,3 @@
+from vega_celery.cli import main
+
+main(prog_name="vega")

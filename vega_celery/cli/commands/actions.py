@@ -1,0 +1,62 @@
+"""`vega cancel`, `vega clear` and `vega resume`: each does what the call of its name does."""
+
+from functools import partial
+
+import click
+
+from vega_celery.cli import session
+from vega_celery.inspection import lookup, phrases
+from vega_celery.runtime import checks
+
+_OUTCOMES = {
+    "cancelled": "cancelled: {task}, and whatever was unfinished below it.",
+    "requested": "requested: {task} is running, and stops when it next checks its signal.",
+    "too-late": "too-late: {task} had already ended ({state}). Whatever was unfinished below it is cancelled.",
+}
+
+
+@click.command()
+@click.argument("task", metavar="ID")
+@session.json_option
+def cancel(task: str, as_json: bool) -> None:
+    """Cancel a task and everything below it."""
+    screen = session.screen()
+    with session.store(acts=True) as vega:
+        handle = vega.handle(lookup.full_id(vega.runtime, task))
+        outcome = handle.cancel()
+        if as_json:
+            screen.json({"id": handle.id, "outcome": outcome})
+            return
+        for it in lookup.snapshots(vega.runtime, [handle.id], brief=True):
+            screen.say(_OUTCOMES[outcome].format(task=f"{it.name} {it.id}", state=it.state))
+
+
+@click.command()
+@click.argument("queue", callback=session.parsed_by(partial(checks.identifier, "it")))
+@session.json_option
+def clear(queue: str, as_json: bool) -> None:
+    """Cancel every task of a queue that has not started."""
+    screen = session.screen()
+    with session.store(acts=True) as vega:
+        cleared = vega.clear(queue)
+    if as_json:
+        screen.json({"queue": queue, "cleared": cleared})
+    else:
+        screen.say(f"Cancelled {phrases.counted(cleared, 'waiting task')} in the queue {queue}.")
+
+
+@click.command()
+@click.argument("task", metavar="ID")
+@session.json_option
+def resume(task: str, as_json: bool) -> None:
+    """Run a failed or cancelled task again, reusing what succeeded."""
+    screen = session.screen()
+    with session.store(acts=True) as vega:
+        earlier = vega.handle(lookup.full_id(vega.runtime, task))
+        run = earlier.resume()
+    if as_json:
+        screen.json({"id": run.id, "resumed_from": earlier.id})
+        return
+    screen.say(f"Resumed as {run.id}")
+    if not vega.runtime.has_broker:
+        screen.note("With no app there is no broker: a worker will take the new run from the database.")

@@ -1,0 +1,89 @@
+"""`vega demo`."""
+
+import shlex
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from vega_celery.cli import sandbox, session, trees
+from vega_celery.cli.screen import Screen
+from vega_celery.inspection import folding, lookup, phrases
+from vega_celery.lifecycle.states import State
+from vega_celery.runtime.core import Runtime
+from vega_celery.runtime.handle import Handle
+
+_FRAME_SECONDS = 0.08
+_PATIENCE = 60
+_CANCEL_AT = 0.1
+_RUNNING_AT_ONCE = 3
+
+
+@click.command()
+@click.option(
+    "--keep",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="FOLDER",
+    help="Leave the database in this new folder, to try the other commands on.",
+)
+def demo(keep: Path | None) -> None:
+    """Run an order and cancel a tree, on a real worker with no server."""
+    from vega_celery.cli import shop
+
+    screen, runtime = session.screen(), shop.vega.runtime
+    screen.say("Starting a Celery worker, with SQLite as the store and the broker.", "dim")
+    try:
+        with sandbox.worker(shop.app, folder=keep, module=shop.__name__) as folder:
+            screen.say()
+            screen.say("1. An order: three branches run at once, and their join prints the invoice.", "bold")
+            order = shop.fulfil.apply_async((42,), label="order 42")
+            _show(screen, runtime, order, lambda top: folding.has_stopped(runtime, top))
+            screen.say(f"fulfil held no worker while it waited, and gave {phrases.value(order.get(_PATIENCE))}.")
+
+            screen.say()
+            screen.say("2. A restock that would take ten seconds, cancelled as it runs.", "bold")
+            restock = shop.restock.delay()
+            _show(screen, runtime, restock, _is_under_way)
+            screen.say("One cancel() on the root:")
+            restock.cancel()
+            stopped = _show(screen, runtime, restock, lambda top: folding.has_stopped(runtime, top))
+            cancelled = sum(node.snapshot.state is State.CANCELLED for _, node in stopped.walk())
+            screen.say(f"{phrases.counted(cancelled, 'task')} cancelled. Nothing was killed: each body saw its signal.")
+    except sandbox.SandboxError as error:
+        raise click.ClickException(str(error)) from None
+    screen.say()
+    if keep is None:
+        screen.say(
+            "The worker is stopped. To explore these runs with the other commands: vega demo --keep FOLDER", "dim"
+        )
+    else:
+        screen.say(
+            f"The worker is stopped. Try: vega --database {shlex.quote(str(folder / sandbox.STORE))} tree", "dim"
+        )
+
+
+def _is_under_way(top: folding.FoldedNode) -> bool:
+    shares = [phrases.share_done(node.snapshot) or 0 for _, node in top.walk() if node.snapshot.progress]
+    return top.snapshot.state.is_final or sum(share >= _CANCEL_AT for share in shares) >= _RUNNING_AT_ONCE
+
+
+def _show(
+    screen: Screen, runtime: Runtime, handle: Handle[Any], is_there: Callable[[folding.FoldedNode], bool]
+) -> folding.FoldedNode:
+    """Draws the tree until it gets there: live on a terminal, else only as it is by then."""
+    give_up = time.monotonic() + _PATIENCE
+    frames: list[trees.Frame] = []
+
+    def read() -> trees.Frame:
+        if time.monotonic() > give_up:
+            raise sandbox.SandboxError(f"the worker did not get there in {_PATIENCE} s: --keep FOLDER keeps its log")
+        frames[:] = [([folding.load(runtime, handle.id)], lookup.now(runtime))]
+        return frames[0]
+
+    polled = trees.polled(read, lambda frame: is_there(frame[0][0]), _FRAME_SECONDS)
+    screen.say()
+    trees.watch(screen, polled if screen.is_live else iter(list(polled)[-1:]))
+    screen.say()
+    return frames[0][0][0]

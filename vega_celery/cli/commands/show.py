@@ -1,0 +1,94 @@
+"""`vega show`."""
+
+from collections.abc import Iterator
+from datetime import datetime
+
+import click
+from rich.cells import chop_cells
+from rich.text import Text
+
+from vega_celery.cli import cells, session
+from vega_celery.cli.screen import Screen, escaped
+from vega_celery.inspection import folding, lookup, phrases
+from vega_celery.lifecycle.snapshots import Snapshot
+from vega_celery.lifecycle.states import State
+from vega_celery.store import overview
+
+_MARGIN = 14
+_MOST_LINES, _LONGEST_LINE, _ONE_LINE = 60, 2000, 64
+
+
+@click.command()
+@click.argument("task", metavar="ID")
+@session.json_option
+def show(task: str, as_json: bool) -> None:
+    """Show everything about one task."""
+    screen = session.screen()
+    with session.store() as vega:
+        snapshot = vega.handle(lookup.full_id(vega.runtime, task)).snapshot()
+        if as_json:
+            screen.json(snapshot)
+            return
+        children = overview.children_by_state(vega.runtime.database, [snapshot.id])[snapshot.id]
+        causes = lookup.snapshots(vega.runtime, list({snapshot.cause_id or snapshot.id} - {snapshot.id}), brief=True)
+        now = lookup.now(vega.runtime)
+    styles = {"state": cells.colour(snapshot.state), "error": "red", "label": "bold"}
+    for name, value in _fields(snapshot, children, next(iter(causes), None), now):
+        if value is not None and value != "":
+            screen.lines(_field(screen, name, str(value), styles.get(name, "")))
+
+
+def _fields(
+    task: Snapshot, children: dict[State, int], cause: Snapshot | None, now: datetime
+) -> Iterator[tuple[str, object]]:
+    yield "id", task.id
+    yield "name", task.name
+    yield "label", task.label
+    yield "state", task.state
+    yield "reason", task.reason
+    if task.cause_id != task.id:
+        yield "cause", f"{cause.id} ({cause.name}, {cause.state})" if cause else task.cause_id
+    yield "progress", task.progress and phrases.progress(task.progress)
+    yield "branches", task.counts and f"{phrases.branches(task.counts)}, {task.counts.pending:,} pending"
+    yield "children", phrases.tally({state: children[state] for state in folding.NOTABLE if state in children})
+    yield "parent", task.parent_id
+    yield "root", None if task.root_id in (task.id, task.parent_id) else task.root_id
+    yield "branch", task.branch
+    yield "resumed from", task.resumed_from
+    yield "resumed as", task.resumed_as
+    yield "key", task.key
+    yield "queue", task.queue
+    yield "worker", task.worker
+    yield "attempt", task.attempt or None
+    times = {"created": task.created_at, "due": task.due_at, "started": task.started_at, "finished": task.finished_at}
+    for name, at in times.items():
+        if at is not None:
+            apart = phrases.span(abs((now - at).total_seconds()))
+            yield name, f"{cells.moment(at)} ({f'in {apart}' if at > now else f'{apart} ago'})"
+    yield "took", task.finished_at and cells.took(task, now).plain
+    yield "arguments", task.arguments
+    yield "meta", None if task.meta is None else _value(task.meta)
+    yield "data", _value(task.data) if task.state is State.SUCCESS else None
+    yield "error", None if task.error is None else phrases.error(task.error)
+    yield "traceback", task.traceback and task.traceback.rstrip()
+
+
+def _value(data: object) -> str:
+    one_line = phrases.value(data)
+    return one_line if len(one_line) <= _ONE_LINE else phrases.value(data, indent=2)
+
+
+def _field(screen: Screen, name: str, value: str, style: str) -> Iterator[Text]:
+    """Every line but the first is indented, so no value can pass for another field."""
+    lines = value.split("\n")
+    if len(lines) > _MOST_LINES:
+        # A traceback's end matters most.
+        half = _MOST_LINES // 2
+        lines[half:-half] = [f"({len(lines) - _MOST_LINES:,} more lines: --json has them)"]
+    for line in lines:
+        if len(line) > _LONGEST_LINE:
+            line = f"{line[:_LONGEST_LINE]} ({len(line) - _LONGEST_LINE:,} more characters: --json has them)"
+        line = escaped(line)
+        for part in [line] if screen.width is None else chop_cells(line, max(screen.width - _MARGIN, 8)):
+            yield Text.assemble((name.ljust(_MARGIN), "dim"), (part, style))
+            name = ""

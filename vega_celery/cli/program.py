@@ -1,0 +1,89 @@
+"""One group of commands, with a front for each way of naming the app."""
+
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+TARGET = "vega_celery.target"
+"""Where a command finds its `Target` in `Context.meta`. `Context.obj` is Celery's."""
+
+_MODULES = {
+    "tree": "tree",
+    "ls": "ls",
+    "show": "show",
+    "events": "events",
+    "cancel": "actions",
+    "clear": "actions",
+    "resume": "actions",
+    "check": "upkeep",
+    "migrate": "upkeep",
+    "demo": "demo",
+}
+_HELP = "Inspect and steer the tasks that vega-celery tracks.\n\nAn ID may be any unique prefix of a task's id."
+_SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
+
+
+@dataclass(frozen=True)
+class Target:
+    app: Any = None
+    """A Celery app, or its name."""
+    database: str | None = None
+    schema: str | None = None
+    no_color: bool = False
+
+
+class Program(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            return None
+        command: click.Command = getattr(import_module(f"vega_celery.cli.commands.{_MODULES[cmd_name]}"), cmd_name)
+        return command
+
+
+_database = click.option("--database", metavar="URL", help="Use this database with no app. Never unpickles.")
+_schema = click.option("--schema", metavar="NAME", help="The PostgreSQL schema of the tables, when there is no app.")
+
+
+def _aim(ctx: click.Context, owner: click.Context, app: Any, database: str | None, **others: Any) -> None:
+    """`owner` has the option -A. An app from the environment gives way to --database."""
+    if database is not None and owner.get_parameter_source("app") is ParameterSource.COMMANDLINE:
+        raise click.UsageError("give -A or --database, not both")
+    ctx.meta[TARGET] = Target(app if database is None else None, database, **others)
+
+
+@click.group("vega", cls=Program, help=_HELP, context_settings=_SETTINGS)
+@click.option("-A", "--app", metavar="APP", envvar="CELERY_APP", help="The Celery app, as for `celery -A`.")
+@_database
+@_schema
+@click.option("-C", "--no-color", is_flag=True, help="Plain text, as with NO_COLOR.")
+@click.version_option(package_name="vega-celery", message="vega-celery %(version)s")
+@click.pass_context
+def main(ctx: click.Context, /, **options: Any) -> None:
+    _aim(ctx, ctx, **options)
+
+
+@click.group("vega", cls=Program, help=_HELP, context_settings=_SETTINGS)
+@_database
+@_schema
+@click.pass_context
+def celery_command(ctx: click.Context, /, database: str | None, schema: str | None, **_preload_options: Any) -> None:
+    celery = ctx.find_root()
+    app = ctx.obj.app if celery.params.get("app") or hasattr(ctx.obj.app, "vega") else None
+    _aim(ctx, celery, app, database, schema=schema, no_color=bool(ctx.obj.no_color))
+
+
+def command_for(app: Any) -> click.Group:
+    """The same commands on a given app, for a program such as `manage.py`."""
+
+    @click.group("vega", cls=Program, help=_HELP, context_settings=_SETTINGS)
+    @click.pass_context
+    def group(ctx: click.Context, /) -> None:
+        ctx.meta[TARGET] = Target(app)
+
+    return group

@@ -1,0 +1,79 @@
+"""Writing to a terminal or a pipe. Users' text comes in through `text`, so it is never markup or a control code."""
+
+import io
+import json
+import os
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from vega_celery.inspection.plain import plain
+
+_ASCII = str.maketrans("├└│─━╌…✓✗⊘●◐○◌", "|`|-#.~+x-*~o.")
+_JOINERS = "\u200c\u200d"  # part of how some scripts, and emoji, are spelled
+
+
+def escaped(raw: str) -> str:
+    """Control codes, line breaks and direction overrides become their backslash escapes."""
+    if raw.isprintable():
+        return raw
+    return "".join(it if it.isprintable() or it in _JOINERS else ascii(it)[1:-1] for it in raw)
+
+
+def text(raw: object, style: str = "") -> Text:
+    return Text(escaped(str(raw)), style)
+
+
+class Screen:
+    def __init__(self, no_color: bool = False) -> None:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
+        is_plain = no_color or bool(os.environ.get("NO_COLOR"))
+        self.console = Console(color_system=None if is_plain else "auto", markup=False, emoji=False, highlight=False)
+        self.is_live = self.console.is_terminal and not self.console.is_dumb_terminal
+        self.is_ascii = self.console.options.ascii_only
+        # A pipe gets whole lines and whole ids, for grep and xargs.
+        self._is_bounded = self.console.is_terminal or os.environ.get("COLUMNS", "").isdigit()
+
+    @property
+    def width(self) -> int | None:
+        return self.console.width if self._is_bounded else None
+
+    def drawn(self, glyphs: str) -> str:
+        return glyphs.translate(_ASCII) if self.is_ascii else glyphs
+
+    def id(self, task_id: str, short_id: str) -> Text:
+        return text(short_id if self._is_bounded else task_id, "dim")
+
+    def cut(self, line: Text, width: int | None) -> Text:
+        if width is not None and line.cell_len > width:
+            line = line.copy()
+            line.truncate(max(width - 1, 0), overflow="crop")
+            line.append(self.drawn("…"))
+        return line
+
+    def lines(self, lines: Iterable[Text]) -> None:
+        """Lines that already fit."""
+        if self.console.color_system is None:
+            self.write(line.plain + "\n" for line in lines)
+        else:
+            for line in lines:
+                self.console.print(line, soft_wrap=True)
+
+    def say(self, sentence: str = "", style: str = "") -> None:
+        self.console.print(text(sentence, style), soft_wrap=not self._is_bounded)
+
+    def note(self, sentence: str) -> None:
+        """A remark that is no part of the report, so a pipe does not get it."""
+        console = Console(stderr=True, color_system="auto" if self.console.color_system else None)
+        console.print(text(sentence, "dim"), soft_wrap=not console.is_terminal)
+
+    def json(self, value: Any, indent: int | None = 2) -> None:
+        self.write([json.dumps(plain(value), indent=indent), "\n"])
+
+    def write(self, pieces: Iterable[str]) -> None:
+        sys.stdout.writelines(pieces)
+        sys.stdout.flush()
