@@ -1,56 +1,20 @@
 """A durable lifecycle, tree cancellation and fenced joins for Celery, in SQL."""
 
-from vega_celery.lifecycle.errors import (
-    Aborted,
-    DeadlineExceeded,
-    Failure,
-    JoinFailed,
-    KeyHeld,
-    NotResumable,
-    PayloadTooLarge,
-    SetupError,
-    TaskCancelled,
-    UnknownTask,
-    VegaError,
-    WaitCycle,
-)
-from vega_celery.lifecycle.events import Event
-from vega_celery.lifecycle.snapshots import Counts, Node, Progress, Snapshot, Unreadable
-from vega_celery.lifecycle.states import CancelReason, State
-from vega_celery.runtime.blocks import OpenJoin, Scope
-from vega_celery.runtime.context import Context, current_context
-from vega_celery.runtime.handle import Handle
-from vega_celery.runtime.vega import Vega
-from vega_celery.signals.signal import Signal
-from vega_celery.store.invariants import Finding
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-__all__ = [
-    "Aborted",
-    "CancelReason",
-    "Context",
-    "Counts",
-    "DeadlineExceeded",
-    "Event",
-    "Failure",
-    "Finding",
-    "Handle",
-    "JoinFailed",
-    "KeyHeld",
-    "Node",
-    "NotResumable",
-    "OpenJoin",
-    "PayloadTooLarge",
-    "Progress",
-    "Scope",
-    "SetupError",
-    "Signal",
-    "Snapshot",
-    "State",
-    "TaskCancelled",
-    "UnknownTask",
-    "Unreadable",
-    "Vega",
-    "VegaError",
-    "WaitCycle",
-    "current_context",
-]
+if TYPE_CHECKING:
+    from vega_celery.public import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> Any:
+        """Every `celery` command imports this package for its plug-in, so SQLAlchemy is loaded only on use."""
+        public = import_module("vega_celery.public") if name[0].isupper() or name in _FUNCTIONS else None
+        if not hasattr(public, name):
+            raise AttributeError(f"module 'vega_celery' has no attribute {name!r}")
+        return getattr(public, name)
+
+    def __dir__() -> list[str]:
+        return list(__getattr__("__all__"))
+
+    _FUNCTIONS = ("__all__", "current_context", "shared_task")
