@@ -1,0 +1,56 @@
+"""The public names."""
+
+from vega_celery.lifecycle.errors import (
+    Aborted,
+    DeadlineExceeded,
+    Failure,
+    JoinFailed,
+    KeyHeld,
+    NotResumable,
+    PayloadTooLarge,
+    SetupError,
+    TaskCancelled,
+    UnknownTask,
+    VegaError,
+    WaitCycle,
+)
+from vega_celery.lifecycle.events import Event
+from vega_celery.lifecycle.snapshots import Counts, Node, Progress, Snapshot, Unreadable
+from vega_celery.lifecycle.states import CancelReason, State
+from vega_celery.runtime.blocks import OpenJoin, Scope
+from vega_celery.runtime.context import Context, current_context
+from vega_celery.runtime.handle import Handle
+from vega_celery.runtime.vega import Vega
+from vega_celery.signals.signal import Signal
+from vega_celery.store.invariants import Finding
+
+__all__ = [
+    "Aborted",
+    "CancelReason",
+    "Context",
+    "Counts",
+    "DeadlineExceeded",
+    "Event",
+    "Failure",
+    "Finding",
+    "Handle",
+    "JoinFailed",
+    "KeyHeld",
+    "Node",
+    "NotResumable",
+    "OpenJoin",
+    "PayloadTooLarge",
+    "Progress",
+    "Scope",
+    "SetupError",
+    "Signal",
+    "Snapshot",
+    "State",
+    "TaskCancelled",
+    "UnknownTask",
+    "Unreadable",
+    "Vega",
+    "VegaError",
+    "WaitCycle",
+    "current_context",
+]
