@@ -20,6 +20,8 @@ from vega_celery.lifecycle.states import CancelReason, State
 from vega_celery.runtime.blocks import OpenJoin, Scope
 from vega_celery.runtime.context import Context, current_context
 from vega_celery.runtime.handle import Handle
+from vega_celery.runtime.tracking import shared_task
+from vega_celery.runtime.typing import TrackedTask
 from vega_celery.runtime.vega import Vega
 from vega_celery.signals.signal import Signal
 from vega_celery.store.invariants import Finding
@@ -47,10 +49,12 @@ __all__ = [
     "Snapshot",
     "State",
     "TaskCancelled",
+    "TrackedTask",
     "UnknownTask",
     "Unreadable",
     "Vega",
     "VegaError",
     "WaitCycle",
     "current_context",
+    "shared_task",
 ]

@@ -110,8 +110,7 @@ class Site:
 
     def _close_app(self):
         if self._app is not None:
-            if "database" in vars(self._app.vega.runtime):
-                self._app.vega.runtime.database.close()
+            self._app.vega.runtime.close()
             self._app.close()
         self._app = None
 

@@ -53,6 +53,7 @@ class OpenJoin(Block):
         task_id = starter.fenced(runtime, lambda: runtime.apply(add, stripes))
         if stored_name is not None:
             self._names.add(stored_name)
+        runtime.run_if_eager(task_id)
         return Handle(task_id, app=self.app)
 
 
@@ -99,6 +100,7 @@ def _block(runtime: Runtime, kind: type[B], call: JoinCall) -> Iterator[B]:
             clean_up = list(block.unwinding.clean_up_for(error))
             end = partial(starting.close, join_id=block.id, origin=origin, failed=error is not None, clean_up=clean_up)
             starter.fenced(runtime, lambda: runtime.apply(end, starter.stripes_for(block.id, origin)))
+            runtime.run_if_eager(block.id)
 
         try:
             yield block

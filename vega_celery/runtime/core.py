@@ -2,21 +2,24 @@
 
 import logging
 import threading
+import weakref
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import Any, TypeVar
+from itertools import count
+from typing import Any, ClassVar, TypeVar
 
 from celery.backends.rpc import RPCBackend
 from celery.exceptions import SoftTimeLimitExceeded
 from kombu.serialization import prepare_accept_content
 
 from vega_celery.lifecycle.errors import SetupError
-from vega_celery.runtime import reporter
+from vega_celery.runtime import ambient, django_link, reporter
 from vega_celery.runtime.publisher import Publisher
+from vega_celery.runtime.sandbox import Sandbox, temporary_database
 from vega_celery.runtime.settings import DEFAULT_DATABASE, Settings, configured_database
 from vega_celery.settle import consequences
 from vega_celery.settle.work import Work
-from vega_celery.store import outbox
+from vega_celery.store import outbox, reads
 from vega_celery.store.database import Database
 from vega_celery.store.engines import Source
 from vega_celery.store.step import Effects
@@ -29,23 +32,54 @@ UPKEEP_THREAD = "vega-upkeep"
 
 
 class Runtime:
-    def __init__(self, app: Any, source: Source | None, has_broker: bool = True) -> None:
+    _instances: ClassVar["weakref.WeakValueDictionary[int, Runtime]"] = weakref.WeakValueDictionary()
+    _numbers = count()
+
+    def __init__(self, app: Any, source: Source | None) -> None:
         self.app = app
-        self.has_broker = has_broker
+        self.has_broker = True
         self.publisher = Publisher(self)
         self._source = source
+        self._database: Database | None = None
+        self._djangos_name: Any = None  # which changes when Django's test runner takes over
+        self._instances[next(self._numbers)] = self
+
+    @classmethod
+    def all(cls) -> list["Runtime"]:
+        """Newest first."""
+        return [runtime for runtime in reversed(list(cls._instances.values())) if runtime.app.vega.runtime is runtime]
 
     @cached_property
     def settings(self) -> Settings:
         return Settings.of(self.app)
 
-    @cached_property
+    @property
     def database(self) -> Database:
-        settings = self.settings
-        source = self._source or configured_database(self.app) or DEFAULT_DATABASE
-        return Database(
-            source, schema=settings.schema, auto_migrate=settings.auto_migrate, lease=settings.lease_seconds
-        )
+        if self.is_inline:
+            return self._temporary if Sandbox.active is None else Sandbox.active.database
+        if self._database is None or (
+            self._djangos_name and self._djangos_name != _name(django_link.default_connection())
+        ):
+            self._database = self._open()
+        return self._database
+
+    @cached_property
+    def _temporary(self) -> Database:
+        return temporary_database(self)
+
+    def _open(self) -> Database:
+        source, settings = self._source or configured_database(self.app), self.settings
+        if source is None and (django := django_link.default_connection()) is not None:
+            self._djangos_name = _name(django)
+            if django_link.is_in_memory(django):
+                return self._temporary
+            source = django_link.source(django)
+        options = {"schema": settings.schema, "auto_migrate": settings.auto_migrate, "lease": settings.lease_seconds}
+        return Database(source or DEFAULT_DATABASE, **options)  # type: ignore[arg-type]
+
+    def close(self) -> None:
+        if self._database is not None:
+            self._database.close()
 
     @cached_property
     def accept(self) -> set[str]:
@@ -60,17 +94,37 @@ class Runtime:
         return bool(self.app.conf.worker_send_task_events or self.app.conf.task_send_sent_event)
 
     @property
+    def is_eager(self) -> bool:
+        return Sandbox.active is None and bool(self.app.conf.task_always_eager)
+
+    @property
     def is_inline(self) -> bool:
-        return False
+        """Whether tasks run in this process, from a throw-away store."""
+        return Sandbox.active is not None or bool(self.app.conf.task_always_eager)
+
+    @property
+    def is_temporary(self) -> bool:
+        return self.is_inline or self.database is vars(self).get("_temporary")
+
+    def run_if_eager(self, task_id: str | None = None) -> None:
+        """Inside a body only the new task and what comes after it run, so that siblings do not nest."""
+        if self.is_eager:
+            from vega_celery.worker import inline  # it imports this module
+
+            since = 0
+            if ambient.current().attempt is not None:
+                found = reads.tasks_by_id(self.database, [task_id] if task_id else [])
+                since = found[0].seq if found else reads.newest_seq(self.database) + 1
+            inline.drain([self], since, skips_countdowns=True)
 
     def apply(self, change: Callable[[Work], T], stripes: Iterable[int] = (), producer: Any = None) -> T:
-        result, effects = consequences.apply(self.database, change, stripes, self.has_broker)
+        result, effects = consequences.apply(self.database, change, stripes, self.has_broker and not self.is_inline)
         self.follow_up(effects, producer)
         return result
 
     def follow_up(self, effects: Effects, producer: Any = None) -> None:
         """The change is committed, so nothing here may fail the caller. Upkeep does whatever is left undone."""
-        if not self.has_broker:
+        if not self.has_broker or self.is_inline:
             return
         try:
             if effects.revokes:
@@ -84,6 +138,10 @@ class Runtime:
             raise
         except Exception as error:
             logger.warning("A follow-up failed, and is left to the workers' upkeep: %r", error, exc_info=True)
+
+
+def _name(django_connection: Any) -> Any:
+    return [django_connection.settings_dict["NAME"]]
 
 
 def is_upkeep() -> bool:

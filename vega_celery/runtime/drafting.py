@@ -40,7 +40,7 @@ _NOT_STORED = (
         "retry",
         "retry_policy",
     ),
-    *("redelivered", "is_eager"),
+    *("redelivered", "is_eager", "throw", "loglevel", "logfile"),
 )
 
 
@@ -127,7 +127,7 @@ class Drafter:
         self._options = options = {"ignore_result": task.ignore_result, **task._get_exec_options(), **options}
         self._serializer = options.get("serializer") or runtime.app.conf.task_serializer
         self._message = _message_options(runtime, options)
-        recoveries = self._own.max_recoveries
+        recoveries = 0 if self._own.by_name and not task.acks_late else self._own.max_recoveries
         ignores_result = bool(options["ignore_result"])
         reports = runtime.reports_events or (
             has_backend(task) and (not ignores_result or task.store_errors_even_if_ignored)

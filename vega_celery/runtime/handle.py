@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Iterator
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from celery import states
+from celery.exceptions import TimeoutError
 from celery.result import AsyncResult
 
 from vega_celery.lifecycle.errors import TaskCancelled, UnknownTask
@@ -13,8 +14,9 @@ from vega_celery.lifecycle.snapshots import Node, Snapshot
 from vega_celery.lifecycle.states import FINAL, CancelReason, State
 from vega_celery.runtime import ambient, checks, drafting, views, waiting
 from vega_celery.runtime.core import Runtime, runtime_of
-from vega_celery.settle import cancelling, resuming
+from vega_celery.settle import cancelling, resuming, stand_ins
 from vega_celery.settle.cancelling import CancelOutcome
+from vega_celery.settle.work import Work
 from vega_celery.store import reads
 from vega_celery.store.database import stripe_of
 
@@ -33,6 +35,7 @@ class Handle(_Result[T]):
 
     _cache: dict[str, Any] | None
     _had_a_row = False
+    _is_expected = False
 
     @property
     def _runtime(self) -> Runtime:
@@ -82,7 +85,7 @@ class Handle(_Result[T]):
         **_polling: Any,
     ) -> T:
         """The task's data. Raises its exception, or `TaskCancelled`."""
-        if disable_sync_subtasks and not self._runtime.is_inline:
+        if disable_sync_subtasks:
             waiting.refuse_in_a_task()
 
         def look() -> dict[str, Any] | None:
@@ -90,7 +93,7 @@ class Handle(_Result[T]):
                 on_interval()
             return self._outcome(follow_parents)
 
-        value = self._unwrap(waiting.until(look, timeout), propagate)
+        value = self._unwrap(self._until(look, timeout), propagate)
         if callback is not None:
             callback(self.id, value)
         return value
@@ -113,7 +116,24 @@ class Handle(_Result[T]):
 
     def cancel(self) -> CancelOutcome:
         """Cancels the task and all below it. `"requested"` means that its body is running."""
-        return self._runtime.apply(lambda work: cancelling.cancel(work, self.id), [stripe_of(self.id)])
+        outcome = self._cancel()
+        earlier = self.parent if self._is_expected else None
+        while earlier is not None:
+            # The handle of a chain is that of its last step.
+            if isinstance(earlier, Handle) and not earlier.ready():
+                earlier._cancel()
+            earlier = earlier.parent
+        return outcome
+
+    def _cancel(self) -> CancelOutcome:
+        def cancel(work: Work) -> CancelOutcome:
+            if self._is_expected:
+                stand_ins.bury(work, self.id, reports=drafting.has_backend(self))
+            return cancelling.cancel(work, self.id)
+
+        outcome = self._runtime.apply(cancel, [stripe_of(self.id)])
+        self._runtime.run_if_eager(self.id)
+        return outcome
 
     def revoke(  # type: ignore[override]
         self,
@@ -124,14 +144,22 @@ class Handle(_Result[T]):
         timeout: Any = None,
     ) -> CancelOutcome:
         """`cancel()`, and with `terminate` Celery also kills the body."""
-        outcome = self.cancel()
-        if terminate:
+        if self._is_expected and self._row() is None and self.ready():
+            return "too-late"  # a worker that does not track it ran it
+        outcome = self._cancel()
+        if (terminate or not self._runtime.settings.track_sends) and not self._runtime.is_inline:
             super().revoke(connection, terminate, signal, wait, timeout)
         return outcome
 
     def resume(self) -> "Handle[T]":
         """A new run that reuses what succeeded in this one. Resuming again gives that same run."""
-        return existing(self._runtime, self._runtime.apply(lambda work: resuming.resume(work, self.id)))
+        new_id = self._runtime.apply(lambda work: resuming.resume(work, self.id))
+        self._runtime.run_if_eager(new_id)
+        return existing(self._runtime, new_id)
+
+    @property
+    def supports_native_join(self) -> bool:
+        return not self._runtime.is_inline and self.backend.supports_native_join
 
     def __json__(self) -> str:
         return self.id
@@ -140,15 +168,24 @@ class Handle(_Result[T]):
         return self
 
     async def _get_async(self) -> T:
+        if self._runtime.is_inline:
+            return self.get(disable_sync_subtasks=False)
         rests = waiting.pauses()
         while (meta := await asyncio.to_thread(waiting.look_once, self._outcome)) is None:
             await asyncio.sleep(next(rests))
         return self._unwrap(meta, propagate=True)
 
     def _wait(self, look: Callable[[], Any], timeout: float | None) -> Any:
+        waiting.refuse_in_a_task()
+        return self._until(look, timeout)
+
+    def _until(self, look: Callable[[], Any], timeout: float | None) -> Any:
         if not self._runtime.is_inline:
-            waiting.refuse_in_a_task()
-        return waiting.until(look, timeout)
+            return waiting.until(look, timeout)
+        if (found := look()) is None:
+            advice = "it waits for something" if self._runtime.is_eager else "call drain() or advance() first"
+            raise TimeoutError(f"task {self.id} has not got there, and no worker will take it further: {advice}")
+        return found
 
     def _row(self) -> reads.Found | None:
         found = reads.tasks_by_id(self._runtime.database, [self.id]) if checks.is_storable(self.id) else []
@@ -202,7 +239,7 @@ class Handle(_Result[T]):
             return self._cache
         row = self._row()
         if row is None:
-            if drafting.has_backend(self):
+            if drafting.has_backend(self) and not self._runtime.is_inline:
                 return super()._get_task_meta()  # type: ignore[misc,no-any-return]
             return {"status": states.PENDING, "result": None}
         meta = views.celery_meta(self._runtime, row)
@@ -216,4 +253,11 @@ def existing(runtime: Runtime, task_id: str, backend: Any = None) -> Handle[Any]
     """A handle of a task that was written, so that a wait ends if its row is pruned."""
     handle: Handle[Any] = Handle(task_id, backend, app=runtime.app)
     handle._had_a_row = ambient.current().transaction is None
+    return handle
+
+
+def expected(app: Any, task_id: str, backend: Any = None) -> Handle[Any]:
+    """A handle of a task that Celery may have yet to start."""
+    handle: Handle[Any] = Handle(task_id, backend, app=app)
+    handle._is_expected = True
     return handle

@@ -9,7 +9,7 @@ from celery.result import AsyncResult
 
 from vega_celery.lifecycle.drafts import Merge, Plan
 from vega_celery.runtime import checks
-from vega_celery.runtime.handle import Handle
+from vega_celery.runtime.handle import Handle, expected
 
 _MERGES = {"array": Merge.LIST, "named": Merge.DICT, "list": Merge.LIST, "dict": Merge.DICT}
 _MERGES |= {"flat": Merge.FLAT, "none": Merge.NONE}
@@ -119,12 +119,16 @@ class JoinSignature(_Signature):
         return JoinCall(described["kind"], branches, *parts, options={**defaults, **self.options})  # type: ignore[misc]
 
     def AsyncResult(self, task_id: str) -> Handle[Any]:  # type: ignore[override]
-        return Handle(task_id, app=self.app)
+        return expected(self.app, task_id)
 
     def _apply_async(self, args: Any, kwargs: Any, **options: Any) -> Any:
         call = self.call({})
         call.options = options
         return self.app.vega.start_join(call, tuple(args))  # type: ignore[attr-defined]
+
+    def apply(self, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
+        """How Celery's eager canvas runs a step."""
+        return self.apply_async(args, kwargs, **options)
 
     def __repr__(self) -> str:
         return f"{self.task}({len(self.kwargs['branches'])} branches)"

@@ -129,6 +129,7 @@ class JoinDrafter:
                 continue
             if run is None:
                 rides = self.plan.max_parallel is None and template.max_recoveries > 0 and not drafter.task.rate_limit
+                rides &= not self._runtime.is_inline
                 run, size = Run(template, [], [], [], rides), 0
             run.payloads.append(drafter.payload(*branch))
             run.names.append(name)

@@ -8,7 +8,7 @@ from vega_celery.store.outbox import Letter
 from vega_celery.store.parcels import Parcel
 
 HEADER = "vega"
-CARRIER = "vega.carry"
+CARRIER, RELAY, RELAY_ERROR = "vega.carry", "vega.relay", "vega.relay_error"
 CONTINUATIONS = ("link", "link_error", "chain", "chord")
 PARCEL_SECONDS = 0.2
 """No branch starts later than this after its parcel was claimed."""

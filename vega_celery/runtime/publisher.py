@@ -83,6 +83,9 @@ class Publisher:
             pass
         if left or unsent:
             outbox.put_back(self._runtime.database, [item.id for item in (*left, *unsent)])
+        if not self._runtime.settings.track_sends:
+            # A worker that does not track may run these, and the row would never hear of it.
+            outbox.never_again(self._runtime.database, [item.id for item in mail])
         for item, error in dropped:
             self._drop(item, error)
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from celery import Signature, signature, states
 from celery.app.task import Context
+from celery.backends.base import DisabledBackend
 from celery.exceptions import TaskRevokedError
 from celery.utils.saferepr import saferepr
 from kombu.exceptions import ContentDisallowed, SerializationError
@@ -77,14 +78,14 @@ def _with_fixed_id(app: Any, given: Any, task_id: str, call: str) -> Any:
 def _report(runtime: "Runtime", row: reads.Found) -> None:
     app = runtime.app
     task = app.tasks.get(row.name)
-    backend = (task or app).backend
+    backend = backend_for(runtime, task)
     canvas = messages.load_canvas(row.id, row.canvas, runtime.accept)
     request: Any = Context(
         id=row.id,
         task=row.name,
         correlation_id=row.id,
         called_directly=False,
-        delivery_info={"routing_key": row.queue, "is_eager": False},
+        delivery_info={"routing_key": row.queue, "is_eager": runtime.is_inline},
         callbacks=canvas.get("link"),
         errbacks=canvas.get("link_error"),
         group=canvas.get("group_id"),
@@ -93,7 +94,7 @@ def _report(runtime: "Runtime", row: reads.Found) -> None:
     )
     stores_errors = row.keeps_result or bool(task and task.store_errors_even_if_ignored)
     if row.reason is not None:
-        _report_cancel(backend, request, row, stores_errors)
+        _report_cancel(app, backend, request, row, stores_errors)
     if row.state == State.SUCCESS:
         result = codec.decode(row.result, runtime.accept)
         pass_on(app, backend, request, for_backend(backend, result), row.parent_id, row.keeps_result)
@@ -107,7 +108,7 @@ def _report(runtime: "Runtime", row: reads.Found) -> None:
         _send_event(runtime, "task-revoked", row, terminated=False, signum=None, expired=False)
 
 
-def _report_cancel(backend: Any, request: Any, row: reads.Found, stores: bool) -> None:
+def _report_cancel(app: Any, backend: Any, request: Any, row: reads.Found, stores: bool) -> None:
     """An accepted cancel ends the chain and fails the chord, even if the body went on to finish."""
     revoked = TaskRevokedError(str(TaskCancelled(row.reason, row.id, row.cause_id)))
     end = {"call_errbacks": False, "state": states.REVOKED}
@@ -121,7 +122,17 @@ def _report_cancel(backend: Any, request: Any, row: reads.Found, stores: bool) -
                 # Celery ends a chain only along with a task's own result, so a spare id takes that.
                 rest = Context(id=call_id(row.id, 0, "rest"), chain=request.chain)
                 backend.mark_as_failure(rest.id, revoked, None, rest, **end)
+        for errback in request.errbacks or ():
+            if errback["task"] == messages.RELAY_ERROR:
+                signature(errback, app=app)(request, revoked, None)
     request.callbacks = request.errbacks = request.chain = request.chord = None
+
+
+def backend_for(runtime: "Runtime", task: Any) -> Any:
+    """Tasks that run inline leave the result backend alone, as Celery's eager ones do."""
+    if runtime.is_inline and not (task and task.store_eager_result):
+        return DisabledBackend(runtime.app)
+    return (task or runtime.app).backend
 
 
 def for_backend(backend: Any, result: Any) -> Any:

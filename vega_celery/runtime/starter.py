@@ -46,6 +46,7 @@ def start(runtime: Runtime, draft: Draft, options: Mapping[str, Any], digest: by
     if handling is not None:
         for holder in filter(None, (own_attempt(runtime), around.scope)):
             holder.unwinding.note(handling, task_id)
+    runtime.run_if_eager(task_id)
     return task_id
 
 

@@ -4,16 +4,17 @@ So a custom `__call__` runs within the tracked attempt, and a custom `apply_asyn
 """
 
 from collections.abc import Callable
-from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from celery import Task
 
-from vega_celery.runtime import ambient, starter
+from vega_celery.runtime import ambient, replacing, starter
+from vega_celery.runtime.context import Attempt
 from vega_celery.runtime.core import runtime_of
 from vega_celery.runtime.drafting import Drafter, TaskOptions
-from vega_celery.runtime.handle import Handle, existing
+from vega_celery.runtime.handle import Handle, existing, expected
 from vega_celery.worker import claiming, requests, running
+from vega_celery.worker.endings import Replaced
 
 if TYPE_CHECKING:
     _Task: Any
@@ -45,7 +46,11 @@ class Starts(_Task):  # type: ignore[misc]
         if attempt is not None and task_id == attempt.id and options.get("retries"):
             running.hold_retry(attempt, args, kwargs, options)
             return self.AsyncResult(attempt.claim.id)
-        if not runtime.settings.track_sends:
+        is_plain = all(options.get(name) is None for name in _ONLY_WHEN_TRACKED)
+        if runtime.is_eager and self.vega_options.by_name and is_plain:
+            options.pop("parent", None)
+            return super().apply_async(args, kwargs, **options)
+        if not runtime.settings.track_sends and not runtime.is_inline:
             if needs := [name for name in _ONLY_WHEN_TRACKED if options.pop(name, None) is not None]:
                 raise ValueError(f"{needs[0]}= needs a tracked send, and vega_track_sends is off")
             return super().apply_async(args, kwargs, **options)
@@ -57,15 +62,39 @@ class Starts(_Task):  # type: ignore[misc]
         handle = existing(runtime, starter.start(runtime, draft, placing, draft.payload or b""), self.backend)
         if options.get("add_to_parent", True) and (caller := self.app.current_worker_task):
             caller.add_trail(handle)
+        if runtime.is_eager and options.get("throw", self.app.conf.task_eager_propagates) and handle.failed():
+            raise handle.result
         return handle
 
+    def apply(self, args: Any = None, kwargs: Any = None, *positional: Any, **options: Any) -> Any:
+        """Celery's eager canvas calls this for each step. Outside eager mode it is Celery's own, and untracked."""
+        if self.vega_options.by_name or not runtime_of(self.app).is_eager:
+            return super().apply(args, kwargs, *positional, **options)
+        return Starts.apply_async(self, args, kwargs, **options)
+
+    def replace(self, sig: Any) -> Any:
+        # Celery hands the replacement this task's id, links and chain. Here they stay with the row.
+        return super().replace(sig) if self._own_attempt() is None else self.on_replace(sig)
+
+    def on_replace(self, sig: Any) -> Any:
+        attempt = self._own_attempt()
+        if attempt is None:
+            return super().on_replace(sig)
+        raise Replaced(replacing.start(attempt, sig))
+
+    def _own_attempt(self) -> Attempt | None:
+        attempt = ambient.current().attempt
+        return attempt if attempt is not None and attempt.in_body and attempt.id == self.request.id else None
+
     def AsyncResult(self, task_id: str, **options: Any) -> Handle[Any]:
-        return Handle(task_id, backend=self.backend, app=self.app, **options)
+        return expected(self.app, task_id, self.backend)
 
     def update_state(self, task_id: str | None = None, state: str | None = None, meta: Any = None, **more: Any) -> None:
         attempt = ambient.current().attempt
         if attempt is not None and task_id in (None, attempt.id):
             running.show_state(attempt, state, meta)
+            if attempt.runtime.is_inline:
+                return
         super().update_state(task_id, state, meta, **more)
 
 
@@ -91,9 +120,8 @@ class Runs(_Task):  # type: ignore[misc]
         return super().start_strategy(app, consumer, **options)
 
 
-@cache
-def tracked_base(base: Any) -> type:
-    if issubclass(base, Runs):
-        return base  # type: ignore[no-any-return]
-    bases = (Runs, Starts) if base is Task else (Runs, base, Starts)
-    return type(base.__name__, bases, {"__module__": base.__module__})
+def tracked_class(own: Any) -> Any:
+    if issubclass(own, Runs):
+        return own
+    kept = {"__module__": own.__module__, "__doc__": own.__doc__, "__qualname__": own.__qualname__}
+    return type(own.__name__, (Runs, own, Starts), kept)

@@ -1,15 +1,16 @@
 """`vega.transaction`: tasks that are written with the application's own data, and run only if it commits."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from sqlalchemy import Connection, event
 from sqlalchemy.orm import Session, scoped_session
 
-from vega_celery.lifecycle.drafts import Draft
-from vega_celery.runtime import ambient, background, checks
+from vega_celery.lifecycle.drafts import Draft, Kind
+from vega_celery.runtime import ambient, background, checks, django_link
 from vega_celery.runtime.core import Runtime
 from vega_celery.settle import starting, timers
 from vega_celery.settle.starting import Origin
@@ -19,39 +20,87 @@ from vega_celery.store import callers, reads
 # SQLAlchemy tells of a commit just before it happens. These are the pauses before each look for the rows;
 # whatever is missed, a worker's timer finds.
 _LOOKS = (0.002, 0.01, 0.05)
-_STAGED = "vega_staged"
 
 
 class CallersWrites:
-    def __init__(self, runtime: Runtime, target: Session | Connection) -> None:
+    """Writes through a SQLAlchemy session or connection."""
+
+    def __init__(self, runtime: Runtime, target: Any) -> None:
         self._runtime, self._target = runtime, target
-        callers.require_same_store(runtime.database, self._connection())
+        if not runtime.is_temporary:
+            callers.require_same_store(runtime.database, self._connection())
 
     def stage(self, draft: Draft, origin: Origin) -> str:
-        connection = self._connection()
-        with callers.borrowed(self._runtime.database, connection) as transaction:
+        runtime = self._runtime
+        if runtime.is_temporary:
+            return self._stage_apart(draft, origin)
+        with callers.borrowed(runtime.database, self._connection(), undoable=draft.kind != Kind.TASK) as transaction:
             task_id = starting.stage(Work(transaction), draft, origin)
-        self._after_commit(connection, task_id)
+        self._on_commit(task_id)
         return task_id
+
+    def _stage_apart(self, draft: Draft, origin: Origin) -> str:
+        """A test's store is not in the caller's database, so the task is kept in memory until the commit."""
+        kept = replace(draft, branches=list(draft.branches))
+        self._call_on_commit(lambda: self._runtime.apply(lambda work: starting.start(work, kept, origin)))
+        return draft.id or ""
 
     def _connection(self) -> Connection:
         # A session may commit inside the block, and go on with another connection.
         return self._target if isinstance(self._target, Connection) else self._target.connection()
 
-    def _after_commit(self, connection: Connection, task_id: str) -> None:
-        if not event.contains(connection, "commit", _on_commit):
-            event.listen(connection, "commit", _on_commit)
-            event.listen(connection, "rollback", _take_staged)
-        vars(connection).setdefault(_STAGED, {}).setdefault(self._runtime, []).append(task_id)
+    def _on_commit(self, task_id: str) -> None:
+        _Pending.of(self._connection()).ids.setdefault(self._runtime, []).append(task_id)
+
+    def _call_on_commit(self, call: Callable[[], object]) -> None:
+        _Pending.of(self._connection()).calls.append(call)
 
 
-def _take_staged(connection: Connection) -> Any:
-    return vars(connection).pop(_STAGED, {})
+class _DjangosWrites(CallersWrites):
+    def _connection(self) -> Connection:
+        self._target.ensure_connection()
+        return callers.around(self._runtime.database, self._target.connection, self._target.vendor)
+
+    def _on_commit(self, task_id: str) -> None:
+        self._target.on_commit(partial(activate, self._runtime, [task_id]), robust=True)
+
+    def _call_on_commit(self, call: Callable[[], object]) -> None:
+        self._target.on_commit(call)
 
 
-def _on_commit(connection: Connection) -> None:
-    for runtime, ids in _take_staged(connection).items():
-        background.call_later(_LOOKS[0], partial(_look, runtime, ids, _LOOKS[1:]))
+class _Pending:
+    """What waits for a SQLAlchemy connection's commit."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._forget()
+        event.listen(connection, "commit", self._commit)
+        event.listen(connection, "rollback", self._forget)
+        event.listen(connection, "savepoint", lambda *_: self._marks.append(len(self.calls)))
+        event.listen(connection, "release_savepoint", lambda *_: self._leave_savepoint())
+        event.listen(connection, "rollback_savepoint", lambda *_: self.calls.__delitem__(self._leave_savepoint()))
+
+    @classmethod
+    def of(cls, connection: Connection) -> "_Pending":
+        if "vega_pending" not in vars(connection):
+            vars(connection)["vega_pending"] = cls(connection)
+        pending: _Pending = vars(connection)["vega_pending"]
+        return pending
+
+    def _leave_savepoint(self) -> slice:
+        return slice(self._marks.pop() if self._marks else 0, None)
+
+    def _forget(self, *_: Any) -> None:
+        self.ids: dict[Runtime, list[str]] = {}
+        self.calls: list[Callable[[], object]] = []
+        self._marks: list[int] = []
+
+    def _commit(self, *_: Any) -> None:
+        staged, calls = self.ids, self.calls
+        self._forget()
+        for runtime, ids in staged.items():
+            background.call_later(_LOOKS[0], partial(_look, runtime, ids, _LOOKS[1:]))
+        for call in calls:
+            call()
 
 
 def _look(runtime: Runtime, ids: list[str], pauses: tuple[float, ...]) -> None:
@@ -70,7 +119,13 @@ def activate(runtime: Runtime, ids: list[str]) -> bool:
 @contextmanager
 def transaction(runtime: Runtime, target: Any) -> Iterator[None]:
     target = target() if isinstance(target, scoped_session) else target
-    if not isinstance(target, Session | Connection):
+    django = django_link.default_connection() if target is None else None
+    if django is None and not isinstance(target, Session | Connection):
         raise TypeError(f"vega.transaction takes a SQLAlchemy session or connection, not {checks.brief(target)}")
-    with ambient.within(ambient.current()._replace(transaction=CallersWrites(runtime, target))):
-        yield
+    if runtime.is_eager:
+        yield  # a test's transaction never commits, so eager tasks run at once
+        return
+    with nullcontext() if django is None or django.in_atomic_block else django_link.atomic():
+        writes = CallersWrites(runtime, target) if django is None else _DjangosWrites(runtime, django)
+        with ambient.within(ambient.current()._replace(transaction=writes)):
+            yield

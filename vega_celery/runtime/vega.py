@@ -13,13 +13,24 @@ from vega_celery.lifecycle.errors import UnknownTask
 from vega_celery.lifecycle.events import Event
 from vega_celery.lifecycle.snapshots import Snapshot
 from vega_celery.lifecycle.states import State
-from vega_celery.runtime import blocks, checks, decorating, join_methods, keying, transaction, views, waiting
+from vega_celery.runtime import (
+    blocks,
+    checks,
+    decorating,
+    join_methods,
+    keying,
+    replacing,
+    tracking,
+    transaction,
+    views,
+    waiting,
+)
 from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.drafting import task_id_of
 from vega_celery.runtime.handle import Handle, existing
 from vega_celery.runtime.join_call import JoinCall
 from vega_celery.runtime.join_methods import JoinMethod
-from vega_celery.runtime.task import tracked_base
+from vega_celery.runtime.typing import Decorator
 from vega_celery.settle import cancelling
 from vega_celery.store import engines, invariants, reads, stream
 from vega_celery.store.invariants import Finding
@@ -38,16 +49,19 @@ class Vega:
         self.wait_one = JoinMethod(self.runtime, join_methods.wait_one)
         self.wait_n = JoinMethod(self.runtime, join_methods.wait_n)
         self.map = JoinMethod(self.runtime, join_methods.map)
-        app.vega = self  # type: ignore[attr-defined]
-        install.into(app)
-
-    def task(self, function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+        self.task: Decorator = self._task
         """`app.task` for a tracked task, with `key`, `on_conflict`, `key_limit`, `max_recoveries`, `cascade_errors`."""
+        is_first = not hasattr(app, "vega")
+        app.vega = self  # type: ignore[attr-defined]
+        if is_first:
+            tracking.watch_registry(app)
+            install.into(app)
+            replacing.register(app, self.task)
 
+    def _task(self, function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         def decorate(function: Callable[..., Any]) -> Any:
             body, prepared = decorating.prepare(function, options)
-            own_base: Any = prepared.pop("base", None) or self.app.Task
-            return self.app.task(**{"shared": False, **prepared}, base=tracked_base(own_base))(body)
+            return self.app.task(**{"shared": False, **prepared})(body)
 
         return decorate if function is None else decorate(function)
 
@@ -127,6 +141,7 @@ class Vega:
         while rows := reads.waiting_in(database, queue, after, until):
             ids, after = [row.id for row in rows], rows[-1].seq
             cleared += self.runtime.apply(partial(cancelling.clear, ids=ids, queue=queue), [row.stripe for row in rows])
+        self.runtime.run_if_eager()
         return cleared
 
     def check(self) -> list[Finding]:

@@ -41,6 +41,7 @@ class Ending:
     progress: bytes | None = None
     by_body: bool = True  # else a worker's main process or upkeep speaks for it
     celery_reports: bool = False  # Celery itself goes on to tell the result backend
+    wants_report: bool = False  # the worker sends Celery's events, which the caller did not know
 
 
 class Settled(NamedTuple):
@@ -105,6 +106,7 @@ def settle(work: Work, task_id: str, epoch: int, ending: Ending) -> Settled | No
         cascade.cancel(work, row, CancelReason.ABORT, row.id)
     row.live_epoch = row.worker_id = None
     row.settled_epoch = epoch if ending.by_body else None
+    row.reports |= ending.wants_report
     if ending.progress is not None:
         row.progress = ending.progress
     _end_attempt(work, row, ending)

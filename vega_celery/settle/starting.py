@@ -16,7 +16,7 @@ from vega_celery.lifecycle.drafts import (
 )
 from vega_celery.lifecycle.errors import ClaimLost
 from vega_celery.lifecycle.states import CancelReason, State
-from vega_celery.settle import building, joining, resuming, writing
+from vega_celery.settle import building, joining, resuming, stand_ins, writing
 from vega_celery.settle.work import Work
 from vega_celery.signals import cascade
 from vega_celery.store import waits
@@ -42,6 +42,7 @@ def start(work: Work, draft: Draft, origin: Origin) -> str:
     work.caller_waits = True
     found = _look_up(work, draft, origin)
     if isinstance(found, Row):
+        stand_ins.take_over(work, found, draft)
         return found.id
     draft, parent, starter = found
     if draft.key_policy in building.ANSWERED_AT_THE_CALL:
@@ -57,7 +58,9 @@ def start(work: Work, draft: Draft, origin: Origin) -> str:
         starter.has_children = True
     elif parent is not None:
         _attach(work, row, parent)
-    if draft.is_open and starter is not None:
+    if draft.name == stand_ins.REPLACEMENT and row.state is State.IDLE:
+        work.move(row, State.PARKED_DEPS)
+    elif draft.is_open and starter is not None:
         waits.watch(work, row, Why.OWNER, starter)
     elif draft.is_open and not row.is_final:
         row.worker_id = origin.process_id

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from itertools import count
 
 from vega_celery.lifecycle.errors import Aborted
 from vega_celery.lifecycle.states import CancelReason
@@ -16,10 +17,11 @@ NAP = 0.005
 class Watch:
     """Knows whether the attempts of one delivery are to stop. Made before the claim, so that no ring is missed."""
 
-    def __init__(self, database: Database, token: str) -> None:
+    def __init__(self, database: Database, token: str | None) -> None:
+        """With no token there is no worker to ring, and the row is read at each look."""
         self.claims: list[Claim] = []
         self._database = database
-        self._rings = bell.listen(token)
+        self._rings = count().__next__ if token is None else bell.listen(token)
         self._heard = self._rings()
         self._reasons: dict[str, CancelReason] = {}
 

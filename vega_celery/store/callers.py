@@ -1,7 +1,8 @@
 """Writing through a connection that belongs to the application."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 from sqlalchemy import Connection, inspect, select
 
@@ -10,18 +11,64 @@ from vega_celery.store.database import CallersTransaction, Database
 from vega_celery.store.schema import identity
 
 
+class _Foreign:
+    """Lets SQLAlchemy use a driver's connection that it does not own, and so must neither end nor close."""
+
+    is_valid = True
+
+    def __init__(self, raw: Any) -> None:
+        self.dbapi_connection, self.cursor = raw, raw.cursor
+        self.info: dict[str, Any] = {}
+
+    def rollback(self, *_: Any) -> None:
+        pass
+
+    commit = close = invalidate = rollback
+
+
+def around(database: Database, raw: Any, vendor: str) -> Connection:
+    """A SQLAlchemy connection over one of Django's."""
+    if vendor != database.url.get_backend_name():
+        raise _another_database(database)
+    if database.is_postgres or database.is_prepared or not raw.in_transaction:
+        _ = database.id
+    else:
+        database.require_existing()
+    foreign: Any = _Foreign(raw)
+    return Connection(database.engine, foreign)
+
+
 @contextmanager
-def borrowed(database: Database, connection: Connection) -> Iterator[CallersTransaction]:
+def borrowed(database: Database, connection: Connection, undoable: bool = False) -> Iterator[CallersTransaction]:
+    """With `undoable`, an error leaves nothing of several writes in the caller's transaction."""
     theirs = connection.get_execution_options().get("schema_translate_map")
     connection.execution_options(schema_translate_map={None: database.schema} if database.schema else None)
     try:
-        yield CallersTransaction(database, connection)
+        with _savepoint(database, connection) if undoable else nullcontext():
+            yield CallersTransaction(database, connection)
     finally:
         connection.execution_options(schema_translate_map=theirs)
 
 
+@contextmanager
+def _savepoint(database: Database, connection: Connection) -> Iterator[None]:
+    if not database.is_postgres and not _is_writing(connection):
+        # The driver begins only at the first write, and the release of an outermost savepoint would commit.
+        connection.exec_driver_sql("BEGIN IMMEDIATE")
+    connection.exec_driver_sql("SAVEPOINT vega")
+    try:
+        yield
+    except Exception:
+        if not connection.invalidated:
+            connection.exec_driver_sql("ROLLBACK TO SAVEPOINT vega")
+        raise
+    connection.exec_driver_sql("RELEASE SAVEPOINT vega")
+
+
 def require_same_store(database: Database, connection: Connection) -> None:
     """Compares the stores' ids, since two URLs can name one database. Leaves the caller's transaction usable."""
+    if getattr(connection.connection.dbapi_connection, "autocommit", False) is True:
+        raise SetupError("this connection is in autocommit, so it has no transaction for tasks to join")
     if connection.dialect.name == database.url.get_backend_name():
         if not database.is_prepared and not database.is_postgres and _is_writing(connection):
             # Creating the tables would wait for the lock that this very transaction holds.
@@ -31,7 +78,11 @@ def require_same_store(database: Database, connection: Connection) -> None:
             with borrowed(database, connection):
                 if connection.scalar(select(identity.c.id)) == store_id:
                     return
-    raise SetupError(f"this connection is not to vega's database, {database}, so the two cannot commit together")
+    raise _another_database(database)
+
+
+def _another_database(database: Database) -> SetupError:
+    return SetupError(f"this connection is not to vega's database, {database}, so the two cannot commit together")
 
 
 def _is_writing(connection: Connection) -> bool:

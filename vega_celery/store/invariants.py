@@ -120,7 +120,7 @@ def _rules() -> Iterator[tuple[str, str, Select[Any]]]:
         "parked",
         "it is parked and waits for nothing",
         where(is_in(State.PARKED_DEPS), t.wake_at.is_(None), t.phase.is_distinct_from(Phase.WAITING.value)).where(
-            ~awaits(*GATES, Why.RESULT)
+            ~awaits(*GATES, Why.RESULT), ~(t.is_open & (t.kind == Kind.TASK.value))
         ),
     )
     missed = (one_of(w.kind, ON_VERDICT) & has_verdict(other)) | (one_of(w.kind, ON_END) & one_of(other.state, FINAL))

@@ -71,6 +71,7 @@ _TAKE_PARCELS = (
     _unlocked(parcels, *_overdue(parcels), first=parcels.c.sent_at).values(sent_at=now()).returning(*parcels.c)
 )
 _PUT_BACK = [_unlocked(table, among(table.c.id), table.c.sent_at > 0).values(sent_at=0) for table in (tasks, parcels)]
+_NEVER_AGAIN = update(tasks).where(among(tasks.c.id), tasks.c.sent_at > 0).values(sent_at=1e300)
 _HOLD = [
     _unlocked(table, among(table.c.id), table.c.sent_at.is_not(None)).values(worker_id=bindparam("holder"))
     for table in (tasks, parcels)
@@ -141,6 +142,11 @@ def take_overdue(
 def put_back(database: Database, ids: list[str]) -> None:
     for statement in _PUT_BACK:
         database.write(statement, ids=ids)
+
+
+def never_again(database: Database, ids: list[str]) -> None:
+    for task_id in ids:
+        database.write(_NEVER_AGAIN, ids=[task_id])
 
 
 def hold(database: Database, worker_id: str, ids: list[str]) -> None:

@@ -41,7 +41,7 @@ class Tracer:
         if by is None:
             return self.unclaimed(task_id, args, kwargs, request)
         runtime, stamp = runtime_of(self.task.app), Stamp.of(request)
-        watch = Watch(runtime.database, by.token)
+        watch = Watch(runtime.database, None if runtime.is_inline else by.token)
         if stamp is None:
             draft = draft_of_plain_message(runtime, self.task, {**request, "args": args, "kwargs": kwargs})
             claim = persist(lambda: runtime.apply(lambda work: _adopt(work, draft, by), [stripe_of(task_id)]))

@@ -9,7 +9,7 @@ from celery.worker import state
 from celery.worker.control import Panel
 
 from vega_celery.lifecycle.errors import SetupError
-from vega_celery.runtime import checks
+from vega_celery.runtime import checks, tracking
 from vega_celery.runtime.messages import CARRIER
 from vega_celery.signals import bell
 from vega_celery.store.database import is_outage
@@ -23,6 +23,9 @@ class Upkeep(bootsteps.StartStopStep):
         super().__init__(worker, **options)
         if worker.app.conf.task_protocol == 1:
             raise SetupError("vega-celery needs Celery's task_protocol 2")
+        tracking.track_registered(worker.app)
+        if worker.task_events:
+            worker.app.conf.worker_send_task_events = True  # `-E` does not set it, and pool processes must know
         bell.install()
         _hear_revokes()
         self.node = node.create(worker.app, worker.hostname)

@@ -108,7 +108,8 @@ class Run(Attempt):
         task = self.task
         try:
             result = reporter.for_backend(task.backend, value)
-            reporter.pass_on(task.app, task.backend, request, result, self.claim.parent_id, not request.ignore_result)
+            backend = reporter.backend_for(self.runtime, task)
+            reporter.pass_on(task.app, backend, request, result, self.claim.parent_id, not request.ignore_result)
         except Exception as error:
             # The task has succeeded, and Celery would call it failed.
             self._is_reported = False
@@ -116,6 +117,8 @@ class Run(Attempt):
 
     def _settle(self, ending: Ending) -> Settled | None:
         self._ending = replace(ending, progress=self.stored_progress()) if self._progress else ending
+        if not ending.celery_reports and self.runtime.reports_events:
+            self._ending = replace(self._ending, wants_report=True)
         try:
             self._settled = self.commit(self._ending)
         except Exception as error:
@@ -128,7 +131,7 @@ class Run(Attempt):
         settled, ending = self._settled, self._ending
         is_ours = ending and ending.celery_reports and settled and not settled.is_cancelled
         if self.claim.reports and self._is_reported and is_ours:
-            receipts.note(self.runtime.database, self.claim.id, at_once=self._continues)
+            receipts.note(self.runtime.database, self.claim.id, at_once=self._continues or self.runtime.is_inline)
 
 
 def commit(runtime: Runtime, claim: Claim, ending: Ending) -> Settled | None:

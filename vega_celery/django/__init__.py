@@ -1,0 +1,1 @@
+"""Add `vega_celery.django` to `INSTALLED_APPS`."""

@@ -1,0 +1,58 @@
+"""`self.replace()`: the replacement starts as a child, and the task ends as it does.
+
+A replacement that is not one tracked node is run by Celery's own canvas, with a relay as its last step and
+its errback. The relay ends a stand-in row, which the replaced task follows.
+"""
+
+from typing import Any
+
+from celery import Signature, Task, chain, group
+from celery.exceptions import TaskRevokedError
+
+from vega_celery.lifecycle.drafts import Draft
+from vega_celery.runtime import codec, drafting, starter
+from vega_celery.runtime.context import Attempt
+from vega_celery.runtime.core import Runtime, runtime_of
+from vega_celery.runtime.join_call import JoinSignature
+from vega_celery.runtime.messages import RELAY, RELAY_ERROR
+from vega_celery.runtime.persisting import persist
+from vega_celery.settle import stand_ins
+
+
+def start(attempt: Attempt, replacement: Any) -> str:
+    """The id of the row to follow."""
+    runtime, app = attempt.runtime, attempt.runtime.app
+    if isinstance(replacement, JoinSignature) or (_is_tracked(app, replacement) and runtime.settings.track_sends):
+        return str(replacement.apply_async().id)
+    if isinstance(replacement, group) and (runtime.is_inline or not drafting.has_backend(app)):
+        return str(app.vega.wait_all(replacement).id)
+    stand_in = Draft(stand_ins.REPLACEMENT, is_open=True)
+    stand_in_id = starter.start(runtime, stand_in, {}, b"")
+    queue = (attempt.task.request.delivery_info or {}).get("routing_key")
+    relay = app.signature(RELAY, (stand_in_id, attempt.serializer), serializer=attempt.serializer)
+    whole = chain(replacement, relay.set(queue=queue) if queue in app.amqp.queues else relay)
+    whole.link_error(app.signature(RELAY_ERROR, (stand_in_id,)))
+    whole.apply_async()
+    return stand_in_id
+
+
+def register(app: Any, tracked: Any) -> None:
+    tracked(name=RELAY, bind=True, base=Task, ignore_result=True)(_relay)
+    app.task(name=RELAY_ERROR, bind=True, base=Task, shared=False)(_relay_error)
+
+
+def _relay(task: Any, result: Any, stand_in_id: str, serializer: str) -> None:
+    _end(runtime_of(task.app), stand_in_id, result=codec.encode(result, serializer))
+
+
+def _relay_error(task: Any, request: Any, error: BaseException, traceback: Any, stand_in_id: str) -> None:
+    stored = None if isinstance(error, TaskRevokedError) else codec.encode_error(error, "json")
+    _end(runtime_of(task.app), stand_in_id, error=stored)
+
+
+def _end(runtime: Runtime, stand_in_id: str, **outcome: bytes | None) -> None:
+    persist(lambda: runtime.apply(lambda work: stand_ins.end(work, stand_in_id, **outcome)))
+
+
+def _is_tracked(app: Any, given: Any) -> bool:
+    return type(given) is Signature and hasattr(app.tasks.get(given.task), "vega_options")

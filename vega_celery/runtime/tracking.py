@@ -1,0 +1,63 @@
+"""Tracking that needs no `vega.task`: `shared_task`, and `vega_track` for tasks that are not edited at all."""
+
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from typing import Any
+
+import celery
+
+from vega_celery.lifecycle.errors import SetupError
+from vega_celery.runtime import checks, decorating
+from vega_celery.runtime.drafting import TaskOptions
+from vega_celery.runtime.settings import setting
+from vega_celery.runtime.task import tracked_class
+from vega_celery.runtime.typing import Decorator
+
+
+def _shared_task(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """Stands in for Celery's `shared_task`, with the options of `vega.task`."""
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        body, prepared = decorating.prepare(function, options)
+        return celery.shared_task(**prepared)(body)
+
+    return decorate if function is None else decorate(function)
+
+
+shared_task: Decorator = _shared_task
+
+
+def watch_registry(app: Any) -> None:
+    """Tracks tasks as they are registered, which can be at any time, and by several of Celery's ways."""
+    registry = app._tasks
+    if hasattr(registry, "is_watched"):
+        return
+
+    def register(self: Any, name: str, task: Any) -> None:
+        super(watched, self).__setitem__(name, task)
+        _track_if_wanted(app, task)
+
+    watched: Any = type(type(registry).__name__, (type(registry),), {"__setitem__": register, "is_watched": True})
+    registry.__class__ = watched
+    track_registered(app)
+
+
+def track_registered(app: Any) -> None:
+    for task in list(app._tasks.values()):
+        _track_if_wanted(app, task)
+
+
+def _track_if_wanted(app: Any, task: Any) -> None:
+    if not hasattr(task, "vega_options"):
+        if task.name.startswith(("celery.", "vega.")) or not any(fnmatchcase(task.name, it) for it in _patterns(app)):
+            return
+        task.vega_options = TaskOptions(cascade_errors=False, by_name=True)
+    task.__class__ = tracked_class(type(task))
+
+
+def _patterns(app: Any) -> list[str]:
+    given = setting(app, "track", ())
+    patterns = [given] if isinstance(given, str) else given
+    if not isinstance(patterns, list | tuple | set | frozenset) or not all(isinstance(it, str) for it in patterns):
+        raise SetupError(f"vega_track must be a list of names or patterns such as 'shop.*', not {checks.brief(given)}")
+    return list(patterns)

@@ -1,0 +1,40 @@
+"""Rows for work that Celery's own canvas holds, and that has no row of its own."""
+
+from vega_celery.lifecycle.drafts import Draft
+from vega_celery.lifecycle.states import CancelReason, State
+from vega_celery.settle import writing
+from vega_celery.settle.work import Work
+from vega_celery.signals import cascade
+from vega_celery.store.rows import Row
+
+REPLACEMENT = "vega.replacement"
+"""Stays parked until the canvas that replaced a task relays its outcome."""
+
+TOMBSTONE = "vega.cancelled"
+"""A later step of a chain or chord, which was cancelled before Celery came to start it."""
+
+
+def end(work: Work, task_id: str, result: bytes | None = None, error: bytes | None = None) -> None:
+    """With neither a result nor an error, the canvas was cancelled."""
+    row = work.find(task_id)
+    if row is None or row.name != REPLACEMENT or row.state is not State.PARKED_DEPS:
+        return
+    if result is not None:
+        work.succeed(row, result)
+    elif error is not None:
+        work.fail(row, error)
+    else:
+        cascade.cancel(work, row, CancelReason.ABORT, row.id)
+
+
+def bury(work: Work, task_id: str, reports: bool) -> Row:
+    return work.find(task_id) or writing.write(work, Draft(TOMBSTONE, task_id, reports=reports), None)
+
+
+def take_over(work: Work, row: Row, draft: Draft) -> None:
+    """The step has come. What was to follow it is told of the cancel, so that no chain or chord hangs."""
+    if row.name == TOMBSTONE:
+        row.name, row.canvas = draft.name, draft.canvas
+        if draft.reports:
+            row.reports, row.report_at = True, work.now
+            work.effects.reports.append(row.id)
