@@ -43,7 +43,7 @@ def real_outcomes(named: bool, outcomes: Iterable[Outcome]) -> bytes:
 def join_failed(outcomes: Iterable[Outcome], total: int, timed_out: bool) -> tuple[bytes, str | None]:
     """The stored `JoinFailed`, and the task that failed first."""
     failed = [it for it in outcomes if not it.succeeded and (timed_out or not it.is_pending)]
-    first = min(failed, key=lambda it: (it.is_pending, it.finished_at is not None, it.finished_at or 0))
+    first = min(failed, key=lambda it: (it.is_pending, it.finished_at is None, it.finished_at or 0))
     record = _record(first)
     error = record["error"]
     cause = f"failed with {error['type']}: {error['message']}" if error else f"was cancelled ({record['reason']})"

@@ -62,6 +62,7 @@ class Plan:
     deadline: float | None = None
     backup_after: float | None = None
     max_parallel: int | None = None
+    is_fed: bool = False  # as a step of a chain, it hands a value to its branches
     runs_then: bool = False  # the join's own node runs as `then`
     has_then_steps: bool = False  # or `then` is a line of children
     then_delay: float | None = None
@@ -114,6 +115,7 @@ class Draft:
     branches: Iterable[Entry] = ()
     then: list[Draft] = field(default_factory=list)
     reused: bytes | None = None  # the result of an earlier run
+    reused_from: float | None = None  # when that run ended, which decides who came first
     leftovers: list[Draft] = field(default_factory=list)  # what was cut short below a reused task
 
     @property

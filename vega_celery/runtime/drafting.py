@@ -75,9 +75,10 @@ def node_columns(runtime: "Runtime", options: Mapping[str, Any], serializer: str
         columns["label"] = within_limit(runtime, "the label", values.from_text(label) or b"")
     if (meta := options.get("meta")) is not None:
         try:
-            columns["meta"] = within_limit(runtime, "meta", json.dumps(meta).encode())
-        except (TypeError, RecursionError) as error:
+            stored = json.dumps(meta).encode()
+        except (TypeError, ValueError, RecursionError) as error:
             raise TypeError(f"meta must be a JSON value: {error}") from None
+        columns["meta"] = within_limit(runtime, "meta", stored)
     if (after := options.get("after")) is not None:
         many = after if isinstance(after, Iterable) and not isinstance(after, str | bytes | Mapping) else [after]
         columns["after"] = tuple(dict.fromkeys(task_id_of("after", one) for one in many))
@@ -94,6 +95,9 @@ def _canvas_columns(
     canvas = {name: options[name] for name in CONTINUATIONS if options.get(name)}
     continues = bool(canvas)
     canvas |= {name: maybe_list(canvas[name]) for name in ("link", "link_error") if name in canvas}
+    for name in ("link", "link_error"):
+        if not all(isinstance(link, dict) for link in canvas.get(name, ())):
+            raise TypeError(f"{name} takes a signature or a list of them, not {checks.brief(options[name])}")
     if runtime.replies_by_message:
         canvas["reply_to"] = options.get("reply_to") or runtime.app.thread_oid
     if not canvas:

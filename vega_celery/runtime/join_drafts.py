@@ -40,7 +40,7 @@ class JoinDrafter:
         }
         self._digest = hashlib.sha256()
         self._width = 0
-        self.plan = call.plan()
+        self.plan = replace(call.plan(), is_fed=is_fed)
 
     @property
     def digest(self) -> bytes:

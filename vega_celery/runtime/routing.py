@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from celery.utils.time import maybe_iso8601, maybe_make_aware
-from kombu import Exchange, Queue
+from kombu import Exchange, Queue, compression
 from kombu.utils import json
 
 from vega_celery.runtime import checks
@@ -24,6 +24,11 @@ def route(app: Any, task: Any, args: Any, kwargs: Any, options: dict[str, Any]) 
     for name in ("time_limit", "soft_time_limit"):
         if name in options:
             checks.seconds(name, options[name])
+    if options.get("compression"):
+        try:
+            compression.get_encoder(options["compression"])
+        except (KeyError, TypeError):
+            raise ValueError(f"unknown compression {checks.brief(options['compression'])}") from None
     if not isinstance(options.get("headers", {}), dict):
         raise TypeError(f"headers must be a dict, not {checks.brief(options['headers'])}")
     if isinstance(options.get("exchange"), Exchange):

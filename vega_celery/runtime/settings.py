@@ -27,7 +27,7 @@ class Settings:
     @classmethod
     def of(cls, app: "Celery[Any]") -> "Settings":
         try:
-            retention = setting(app, "retention")
+            retention, schema = setting(app, "retention"), setting(app, "schema")
             return cls(
                 lease_seconds=checks.seconds("vega_lease_seconds", setting(app, "lease_seconds", 15), above_zero=True),
                 max_recoveries=checks.count("vega_max_recoveries", setting(app, "max_recoveries", 3)),
@@ -37,7 +37,7 @@ class Settings:
                 show_arguments=checks.flag("vega_show_arguments", setting(app, "show_arguments", False)),
                 retention=None if retention is None else checks.seconds("vega_retention", retention),
                 auto_migrate=checks.flag("vega_auto_migrate", setting(app, "auto_migrate", True)),
-                schema=setting(app, "schema") or None,
+                schema=checks.identifier("vega_schema", schema) if schema else None,
                 track_sends=checks.flag("vega_track_sends", setting(app, "track_sends", True)),
             )
         except (TypeError, ValueError) as error:

@@ -117,7 +117,7 @@ class Runs(_Task):  # type: ignore[misc]
 
     def start_strategy(self, app: Any, consumer: Any, **options: Any) -> Any:
         self.__dict__["Request"] = requests.tracked(self.Request)
-        return super().start_strategy(app, consumer, **options)
+        return requests.rejecting_malformed(super().start_strategy(app, consumer, **options))
 
 
 def tracked_class(own: Any) -> Any:

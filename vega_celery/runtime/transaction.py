@@ -9,7 +9,7 @@ from typing import Any
 from sqlalchemy import Connection, event
 from sqlalchemy.orm import Session, scoped_session
 
-from vega_celery.lifecycle.drafts import Draft, Kind
+from vega_celery.lifecycle.drafts import Draft
 from vega_celery.runtime import ambient, background, checks, django_link
 from vega_celery.runtime.core import Runtime
 from vega_celery.settle import starting, timers
@@ -34,8 +34,9 @@ class CallersWrites:
         runtime = self._runtime
         if runtime.is_temporary:
             return self._stage_apart(draft, origin)
-        with callers.borrowed(runtime.database, self._connection(), undoable=draft.kind != Kind.TASK) as transaction:
-            task_id = starting.stage(Work(transaction), draft, origin)
+        task_id = callers.write(
+            runtime.database, self._connection(), lambda it: starting.stage(Work(it), draft, origin)
+        )
         self._on_commit(task_id)
         return task_id
 

@@ -100,7 +100,10 @@ class Vega:
         limit: int | None = 100,
     ) -> list[Snapshot]:
         """Snapshots, newest first. `state` may be a list, and `limit=None` gives all."""
-        states = [] if state is None else [state] if isinstance(state, str) else list(state)
+        states = [] if state is None else list(state) if isinstance(state, list | tuple | set) else [state]
+        for option, text in (("label", label), ("key", key)):
+            if not isinstance(text, str | None):
+                raise TypeError(f"{option} must be a string, not {checks.brief(text)}")
         wanted = {
             "name": None if name is None else checks.identifier("name", getattr(name, "name", name)),
             "queue": None if queue is None else checks.identifier("queue", queue),

@@ -32,8 +32,10 @@ def build(work: Work, row: Row, draft: Draft, admit: bool) -> None:
         for entry in draft.branches:
             add(work, row, entry)
         if draft.then:
-            keeps = row.keeps_payload or row.compensates
-            steps = writing.write_chain(work, draft.then, row, Role.THEN, keeps_payload=keeps)
+            for step in draft.then:
+                _require_unused_id(work, step)
+            # A resume may have to give the steps a new value, and run them again.
+            steps = writing.write_chain(work, draft.then, row, Role.THEN, keeps_payload=True)
             _build_nested(work, steps, draft.then)
         if row.doom_id is not None:
             cascade.sweep(work, row, row.doom_id)
@@ -51,6 +53,8 @@ def add(work: Work, join: Row, entry: Entry) -> str | None:
         branches.write_run(work, join, entry, common, queued=starts)
         join.total += len(entry.payloads)
         return None
+    if isinstance(entry, Lane) and (existing := work.find(entry.steps[-1].id)):
+        entry = Borrowed(entry.name, existing.id)  # as when a task is started again under its id
     if isinstance(entry, Lane) and entry.steps[0].key_policy in ANSWERED_AT_THE_CALL:
         entry = _answer(work, join, entry, starts)
     branch, join.total = join.total, join.total + 1
@@ -61,6 +65,8 @@ def add(work: Work, join: Row, entry: Entry) -> str | None:
         if join.phase != Phase.GATED:
             arming.arm(work, join, [wait])
         return entry.task_id
+    for step in entry.steps[:-1]:
+        _require_unused_id(work, step)
     rows = writing.write_chain(
         work, entry.steps, join, Role.BRANCH, branch=branch, branch_name=entry.name, **_inherited(join)
     )
@@ -108,6 +114,11 @@ def _answer(work: Work, join: Row, lane: Lane, starts: bool) -> Lane | Borrowed:
         work.transaction.lock([answer.stripe])
         build(work, answer, shared, admit=True)
     return Borrowed(lane.name, answer.id)
+
+
+def _require_unused_id(work: Work, step: Draft) -> None:
+    if work.find(step.id) is not None:
+        raise ValueError(f"task_id {step.id!r} exists, so it cannot be given to a step of a new join")
 
 
 def _inherited(join: Row) -> dict[str, Any]:

@@ -51,6 +51,8 @@ def start(work: Work, join: Row) -> None:
     if drafts[0].takes_input:
         drafts[0].input = merge.real_outcomes(join.named, branches.outcomes(work, join, True))
     branches.spend(work, join)
+    for lent in borrowed(work, join):
+        lent.spent |= lent.state is State.SUCCESS
     work.to_admit += writing.write_chain(work, drafts, join, Role.UNDO, spared=True)
 
 

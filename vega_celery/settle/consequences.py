@@ -104,7 +104,7 @@ def _on_ended(work: Work, rows: list[Row]) -> None:
                 if not child.spared:
                     cascade.cancel(work, child, CancelReason.PARENT, row.doom_id or row.id)
         if row.state is State.SUCCESS and not row.keeps_payload:
-            if row.compensates:
+            if row.compensates or row.rule.has_then_steps:
                 compensation.release_arguments(work, row)
             row.payload = row.options = row.input = row.undo = None
         _owe_report(work, row)

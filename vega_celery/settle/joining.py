@@ -22,8 +22,8 @@ def open_gate(work: Work, join: Row) -> None:
     join.phase = Phase.WAITING.value
     join.wake_at = None if plan.deadline is None else work.now + plan.deadline
     if join.total:
-        if join.takes_input:
-            branches.feed(work, join, work.blob(join, "input"))
+        if join.takes_input and (value := work.blob(join, "input")) is not None:
+            branches.feed(work, join, value)
         if plan.max_parallel is None:
             for ids in branches.release_riders(work, join):
                 work.to_admit += work.rows(ids).values()

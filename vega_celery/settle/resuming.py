@@ -79,8 +79,8 @@ def inherit(work: Work, draft: Draft, earlier: Row) -> Draft:
     """The draft as the successor of `earlier`, and likewise all its branches."""
     task_id = earlier.resumed_id = draft.id or new_id()
     if earlier.spent:
-        return replace(draft, id=task_id)
-    if earlier.state is State.SUCCESS and earlier.kind != Kind.SCOPE and not draft.is_open:
+        return replace(_afresh(work, draft), id=task_id)
+    if earlier.state is State.SUCCESS and earlier.kind != Kind.SCOPE:
         # The arguments go along in case a compensation undoes the result and it has to run after all.
         return replace(
             draft,
@@ -88,17 +88,32 @@ def inherit(work: Work, draft: Draft, earlier: Row) -> Draft:
             origin_id=earlier.id,
             canvas=None,
             reused=work.blob(earlier, "result") or values.NONE,
+            reused_from=earlier.finished_at,
             leftovers=_leftovers(work, earlier),
         )
     draft = replace(draft, id=task_id, origin_id=earlier.id)
+    if draft.kind != Kind.TASK:
+        draft.then = [_afresh(work, step) for step in draft.then]
     if draft.kind != Kind.TASK and not draft.is_open:
         draft.branches = _inherit_branches(work, earlier, draft.branches)
         steps = branches.then_steps(work, earlier)
         # A step of `then` is reused only if the value that it was given will be the same.
-        was_compensated = draft.undo is not None
-        if len(steps) == len(draft.then) and earlier.succeeded == earlier.total and not was_compensated:
+        is_same_value = earlier.succeeded >= (earlier.rule.need or earlier.total) and draft.undo is None
+        if len(steps) == len(draft.then) and is_same_value:
             draft.then = [inherit(work, *pair) for pair in zip(draft.then, steps, strict=True)]
     return draft
+
+
+def _afresh(work: Work, draft: Draft) -> Draft:
+    """The draft without the ids that the earlier run has used, at any depth."""
+    if draft.kind == Kind.TASK and draft.payload is None:
+        raise NotResumable(f"a result of {draft.name} was handed to a compensation, and its arguments are erased")
+
+    def lane(entry: Entry) -> Entry:
+        return Lane(entry.name, [_afresh(work, step) for step in entry.steps]) if isinstance(entry, Lane) else entry
+
+    fresh = replace(draft, id=None if work.find(draft.id) else draft.id)
+    return replace(fresh, branches=map(lane, draft.branches), then=[_afresh(work, step) for step in draft.then])
 
 
 def lane_of(work: Work, branch: Row) -> list[Row]:
@@ -149,8 +164,8 @@ def _restore(work: Work, row: Row) -> Draft:
     }
     draft = Draft(**columns)
     if row.phase == Phase.DECIDED:
-        # These now describe the merged value. Branches that were fed have their own copy.
-        draft.takes_input, draft.input = False, None
+        # These now describe the merged value. Unless they are fed anew, the branches keep their own copy.
+        draft.takes_input, draft.input = row.rule.is_fed, None
     if row.kind != Kind.TASK and row.state is State.SUCCESS and row.phase is None:
         # A reused join has no branches of its own: they are with the run that it came from.
         return _restore(work, work.row(row.origin_id or "", "earlier run"))
@@ -168,6 +183,9 @@ def _restore_branches(work: Work, join: Row) -> Iterator[Entry]:
     lent = {wait.branch: wait for wait in waits.of(work, join, [Why.BRANCH])}
     for branch in range(join.total):
         if branch in lent:
-            yield Borrowed(lent[branch].branch_name, latest(work, work.row(lent[branch].target_id, "branch")).id)
+            target = latest(work, work.row(lent[branch].target_id, "branch"))
+            if target.spent:
+                raise NotResumable(f"the result of borrowed task {target.id} was handed to a compensation")
+            yield Borrowed(lent[branch].branch_name, target.id)
         else:
             yield Lane(own[branch][-1].branch_name, [_restore(work, row) for row in own[branch]])

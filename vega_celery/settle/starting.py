@@ -19,7 +19,7 @@ from vega_celery.lifecycle.states import CancelReason, State
 from vega_celery.settle import building, joining, resuming, stand_ins, writing
 from vega_celery.settle.work import Work
 from vega_celery.signals import cascade
-from vega_celery.store import waits
+from vega_celery.store import tree, waits
 from vega_celery.store.claims import Claim
 from vega_celery.store.rows import Row
 from vega_celery.store.waits import Why
@@ -96,12 +96,16 @@ def add_branch(work: Work, join_id: str, entry: Lane | Borrowed, origin: Origin)
     join = work.row(join_id)
     added: Entry = entry
     if isinstance(entry, Borrowed):
-        lent = waits.of(work, join, [Why.BRANCH]) if starter is not None and starter.recoveries else []
+        lent = waits.of(work, join, [Why.BRANCH]) if starter is not None and starter.attempt > 1 else []
+        if join.state is State.SUCCESS and starter is not None and starter.origin_id is not None:
+            return entry.task_id
         if any((wait.target_id, wait.branch_name) == (entry.task_id, entry.name) for wait in lent):
             return entry.task_id
     elif existing := work.find(entry.steps[-1].id):
         return existing.id
     elif earlier := resuming.counterpart(work, starter, origin.call):
+        if earlier.parent_id == join.id:
+            return earlier.id
         added = resuming.inherit_lane(work, entry, resuming.lane_of(work, earlier))
     if not join.is_open:
         raise ValueError(f"join {join_id} is closed: add branches inside its `with` block")
@@ -119,6 +123,10 @@ def close(work: Work, join_id: str, origin: Origin, failed: bool, clean_up: list
     """Ends the `with` block of an open join or a scope."""
     _fence(work, origin)
     join = work.row(join_id)
+    if join.kind == Kind.SCOPE:
+        # Committed in a caller's transaction, and not yet counted.
+        for row in tree.idle_children(work, join, [Role.CHILD]):
+            activate(work, row)
     was_open, join.is_open = join.is_open, False
     if join.attempt == 0:
         join.worker_id = None
@@ -147,7 +155,9 @@ def _look_up(work: Work, draft: Draft, origin: Origin) -> Row | tuple[Draft, Row
         return existing
     if earlier is not None:
         earlier = resuming.latest(work, earlier)
-        if not earlier.is_final or earlier.id == draft.id or (earlier is existing and resuming.is_reusable(earlier)):
+        # The body goes on to add to an open join, so one that succeeded is itself the answer.
+        is_kept = (earlier is existing or (draft.is_open and draft.kind == Kind.JOIN)) and resuming.is_reusable(earlier)
+        if not earlier.is_final or earlier.id == draft.id or is_kept:
             return earlier
         draft = resuming.inherit(work, draft, earlier)
     building.require_dependencies(work, draft)

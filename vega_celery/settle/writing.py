@@ -22,6 +22,7 @@ def write(work: Work, draft: Draft, parent: Row | None, fed_by: Row | None = Non
     row = work.create({**draft.columns(), "id": task_id, **position(task_id, parent), **columns})
     if draft.reused is not None:
         work.succeed(row, draft.reused, "reused")
+        row.finished_at = draft.reused_from
         return row
     if draft.kind != Kind.TASK:
         row.phase = Phase.GATED.value

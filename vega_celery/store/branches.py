@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from sqlalchemy import Executable, bindparam, null, select, update
+from sqlalchemy import Executable, bindparam, exists, null, select, update
 
 from vega_celery.lifecycle.drafts import Role, Run, new_id
 from vega_celery.lifecycle.states import FINAL, PARKED, State
@@ -76,7 +76,19 @@ _FEED = (
 _BLOCKED = select(tasks.c.id).where(_own, one_of(tasks.c.role, LANES), one_of(tasks.c.state, PARKED))
 _LANES = select(tasks.c.id).where(_own, _in_page, one_of(tasks.c.role, LANES)).order_by(tasks.c.branch, tasks.c.seq)
 _THEN = select(tasks.c.id).where(_own, tasks.c.branch.is_(None), tasks.c.role == Role.THEN.value).order_by(tasks.c.seq)
-_SPEND = update(tasks).where(_own, one_of(tasks.c.role, LANES)).values(spent=True)
+_handed = tasks.alias("handed").c
+_SPEND = (
+    update(tasks)
+    .where(_own, one_of(tasks.c.role, LANES))
+    .where(
+        exists().where(
+            *(_handed.parent_id == tasks.c.parent_id, _handed.branch == tasks.c.branch),
+            *(_handed.role == Role.BRANCH.value, _handed.state == State.SUCCESS.value),
+        )
+    )
+    .values(spent=True)
+    .returning(tasks.c.id)
+)
 
 
 def pages(join: Row) -> Iterator[dict[str, Any]]:
@@ -143,7 +155,7 @@ def idle_between(step: Step, join: Row, low: int, high: int) -> list[Row]:
 
 def feed(step: Step, join: Row, value: bytes | None) -> None:
     """Hands a value to every branch that takes one. A chain's later steps get their own afterwards."""
-    step.execute(_FEED, join=join.id, value=value)
+    step.was_set(step.execute(_FEED.returning(tasks.c.id), join=join.id, value=value).scalars(), input=value)
 
 
 def blocked(step: Step, join: Row) -> list[str]:
@@ -164,4 +176,5 @@ def then_steps(step: Step, join: Row) -> list[Row]:
 
 
 def spend(step: Step, join: Row) -> None:
-    step.execute(_SPEND, join=join.id)
+    """Marks the branches that gave a value, with all the steps that led to it."""
+    step.was_set(step.execute(_SPEND, join=join.id).scalars(), spent=True)

@@ -1,14 +1,16 @@
 """Writing through a connection that belongs to the application."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
-from sqlalchemy import Connection, inspect, select
+from sqlalchemy import Connection, exc, inspect, select
 
 from vega_celery.lifecycle.errors import SetupError
 from vega_celery.store.database import CallersTransaction, Database
 from vega_celery.store.schema import identity
+
+T = TypeVar("T")
 
 
 class _Foreign:
@@ -38,14 +40,26 @@ def around(database: Database, raw: Any, vendor: str) -> Connection:
     return Connection(database.engine, foreign)
 
 
+def write(database: Database, connection: Connection, work: Callable[[CallersTransaction], T]) -> T:
+    """If `work` raises, it leaves nothing in the caller's transaction, which can go on."""
+    for is_last_try in (False, True):
+        try:
+            with _in_schema(database, connection), _savepoint(database, connection):
+                return work(CallersTransaction(database, connection))
+        except exc.DBAPIError as error:
+            error.hide_parameters = True  # the caller's engine would show the task's arguments
+            # Another transaction has just committed a task with this id, which the next try finds.
+            if is_last_try or not isinstance(error, exc.IntegrityError):
+                raise
+    raise AssertionError("unreachable")
+
+
 @contextmanager
-def borrowed(database: Database, connection: Connection, undoable: bool = False) -> Iterator[CallersTransaction]:
-    """With `undoable`, an error leaves nothing of several writes in the caller's transaction."""
+def _in_schema(database: Database, connection: Connection) -> Iterator[None]:
     theirs = connection.get_execution_options().get("schema_translate_map")
     connection.execution_options(schema_translate_map={None: database.schema} if database.schema else None)
     try:
-        with _savepoint(database, connection) if undoable else nullcontext():
-            yield CallersTransaction(database, connection)
+        yield
     finally:
         connection.execution_options(schema_translate_map=theirs)
 
@@ -75,7 +89,7 @@ def require_same_store(database: Database, connection: Connection) -> None:
             database.require_existing()
         store_id = database.id
         if inspect(connection).has_table(identity.name, database.schema):
-            with borrowed(database, connection):
+            with _in_schema(database, connection):
                 if connection.scalar(select(identity.c.id)) == store_id:
                     return
     raise _another_database(database)

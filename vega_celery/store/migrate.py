@@ -1,5 +1,8 @@
 """Creates and upgrades the schema, safely when many processes start together."""
 
+import os
+import threading
+from functools import cache
 from pathlib import Path
 
 from sqlalchemy import Connection, column, inspect, select, table
@@ -29,6 +32,12 @@ def prepare(connection: Connection, schema: str | None, upgrade: bool) -> str:
     return str(store.id)
 
 
+@cache
+def _alembic_lock(pid: int) -> threading.Lock:
+    """Alembic keeps the running migration in globals. A forked child gets a lock of its own."""
+    return threading.Lock()
+
+
 def _revision(connection: Connection, schema: str | None) -> str | None:
     if not inspect(connection).has_table(VERSION_TABLE, schema):
         return None
@@ -52,7 +61,8 @@ def _upgrade(connection: Connection, schema: str | None) -> None:
             config = Config(attributes={"connection": connection, "schema": schema})
             location = str(Path(__file__).with_name("migrations"))
             config.set_main_option("script_location", location.replace("%", "%%"))
-            command.upgrade(config, "head")
+            with _alembic_lock(os.getpid()):
+                command.upgrade(config, "head")
         connection.exec_driver_sql("COMMIT")
     except BaseException:
         connection.invalidate()

@@ -77,6 +77,12 @@ class Step:
         """Rows that the step holds in memory must not be changed behind its back."""
         return task_id in self._rows
 
+    def was_set(self, ids: Iterable[str], **columns: Any) -> None:
+        """A statement has set these columns, and the rows in memory must agree."""
+        for task_id in ids:
+            if task_id in self._rows:
+                vars(self._rows[task_id]).update(columns)
+
     def blob(self, row: Row, name: str) -> bytes | None:
         if name not in vars(row):
             vars(row)[name] = self.transaction.connection.scalar(_READ_BLOB[name], {"id": row.id})

@@ -19,7 +19,7 @@ _PAGE = 1000
 _AFTER = select(events).where(events.c.seq > bindparam("last")).order_by(events.c.seq).limit(_PAGE)
 _OLDEST_RUNNING = select(func.txid_snapshot_xmin(func.txid_current_snapshot()))
 _FRESH_TRANSACTION = select(func.txid_current())
-_CURSOR = re.compile(r"\d+(,\d+-\d+@\d+)*")
+_CURSOR = re.compile(r"\d{1,18}(,\d{1,18}-\d{1,18}@\d{1,18})*")
 
 
 class Gap(NamedTuple):

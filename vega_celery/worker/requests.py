@@ -5,11 +5,12 @@ Nothing here touches the database, which would hold up the consumer: that is lef
 
 import logging
 import time
+from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from billiard.einfo import ExceptionWithTraceback  # type: ignore[attr-defined]
-from celery.exceptions import Terminated, TimeLimitExceeded, WorkerLostError
+from celery.exceptions import InvalidTaskError, Terminated, TimeLimitExceeded, WorkerLostError
 from celery.utils.imports import symbol_by_name
 from celery.worker import state
 from kombu.serialization import registry  # type: ignore[attr-defined]
@@ -95,6 +96,20 @@ class TrackedRequest(_Request):  # type: ignore[misc]
             self, WorkerLostError("the worker cancelled it on losing its broker or shutting down")
         )
         super()._announce_cancelled(*args, **kwargs)
+
+
+def rejecting_malformed(handle: Callable[..., Any]) -> Callable[..., Any]:
+    """A body that decodes to the wrong shape would kill the consumer, and each next one that it is sent to."""
+
+    def checked(message: Any, body: Any, *callbacks: Any) -> Any:
+        if body is None and Stamp.of(message.headers) is not None:
+            parts = message.payload
+            kinds = (list | tuple, dict, dict | None)
+            if not isinstance(parts, list | tuple) or len(parts) != 3 or not all(map(isinstance, parts, kinds)):
+                raise InvalidTaskError("the message's body is not [args, kwargs, options]")
+        return handle(message, body, *callbacks)
+
+    return checked
 
 
 @cache
