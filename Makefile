@@ -23,13 +23,13 @@ $(BIN)/uv:
 	$(BIN)/python -m pip install --quiet uv
 
 .venv/.product: pyproject.toml | $(BIN)/uv
-	$(BIN)/uv pip install --quiet --python .venv --editable .
+	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv --editable .
 	@touch $@
 
 .venv/.test: .venv/.product
-	$(BIN)/uv pip install --quiet --python .venv --group test
+	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv --group test
 	@touch $@
 
 .venv/.lint: .venv/.test
-	$(BIN)/uv pip install --quiet --python .venv --group lint
+	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv --group lint
 	@touch $@

@@ -111,8 +111,8 @@ def write_run(step: Step, join: Row, run: Run, common: dict[str, Any], queued: b
     """Adds the run after the join's present branches."""
     size, low = len(run.payloads), join.total
     # Neighbouring ids keep the writes of a wide join on a few index pages.
-    prefix, first = new_id()[:28], uuid.uuid4().int % (1 << 31)
-    ids = [f"{prefix}{number:08x}" for number in range(first, first + size)]
+    suffix, first = new_id()[8:], uuid.uuid4().int % (1 << 31)
+    ids = [f"{number:08x}{suffix}" for number in range(first, first + size)]
     common = {**run.template.columns(), **common, "created_at": step.now, "rides": run.rides}
     common["state"] = (State.QUEUED if queued else State.IDLE).value
     varying: dict[str, Any] = {"id": ids, "branch": range(low, low + size), "payload": run.payloads}
