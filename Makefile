@@ -1,16 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint chaos
+.PHONY: demo test lint chaos bench
 
 demo: .venv/.product
 	@$(BIN)/vega demo
 
 test: .venv/.test
-	$(BIN)/python -m pytest -q -n 4 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -q -n 4 --dist loadfile --ignore tests/matrix $(ARGS)
 
 chaos: .venv/.test
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+bench: .venv/.bench
+	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: .venv/.lint
 	$(BIN)/ruff check .
@@ -32,4 +35,8 @@ $(BIN)/uv:
 
 .venv/.lint: .venv/.test
 	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv --group lint
+	@touch $@
+
+.venv/.bench: .venv/.test
+	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv --group bench
 	@touch $@

@@ -1,0 +1,1 @@
+"""The product beside its peers, in one run: `make bench`."""

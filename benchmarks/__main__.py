@@ -1,0 +1,54 @@
+import os
+import platform
+from contextlib import closing
+
+import click
+
+from benchmarks.bench import Bench
+from benchmarks.parts import PARTS
+from tests.support import servers
+
+# What is compared, with what, and the bound that it must keep.
+TARGETS = [
+    ("wait_all of 5,000, against the chord", "vega join", "chord join", ">=", 1.0),
+    ("map of 100,000, against the chord", "vega map", "chord join", ">=", 10),
+    ("single tasks, against the SQL backend", "vega singles", "celery_sql singles", ">=", 2),
+    ("time of a three-branch join, against the chord", "vega small_joins", "chord small_joins", "<=", 1.5),
+    ("ms until a body sees a cancel, p95", "vega cancel_seen", None, "<=", 50),
+    ("seconds to cancel a tree of 100,000", "vega cancel_tree", None, "<=", 5),
+    ("time for each item, 1,000,000 against 100,000", "unmerged 1000000 each", "unmerged 100000 each", "<=", 1.3),
+    *(
+        (f"{name}, full store against empty", f"vega {name} full", f"vega {name} empty", ">=", 0.8)
+        for name in ("join", "map", "singles")
+    ),
+    ("time of a three-branch join, full against empty", "vega small_joins full", "vega small_joins empty", "<=", 1.2),
+    ("start at depth 10,000 against depth 1", "vega depth", None, "<=", 2),
+    ("MB of the caller, map of 1,000,000", "unmerged 1000000 caller", None, "<=", 200),
+    ("MB of a worker process, map of 1,000,000", "unmerged 1000000 worker", None, "<=", 200),
+]
+
+
+@click.command()
+@click.option("--rounds", default=5, show_default=True)
+@click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
+def main(rounds, parts):
+    """Runs the named parts, or all. Rates are tasks a second, and small joins are milliseconds."""
+    with closing(servers.Postgres(durable=True)) as postgres, closing(servers.Redis()) as redis:
+        bench = Bench(postgres.start(), redis.start(), rounds)
+        for name in parts or PARTS:
+            PARTS[name](bench)
+        version = postgres.execute("SHOW server_version")[0][0]
+    print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, PostgreSQL {version}\n")
+    print("| Measure | Median (least to most) |\n|---|---|")
+    for name in bench.samples:
+        print(f"| {name} | {bench.spread(name)} |")
+    print("\n| Target | Result | Must be | |\n|---|---|---|---|")
+    for title, ours, theirs, sign, bound in TARGETS:
+        if ours in bench.samples:
+            value = bench.median(ours) / (bench.median(theirs) if theirs else 1)
+            is_met = value >= bound if sign == ">=" else value <= bound
+            print(f"| {title} | {value:.3g} | {sign} {bound} | {'met' if is_met else 'NOT MET'} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""What is measured. Within a part, the systems take turns in every round."""
+
+from contextlib import closing
+
+from benchmarks.proxy import Proxy
+
+BRANCHES, ITEMS, SINGLES, SMALL_JOINS = 5000, 100_000, 2000, 100
+FIRST_FOUR = {"join": BRANCHES, "map": ITEMS, "singles": SINGLES, "small_joins": SMALL_JOINS}
+
+
+def _measure(bench, system, workloads, suffix="", **options):
+    with bench.trial(system, **options) as run:
+        for workload, size in workloads.items():
+            bench.add(f"{system} {workload}{suffix}", run(workload, size))
+
+
+def speed(bench):
+    for _ in range(bench.rounds):
+        _measure(bench, "vega", {"singles": SINGLES, "small_joins": SMALL_JOINS, **FIRST_FOUR})
+        _measure(bench, "chord", {"singles": SINGLES, "small_joins": SMALL_JOINS, "join": BRANCHES})
+        _measure(bench, "celery_sql", {"singles": SINGLES})
+
+
+def peers(bench):
+    for _ in range(bench.rounds):
+        _measure(bench, "vega", {"join": BRANCHES}, " beside peers")
+        _measure(bench, "procrastinate_batch", {"join": BRANCHES})
+        _measure(bench, "dbos_queue", {"join": BRANCHES})
+
+
+def cancels(bench):
+    for number in range(bench.rounds):
+        depth = {"depth": 10_000} if number == 0 else {}
+        _measure(bench, "vega", {"cancel_seen": 60, "cancel_tree": ITEMS, **depth})
+
+
+def million(bench):
+    """One map of a million, whose rows then make the full store."""
+    full = bench.postgres.create()
+    for size, database in ((ITEMS, None), (10 * ITEMS, full)):
+        with bench.trial("vega", database) as run:
+            for name, value in run("unmerged_map", size).items():
+                bench.add(f"unmerged {size} {name}", value)
+    bench.vacuum(full)
+    order = {"singles": SINGLES, "small_joins": SMALL_JOINS, **FIRST_FOUR}
+    for _ in range(bench.rounds):
+        _measure(bench, "vega", order, " full", database=full)
+        _measure(bench, "vega", order, " empty")
+    bench.postgres.drop(full)
+
+
+def distance(bench):
+    with closing(Proxy(bench.postgres.port, delay=0.001)) as proxy:
+        for _ in range(bench.rounds):
+            _measure(bench, "vega", {"join": BRANCHES, "map": ITEMS}, " at 1 ms", proxy=proxy)
+
+
+def costs(bench):
+    with closing(Proxy(bench.postgres.port, delay=0)) as proxy, bench.trial("vega", proxy=proxy) as run:
+        for workload, size in (("idle", 15), ("singles", SINGLES), ("join", BRANCHES), ("map", ITEMS)):
+            round_trips, commits = proxy.round_trips, bench.commits()
+            run(workload, size)
+            bench.add(f"round trips, {workload}", (proxy.round_trips - round_trips) / size)
+            bench.add(f"commits, {workload}", (bench.commits() - commits - 1) / size)
+        bench.add("connections of a worker of two, and its caller", proxy.connections)
+
+
+def crowd(bench):
+    with bench.trial("vega", processes=32) as run:
+        run("slow_map", 200)
+        for _ in range(bench.rounds):
+            bench.add("32 processes, items of 50 ms, % of ideal", run("slow_map", 1500))
+            bench.add("32 processes, empty items", run("map", 4 * BRANCHES))
+
+
+PARTS = {part.__name__: part for part in (speed, peers, cancels, million, distance, costs, crowd)}

@@ -1,0 +1,38 @@
+"""Celery with Redis as broker and result backend."""
+
+from celery import Celery, chord
+
+from benchmarks import systems
+
+app = Celery("chord", broker=systems.REDIS, backend=systems.REDIS)
+
+
+@app.task
+def item(number):
+    return number
+
+
+@app.task
+def timed(number):
+    return number, systems.now()
+
+
+@app.task
+def callback(numbers):
+    return sum(numbers), systems.now()
+
+
+def workers():
+    return systems.celery_worker(__name__)
+
+
+def join(size):
+    return systems.rate_of_join(size, lambda: chord([item.s(n) for n in range(size)])(callback.s()).get(3600))
+
+
+def singles(size):
+    return systems.rate_of_singles(size, timed)
+
+
+def small_joins(times):
+    return systems.milliseconds_of_small_joins(times, join)
