@@ -111,6 +111,7 @@ class Draft:
     origin_id: str | None = None
 
     after: tuple[str, ...] = ()
+    has_new_id: bool = False  # which need not be looked up
     continues: bool = False  # it has links, a chain or a chord
     branches: Iterable[Entry] = ()
     then: list[Draft] = field(default_factory=list)

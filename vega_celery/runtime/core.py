@@ -78,6 +78,7 @@ class Runtime:
         return Database(source or DEFAULT_DATABASE, **options)  # type: ignore[arg-type]
 
     def close(self) -> None:
+        self.publisher.close()
         if self._database is not None:
             self._database.close()
 

@@ -77,12 +77,13 @@ class Handle(_Result[T]):
         self,
         timeout: float | None = None,
         propagate: bool = True,
-        *,
+        interval: float | None = None,
+        no_ack: bool = True,
         follow_parents: bool = True,
         callback: Callable[[str, Any], object] | None = None,
+        on_message: object = None,
         on_interval: Callable[[], object] | None = None,
         disable_sync_subtasks: bool = True,
-        **_polling: Any,
     ) -> T:
         """The task's data. Raises its exception, or `TaskCancelled`."""
         if disable_sync_subtasks:
@@ -101,6 +102,7 @@ class Handle(_Result[T]):
     wait = get  # type: ignore[assignment]
 
     def __await__(self) -> Generator[Any, None, T]:
+        waiting.refuse_in_a_task()
         return self._get_async().__await__()
 
     def started(self, timeout: float | None = None) -> None:

@@ -150,6 +150,8 @@ class JoinDrafter:
         each = None if self._call.task is None else self._signature(self._call.task, "map's task")
         if each is not None and (each.immutable or each.options.get("task_id")):
             raise ValueError("map gives each item to its task, so that cannot be immutable or have a task_id")
+        if type(each) is Signature:
+            self._drafter(each, "map's task", self._is_fed)  # refused even if there are no items
         previous: Any = None
         drafter = template = None
         for name, branch in self._named():

@@ -19,7 +19,7 @@ class Pending:
     def _refuse(self, *_: Any) -> NoReturn:
         raise ValueError("a key cannot be made from an argument that is not known until a join or chain gives it")
 
-    __format__ = __str__ = __getitem__ = __iter__ = __len__ = __getattr__ = _refuse
+    __format__ = __str__ = __repr__ = __getitem__ = __iter__ = __len__ = __getattr__ = _refuse
 
 
 def check_format(key: Key, function: Callable[..., Any]) -> None:
@@ -30,7 +30,11 @@ def check_format(key: Key, function: Callable[..., Any]) -> None:
     parameters = inspect.signature(function).parameters
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return
-    for _, field, _, _ in Formatter().parse(key):
+    try:
+        fields = [field for _, field, _, _ in Formatter().parse(key)]
+    except ValueError as error:
+        raise ValueError(f"key {key!r} is no format string: {error}") from None
+    for field in fields:
         name = re.split(r"[.\[]", field or "")[0]
         if name and not name.isdigit() and name not in parameters:
             raise ValueError(f"key {key!r} names {name!r}, which is no argument of {function.__name__}")

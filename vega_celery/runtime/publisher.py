@@ -1,14 +1,16 @@
 """Sends messages after a commit. Nothing here raises for a broker that is down: the outbox has the message."""
 
 import logging
+import os
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from celery.exceptions import SoftTimeLimitExceeded
 from kombu.exceptions import OperationalError
+from kombu.pools import ProducerPool
 
 from vega_celery.runtime import codec, messages
 from vega_celery.settle import cancelling
@@ -23,6 +25,10 @@ logger = logging.getLogger("vega_celery")
 
 _REST_SECONDS = 1.0
 _MOST_REVOKES = 1000
+_TIMEOUTS = {
+    "redis": {"socket_timeout": 3, "socket_connect_timeout": 3},
+    "amqp": {"read_timeout": 3, "write_timeout": 3},
+}
 # One more try, at once, replaces a pooled connection that the broker has closed.
 _RETRY = {"max_retries": 1, "interval_start": 0, "interval_step": 0, "interval_max": 0}
 
@@ -35,6 +41,7 @@ class Publisher:
     def __init__(self, runtime: "Runtime") -> None:
         self._runtime = runtime
         self._rests_until = 0.0
+        self._pools: dict[int, Any] = {}  # by process
 
     @property
     def is_resting(self) -> bool:
@@ -45,7 +52,7 @@ class Publisher:
     def producer(self, given: Any = None) -> Iterator[Any]:
         if self.is_resting:
             raise BrokerDown
-        with self._runtime.app.producer_or_acquire(given) as producer:
+        with nullcontext(given) if given else self._pool().acquire(block=True) as producer:
             connection = producer.connection
             began = time.monotonic()
             try:
@@ -62,6 +69,21 @@ class Publisher:
                 self._rests_until = now + max(_REST_SECONDS, min(now - began, 5))
                 logger.warning("The broker cannot be reached, so messages wait in the database: %r", error)
                 raise BrokerDown from error
+
+    def close(self) -> None:
+        if pool := self._pools.pop(os.getpid(), None):
+            pool.connections.force_close_all()
+
+    def _pool(self) -> Any:
+        """Not Celery's own pool, whose sockets wait for ever on a broker that has stopped answering."""
+        if os.getpid() not in self._pools:
+            app = self._runtime.app
+            with app.connection_for_write() as plain:
+                timeouts = _TIMEOUTS.get(plain.transport.driver_type, {})
+            connection = app.connection_for_write(transport_options={**timeouts, **app.conf.broker_transport_options})
+            limit = app.conf.broker_pool_limit or 10
+            self._pools[os.getpid()] = ProducerPool(connection.Pool(limit), limit=limit)
+        return self._pools[os.getpid()]
 
     def send(self, mail: Sequence[Letter | Parcel], producer: Any = None, must_read: bool = False) -> None:
         """With `must_read`, this process serves the tasks, so a row that it cannot read never will be."""
@@ -100,7 +122,17 @@ class Publisher:
         try:
             with self.producer() as producer:
                 if "fanout" in producer.connection.transport.implements.exchange_type:
-                    self._runtime.app.control.revoke(ids[:_MOST_REVOKES], connection=producer.connection, vega=True)
+                    # What `control.revoke` sends, without its endless retries.
+                    mailbox = self._runtime.app.control.mailbox
+                    producer.publish(
+                        {"method": "revoke", "arguments": {"task_id": ids[:_MOST_REVOKES], "vega": True}},
+                        exchange=mailbox.exchange.name,
+                        declare=[mailbox.exchange],
+                        headers={"clock": 0, "expires": 0},
+                        serializer=mailbox.serializer,
+                        retry=True,
+                        retry_policy=_RETRY,
+                    )
         except BrokerDown:
             pass
 

@@ -110,6 +110,8 @@ class Vega:
             "key": None if key is None else keying.stored(key),
             "label": values.from_text(label),
         }
+        if state is not None and not states:
+            return []
         rows = reads.find(
             self.runtime.database,
             {column: value for column, value in wanted.items() if value is not None},

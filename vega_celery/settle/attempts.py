@@ -9,7 +9,7 @@ from vega_celery.lifecycle.drafts import Draft
 from vega_celery.lifecycle.errors import UnknownTask
 from vega_celery.lifecycle.events import ATTEMPT_DROPPED, BACKUP_STARTED
 from vega_celery.lifecycle.states import CancelReason, State
-from vega_celery.settle import arming, joining
+from vega_celery.settle import arming, joining, resuming
 from vega_celery.settle.consequences import announce
 from vega_celery.settle.work import Work
 from vega_celery.signals import cascade
@@ -119,9 +119,7 @@ def _end_attempt(work: Work, row: Row, ending: Ending) -> None:
     how = ending.how
     if how in (How.RAISED, How.HALTED):
         for child in work.rows(ending.clean_up).values():
-            child.spared = child.doom_id is None
-            if child.wake_at is None:
-                work.to_admit.append(child)
+            _spare(work, row, child)
     if how in (How.RETURNED, How.RAISED):
         if row.reason is not None:
             joining.note_stray(work, row, "late")
@@ -141,6 +139,16 @@ def _end_attempt(work: Work, row: Row, ending: Ending) -> None:
     else:
         row.recoveries += how is How.LOST
         work.send(row, "recovered" if how is How.LOST else "requeued")
+
+
+def _spare(work: Work, row: Row, clean_up: Row) -> None:
+    if clean_up.doom_id is None:
+        clean_up.spared = True
+        if clean_up.wake_at is None:
+            work.to_admit.append(clean_up)
+    elif clean_up.reason == CancelReason.PARENT and clean_up.state is State.CANCELLED:
+        # A cascade took it in the moment before it was known to be clean-up.
+        resuming.restart_spared(work, clean_up, row)
 
 
 def _follow(work: Work, row: Row, target_id: str) -> None:

@@ -53,7 +53,7 @@ def add(work: Work, join: Row, entry: Entry) -> str | None:
         branches.write_run(work, join, entry, common, queued=starts)
         join.total += len(entry.payloads)
         return None
-    if isinstance(entry, Lane) and (existing := work.find(entry.steps[-1].id)):
+    if isinstance(entry, Lane) and (existing := _existing(work, entry.steps[-1])):
         entry = Borrowed(entry.name, existing.id)  # as when a task is started again under its id
     if isinstance(entry, Lane) and entry.steps[0].key_policy in ANSWERED_AT_THE_CALL:
         entry = _answer(work, join, entry, starts)
@@ -116,8 +116,15 @@ def _answer(work: Work, join: Row, lane: Lane, starts: bool) -> Lane | Borrowed:
     return Borrowed(lane.name, answer.id)
 
 
+def _existing(work: Work, step: Draft) -> Row | None:
+    row = None if step.has_new_id else work.find(step.id)
+    if row is not None and row.is_new:
+        raise ValueError(f"task_id {step.id!r} is given twice in this join")
+    return row
+
+
 def _require_unused_id(work: Work, step: Draft) -> None:
-    if work.find(step.id) is not None:
+    if _existing(work, step) is not None:
         raise ValueError(f"task_id {step.id!r} exists, so it cannot be given to a step of a new join")
 
 

@@ -98,11 +98,6 @@ def _on_ended(work: Work, rows: list[Row]) -> None:
         _tell_join(work, row, Kind.SCOPE)
         if row.windowed and row.parent_id is not None:
             joining.widen(work, work.row(row.parent_id), 1)
-        if row.reason is not None and row.attempt:
-            # Tasks started while it unwound, which did not turn out to be clean-up.
-            for child in tree.idle_children(work, row, [Role.CHILD]):
-                if not child.spared:
-                    cascade.cancel(work, child, CancelReason.PARENT, row.doom_id or row.id)
         if row.state is State.SUCCESS and not row.keeps_payload:
             if row.compensates or row.rule.has_then_steps:
                 compensation.release_arguments(work, row)
@@ -161,7 +156,10 @@ def _deliver(work: Work, waiter: Row, wait: Wait, target: Row | None) -> None:
     elif waiter.verdict is not None:
         return
     elif wait.kind == Why.OWNER:
-        if waiter.is_open and waiter.phase != Phase.DECIDED:
+        if waiter.state is State.IDLE and not waiter.spared:
+            # Started in a cancelled tree while the body unwound, and it did not turn out to be clean-up.
+            cascade.cancel(work, waiter, CancelReason.PARENT, (target and target.doom_id) or wait.target_id)
+        elif waiter.is_open and waiter.phase != Phase.DECIDED:
             cascade.cancel(work, waiter, CancelReason.ORPHANED_INTENT, wait.target_id)
     elif target is not None and target.verdict is State.SUCCESS:
         _deliver_success(work, waiter, wait, target)

@@ -21,7 +21,7 @@ def refuse(work: Work, row: Row) -> None:
     if len(names) > 2 * _NAMED:
         names[_NAMED:-_NAMED] = [f"{len(names) - 2 * _NAMED} more"]
     message = "a cycle of waits: " + " waits for ".join(names)
-    if work.caller_waits and row.is_new:
+    if work.caller_waits and (row.is_new or row.id in work.building):
         raise WaitCycle(message)
     work.fail(row, values.stored_error(WaitCycle, message))
 
@@ -81,7 +81,7 @@ def _needs(work: Work, row: Row, holders: dict[str, list[str]]) -> tuple[list[st
         return holders[row.key], (row.key_limit or 1) - 1
     if row.state is State.IDLE and row.role != Role.CHILD and row.parent_id is not None:
         join = work.row(row.parent_id)
-        if join.phase == Phase.GATED or row.role == Role.THEN:
+        if join.phase == Phase.GATED or (row.role == Role.THEN and join.phase == Phase.WAITING):
             return [join.id], 0
         if join.rule.max_parallel is not None and not row.windowed:
             blocked = work.rows(branches.blocked(work, join)).values()

@@ -55,6 +55,11 @@ def resume(work: Work, task_id: str) -> str:
     return new.id
 
 
+def restart_spared(work: Work, row: Row, parent: Row) -> None:
+    draft = inherit(work, _restore(work, row), row)
+    building.build(work, writing.write(work, draft, parent, spared=True), draft, admit=True)
+
+
 def counterpart(work: Work, starter: Row | None, call: str | None) -> Row | None:
     """The task that the same call started in an earlier run of this body."""
     earlier = work.find(starter.origin_id) if starter is not None and call is not None else None
@@ -78,6 +83,7 @@ def is_reusable(row: Row) -> bool:
 def inherit(work: Work, draft: Draft, earlier: Row) -> Draft:
     """The draft as the successor of `earlier`, and likewise all its branches."""
     task_id = earlier.resumed_id = draft.id or new_id()
+    draft = replace(draft, has_new_id=True)
     if earlier.spent:
         return replace(_afresh(work, draft), id=task_id)
     if earlier.state is State.SUCCESS and earlier.kind != Kind.SCOPE:

@@ -51,7 +51,7 @@ def start(work: Work, draft: Draft, origin: Origin) -> str:
             return answer.id
         draft, parent = answer, None if draft.key_policy == Policy.SHARE else parent
     is_doomed = parent is not None and parent.doom_id is not None and not origin.spared
-    is_held = is_doomed and origin.unwinding and starter is not None and starter.state is State.CANCELLING
+    is_held = is_doomed and origin.unwinding and starter is not None
     row = writing.write(work, draft, starter if is_held else parent, spared=origin.spared)
     work.transaction.lock([row.stripe])
     if is_held and starter is not None:
@@ -60,7 +60,7 @@ def start(work: Work, draft: Draft, origin: Origin) -> str:
         _attach(work, row, parent)
     if draft.name == stand_ins.REPLACEMENT and row.state is State.IDLE:
         work.move(row, State.PARKED_DEPS)
-    elif draft.is_open and starter is not None:
+    elif (draft.is_open or is_held) and starter is not None:
         waits.watch(work, row, Why.OWNER, starter)
     elif draft.is_open and not row.is_final:
         row.worker_id = origin.process_id
@@ -112,7 +112,9 @@ def add_branch(work: Work, join_id: str, entry: Lane | Borrowed, origin: Origin)
     if join.total and join.named != (entry.name is not None) and join.rule.merge != Merge.FLAT:
         raise ValueError("give every branch of an open join a name, or none of them")
     join.named = entry.name is not None
+    work.building.add(join.id)
     task_id = building.add(work, join, added)
+    work.building.discard(join.id)
     if join.phase == Phase.DECIDED or join.doom_id is not None:
         cascade.sweep(work, join, join.doom_id or join.id, losers_only=True)
     joining.evaluate(work, join)

@@ -25,6 +25,8 @@ def _wake(work: Work, row: Row) -> None:
         starting.activate(work, row)
     elif row.state is State.RUNNING:
         row.backup_after = None
+        if row.key is not None or row.max_recoveries == 0:
+            return  # it must not run beside itself, or a second time
         route = parcels.Address(row.name, row.queue, row.priority, work.blob(row, "options"))
         parcels.add(work, row, route, None, None, row.live_epoch)
     elif row.phase == Phase.WAITING:

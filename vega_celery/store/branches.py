@@ -164,7 +164,9 @@ def blocked(step: Step, join: Row) -> list[str]:
 
 def lanes(step: Step, join: Row) -> Iterator[Row]:
     for page in pages(join):
-        yield from step.rows(step.execute(_LANES, **page).scalars()).values()
+        rows = step.rows(step.execute(_LANES, **page).scalars()).values()
+        step.read_blobs(rows)
+        yield from rows
 
 
 def lane(step: Step, join: Row, branch: int) -> list[Row]:

@@ -54,6 +54,8 @@ def open_engine(target: URL | Engine) -> Engine:
     url = target.url if isinstance(target, Engine) else target
     is_sqlite = url.get_backend_name() == "sqlite"
     options: dict[str, Any] = {}
+    if is_sqlite and "uri" not in url.query and not os.path.isdir(os.path.dirname(url.database or "") or "."):
+        raise SetupError(f"the folder of the database {url.database} does not exist")
     if isinstance(target, Engine):
         options["creator"] = _borrow_connections(target)
     elif not is_sqlite:

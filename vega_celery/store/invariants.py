@@ -104,11 +104,11 @@ def _rules() -> Iterator[tuple[str, str, Select[Any]]]:
         where(
             is_in(State.IDLE),
             t.wake_at.is_(None),
+            ~awaits(Why.OWNER),
             ~exists().where(
                 parent,
                 ~one_of(other.state, FINAL),
                 or_(
-                    is_in(State.CANCELLING, other),
                     other.phase == Phase.GATED.value,
                     (other.phase == Phase.WAITING.value)
                     & or_(t.role == Role.THEN.value, one_of(t.role, LANES) & other.plan.contains("max_parallel")),

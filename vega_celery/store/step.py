@@ -18,6 +18,7 @@ from vega_celery.store.sql import among, insert_many
 BLOBS = tuple(column.name for column in tasks.c if isinstance(column.type, LargeBinary))
 _READ = select(*(column for column in tasks.c if column.name not in BLOBS)).where(among(tasks.c.id))
 _READ_BLOB = {name: select(tasks.c[name]).where(tasks.c.id == bindparam("id")) for name in BLOBS}
+_READ_BLOBS = select(tasks.c.id, *(tasks.c[name] for name in BLOBS)).where(among(tasks.c.id))
 _INSERT = insert(tasks).inline()
 _UPDATE = update(tasks).where(among(tasks.c.id))
 _EVENT_COLUMNS = ("task_id", "what", "reason", "cause_id", "attempt")
@@ -77,6 +78,11 @@ class Step:
         """Rows that the step holds in memory must not be changed behind its back."""
         return task_id in self._rows
 
+    def read_blobs(self, rows: Iterable[Row]) -> None:
+        """Saves a statement for each large column of each row."""
+        for task_id, *values in self.execute(_READ_BLOBS, ids=[row.id for row in rows]):
+            vars(self._rows[task_id]).update(zip(BLOBS, values, strict=True))
+
     def was_set(self, ids: Iterable[str], **columns: Any) -> None:
         """A statement has set these columns, and the rows in memory must agree."""
         for task_id in ids:
@@ -90,6 +96,8 @@ class Step:
         return value
 
     def create(self, columns: dict[str, Any]) -> Row:
+        if columns["id"] in self._rows:
+            raise ValueError(f"task_id {columns['id']!r} is given twice in this join")
         columns = {**columns, "state": State.IDLE.value, "created_at": self.now}
         row = Row(self._changes, {**dict.fromkeys(BLOBS), **columns, "seq": next(self._numbers)})
         self._rows[row.id] = row

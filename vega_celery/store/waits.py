@@ -23,7 +23,7 @@ class Why(Word):
     BRANCH = "branch"  # a borrowed branch
     STOP = "stop"  # a compensation waits until the target has really ended
     RELEASE = "release"  # so does the key of a task that cancelled the target
-    OWNER = "owner"  # an open join or scope, whose block is in the target's body
+    OWNER = "owner"  # an open block, or what may be clean-up, in the target's body
 
 
 GATES = (Why.AFTER, Why.FEED)
