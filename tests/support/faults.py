@@ -13,14 +13,17 @@ from tests.support import crashes, probe
 from tests.support.stock import echo
 from tests.support.waits import PATIENCE, until
 from vega_celery.store.sql import now
+from vega_celery.worker import running
 
 WIDE = 64
 """From this many alike branches on, they travel together in parcels."""
 
 
 def instrument():
-    """A worker's prelude: crash points, and notes of the ids that it "sent", and for which "hooks" fired."""
+    """A worker's prelude: crash points, and notes of what it "sent" and "skipped", and of which "hooks" fired."""
     crashes.install()
+    skipped = running.skipped
+    running.skipped = lambda: probe.note("skipped") or skipped()
     AsynPool.timers = property(lambda pool: {pool.maintain_pool: 0.1})  # Celery reports a dead process every 5 s
     signals.after_task_publish.connect(lambda headers, **_: probe.note("sent", headers["id"]), weak=False)
     signals.task_success.connect(lambda sender, **_: probe.note("hooks", ["success", sender.request.id]), weak=False)
