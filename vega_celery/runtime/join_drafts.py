@@ -83,6 +83,9 @@ class JoinDrafter:
             return Borrowed(name, drafting.task_id_of("a branch", branch))
         return Lane(name, self.steps(branch, "a branch", self._is_fed, self._fed))
 
+    def _item(self, name: str | None, item: Any) -> Lane:
+        return Lane(name, self.steps(self._call.task, "map's task", self._is_fed, (*self._fed, item)))
+
     def steps(self, given: Any, what: str, is_fed: bool, fed: tuple[Any, ...] = ()) -> list[Draft]:
         """The drafts of a signature, or of each step of a chain."""
         drafts = []
@@ -90,7 +93,9 @@ class JoinDrafter:
             takes = not step.immutable
             if isinstance(step, JoinSignature):
                 call = step.call(self._handed_down)
-                nested = JoinDrafter(self._runtime, call, fed if takes else (), is_fed and takes, is_branch=True)
+                nested = JoinDrafter(
+                    self._runtime, call, (*(fed if takes else ()), *step.args), is_fed and takes, is_branch=True
+                )
                 drafts.append(nested.draft())
                 self._digest.update(nested.digest)
             else:
@@ -125,7 +130,7 @@ class JoinDrafter:
                 yield from self._close(run)
                 run = None
             if drafter is None or template is None:
-                yield self.single(name, branch)
+                yield self.single(name, branch) if self._call.task is None else self._item(name, branch)
                 continue
             if run is None:
                 rides = self.plan.max_parallel is None and template.max_recoveries > 0 and not drafter.task.rate_limit
@@ -157,7 +162,7 @@ class JoinDrafter:
         for name, branch in self._named():
             step = each if each is not None else branch
             if type(step) is not Signature:
-                yield name, None, None, branch if each is None else step.clone((branch,))
+                yield name, None, None, branch
                 continue
             args = step.args if each is None else (branch, *step.args)
             whole = args if step.immutable else (*self._fed, *args)
@@ -165,7 +170,7 @@ class JoinDrafter:
                 previous, drafter = step, self._drafter(step, "a branch", self._is_fed and not step.immutable)
                 template = _template(drafter, whole, step.kwargs)
             if template is None:
-                yield name, None, None, step if each is None else step.clone((branch,))
+                yield name, None, None, branch
             else:
                 yield name, drafter, template, (whole, step.kwargs)
 

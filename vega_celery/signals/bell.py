@@ -32,4 +32,4 @@ def listen(token: str) -> Callable[[], int]:
 
 
 def _slot(token: str) -> int:
-    return zlib.crc32(token.encode()) % _SLOTS
+    return zlib.crc32(token.partition("/")[0].encode()) % _SLOTS

@@ -11,7 +11,7 @@ from vega_celery.store.sql import among
 
 
 class Claimant(NamedTuple):
-    token: str  # one delivery of one message
+    token: str  # one delivery of one message, and after a slash the process that it came to
     worker_id: str
     hostname: str
 

@@ -80,8 +80,8 @@ class Step:
 
     def read_blobs(self, rows: Iterable[Row]) -> None:
         """Saves a statement for each large column of each row."""
-        for task_id, *values in self.execute(_READ_BLOBS, ids=[row.id for row in rows]):
-            vars(self._rows[task_id]).update(zip(BLOBS, values, strict=True))
+        for found in self.execute(_READ_BLOBS, ids=[row.id for row in rows]):
+            vars(self._rows[found.id]).update(zip(BLOBS, found[1:], strict=True))
 
     def was_set(self, ids: Iterable[str], **columns: Any) -> None:
         """A statement has set these columns, and the rows in memory must agree."""

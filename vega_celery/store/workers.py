@@ -34,6 +34,14 @@ class Holding(NamedTuple):
     epoch: int | None
     started_at: float | None
 
+    @property
+    def delivery(self) -> str:
+        return (self.token or "").partition("/")[0]
+
+    @property
+    def pid(self) -> int:
+        return int((self.token or "").partition("/")[2])
+
 
 class Agenda(NamedTuple):
     now: float

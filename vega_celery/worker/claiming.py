@@ -1,6 +1,7 @@
 """From a delivered message to a claim on its row."""
 
 import logging
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -59,7 +60,7 @@ class Tracer:
 
 def claimant_of(request: Any) -> Claimant | None:
     named = ((request or {}).get("properties") or {}).get(CLAIMANT)
-    return None if named is None else Claimant(*named)
+    return None if named is None else Claimant(f"{named[0]}/{os.getpid()}", *named[1:])
 
 
 def is_ours(runtime: Runtime, stamp: Stamp, task_id: str) -> bool:

@@ -15,6 +15,8 @@ class Deliveries:
         self._lock = threading.Lock()
         self._waiting: dict[str, Any] = {}
         self._begun: dict[str, Any] = {}
+        self._finished: set[str] = set()
+        self.may_run_unseen = False
         self._newest_sent: dict[tuple[str, str, int], float] = {}
 
     def receive(self, request: Any) -> None:
@@ -33,19 +35,31 @@ class Deliveries:
         with self._lock:
             self._waiting.pop(request.token, None)
             self._begun.pop(request.token, None)
+            self._finished.add(request.token)
 
     def drop_waiting(self) -> None:
-        """The consumer has stopped, and the broker takes back what had not begun."""
+        """The consumer has stopped, and the broker takes back what had not begun.
+
+        One may be in the pool's pipe already. It then runs, and Celery says no more of it.
+        """
         with self._lock:
+            self.may_run_unseen |= bool(self._waiting)
             self._waiting.clear()
 
     def begun(self) -> set[str]:
         with self._lock:
             return set(self._begun)
 
-    def tokens(self) -> set[str]:
+    def request(self, token: str) -> Any:
+        return self._begun.get(token)
+
+    def finished(self) -> set[str]:
         with self._lock:
-            return {*self._begun, *self._waiting}
+            return set(self._finished)
+
+    def forget_finished(self, tokens: set[str]) -> None:
+        with self._lock:
+            self._finished -= tokens
 
     def waiting_ids(self, longer_than: float = 0) -> set[str]:
         since = time.monotonic() - longer_than

@@ -1,6 +1,7 @@
 """Writes that the consumer asks for and must not wait for. They are kept, in order, through an outage."""
 
 import logging
+import os
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -59,6 +60,10 @@ class Errands:
     def revoke(self, ids: list[str]) -> None:
         self._add(None, partial(self._revoke, ids))
 
+    def terminate(self, ids: set[str], signal: int) -> None:
+        """For branches in a parcel, which Celery cannot find: it knows only the parcel's id."""
+        self._add(None, partial(self._terminate, ids, signal))
+
     def _add(self, request: Any, errand: Callable[[], object]) -> None:
         # Queued before the delivery is forgotten, so that its claim never looks abandoned.
         self._queue.append((request and request.token, errand))
@@ -68,7 +73,7 @@ class Errands:
 
     def _end_claims(self, request: Any, ending: Ending) -> list[str]:
         held = workers.held_by(self._runtime.database, self._node.id)
-        claims = [it for it in held if it.epoch is not None and it.token == request.token]
+        claims = [it for it in held if it.epoch is not None and it.delivery == request.token]
         if claims:
             self._runtime.apply(lambda work: recovery.end_claims(work, claims, ending), [claims[0].stripe])
         return [claim.id for claim in claims]
@@ -110,6 +115,13 @@ class Errands:
             self._runtime.apply(lambda work: cancelling.drop_parcel(work, task_id, error), [stamp.stripe])
         else:
             self._runtime.apply(lambda work: cancelling.drop(work, task_id, stamp.epoch, error), [stamp.stripe])
+
+    def _terminate(self, ids: set[str], signal: int) -> None:
+        for held in workers.held_by(self._runtime.database, self._node.id):
+            request = self._node.deliveries.request(held.delivery)
+            if held.id in ids and request is not None and request.type == CARRIER and held.pid != os.getpid():
+                self._end_claims(request, Ending(How.HALTED, by_body=False))
+                os.kill(held.pid, signal)
 
     def _revoke(self, ids: list[str]) -> None:
         found = reads.stripes(self._runtime.database, ids)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from celery import Task, bootsteps, signals
+from celery import Task, bootsteps, platforms, signals
 from celery.exceptions import NotRegistered
 from celery.utils.functional import maybe_list
 from celery.worker import state
@@ -86,6 +86,8 @@ def _hear_revokes() -> None:
         if own is None or not vega:
             if own is not None:
                 own.errands.revoke(list(ids))
+                if options.get("terminate"):
+                    own.errands.terminate(ids, platforms.signals.signum(options.get("signal") or "TERM"))
             return celerys(panel, task_id, **options)
         # The cancel is in the store already, and only the row knows what the result backend is to say.
         own.deliveries.ring_for(ids)

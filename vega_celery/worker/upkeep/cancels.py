@@ -12,10 +12,10 @@ if TYPE_CHECKING:
 
 def ring_for_stopped(node: "Node") -> None:
     begun = node.deliveries.begun()
-    if not begun:
+    if not begun and not node.deliveries.may_run_unseen:
         return
     claims = [it for it in workers.held_by(node.runtime.database, node.id) if it.epoch is not None]
-    cancelled = {claim.token for claim in claims if claim.state == State.CANCELLING}
+    cancelled = {claim.delivery for claim in claims if claim.state == State.CANCELLING}
     # A delivery that is just before its claim or just after its end is rung too, which costs nothing.
-    for token in (begun - {claim.token for claim in claims}) | (begun & cancelled):
+    for token in (begun - {claim.delivery for claim in claims}) | cancelled:
         bell.ring(token)

@@ -1,5 +1,6 @@
 """Keeps what the store says this worker holds in step with what it does hold."""
 
+import os
 from typing import TYPE_CHECKING
 
 from celery.exceptions import WorkerLostError
@@ -18,27 +19,36 @@ _ABANDONED = Ending(How.LOST, values.stored_error(WorkerLostError, "its attempt 
 class Holdings:
     def __init__(self) -> None:
         self._next = 0.0
-        self._suspects: set[str | None] = set()
 
     def reconcile(self, node: "Node", agenda: workers.Agenda) -> None:
         if agenda.now < self._next:
             return
         self._next = agenda.now + node.heartbeat.interval
         database = node.runtime.database
+        finished = node.deliveries.finished() - node.errands.tokens()
         held = workers.held_by(database, node.id)
         marked = {it.id for it in held if it.epoch is None}
         if unmarked := node.deliveries.waiting_ids(longer_than=node.tick) - marked:
             outbox.hold(database, node.id, list(unmarked))
         if gone := marked - node.deliveries.waiting_ids():
             outbox.let_go(database, node.id, list(gone), lost=False)
-        # The net under every hook: a claim whose delivery is over, and is still so a beat later.
-        unknown = {it.token for it in held if it.epoch is not None} - node.deliveries.tokens() - node.errands.tokens()
-        abandoned = [it for it in held if it.epoch is not None and it.token in unknown & self._suspects]
-        self._suspects = unknown
+        # The net under every hook: a claim whose delivery is over, or whose process died with Celery unaware.
+        spoken_for = node.deliveries.begun() | node.errands.tokens()
+        claims = [it for it in held if it.epoch is not None and it.delivery not in spoken_for]
+        abandoned = [it for it in claims if it.delivery in finished or not _is_alive(it.pid)]
         if abandoned:
             stripes = [it.stripe for it in abandoned]
             node.runtime.apply(lambda work: recovery.end_claims(work, abandoned, _ABANDONED), stripes)
+        node.deliveries.forget_finished(finished)
 
     def let_go_of_all(self, node: "Node") -> None:
         database = node.runtime.database
         outbox.let_go(database, node.id, [it.id for it in workers.held_by(database, node.id)], lost=False)
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return True
