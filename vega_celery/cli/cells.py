@@ -37,7 +37,7 @@ def mark(screen: Screen, task: Snapshot) -> Text:
 
 
 def title(screen: Screen, name: str, label: str | None) -> Text:
-    named = Text.assemble(text(name), *([" ", text(label[: _LONGEST_TITLE + 1], "bold")] if label else []))
+    named = Text.assemble(text(name), text(f" {label[:_LONGEST_TITLE]}" if label else "", "bold"))
     return screen.cut(named, _LONGEST_TITLE)
 
 

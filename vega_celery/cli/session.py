@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import click
 from celery import Celery
@@ -14,8 +14,11 @@ from vega_celery.cli.program import TARGET, Target
 from vega_celery.cli.screen import Screen, escaped
 from vega_celery.inspection import phrases
 from vega_celery.lifecycle.errors import SetupError, VegaError
+from vega_celery.runtime import checks
 from vega_celery.runtime.settings import configured_database
 from vega_celery.runtime.vega import Vega
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -24,7 +27,7 @@ def fail(message: str) -> NoReturn:
     raise click.ClickException(escaped(message)) from None
 
 
-def parsed_by(parse: Callable[[str], Any]) -> Callable[[click.Context, click.Parameter, Any], Any]:
+def parsed_by(parse: Callable[[Any], Any]) -> Callable[[click.Context, click.Parameter, Any], Any]:
     """An option's callback. `parse` raises `ValueError` for bad text."""
 
     def callback(ctx: click.Context, option: click.Parameter, given: Any) -> Any:
@@ -36,6 +39,11 @@ def parsed_by(parse: Callable[[str], Any]) -> Callable[[click.Context, click.Par
             raise click.BadParameter(escaped(str(error))) from None
 
     return callback
+
+
+def count_option(*names: str, least: int = 0, **options: Any) -> Callable[[F], F]:
+    checked = parsed_by(lambda number: checks.count("it", number, least))
+    return click.option(*names, type=int, metavar="N", callback=checked, **options)
 
 
 def screen() -> Screen:

@@ -18,7 +18,7 @@ Frame = tuple[Sequence[FoldedNode], datetime]
 """Trees, and the time at which they were read."""
 
 _COLUMNS = [
-    Column(least=32),
+    Column(least=22),
     Column(),
     Column(right=True, spare=2),
     Column(least=36, spare=1),

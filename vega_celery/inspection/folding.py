@@ -99,7 +99,9 @@ class _Outline:
         return chosen
 
     def _next_level(self, parents: list[Found], room: int) -> list[Found]:
-        narrow, wide, closed = [], [], []
+        narrow: list[Found] = []
+        wide: list[Found] = []
+        closed: list[Found] = []
         for parent in sorted(parents, key=lambda row: _RANK[row.state]):
             is_wide = parent.width > self._widest
             needed = _KEPT if is_wide else parent.width

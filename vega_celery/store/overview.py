@@ -27,7 +27,11 @@ _BRIEF = select(
     func.substr(_t.error, 1, BRIEF_BYTES, type_=LargeBinary).label("error"),
 ).where(among(_t.id))
 _NAMES = select(_t.id, _t.name, _t.label).where(among(_t.id))
-_TALLY = select(_t.parent_id, _t.state, func.count()).where(among(_t.parent_id)).group_by(_t.parent_id, _t.state)
+_TALLY = (
+    select(_t.parent_id, _t.state, func.count().label("children"))
+    .where(among(_t.parent_id))
+    .group_by(_t.parent_id, _t.state)
+)
 _LATEST_EVENTS = select(events).where(events.c.task_id == bindparam("id")).order_by((events.c.seq + 0).desc())
 
 
@@ -97,7 +101,7 @@ def _matches(database: Database, column: ColumnElement[Any], pattern: str) -> Co
         return column == (values.from_text(pattern) if is_bytes else pattern)
     if database.is_postgres:
         like = re.sub(r"[\\%_]", r"\\\g<0>", pattern).replace("*", "%")
-        return column.like(values.from_text(like) if is_bytes else like)
+        return column.bool_op("LIKE")(values.from_text(like) if is_bytes else like)
     # SQLite's LIKE ignores case, and PostgreSQL's does not.
     glob = literal(values.from_text(re.sub(r"[\[?]", r"[\g<0>]", pattern)), LargeBinary)
     return cast(column, Text).bool_op("GLOB")(cast(glob, Text))
@@ -130,8 +134,8 @@ def outlines_below(database: Database, ids: Collection[str], widest: int, most: 
 
 def children_by_state(database: Database, ids: Collection[str]) -> dict[str, dict[State, int]]:
     tallies: dict[str, dict[State, int]] = {task_id: {} for task_id in ids}
-    for parent_id, state, count in database.by_index(_TALLY, ids=ids):
-        tallies[parent_id][State(state)] = count
+    for found in database.by_index(_TALLY, ids=ids):
+        tallies[found.parent_id][State(found.state)] = found.children
     return tallies
 
 

@@ -29,13 +29,7 @@ _ROOMY = 100
 @click.command()
 @click.argument("task", metavar="[ID]", required=False)
 @click.option("-f", "--follow", is_flag=True, help="Keep printing: until the task ends, or with no ID for ever.")
-@click.option(
-    "-n",
-    "--limit",
-    type=click.IntRange(0, 10**9),
-    metavar="N",
-    help=f"Begin with the last N. Default: all of one task's, or {_RECENT}.",
-)
+@session.count_option("-n", "--limit", help=f"Begin with the last N. Default: all of one task's, or {_RECENT}.")
 @click.option(
     "--after", metavar="CURSOR", callback=session.parsed_by(stream.Cursor.parse), help="Begin after this event."
 )

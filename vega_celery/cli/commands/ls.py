@@ -45,7 +45,7 @@ _duration: dict[str, Any] = {"metavar": "AGE", "callback": parsed_by(typed.durat
 @click.option("--since", "--newer-than", "younger_than", **_duration, help="Created within this time, such as 90m.")
 @click.option("--older-than", **_duration, help="Created before that, such as 7d.")
 @click.option("--roots", is_flag=True, help="Only tasks with no parent.")
-@click.option("-n", "--limit", type=click.IntRange(0, 10**9), default=50, metavar="N", help="Default: 50. 0 for all.")
+@session.count_option("-n", "--limit", default=50, help="At most this many, or 0 for all. Default: 50.")
 @session.json_option
 def ls(states: list[list[State]], limit: int, as_json: bool, **filters: Any) -> None:
     """List tasks, newest first."""

@@ -19,8 +19,8 @@ _WATCH_SECONDS = 0.25
 @click.argument("task", metavar="[ID]", required=False)
 @click.option("-w", "--watch", is_flag=True, help="Keep drawing: until the tree has stopped, or with no ID for ever.")
 @click.option("--all", "unfolded", is_flag=True, help="Fold nothing, however wide.")
-@click.option("--depth", type=click.IntRange(0), metavar="N", help="Fold what is more than N levels down.")
-@click.option("-n", "--limit", type=click.IntRange(1, 1000), default=5, metavar="N", help="Recent trees. Default: 5.")
+@session.count_option("--depth", help="Fold what is more than N levels down.")
+@session.count_option("-n", "--limit", least=1, default=5, help="How many recent trees. Default: 5.")
 @session.json_option
 def tree(task: str | None, watch: bool, unfolded: bool, depth: int | None, limit: int, as_json: bool) -> None:
     """Draw a task and all below it, or the recent trees.
