@@ -69,7 +69,7 @@ def test_a_draining_worker_keeps_its_task_and_hears_a_cancel(site, extra):
     for pool, worker in workers.items():
         probe.noted(pool)
         worker.stop(wait=False)
-    faults.leases_pass(site, 1.7)
+    faults.leases_pass(site, 2.7)  # on the embedded broker, Celery takes up to 2 s to begin the shutdown
     assert [path(handle) for handle in handles.values()] == [ONE_RUN[:3]] * 3
     cancelled = handles.pop("prefork")
     assert cancelled.cancel() == "requested"
