@@ -13,13 +13,13 @@ from celery.exceptions import SoftTimeLimitExceeded
 from kombu.serialization import prepare_accept_content
 
 from vega_celery.lifecycle.errors import SetupError
-from vega_celery.runtime import ambient, django_link, reporter
+from vega_celery.runtime import django_link, reporter
 from vega_celery.runtime.publisher import Publisher
 from vega_celery.runtime.sandbox import Sandbox, temporary_database
 from vega_celery.runtime.settings import DEFAULT_DATABASE, Settings, configured_database
 from vega_celery.settle import consequences
 from vega_celery.settle.work import Work
-from vega_celery.store import outbox, reads
+from vega_celery.store import outbox
 from vega_celery.store.database import Database
 from vega_celery.store.engines import Source
 from vega_celery.store.step import Effects
@@ -108,17 +108,13 @@ class Runtime:
         return self.is_inline or self.database is vars(self).get("_temporary")
 
     def run_if_eager(self, task_id: str | None = None) -> None:
-        """Inside a body only the new task and what comes after it run, so that siblings do not nest."""
         if self.is_eager:
             from vega_celery.worker import inline  # it imports this module
 
-            since = 0
-            if ambient.current().attempt is not None:
-                found = reads.tasks_by_id(self.database, [task_id] if task_id else [])
-                since = found[0].seq if found else reads.newest_seq(self.database) + 1
-            inline.drain([self], since, skips_countdowns=True)
+            inline.run_eagerly(self, task_id)
 
     def apply(self, change: Callable[[Work], T], stripes: Iterable[int] = (), producer: Any = None) -> T:
+        django_link.refuse_to_wait_for_own_lock(self.database)
         result, effects = consequences.apply(self.database, change, stripes, self.has_broker and not self.is_inline)
         self.follow_up(effects, producer)
         return result

@@ -87,7 +87,7 @@ class Handle(_Result[T]):
     ) -> T:
         """The task's data. Raises its exception, or `TaskCancelled`."""
         if disable_sync_subtasks:
-            waiting.refuse_in_a_task()
+            self._refuse_in_a_task()
 
         def look() -> dict[str, Any] | None:
             if on_interval is not None:
@@ -102,7 +102,7 @@ class Handle(_Result[T]):
     wait = get  # type: ignore[assignment]
 
     def __await__(self) -> Generator[Any, None, T]:
-        waiting.refuse_in_a_task()
+        self._refuse_in_a_task()
         return self._get_async().__await__()
 
     def started(self, timeout: float | None = None) -> None:
@@ -177,8 +177,13 @@ class Handle(_Result[T]):
             await asyncio.sleep(next(rests))
         return self._unwrap(meta, propagate=True)
 
+    def _refuse_in_a_task(self) -> None:
+        # Celery's flag is one for all threads, and another thread may be running an eager task.
+        if not self._runtime.is_inline or ambient.current().attempt is not None:
+            waiting.refuse_in_a_task()
+
     def _wait(self, look: Callable[[], Any], timeout: float | None) -> Any:
-        waiting.refuse_in_a_task()
+        self._refuse_in_a_task()
         return self._until(look, timeout)
 
     def _until(self, look: Callable[[], Any], timeout: float | None) -> Any:

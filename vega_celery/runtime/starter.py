@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from vega_celery.lifecycle.drafts import Draft, call_id, new_id
 from vega_celery.lifecycle.errors import Aborted, ClaimLost, KeyHeld
 from vega_celery.lifecycle.states import CancelReason
-from vega_celery.runtime import ambient, drafting
+from vega_celery.runtime import ambient, drafting, transaction
 from vega_celery.runtime.context import Attempt, exceptions_behind
 from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.handle import Handle
@@ -38,8 +38,9 @@ def start(runtime: Runtime, draft: Draft, options: Mapping[str, Any], digest: by
         parent = options["parent"]
         origin = replace(origin, parent_id=None if parent is None else drafting.task_id_of("parent", parent))
     draft, origin = replace(draft, id=task_id), replace(origin, **block)
-    if around.transaction is not None:
-        task_id = fenced(runtime, partial(around.transaction.stage, draft, origin), may_wait=False)
+    may_be_staged = not draft.is_open and draft.key_policy not in ANSWERED_AT_THE_CALL
+    if writes := around.transaction or (may_be_staged and transaction.implied(runtime)):
+        task_id = fenced(runtime, partial(writes.stage, draft, origin), may_wait=False)
     else:
         task_id = fenced(runtime, partial(_commit, runtime, draft, origin, options))
     handling = sys.exc_info()[1]

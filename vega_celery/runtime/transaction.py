@@ -117,16 +117,22 @@ def activate(runtime: Runtime, ids: list[str]) -> bool:
     return bool(committed)
 
 
+def implied(runtime: Runtime) -> CallersWrites | None:
+    """On SQLite, a task started inside Django's `atomic()` can only be written through that transaction."""
+    django = django_link.locking_connection(runtime.database)
+    return None if django is None else _DjangosWrites(runtime, django)
+
+
 @contextmanager
 def transaction(runtime: Runtime, target: Any) -> Iterator[None]:
     target = target() if isinstance(target, scoped_session) else target
     django = django_link.default_connection() if target is None else None
     if django is None and not isinstance(target, Session | Connection):
         raise TypeError(f"vega.transaction takes a SQLAlchemy session or connection, not {checks.brief(target)}")
-    if runtime.is_eager:
-        yield  # a test's transaction never commits, so eager tasks run at once
-        return
     with nullcontext() if django is None or django.in_atomic_block else django_link.atomic():
+        if runtime.is_eager:
+            yield  # a test's transaction never commits, so eager tasks run at once
+            return
         writes = CallersWrites(runtime, target) if django is None else _DjangosWrites(runtime, django)
         with ambient.within(ambient.current()._replace(transaction=writes)):
             yield

@@ -88,11 +88,22 @@ def require_same_store(database: Database, connection: Connection) -> None:
             # Creating the tables would wait for the lock that this very transaction holds.
             database.require_existing()
         store_id = database.id
+        if not database.is_postgres and _is_writing(connection):
+            _take_write_lock(connection)
         if inspect(connection).has_table(identity.name, database.schema):
             with _in_schema(database, connection):
                 if connection.scalar(select(identity.c.id)) == store_id:
                     return
     raise _another_database(database)
+
+
+def _take_write_lock(connection: Connection) -> None:
+    """SQLite waits for the lock only if the transaction has yet to read. After a read it fails at once."""
+    try:
+        connection.exec_driver_sql(f"UPDATE {identity.name} SET id = id WHERE 0")
+    except exc.OperationalError as error:
+        if "no such table" not in str(error):
+            raise
 
 
 def _another_database(database: Database) -> SetupError:
