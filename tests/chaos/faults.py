@@ -28,7 +28,7 @@ class Saboteur(threading.Thread):
         self.lease = site.conf["vega_lease_seconds"]
         self.faults, self.done, self.error = [], threading.Event(), None
         self.workers = [self._new_worker() for _ in range(WORKERS)]
-        self._frozen = None
+        self.exits, self._frozen = [], None
         for worker in self.workers:
             worker.wait_until_ready()
 
@@ -40,11 +40,21 @@ class Saboteur(threading.Thread):
                 for kind in self.random.sample(kinds, len(kinds)):
                     if self.done.wait(self.random.uniform(0.3, 1.7) * self.pause):
                         return
+                    self.replace_exited()
                     began, worker = time.time(), kind()
                     if worker is not False:
                         self.faults.append(Fault(kind.__name__, worker and worker.hostname(), began, time.time()))
         except BaseException as error:
             self.error = error
+
+    def replace_exited(self):
+        """Celery 5.7 exits if Redis goes while it holds a message. A supervisor would restart it."""
+        for worker in [it for it in self.workers if it.container.status != "running"]:
+            assert "restore_unacked" in worker.logs(), f"{worker.hostname()} died by itself"
+            worker.kill()
+            self.workers[self.workers.index(worker)] = self._new_worker()
+            broker_went = max(fault.began for fault in self.faults if fault.kind == "restart_redis")
+            self.exits.append(Fault("exit", worker.hostname(), broker_went, time.time()))
 
     def finish(self):
         self.done.set()

@@ -60,10 +60,9 @@ def run(folder, *, seed, tasks, faults, pause=1.5, lease=4, limit=3600, quiet_li
                     say(f"{said - began:5.0f} s: {written} tasks, {unfinished} open, {len(saboteur.faults)} faults")
         finally:
             saboteur.finish()
-        _let_finish(caller, quiet_limit)
-        verdict = Verdict(site, caller.roots, caller.cancels, saboteur.faults)
+        _let_finish(caller, saboteur, quiet_limit)
+        verdict = Verdict(site, caller.roots, caller.cancels, saboteur.faults + saboteur.exits)
         problems = list(verdict.problems())
-        problems += [f"{it.hostname()} died by itself" for it in saboteur.workers if it.container.status != "running"]
         if len(verdict.rows) < tasks or len(saboteur.faults) < faults:
             problems.append(f"the time ran out after {len(verdict.rows)} tasks and {len(saboteur.faults)} faults")
         return Report(
@@ -78,12 +77,13 @@ def run(folder, *, seed, tasks, faults, pause=1.5, lease=4, limit=3600, quiet_li
         )
 
 
-def _let_finish(caller, quiet_limit):
+def _let_finish(caller, saboteur, quiet_limit):
     """Until all has ended, or nothing has changed for `quiet_limit` seconds."""
     last, changed_at = None, time.monotonic()
     while (now := caller.look())[1] and time.monotonic() - changed_at < quiet_limit:
         if now != last:
             last, changed_at = now, time.monotonic()
+        saboteur.replace_exited()
         time.sleep(0.5)
 
 

@@ -13,6 +13,8 @@ NONE = b""
 PLAIN, PLAIN_DICT = b"v", b"d"
 LIST, DICT, FLAT = b"L", b"D", b"F"
 FAILURE = b"X"
+# Both read as None. The first is a result that only Celery has; after the second, a chain does not go on.
+DROPPED, IGNORED = b"?", b"!"
 
 Record = dict[str, Any]
 """An error: `module`, `type`, `message`, and maybe `traceback`, `state` and `failures`."""

@@ -52,7 +52,7 @@ def encode(value: Any, serializer: str) -> bytes:
 
 def decode(stored: bytes | None, accept: Accept, revive: bool = True) -> Any:
     shape = values.shape(stored)
-    if stored is None or shape == values.NONE:
+    if stored is None or shape in (values.NONE, values.DROPPED, values.IGNORED):
         return None
     if shape in (values.PLAIN, values.PLAIN_DICT):
         head, _, data = stored.partition(b"\n")

@@ -80,7 +80,8 @@ class Attempt(Context):
         self.id, self.attempt = claim.id, claim.attempt
         self.signal = Signal(lambda: watch.reason(claim.id))
         self.serializer: str = task.serializer
-        self.in_body = False
+        self.continues = False  # it has links, a chain or a chord
+        self.in_body = self.is_over = False
         self.retry: Draft | None = None
         self.fed: list[Any] = []  # the first argument, if it came through the database
         self._progress: tuple[Any, ...] | None = None

@@ -17,12 +17,13 @@ from kombu.utils import json
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.drafts import Draft
 from vega_celery.lifecycle.errors import PayloadTooLarge
-from vega_celery.runtime import checks, codec, keying, routing
+from vega_celery.runtime import checks, codec, keying, routing, tracing
 from vega_celery.runtime.messages import CONTINUATIONS, HEADER
 
 if TYPE_CHECKING:
     from vega_celery.runtime.core import Runtime
 
+_TAKE_THE_RESULT = ("link", "chain", "chord")
 _FOR_THE_REPORT = ("group_id", "group_index", "reply_to", "root_id")
 _NODE = ("task_id", "label", "meta", "after", "countdown", "eta", "key", "on_conflict", "key_limit")
 OWN_OPTIONS = (*_NODE, *CONTINUATIONS, *_FOR_THE_REPORT, "parent_id", "chord_size")
@@ -103,6 +104,7 @@ def _canvas_columns(
     if not canvas:
         return {}
     canvas |= {name: options[name] for name in _FOR_THE_REPORT if options.get(name) is not None}
+    canvas["ignore_result"] = bool(options.get("ignore_result"))
     stored = within_limit(runtime, "the chain and links", codec.encode({**canvas, "task_id": task_id}, serializer))
     return {"canvas": stored, "continues": continues, "reports": True}
 
@@ -142,7 +144,7 @@ class Drafter:
             "retries": checks.count("retries", options.get("retries") or 0),
             "max_recoveries": runtime.settings.max_recoveries if recoveries is None else recoveries,
             "cascades": self._own.cascade_errors,
-            "keeps_result": is_branch or not ignores_result,
+            "keeps_result": is_branch or not ignores_result or any(options.get(it) for it in _TAKE_THE_RESULT),
             "takes_input": is_fed,
         }
 
@@ -213,6 +215,8 @@ def _message_options(runtime: "Runtime", options: Mapping[str, Any]) -> dict[str
     message = {name: value for name, value in options.items() if name not in left_out and value is not None}
     if isinstance(message.get("headers"), dict):
         message["headers"] = {name: value for name, value in message["headers"].items() if name != HEADER}
+    if tracing.is_on() and isinstance(headers := message.get("headers", {}), dict):
+        message["headers"] = {**headers, **tracing.current_headers()}
     if caller := runtime.app.current_worker_task:
         request = caller.request
         message.setdefault("parent_id", request.id)

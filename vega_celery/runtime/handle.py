@@ -8,11 +8,12 @@ from celery import states
 from celery.exceptions import TimeoutError
 from celery.result import AsyncResult
 
+from vega_celery.lifecycle import values
 from vega_celery.lifecycle.errors import TaskCancelled, UnknownTask
 from vega_celery.lifecycle.events import Event
 from vega_celery.lifecycle.snapshots import Node, Snapshot
 from vega_celery.lifecycle.states import FINAL, CancelReason, State
-from vega_celery.runtime import ambient, checks, drafting, views, waiting
+from vega_celery.runtime import ambient, canvas_results, checks, drafting, views, waiting
 from vega_celery.runtime.core import Runtime, runtime_of
 from vega_celery.settle import cancelling, resuming, stand_ins
 from vega_celery.settle.cancelling import CancelOutcome
@@ -119,12 +120,10 @@ class Handle(_Result[T]):
     def cancel(self) -> CancelOutcome:
         """Cancels the task and all below it. `"requested"` means that its body is running."""
         outcome = self._cancel()
-        earlier = self.parent if self._is_expected else None
-        while earlier is not None:
-            # The handle of a chain is that of its last step.
+        # The handle of a chain or chord is that of its last step.
+        for earlier in canvas_results.earlier_steps(self) if self._is_expected else ():
             if isinstance(earlier, Handle) and not earlier.ready():
                 earlier._cancel()
-            earlier = earlier.parent
         return outcome
 
     def _cancel(self) -> CancelOutcome:
@@ -207,32 +206,22 @@ class Handle(_Result[T]):
     def _outcome(self, follow_parents: bool = True) -> dict[str, Any] | None:
         """The result as Celery would give it, once there is one."""
         row = None if self._cache else reads.standing(self._runtime.database, self.id)
-        if row is not None and row.state not in FINAL:
+        if row is None and follow_parents and (failure := canvas_results.first_failure(self)):
+            return failure
+        if row is not None and row.state not in FINAL and self._runtime.settings.track_sends:
             return None
         meta = self._get_task_meta()
-        if meta["status"] in states.READY_STATES:
-            return meta
-        if row is None and self._had_a_row:
+        if row is None and self._had_a_row and self._cache is None:
             raise UnknownTask(self.id)
-        # A chain that ended early never starts this step.
-        earlier: Any = self.parent if follow_parents else None
-        while earlier is not None:
-            is_readable = isinstance(earlier, Handle) or (
-                isinstance(earlier, AsyncResult) and drafting.has_backend(earlier)
-            )
-            if is_readable and earlier.state in states.PROPAGATE_STATES:
-                return {"status": earlier.state, "result": earlier.result}
-            if (
-                isinstance(earlier, Handle)
-                and (row := reads.standing(self._runtime.database, earlier.id))
-                and row.reason
-            ):
-                return {
-                    "status": states.REVOKED,
-                    "result": TaskCancelled(row.reason, earlier.id, row.cause_id),
-                }
-            earlier = earlier.parent
-        return None
+        return meta if meta["status"] in states.READY_STATES else None
+
+    def downstream_outcome(self) -> dict[str, Any] | None:
+        """The failure or accepted cancel that keeps the rest of its chain from starting."""
+        row = reads.standing(self._runtime.database, self.id)
+        if row is not None and row.reason is not None:
+            return {"status": states.REVOKED, "result": TaskCancelled(row.reason, self.id, row.cause_id)}
+        meta = self._get_task_meta() if row is None or row.state == State.ERROR else None
+        return meta if meta and meta["status"] in states.PROPAGATE_STATES else None
 
     def _unwrap(self, meta: dict[str, Any], propagate: bool) -> T:
         if propagate and meta["status"] in states.PROPAGATE_STATES:
@@ -246,14 +235,31 @@ class Handle(_Result[T]):
             return self._cache
         row = self._row()
         if row is None:
-            if drafting.has_backend(self) and not self._runtime.is_inline:
-                return super()._get_task_meta()  # type: ignore[misc,no-any-return]
-            return {"status": states.PENDING, "result": None}
+            return self._from_backend() or {"status": states.PENDING, "result": None}
         meta = views.celery_meta(self._runtime, row)
+        is_by_name = getattr(getattr(self.app.tasks.get(row.name), "vega_options", None), "by_name", False)
+        only_celery_knows = is_by_name and row.reports and row.result in (values.DROPPED, values.IGNORED)
+        # While sends are plain, a worker that does not track may have run it.
+        may_be_stale = row.state == State.QUEUED and not self._runtime.settings.track_sends
+        if (only_celery_knows or may_be_stale) and (theirs := self._from_backend()):
+            is_on_its_way = row.result == values.DROPPED and row.report_at is not None
+            if theirs["status"] in states.READY_STATES or is_on_its_way:
+                return theirs
         if meta["status"] in states.READY_STATES:
             self._cache = meta
             self.on_ready(self)
         return meta
+
+    def _from_backend(self) -> dict[str, Any]:
+        if self._runtime.is_inline or not drafting.has_backend(self):
+            return {}
+        plain: Any = AsyncResult(self.id, self.backend, app=self.app)
+        return dict(plain._get_task_meta())
+
+    # The store keeps none of these.
+    children = property(lambda self: self._from_backend().get("children"))
+    args = property(lambda self: self._from_backend().get("args"))
+    kwargs = property(lambda self: self._from_backend().get("kwargs"))
 
 
 def existing(runtime: Runtime, task_id: str, backend: Any = None) -> Handle[Any]:

@@ -12,7 +12,7 @@ from celery.exceptions import SoftTimeLimitExceeded
 from kombu.exceptions import OperationalError
 from kombu.pools import ProducerPool
 
-from vega_celery.runtime import codec, messages
+from vega_celery.runtime import codec, messages, tracing
 from vega_celery.settle import cancelling
 from vega_celery.store import outbox
 from vega_celery.store.outbox import Letter
@@ -145,14 +145,10 @@ class Publisher:
             else:
                 message = messages.for_parcel(runtime.app, runtime.database.id, item)
             if not message.has_expired:
-                runtime.app.amqp.send_task_message(
-                    producer,
-                    message.name,
-                    message.content,
-                    retry=True,
-                    retry_policy=_RETRY,
-                    **message.options,
-                )
+                with tracing.resumed(message.options["headers"]) if tracing.is_on() else nullcontext():
+                    runtime.app.amqp.send_task_message(
+                        producer, message.name, message.content, retry=True, retry_policy=_RETRY, **message.options
+                    )
         except (OperationalError, OSError, *connection.connection_errors, *connection.channel_errors):
             raise
         except SoftTimeLimitExceeded:

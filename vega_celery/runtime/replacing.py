@@ -23,7 +23,8 @@ def start(attempt: Attempt, replacement: Any) -> str:
     """The id of the row to follow."""
     runtime, app = attempt.runtime, attempt.runtime.app
     if isinstance(replacement, JoinSignature) or (_is_tracked(app, replacement) and runtime.settings.track_sends):
-        return str(replacement.apply_async().id)
+        # Whatever follows the replaced task needs the value.
+        return str(replacement.apply_async(ignore_result=False).id)
     if isinstance(replacement, group) and (runtime.is_inline or not drafting.has_backend(app)):
         return str(app.vega.wait_all(replacement).id)
     stand_in = Draft(stand_ins.REPLACEMENT, is_open=True)
@@ -38,16 +39,17 @@ def start(attempt: Attempt, replacement: Any) -> str:
 
 def register(app: Any, tracked: Any) -> None:
     tracked(name=RELAY, bind=True, base=Task, ignore_result=True)(_relay)
-    app.task(name=RELAY_ERROR, bind=True, base=Task, shared=False)(_relay_error)
+
+    # Celery calls an errback in place, with the error, only if it is unbound and takes these arguments.
+    def relay_error(request: Any, error: BaseException, traceback: Any, stand_in_id: str) -> None:
+        stored = None if isinstance(error, TaskRevokedError) else codec.encode_error(error, "json")
+        _end(runtime_of(app), stand_in_id, error=stored)
+
+    app.task(name=RELAY_ERROR, base=Task, shared=False)(relay_error)
 
 
 def _relay(task: Any, result: Any, stand_in_id: str, serializer: str) -> None:
     _end(runtime_of(task.app), stand_in_id, result=codec.encode(result, serializer))
-
-
-def _relay_error(task: Any, request: Any, error: BaseException, traceback: Any, stand_in_id: str) -> None:
-    stored = None if isinstance(error, TaskRevokedError) else codec.encode_error(error, "json")
-    _end(runtime_of(task.app), stand_in_id, error=stored)
 
 
 def _end(runtime: Runtime, stand_in_id: str, **outcome: bytes | None) -> None:

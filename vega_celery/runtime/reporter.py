@@ -10,15 +10,16 @@ from typing import TYPE_CHECKING, Any
 from celery import Signature, signature, states
 from celery.app.task import Context
 from celery.backends.base import DisabledBackend
-from celery.exceptions import TaskRevokedError
+from celery.exceptions import TaskRevokedError, WorkerLostError
 from celery.utils.saferepr import saferepr
 from kombu.exceptions import ContentDisallowed, SerializationError
 from kombu.utils.encoding import safe_repr
 
+from vega_celery.lifecycle import values
 from vega_celery.lifecycle.drafts import call_id
 from vega_celery.lifecycle.errors import TaskCancelled
 from vega_celery.lifecycle.states import State
-from vega_celery.runtime import ambient, codec, messages
+from vega_celery.runtime import ambient, codec, messages, routing
 from vega_celery.store import outbox, reads
 
 if TYPE_CHECKING:
@@ -80,6 +81,9 @@ def _report(runtime: "Runtime", row: reads.Found) -> None:
     task = app.tasks.get(row.name)
     backend = backend_for(runtime, task)
     canvas = messages.load_canvas(row.id, row.canvas, runtime.accept)
+    args, kwargs = (), {}
+    if row.payload is not None and (canvas.get("link_error") or app.conf.result_extended):
+        args, kwargs = codec.decode(row.payload, runtime.accept)
     request: Any = Context(
         id=row.id,
         task=row.name,
@@ -90,14 +94,23 @@ def _report(runtime: "Runtime", row: reads.Found) -> None:
         errbacks=canvas.get("link_error"),
         group=canvas.get("group_id"),
         **{name: canvas.get(name) for name in ("chain", "chord", "group_index", "reply_to", "root_id")},
-        **{"args": (), "kwargs": {}, "retries": row.retries, "hostname": row.worker, "headers": {}},
+        **{"args": args, "kwargs": kwargs, "retries": row.retries, "hostname": row.worker},
+        headers=routing.load(row.options).get("headers") or {},
     )
-    stores_errors = row.keeps_result or bool(task and task.store_errors_even_if_ignored)
+    stores = row.keeps_result and not canvas.get("ignore_result")
+    stores_errors = stores or bool(task and task.store_errors_even_if_ignored)
     if row.reason is not None:
         _report_cancel(app, backend, request, row, stores_errors)
     if row.state == State.SUCCESS:
         result = codec.decode(row.result, runtime.accept)
-        pass_on(app, backend, request, for_backend(backend, result), row.parent_id, row.keeps_result)
+        if row.result == values.DROPPED:
+            _report_dropped(backend, request)
+        elif row.result == values.IGNORED and task and task.vega_options.by_name:
+            return  # as in Celery, nothing is recorded and nothing follows
+        else:
+            if row.result == values.IGNORED:
+                request.callbacks = request.chain = None
+            pass_on(app, backend, request, for_backend(backend, result), row.parent_id, stores)
         _send_event(runtime, "task-succeeded", row, result=saferepr(result, 1024), runtime=_runtime(row))
     elif row.state == State.ERROR:
         error, traceback = codec.decode_error(row.error, runtime.accept), codec.traceback_of(row.error)
@@ -106,6 +119,15 @@ def _report(runtime: "Runtime", row: reads.Found) -> None:
         _send_event(runtime, "task-failed", row, exception=safe_repr(error), traceback=traceback)
     else:
         _send_event(runtime, "task-revoked", row, terminated=False, signum=None, expired=False)
+
+
+def _report_dropped(backend: Any, request: Any) -> None:
+    """Only the worker had the result, and it did not get to pass it on. What was to follow must not get None."""
+    if request.callbacks or request.chain or request.chord:
+        with ambient.outside_any_task(None):
+            backend.mark_as_failure(
+                request.id, WorkerLostError("its result was not stored, and is lost"), None, request
+            )
 
 
 def _report_cancel(app: Any, backend: Any, request: Any, row: reads.Found, stores: bool) -> None:

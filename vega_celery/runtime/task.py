@@ -44,8 +44,11 @@ class Starts(_Task):  # type: ignore[misc]
             raise ValueError("soft_time_limit must be less than or equal to time_limit")
         attempt = starter.own_attempt(runtime)
         if attempt is not None and task_id == attempt.id and options.get("retries"):
-            running.hold_retry(attempt, args, kwargs, options)
-            return self.AsyncResult(attempt.claim.id)
+            if not attempt.is_over:
+                running.hold_retry(attempt, args, kwargs, options)
+                return self.AsyncResult(attempt.claim.id)
+            # A hook asks for a retry. The row's end is final, and its chord has counted it, so this is a new task.
+            options.update(task_id=None, chord=None, group_id=None, group_index=None)
         is_plain = all(options.get(name) is None for name in _ONLY_WHEN_TRACKED)
         if runtime.is_eager and self.vega_options.by_name and is_plain:
             options.pop("parent", None)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -31,7 +32,8 @@ from vega_celery.runtime.handle import Handle, existing
 from vega_celery.runtime.join_call import JoinCall
 from vega_celery.runtime.join_methods import JoinMethod
 from vega_celery.runtime.typing import Decorator
-from vega_celery.settle import cancelling
+from vega_celery.settle import cancelling, pruning
+from vega_celery.settle.pruning import OnProgress
 from vega_celery.store import engines, invariants, reads, stream
 from vega_celery.store.invariants import Finding
 from vega_celery.worker import install
@@ -148,6 +150,13 @@ class Vega:
             cleared += self.runtime.apply(partial(cancelling.clear, ids=ids, queue=queue), [row.stripe for row in rows])
         self.runtime.run_if_eager()
         return cleared
+
+    def prune(self, older_than: float | timedelta, dry_run: bool = False, on_progress: OnProgress | None = None) -> int:
+        """Deletes tasks that ended that long ago and that nothing needs. Returns how many.
+
+        `on_progress(looked_at, of_about, deleted)` is called after each batch.
+        """
+        return pruning.prune(self.runtime.database, checks.seconds("older_than", older_than), dry_run, on_progress)
 
     def check(self) -> list[Finding]:
         """Every broken invariant. A healthy store has none."""

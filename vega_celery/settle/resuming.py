@@ -97,6 +97,7 @@ def inherit(work: Work, draft: Draft, earlier: Row) -> Draft:
             reused_from=earlier.finished_at,
             leftovers=_leftovers(work, earlier),
         )
+    _require_whole(earlier)
     draft = replace(draft, id=task_id, origin_id=earlier.id)
     if draft.kind != Kind.TASK:
         draft.then = [_afresh(work, step) for step in draft.then]
@@ -108,6 +109,11 @@ def inherit(work: Work, draft: Draft, earlier: Row) -> Draft:
         if len(steps) == len(draft.then) and is_same_value:
             draft.then = [inherit(work, *pair) for pair in zip(draft.then, steps, strict=True)]
     return draft
+
+
+def _require_whole(row: Row) -> None:
+    if row.is_pruned:
+        raise NotResumable(f"part of what task {row.id} did has been pruned, so it would be done twice")
 
 
 def _afresh(work: Work, draft: Draft) -> Draft:
@@ -174,7 +180,8 @@ def _restore(work: Work, row: Row) -> Draft:
         draft.takes_input, draft.input = row.rule.is_fed, None
     if row.kind != Kind.TASK and row.state is State.SUCCESS and row.phase is None:
         # A reused join has no branches of its own: they are with the run that it came from.
-        return _restore(work, work.row(row.origin_id or "", "earlier run"))
+        origin = work.find(row.origin_id)
+        return draft if origin is None else _restore(work, origin)
     if row.has_gates:
         targets = work.rows(wait.target_id for wait in waits.of(work, row, [Why.AFTER])).values()
         draft.after = tuple(target.resumed_id or target.id for target in (latest(work, it) for it in targets))
@@ -185,6 +192,7 @@ def _restore(work: Work, row: Row) -> Draft:
 
 
 def _restore_branches(work: Work, join: Row) -> Iterator[Entry]:
+    _require_whole(join)
     own = {branch: list(rows) for branch, rows in groupby(branches.lanes(work, join), lambda row: row.branch)}
     lent = {wait.branch: wait for wait in waits.of(work, join, [Why.BRANCH])}
     for branch in range(join.total):

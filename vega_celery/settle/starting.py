@@ -127,6 +127,7 @@ def close(work: Work, join_id: str, origin: Origin, failed: bool, clean_up: list
     join = work.row(join_id)
     if join.kind == Kind.SCOPE:
         # Committed in a caller's transaction, and not yet counted.
+        join.has_children = True
         for row in tree.idle_children(work, join, [Role.CHILD]):
             activate(work, row)
     was_open, join.is_open = join.is_open, False

@@ -41,11 +41,13 @@ _SHOWN = tuple(
             "queue",
         ),
         *("total", "succeeded", "failed", "origin_id", "resumed_id", "shown", "progress", "result", "error"),
-        *("created_at", "due_at", "started_at", "finished_at"),
+        *("created_at", "due_at", "started_at", "finished_at", "reports", "report_at"),
     )
 )
 _BY_ID = select(*_SHOWN).where(among(tasks.c.id))
-_FOR_REPORT = select(*_SHOWN, tasks.c.canvas, tasks.c.keeps_result).where(among(tasks.c.id))
+_FOR_REPORT = select(*_SHOWN, tasks.c.canvas, tasks.c.keeps_result, tasks.c.payload, tasks.c.options).where(
+    among(tasks.c.id)
+)
 _STANDING = select(tasks.c.state, tasks.c.reason, tasks.c.attempt, tasks.c.cause_id, tasks.c.stripe).where(
     tasks.c.id == bindparam("id")
 )

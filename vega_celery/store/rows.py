@@ -78,6 +78,7 @@ class Row:
     origin_id: str | None = None
     resumed_id: str | None = None
     spent: bool = False
+    is_pruned: bool = False
     reports: bool = False
     report_at: float | None = None
     takes_input: bool = False

@@ -113,6 +113,7 @@ tasks = Table(
     Column("origin_id", Name),
     Column("resumed_id", Name),
     _flag("spent"),
+    _flag("is_pruned"),  # some of its children are
     # Celery's side of an ending (result backend, links, chains) is owed while `report_at` is set.
     _flag("reports"),
     Column("report_at", Double),

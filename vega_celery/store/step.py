@@ -177,8 +177,11 @@ class Step:
         for task_id, changes in self._changes.items():
             alike.setdefault(tuple(changes.items()), []).append(task_id)
         self._changes.clear()
+        by_columns: dict[tuple[str, ...], list[dict[str, Any]]] = {}
         for assignments, ids in alike.items():
-            connection.execute(_UPDATE, {**dict(assignments), "ids": ids})
+            by_columns.setdefault(tuple(name for name, _ in assignments), []).append({**dict(assignments), "ids": ids})
+        for updates in by_columns.values():
+            connection.execute(_UPDATE, updates)
         if self.new_waits:
             varying = {name: [wait[name] for wait in self.new_waits] for name in self.new_waits[0]}
             insert_many(connection, waits, {}, varying)

@@ -5,8 +5,10 @@ from datetime import datetime
 from typing import Any
 
 from celery.exceptions import Ignore, MaxRetriesExceededError, Reject, Retry
+from celery.result import AsyncResult, GroupResult
 from kombu.exceptions import EncodeError
 
+from vega_celery.lifecycle import values
 from vega_celery.lifecycle.drafts import Draft
 from vega_celery.lifecycle.errors import Aborted, PayloadTooLarge
 from vega_celery.runtime import codec, drafting, reporter
@@ -34,13 +36,7 @@ def of_return(attempt: Attempt, value: Any) -> Ending:
     by_name = attempt.task.vega_options.by_name
     if isinstance(value, Handle) and not by_name:
         return Ending(How.FOLLOWS, follows=value.id)
-    try:
-        return Ending(How.RETURNED, _stored_result(attempt, value), celery_reports=True)
-    except (EncodeError, PayloadTooLarge) as error:
-        if not by_name:
-            raise
-        logger.warning("The result of %s[%s] is not stored: %s", attempt.task.name, attempt.id, error)
-        return Ending(How.RETURNED, celery_reports=True)
+    return Ending(How.RETURNED, _stored_result(attempt, value), celery_reports=True)
 
 
 def of_exception(attempt: Attempt, error: BaseException) -> Ending:
@@ -52,7 +48,7 @@ def of_exception(attempt: Attempt, error: BaseException) -> Ending:
     if isinstance(error, Replaced):
         return Ending(How.FOLLOWS, follows=error.handle_id)
     if isinstance(error, Ignore):
-        return Ending(How.RETURNED, celery_reports=True)
+        return Ending(How.RETURNED, values.IGNORED, celery_reports=attempt.task.vega_options.by_name)
     if isinstance(error, Reject) and error.requeue:  # type: ignore[attr-defined]
         return Ending(How.REQUEUES)
     if isinstance(error, Retry):
@@ -68,13 +64,24 @@ def _stored_result(attempt: Attempt, value: Any) -> bytes | None:
     task = attempt.task
     if value is None or not attempt.claim.keeps_result:
         return None
+    by_name, is_safe_elsewhere = task.vega_options.by_name, not attempt.continues
+    value = value.as_tuple() if by_name and isinstance(value, AsyncResult | GroupResult) else value
+    goes_to_backend = attempt.claim.reports and drafting.has_backend(task) and not task.request.ignore_result
     try:
-        stored = codec.encode(value, attempt.serializer)
-        if attempt.claim.reports and drafting.has_backend(task) and task.backend.serializer != attempt.serializer:
+        if goes_to_backend and (by_name or task.backend.serializer != attempt.serializer):
+            is_safe_elsewhere = False
             task.backend.encode(reporter.for_backend(task.backend, value))
-    except EncodeError as error:
+            is_safe_elsewhere = True
+        stored = codec.encode(value, attempt.serializer)
+        return drafting.within_limit(attempt.runtime, f"the result of {task.name}", stored)
+    except (EncodeError, PayloadTooLarge) as error:
+        # A task tracked by name fails only where Celery would have failed it.
+        if by_name and (is_safe_elsewhere or isinstance(error, PayloadTooLarge)):
+            logger.warning("The result of %s[%s] is not stored: %s", task.name, attempt.id, error)
+            return values.DROPPED
+        if by_name or isinstance(error, PayloadTooLarge):
+            raise
         raise EncodeError(f"the result of {task.name} cannot be serialised: {error}") from None
-    return drafting.within_limit(attempt.runtime, f"the result of {task.name}", stored)
 
 
 def _same_again(attempt: Attempt, when: Any) -> Draft:

@@ -7,6 +7,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from vega_celery.lifecycle.drafts import new_id
@@ -16,7 +17,7 @@ from vega_celery.store import workers
 from vega_celery.store.database import is_outage
 from vega_celery.worker.deliveries import Deliveries
 from vega_celery.worker.errands import Errands
-from vega_celery.worker.upkeep import alarms, cancels, reports
+from vega_celery.worker.upkeep import alarms, cancels, reports, retention
 from vega_celery.worker.upkeep.heartbeat import Heartbeat
 from vega_celery.worker.upkeep.holdings import Holdings
 from vega_celery.worker.upkeep.reaper import Reaper
@@ -51,11 +52,13 @@ class Node:
 
     def start(self) -> None:
         # The pulse needs only the database, so a broker or result backend that hangs cannot cost the lease.
-        loops = {
+        loops: dict[str, tuple[Callable[[], float | None], threading.Event]] = {
             "vega-pulse": (self._pulse, threading.Event()),
             UPKEEP_THREAD: (self._upkeep, self._upkeep_wanted),
             "vega-reports": (self._reports, self._reports_wanted),
         }
+        if (age := self.runtime.settings.retention) is not None:
+            loops["vega-retention"] = (partial(retention.prune, self, age), threading.Event())
         for name, loop in loops.items():
             thread = threading.Thread(target=self._repeat, args=loop, name=name, daemon=True)
             self._threads.append(thread)
@@ -66,7 +69,7 @@ class Node:
         self._stopping.set()
         self._upkeep_wanted.set()
         self._reports_wanted.set()
-        for thread in self._threads:
+        for thread in self._threads[:3]:  # pruning can be cut off anywhere
             thread.join(5)
         self._guarded(self._leave)
 

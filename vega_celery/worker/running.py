@@ -1,7 +1,6 @@
 """Runs a claimed attempt inside Celery's tracer, and settles it before any hook sees the outcome."""
 
 import logging
-import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -11,6 +10,7 @@ from celery import states
 from celery.app.trace import TraceInfo, trace_ok_t
 from celery.exceptions import Ignore, Retry
 
+from vega_celery.lifecycle import values
 from vega_celery.lifecycle.states import State
 from vega_celery.runtime import ambient, codec, reporter, views
 from vega_celery.runtime.context import Attempt
@@ -37,11 +37,10 @@ class Run(Attempt):
         self._settled: Settled | None = None
         self._unreadable: Exception | None = None
         self._is_reported = True
-        self._continues = False
 
     def trace(self, tracer: Callable[..., Any], args: Any, kwargs: Any, request: dict[str, Any]) -> Any:
         self.serializer = request["properties"].get("vega_serializer") or self.serializer
-        self._continues = any(request.get(name) for name in ("callbacks", "errbacks", "chain", "chord"))
+        self.continues = any(request.get(name) for name in ("callbacks", "errbacks", "chain", "chord"))
         if self.claim.takes_input:
             try:
                 self.fed = [codec.decode(self.claim.input, self.runtime.accept)]
@@ -95,14 +94,16 @@ class Run(Attempt):
         if not ending.celery_reports:
             return False
         request = self.task.request
-        if ending.how is How.RETURNED and self._continues and not settled.is_cancelled and not self._was_ignored():
+        if (
+            ending.how is How.RETURNED
+            and self.continues
+            and not settled.is_cancelled
+            and ending.value != values.IGNORED
+        ):
             self._pass_on(request, value)
         if ending.how is How.RETURNED or settled.is_cancelled:
             request.callbacks = request.chain = request.chord = None
         return True
-
-    def _was_ignored(self) -> bool:
-        return isinstance(sys.exc_info()[1], Ignore)
 
     def _pass_on(self, request: Any, value: Any) -> None:
         task = self.task
@@ -116,6 +117,7 @@ class Run(Attempt):
             logger.warning("What follows %s[%s] will be sent later: %r", task.name, self.id, error)
 
     def _settle(self, ending: Ending) -> Settled | None:
+        self.is_over = True
         self._ending = replace(ending, progress=self.stored_progress()) if self._progress else ending
         if not ending.celery_reports and self.runtime.reports_events:
             self._ending = replace(self._ending, wants_report=True)
@@ -131,7 +133,7 @@ class Run(Attempt):
         settled, ending = self._settled, self._ending
         is_ours = ending and ending.celery_reports and settled and not settled.is_cancelled
         if self.claim.reports and self._is_reported and is_ours:
-            receipts.note(self.runtime.database, self.claim.id, at_once=self._continues or self.runtime.is_inline)
+            receipts.note(self.runtime.database, self.claim.id, at_once=self.continues or self.runtime.is_inline)
 
 
 def commit(runtime: Runtime, claim: Claim, ending: Ending) -> Settled | None:

@@ -86,6 +86,7 @@ def upgrade() -> None:
         sa.Column("origin_id", Name),
         sa.Column("resumed_id", Name),
         sa.Column("spent", sa.Boolean, nullable=False, server_default=sa.false()),
+        sa.Column("is_pruned", sa.Boolean, nullable=False, server_default=sa.false()),
         sa.Column("reports", sa.Boolean, nullable=False, server_default=sa.false()),
         sa.Column("report_at", sa.Double),
         sa.Column("takes_input", sa.Boolean, nullable=False, server_default=sa.false()),

@@ -1,0 +1,59 @@
+"""Finding old rows, and deleting them with all that hangs on them."""
+
+from typing import Any
+
+from sqlalchemy import Row as Found
+from sqlalchemy import bindparam, delete, func, select
+
+from vega_celery.store.database import Database
+from vega_celery.store.schema import events, parcels, tasks, waits
+from vega_celery.store.sql import among, now
+from vega_celery.store.step import Step
+from vega_celery.store.waits import Wait
+
+BATCH = 250
+
+_BOUNDS = select(*(select(end(tasks.c.seq)).scalar_subquery() for end in (func.min, func.max)), now())
+_FIRST_FROM = (
+    select(tasks.c.seq, tasks.c.created_at).where(tasks.c.seq >= bindparam("seq")).order_by(tasks.c.seq).limit(1)
+)
+_BEFORE = (
+    select(tasks.c.seq, tasks.c.id, tasks.c.stripe, tasks.c.finished_at)
+    .where(tasks.c.seq < bindparam("seq"))
+    .order_by(tasks.c.seq.desc())
+    .limit(BATCH)
+)
+_CHILDREN = select(tasks.c.id).where(tasks.c.parent_id == bindparam("parent"))
+_WAITS_ON = select(waits).where(among(waits.c.target_id))
+_DELETE = [
+    delete(column.table).where(among(column))
+    for column in (events.c.task_id, waits.c.waiter_id, parcels.c.task_id, tasks.c.id)
+]
+
+
+def span(database: Database, age: float) -> tuple[int, int, float]:
+    """The numbers from which and below which rows may be that old, and the time that the age stands for."""
+    first, last, at = list(database.all(_BOUNDS)[0])
+    low, high = first or 0, (last or -1) + 1
+    while low < high:  # numbers are given out in the order of creation
+        middle = (low + high) // 2
+        found = database.all(_FIRST_FROM, seq=middle)
+        low, high = (found[0].seq + 1, high) if found and found[0].created_at <= at - age else (low, middle)
+    return first or 0, low, at - age
+
+
+def before(database: Database, seq: int) -> list[Found[Any]]:
+    return database.all(_BEFORE, seq=seq)
+
+
+def children(step: Step, parent_id: str, most: int | None) -> list[str]:
+    return list(step.execute(_CHILDREN.limit(most), parent=parent_id).scalars())
+
+
+def waits_on(step: Step, ids: list[str]) -> list[Wait]:
+    return [Wait._make(found) for found in step.execute(_WAITS_ON, ids=ids)] if ids else []
+
+
+def remove(step: Step, ids: list[str]) -> None:
+    for statement in _DELETE if ids else ():
+        step.execute(statement, ids=ids)
