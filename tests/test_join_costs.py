@@ -107,6 +107,14 @@ def test_wide_map_is_written_and_cancelled_in_a_fixed_number_of_statements(bare)
     assert statements[0] == statements[1]
 
 
+def test_wide_map_is_resumed_without_a_statement_for_each_item(bare):
+    join = vega.map(echo, range(300))
+    join.cancel()
+    with cost(bare) as spent:
+        assert counts(join.resume()) == (0, 0, 300)
+    assert len(spent.statements) < 100
+
+
 def test_last_two_arrivals_together_dispatch_then_once(bare):
     barrier = threading.Barrier(2)
 

@@ -182,6 +182,19 @@ def test_a_body_can_commit_a_child_and_return_it(site):
     assert [node.snapshot.data for node in parent.tree().children] == ["child"]
 
 
+def test_a_scope_waits_for_a_task_that_was_committed_inside_it(connection, monkeypatch):
+    # The caller's own look for committed rows is a race with the block's end. Here it always loses.
+    monkeypatch.setattr("vega_celery.runtime.background.call_later", lambda delay, job: None)
+    with vega.scope() as scope, vega.transaction(connection):
+        member = gated.delay("member")
+        connection.commit()
+    probe.noted("member")
+    assert scope.snapshot().state == "parked:deps"
+    probe.release("member")
+    scope.get(PATIENCE)
+    assert member.snapshot().state == "success"
+
+
 def test_an_id_that_exists_gives_the_existing_task(connection):
     existing = record.delay("first")
     with vega.transaction(connection):
