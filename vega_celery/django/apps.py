@@ -1,14 +1,20 @@
-"""Makes `manage.py migrate` create the tables, and lets the test runner drop its database."""
+"""Makes `manage.py migrate` create the tables, and keeps the store in step with Django's test runner."""
 
+import os
+import sqlite3
+from contextlib import closing
+from functools import wraps
 from typing import Any
 
 from celery import current_app
 from django.apps import AppConfig
+from django.core.signals import setting_changed
 from django.db import DEFAULT_DB_ALIAS
 from django.db.backends.base.creation import BaseDatabaseCreation
 from django.db.models.signals import post_migrate
 
-from vega_celery.runtime.core import Runtime
+from vega_celery.runtime import django_link
+from vega_celery.runtime.core import Runtime, runtime_of
 from vega_celery.runtime.vega import Vega
 
 
@@ -22,26 +28,52 @@ class VegaConfig(AppConfig):  # type: ignore[misc]
         if not hasattr(app, "vega"):
             Vega(app)
         post_migrate.connect(_migrate, sender=self)
-        _close_before_tests_drop_the_database()
+
+
+class _Tests:
+    have_begun = False
 
 
 def _migrate(using: str, **_: Any) -> None:
-    if using == DEFAULT_DB_ALIAS:
-        current_app.vega.migrate()  # type: ignore[attr-defined]
+    runtime = runtime_of(current_app)
+    if using != DEFAULT_DB_ALIAS or runtime.is_temporary:
+        return
+    # A store outside Django's database has no test copy, and running the tests must not migrate the real one.
+    if not _Tests.have_begun or django_link.holds(runtime.database):
+        runtime.database.migrate()
 
 
-def _close_before_tests_drop_the_database() -> None:
+def _read_settings_again(setting: str, **_: Any) -> None:
+    if "VEGA_" in setting:
+        for runtime in Runtime.all():
+            vars(runtime).pop("settings", None)
+
+
+def _close_before(step: str) -> None:
     """PostgreSQL neither drops nor copies a database that has connections, and Django has no signal for either."""
+    djangos = getattr(BaseDatabaseCreation, step)
 
-    def closing_first(name: str) -> None:
-        original = getattr(BaseDatabaseCreation, name)
+    @wraps(djangos)
+    def method(creation: Any, *args: Any, **kwargs: Any) -> Any:
+        _Tests.have_begun = True
+        for runtime in Runtime.all():
+            runtime.close()
+        if creation.connection.vendor == "sqlite":
+            creation.connection.close()
+            if suffix := kwargs.get("suffix"):
+                _fold_log(creation.get_test_db_clone_settings(suffix)["NAME"])
+        return djangos(creation, *args, **kwargs)
 
-        def method(*args: Any, **kwargs: Any) -> Any:
-            for runtime in Runtime.all():
-                runtime.close()
-            return original(*args, **kwargs)
+    setattr(BaseDatabaseCreation, step, method)
 
-        setattr(BaseDatabaseCreation, name, method)
 
-    closing_first("destroy_test_db")
-    closing_first("clone_test_db")
+def _fold_log(path: Any) -> None:
+    """Django copies and removes one file. The last connection to close moves SQLite's write-ahead log into it."""
+    if os.path.isfile(path):
+        with closing(sqlite3.connect(path)) as connection:
+            connection.execute("PRAGMA wal_checkpoint")
+
+
+setting_changed.connect(_read_settings_again)
+for _step in ("create_test_db", "clone_test_db", "destroy_test_db"):
+    _close_before(_step)

@@ -4,15 +4,15 @@ import os
 import shutil
 import tempfile
 import weakref
-from pathlib import Path
 
 from vega_celery.store.database import Database
+from vega_celery.store.rehearsal import ThrowAwayDatabase
 
 
 def temporary_database(owner: object) -> Database:
     """An empty store that is removed along with `owner`."""
     folder = tempfile.mkdtemp(prefix="vega-")
-    database = Database(f"sqlite:///{Path(folder, 'store.sqlite3')}")
+    database = ThrowAwayDatabase(folder)
     weakref.finalize(owner, _remove, database, folder, os.getpid())
     return database
 

@@ -1,64 +1,160 @@
 """Plays broker and worker in the caller's process. Claims and settles are those of a real worker."""
 
+import asyncio
 import socket
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from celery.app.trace import build_tracer
 from celery.exceptions import NotRegistered
-from celery.result import denied_join_result
+from celery.result import denied_join_result, task_join_will_block  # type: ignore[attr-defined]
 
 from vega_celery.lifecycle.drafts import new_id
 from vega_celery.runtime import ambient, codec, messages, reporter
 from vega_celery.runtime.core import Runtime
-from vega_celery.settle import cancelling, timers
-from vega_celery.store import outbox, rehearsal
+from vega_celery.settle import attempts, cancelling, timers
+from vega_celery.settle.attempts import Ending, How
+from vega_celery.settle.work import Work
+from vega_celery.store import outbox, reads, rehearsal
 from vega_celery.store.claims import Claimant
+from vega_celery.store.database import Database
 from vega_celery.store.outbox import Letter
 from vega_celery.worker import claiming
 
+_is_draining = ContextVar("vega_is_draining", default=False)
+# By root: the thread that is running that tree, or None once its call has returned.
+_runners: "WeakKeyDictionary[Database, dict[str, int | None]]" = WeakKeyDictionary()
 
-def drain(runtimes: Sequence[Runtime], since: int = 0, skips_countdowns: bool = False) -> int:
-    """Runs all that is due, oldest first, among the rows from number `since` on. Returns how many bodies ran."""
+
+def run_eagerly(runtime: Runtime, task_id: str | None) -> None:
+    """Runs what a call has made due, on the caller's thread, since only that sees the caller's transaction."""
+    database, me = runtime.database, threading.get_ident()
+    runners = _runners.setdefault(database, {})
+    found = next(iter(reads.tasks_by_id(database, [task_id] if task_id else [])), None)
+    root_id, since = found and found.root_id, 0
+    if _is_draining.get():
+        # Only the new task and what comes after it, so that siblings do not nest.
+        since = found.seq if found else reads.newest_seq(database) + 1
+
+    def is_mine(row: reads.Found) -> bool:
+        # A root that is not listed was just written by another thread, which is about to run it.
+        return row.root_id == root_id or runners.get(row.root_id, 0) in (None, me)
+
+    is_taken = runners.get(root_id or "") is not None
+    if root_id and not is_taken:
+        runners[root_id] = me
+    try:
+        drain([runtime], since, skips_countdowns=True, wanted=is_mine)
+    finally:
+        if root_id and not is_taken:
+            runners[root_id] = None
+
+
+def drain(
+    runtimes: Sequence[Runtime],
+    since: int = 0,
+    skips_countdowns: bool = False,
+    wanted: Callable[[reads.Found], bool] | None = None,
+    aged: Callable[[int], float] = lambda seq: 0,
+) -> int:
+    """Runs all that is due among the rows from number `since` on, and returns how many bodies ran.
+
+    `aged` gives the seconds that are pretended to have passed since a row was written.
+    """
     first, ran = runtimes[0], 0
     database = first.database
-    with ambient.outside_any_task(None):
+    with _as_in_a_worker():
         while True:
-            if due := rehearsal.timers(database, since, skips_countdowns):
-                first.apply(lambda work, ids=due: timers.wake(work, ids, early=True))  # type: ignore[misc]
-            elif owed := rehearsal.next_report(database, since):
-                reporter.report(_serving(runtimes, owed.name), outbox.take_these_reports(database, [owed.id]))
-            elif letters := outbox.take_unsent(database, rehearsal.next_unsent(database, since)):
-                _run(_serving(runtimes, letters[0].name), letters[0])
-                ran += 1
+            if due := [row.id for row in filter(wanted, rehearsal.timers(database, since, skips_countdowns))]:
+                first.apply(partial(timers.wake, ids=due, early=True))
+            elif owed := list(filter(wanted, rehearsal.reports(database, since))):
+                for row in owed:
+                    _report(_serving(runtimes, row.name), row.id)
+            elif unsent := list(filter(wanted, rehearsal.unsent(database, since))):
+                for row in unsent:
+                    for letter in outbox.take_unsent(database, [row.id]):
+                        ran += _deliver(_serving(runtimes, row.name), letter, aged(row.seq))
             else:
                 return ran
+
+
+@contextmanager
+def _as_in_a_worker() -> Iterator[None]:
+    """The caller's event loop is blocked meanwhile. It is hidden, so that an `async def` body can have its own."""
+    token, loop = _is_draining.set(True), asyncio._get_running_loop()
+    asyncio._set_running_loop(None)
+    try:
+        with ambient.outside_any_task(None):
+            yield
+    finally:
+        _is_draining.reset(token)
+        if loop is not None:
+            asyncio._set_running_loop(loop)
+            asyncio.set_event_loop(loop)
 
 
 def _serving(runtimes: Sequence[Runtime], name: str) -> Runtime:
     return next((it for it in runtimes if hasattr(it.app.tasks.get(name), "vega_options")), runtimes[0])
 
 
-def _run(runtime: Runtime, letter: Letter) -> None:
-    app, task = runtime.app, runtime.app.tasks.get(letter.name)
+def _report(runtime: Runtime, task_id: str) -> None:
+    """Tried once, here and after a run: a second try would fall into some later, unrelated call."""
+    try:
+        reporter.report(runtime, outbox.take_these_reports(runtime.database, [task_id]))
+    finally:
+        outbox.mark_reported(runtime.database, [task_id])
+
+
+def _deliver(runtime: Runtime, letter: Letter, aged: float) -> bool:
+    """False if the message is dropped."""
+    task, error = runtime.app.tasks.get(letter.name), None
     try:
         if not hasattr(task, "vega_options"):
             raise NotRegistered(letter.name)
-        message = messages.for_letter(app, runtime.database.id, letter, runtime.accept)
-    except Exception as error:
-        stored = codec.encode_error(error, "json")
-        runtime.apply(lambda work: cancelling.drop(work, letter.id, letter.epoch, stored))
-        return
-    if message.has_expired:
-        runtime.apply(lambda work: cancelling.drop(work, letter.id, letter.epoch, None))
-        return
+        message = messages.for_letter(runtime.app, runtime.database.id, letter, runtime.accept)
+    except Exception as unreadable:
+        error = codec.encode_error(unreadable, "json")
+    if error is not None or message.options.get("expiration", float("inf")) <= aged:
+        runtime.apply(lambda work: cancelling.drop(work, letter.id, letter.epoch, error))
+        return False
+    try:
+        _run(runtime, task, letter, message)
+    except BaseException as escaped:
+        # No worker will recover it, and it may hold a key.
+        runtime.apply(partial(_fail, task_id=letter.id, error=codec.encode_error(escaped, "json")))
+        raise
+    if letter.canvas is not None:
+        rehearsal.give_up_report(runtime.database, letter.id)
+    return True
+
+
+def _run(runtime: Runtime, task: Any, letter: Letter, message: messages.Message) -> None:
     args, kwargs, embedded = message.content.body
     hostname = socket.gethostname()
     request: dict[str, Any] = {**message.content.headers, **message.options["headers"], **embedded}
-    request |= {"hostname": hostname, "delivery_info": {"is_eager": True, "exchange": "", "routing_key": letter.queue}}
+    request["hostname"] = hostname
+    request["delivery_info"] = {
+        "is_eager": True,
+        "exchange": "",
+        "routing_key": letter.queue,
+        "priority": letter.priority,
+    }
     request["properties"] = {
         claiming.CLAIMANT: Claimant(new_id(), "inline", hostname),
         claiming.SERIALIZER: message.options.get("serializer"),
     }
-    with denied_join_result():
-        claiming.Tracer(task, build_tracer(task.name, task, eager=True, app=app))(letter.id, args, kwargs, request)
+    tracer = claiming.Tracer(task, build_tracer(task.name, task, eager=True, app=runtime.app))
+    # The flag is one for all threads. Putting back another thread's True would leave it set for good.
+    with nullcontext() if task_join_will_block() else denied_join_result():
+        tracer(letter.id, args, kwargs, request)
+
+
+def _fail(work: Work, task_id: str, error: bytes) -> None:
+    row = work.find(task_id)
+    if row is not None and row.live_epoch is not None:
+        attempts.settle(work, task_id, row.live_epoch, Ending(How.RAISED, error))
