@@ -1,0 +1,3 @@
+from shop.celery import app, vega
+
+__all__ = ["app", "vega"]
