@@ -18,6 +18,7 @@ from vega_celery.runtime.persisting import persist
 from vega_celery.settle import starting
 from vega_celery.settle.building import ANSWERED_AT_THE_CALL
 from vega_celery.settle.starting import Origin
+from vega_celery.settle.work import Work
 from vega_celery.store import fast
 from vega_celery.store.database import stripe_of
 from vega_celery.store.step import Effects
@@ -37,7 +38,10 @@ def start(runtime: Runtime, draft: Draft, options: Mapping[str, Any], digest: by
     if "parent" in options:
         parent = options["parent"]
         origin = replace(origin, parent_id=None if parent is None else drafting.task_id_of("parent", parent))
-    draft, origin = replace(draft, id=task_id), replace(origin, **block)
+    draft, origin = (
+        replace(draft, id=task_id, has_new_id=draft.id is None and origin.claim is None),
+        replace(origin, **block),
+    )
     may_be_staged = not draft.is_open and draft.key_policy not in ANSWERED_AT_THE_CALL
     if writes := around.transaction or (may_be_staged and transaction.implied(runtime)):
         task_id = fenced(runtime, partial(writes.stage, draft, origin), may_wait=False)
@@ -103,4 +107,12 @@ def _commit(runtime: Runtime, draft: Draft, origin: Origin, options: Mapping[str
         runtime.follow_up(Effects(letters=[letter]), producer)
         return task_id
     stripes = stripes_for(task_id, origin) + ([stripe_of(draft.key)] if draft.key else [])
-    return runtime.apply(lambda work: starting.start(work, draft, origin), stripes, producer)
+    unseen = [task_id] if draft.has_new_id else []
+
+    def write(work: Work) -> str:
+        # A random id needs no look-up, unless an earlier try committed and its reply was lost.
+        work.absent.update(unseen)
+        unseen.clear()
+        return starting.start(work, draft, origin)
+
+    return runtime.apply(write, stripes, producer)

@@ -31,8 +31,11 @@ STRIPES = 1024
 _RETRIED_SQLSTATES = ("40001", "40P01", "23505")  # serialisation, deadlock, two inserts of one id
 _CONFLICT_TRIES = 8
 # Every statement of a step goes by an index. Statistics skewed by one wide join would say otherwise.
-_PLAN_BY_INDEX = "".join(
-    f"SET LOCAL {setting} = off; " for setting in ("jit", "enable_seqscan", "enable_hashjoin", "enable_mergejoin")
+_PLAN_BY_INDEX = (
+    "".join(
+        f"SET LOCAL {setting} = off; " for setting in ("jit", "enable_seqscan", "enable_hashjoin", "enable_mergejoin")
+    )
+    + "SET LOCAL plan_cache_mode = force_generic_plan; "
 )
 
 

@@ -94,9 +94,18 @@ def _borrow_connections(engine: Engine) -> Callable[[], Any]:
 
 
 def _prepare_postgres(connection: Any, _record: object) -> None:
-    # Named prepared statements break behind a transaction-mode PgBouncer.
-    if hasattr(connection, "prepare_threshold"):
-        connection.prepare_threshold = None
+    """Keeps plans and settings on the connection only if it is a server's own, and so not behind a pooler.
+
+    A pooler such as PgBouncer has to invent the process id that it announces, as its client has no one server.
+    """
+    connection.autocommit = True
+    if not hasattr(connection, "prepare_threshold"):
+        return
+    connection.prepare_threshold = None
+    if connection.execute("SELECT pg_backend_pid()").fetchone()[0] == connection.info.backend_pid:
+        # A kept plan must not be one that suited the table while it was small.
+        connection.execute("SET jit = off; SET enable_seqscan = off")
+        connection.prepare_threshold = 1
 
 
 def _prepare_sqlite(connection: sqlite3.Connection, _record: object) -> None:

@@ -64,12 +64,13 @@ ended AS (
     WHERE t.id = %(id)s AND t.live_epoch = %(epoch)s AND t.role <> 'branch' AND {_QUIET}
     RETURNING t.id, t.attempt, at),{_NOTED}"""
 
-# The branches are locked before their join, always. Either all are counted and ended, or none.
-_ARRIVE = f"""
+
+def _arrive(given: str, is_given: str) -> str:
+    """The branches are locked before their join, always. Either all are counted and ended, or none."""
+    return f"""
 WITH {_LOCKED},
 given AS MATERIALIZED (
-    SELECT own.* FROM clock, unnest(%(ids)s::text[], %(epochs)s::int8[], %(results)b::bytea[], %(progresses)b::bytea[])
-        AS own (id, epoch, result, progress),
+    SELECT own.* FROM clock, {given} AS own (id, epoch, result, progress),
     LATERAL (SELECT FROM {{tasks}} t WHERE t.id = own.id AND t.live_epoch = own.epoch AND {_QUIET} FOR UPDATE) live),
 counted AS (
     UPDATE {{tasks}} SET succeeded = succeeded + size, slack = slack - size
@@ -77,8 +78,14 @@ counted AS (
     WHERE id = %(join)s AND size > 0 AND slack >= size RETURNING 1),
 ended AS (
     UPDATE {{tasks}} t SET {_SUCCESS}
-    FROM clock, given, counted WHERE t.id = given.id AND t.id = ANY(%(ids)s::text[])
+    FROM clock, given, counted WHERE t.id = given.id AND t.id = {is_given}
     RETURNING t.id, t.attempt, at),{_NOTED}"""
+
+
+_ARRIVE_ONE = _arrive("(SELECT %(id)s::text, %(epoch)s::int8, %(result)s::bytea, %(progress)s::bytea)", "%(id)s::text")
+_ARRIVE_MANY = _arrive(
+    "unnest(%(id)s::text[], %(epoch)s::int8[], %(result)b::bytea[], %(progress)b::bytea[])", "ANY(%(id)s::text[])"
+)
 
 
 def start(database: Database, task_id: str, draft: Draft) -> Letter | None:
@@ -109,15 +116,13 @@ def succeed(
     """Takes (claim, result, progress) of one task, or of branches of one join. Returns the ids that it ended."""
     if not database.is_postgres or not successes:
         return set()
-    claims, results, progresses = zip(*successes, strict=True)
-    first = claims[0]
-    given: dict[str, Any] = {"stripe": first.stripe, "lease": None if is_reported else database.lease}
-    if first.role == Role.BRANCH:
-        given |= {"join": first.parent_id, "results": list(results), "progresses": list(progresses)}
-        given |= {"ids": [claim.id for claim in claims], "epochs": [claim.epoch for claim in claims]}
-    else:
-        given |= {"id": first.id, "epoch": first.epoch, "result": results[0], "progress": progresses[0]}
-    return {task_id for (task_id,) in _run(database, _ARRIVE if first.role == Role.BRANCH else _SUCCEED, given)}
+    first = successes[0][0]
+    rows = [(claim.id, claim.epoch, result, progress) for claim, result, progress in successes]
+    columns = rows[0] if len(rows) == 1 else [list(column) for column in zip(*rows, strict=True)]
+    given: dict[str, Any] = dict(zip(("id", "epoch", "result", "progress"), columns, strict=True))
+    given |= {"join": first.parent_id, "stripe": first.stripe, "lease": None if is_reported else database.lease}
+    template = _ARRIVE_MANY if len(rows) > 1 else _ARRIVE_ONE if first.role == Role.BRANCH else _SUCCEED
+    return {task_id for (task_id,) in _run(database, template, given)}
 
 
 def _bytes(row: Sequence[Any]) -> list[Any]:

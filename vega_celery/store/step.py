@@ -46,6 +46,7 @@ class Step:
         self.ended: deque[Row] = deque()
         self.outgoing: dict[str, Row] = {}
         self.new_waits: list[dict[str, Any]] = []
+        self.absent: set[str] = set()  # if one is written meanwhile, the unique index says so
         self._rows: dict[str, Row] = {}
         self._new: dict[str, dict[str, Any]] = {}
         self._changes: Changes = {}
@@ -55,7 +56,7 @@ class Step:
     def rows(self, ids: Iterable[str]) -> dict[str, Row]:
         """Those of the rows that exist, each as it is under its tree's lock."""
         wanted = list(ids)
-        missing = [task_id for task_id in wanted if task_id not in self._rows]
+        missing = [task_id for task_id in wanted if task_id not in self._rows and task_id not in self.absent]
         if missing:
             found = self._read(missing)
             if not all(self.transaction.holds(values["stripe"]) for values in found):
@@ -63,6 +64,7 @@ class Step:
                 found = self._read(missing)
                 self.transaction.lock(values["stripe"] for values in found)
             self._rows.update((values["id"], Row(self._changes, values)) for values in found)
+            self.absent.update(task_id for task_id in missing if task_id not in self._rows)
         return {task_id: self._rows[task_id] for task_id in wanted if task_id in self._rows}
 
     def find(self, task_id: str | None) -> Row | None:

@@ -11,6 +11,7 @@ from celery.app.trace import TraceInfo, trace_ok_t
 from celery.exceptions import Ignore, Retry
 
 from vega_celery.lifecycle import values
+from vega_celery.lifecycle.drafts import Role
 from vega_celery.lifecycle.states import State
 from vega_celery.runtime import ambient, codec, reporter, views
 from vega_celery.runtime.context import Attempt
@@ -19,6 +20,7 @@ from vega_celery.runtime.drafting import Drafter
 from vega_celery.runtime.persisting import persist
 from vega_celery.settle import attempts
 from vega_celery.settle.attempts import Ending, How, Settled
+from vega_celery.settle.work import Work
 from vega_celery.signals.signal import Watch
 from vega_celery.store import fast
 from vega_celery.store.claims import Claim
@@ -140,7 +142,11 @@ def commit(runtime: Runtime, claim: Claim, ending: Ending) -> Settled | None:
     def write() -> Settled | None:
         if ending.how is How.RETURNED and fast.succeed(runtime.database, [(claim, ending.value, ending.progress)]):
             return SUCCEEDED
-        return runtime.apply(lambda work: attempts.settle(work, claim.id, claim.epoch, ending), [claim.stripe])
+        return runtime.apply(settle, [claim.stripe])
+
+    def settle(work: Work) -> Settled | None:
+        work.rows([claim.id, claim.parent_id] if claim.parent_id and claim.role == Role.BRANCH else [claim.id])
+        return attempts.settle(work, claim.id, claim.epoch, ending)
 
     return persist(write)
 
