@@ -9,7 +9,7 @@ from typing import Any
 
 from celery import current_task
 
-from vega_celery.runtime import checks, keying
+from vega_celery.runtime import checks, green, keying
 from vega_celery.runtime.context import current_context
 from vega_celery.runtime.drafting import TaskOptions
 from vega_celery.signals.signal import NAP
@@ -37,7 +37,10 @@ def _run_to_completion(function: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         coroutine = function(*args, **kwargs)
         is_plain_call = not current_task or current_task.request.called_directly or asyncio._get_running_loop()
-        return coroutine if is_plain_call else asyncio.run(_until_aborted(coroutine))
+        if is_plain_call:
+            return coroutine
+        green.keep_loops_apart()
+        return asyncio.run(_until_aborted(coroutine))
 
     run.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
     return run
