@@ -23,6 +23,9 @@ TARGETS = [
     ),
     ("time of a three-branch join, full against empty", "vega small_joins full", "vega small_joins empty", "<=", 1.2),
     ("start at depth 10,000 against depth 1", "vega depth", None, "<=", 2),
+    ("ms by which a deadline is late, at worst", "vega deadline_lateness", None, "<=", 1000),
+    ("hand-over with 10,000 waiters against 10", "vega hand_over", None, "<=", 1.5),
+    ("seconds until a dead worker's task runs again", "vega recovery", None, "<=", 20),
     ("MB of the caller, map of 1,000,000", "unmerged 1000000 caller", None, "<=", 200),
     ("MB of a worker process, map of 1,000,000", "unmerged 1000000 worker", None, "<=", 200),
 ]

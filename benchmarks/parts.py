@@ -73,4 +73,12 @@ def crowd(bench):
             bench.add("32 processes, empty items", run("map", 4 * BRANCHES))
 
 
-PARTS = {part.__name__: part for part in (speed, peers, cancels, million, distance, costs, crowd)}
+def upkeep(bench):
+    with bench.trial("vega") as run:
+        for workload, size in (("deadline_lateness", 20), ("hand_over", 10_000), ("recovery", 1)):
+            bench.add(f"vega {workload}", run(workload, size))
+        for name, value in run("backlog", ITEMS).items():
+            bench.add(f"backlog of {ITEMS}, {name}", value)
+
+
+PARTS = {part.__name__: part for part in (speed, peers, cancels, million, distance, costs, crowd, upkeep)}

@@ -1,6 +1,9 @@
 """vega-celery on PostgreSQL, with Redis as the broker and no result backend."""
 
+import os
 import resource
+import signal
+import subprocess
 import statistics
 import time
 
@@ -42,6 +45,19 @@ def watchful():
     except Aborted:
         timed.apply_async([systems.now()], task_id=f"saw {current_context().id}")
         raise
+
+
+@vega.task
+def kills_its_worker():
+    if current_context().attempt == 1:
+        timed.apply_async([systems.now()], task_id="killed", queue="celery")
+        os.killpg(0, signal.SIGKILL)
+    return systems.now()
+
+
+@vega.task(rate_limit="1/s")
+def trickles(number):
+    return number
 
 
 def prepare():
@@ -123,6 +139,54 @@ def unmerged_map(size):
     peaks = [_peak_kilobytes(process.pid) for process in psutil.Process().children(recursive=True)]
     caller = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return {"each": 1e6 * seconds / size, "caller": caller / 1024, "worker": max(peaks) / 1024}
+
+
+def deadline_lateness(times):
+    """Milliseconds, at the worst."""
+    joins = [vega.wait_all([item.s(0).set(queue="nobody")], deadline=0.1 * n, tolerate=1) for n in range(1, times + 1)]
+    ends = [(join.get(60), join.snapshot())[1] for join in joins]
+    return max(1000 * (it.finished_at - it.created_at).total_seconds() - 100 * n for n, it in enumerate(ends, 1))
+
+
+def hand_over(waiters):
+    """The time to pass a key on with that many waiters, against ten."""
+
+    def median_seconds(key, size):
+        line = vega.wait_all([item.s(0).set(key=key, queue="nobody") for _ in range(size)], tolerate="all")
+        times = []
+        for _ in range(100):
+            item.apply_async([0], key=key, queue="nobody", parent=line)
+            holder = vega.handle(vega.find(key=key, state="queued", limit=1)[0].id)
+            began = systems.now()
+            holder.cancel()
+            times.append(systems.now() - began)
+        line.cancel()
+        return statistics.median(times)
+
+    return median_seconds("long", waiters) / median_seconds("short", 10)
+
+
+def recovery(_):
+    """Seconds from the death of a whole worker until its task runs on another, with default settings."""
+    handle = kills_its_worker.apply_async(queue="doomed")
+    command = systems.celery_worker(__name__)[0]
+    subprocess.run([*command, "--queues", "doomed"], start_new_session=True, check=False)
+    app.control.add_consumer("doomed")
+    return handle.get(120) - vega.handle("killed").get(60)[0]
+
+
+def backlog(size):
+    """Messages gained by a long queue behind a slow worker in three leases, and seconds to refill it once flushed."""
+    join = vega.map(trickles, range(size))
+    with app.connection_for_write() as connection:
+        redis = connection.default_channel.client
+        before = redis.llen("celery")
+        time.sleep(3 * vega.runtime.settings.lease_seconds)
+        gained, began = redis.llen("celery") - before, systems.now()
+        redis.delete("celery")
+        while redis.llen("celery") < join.snapshot().counts.pending - 50:
+            time.sleep(0.5)
+    return {"messages gained": gained, "seconds to refill": systems.now() - began}
 
 
 def idle(seconds):
