@@ -3,8 +3,8 @@
 import os
 import resource
 import signal
-import subprocess
 import statistics
+import subprocess
 import time
 
 import psutil
