@@ -24,6 +24,10 @@ NEED_A_STORE = [
     ["cancel", "x"],
     ["clear", "x"],
     ["resume", "x"],
+    ["why", "x"],
+    ["timeline", "x"],
+    ["prune", "--older-than", "7d"],
+    ["web", "--port", "0"],
 ]
 PROGRAMS = Path(sys.executable).parent
 

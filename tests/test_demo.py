@@ -4,10 +4,11 @@ import re
 import signal
 from contextlib import suppress
 
+import httpx
 import psutil
 import pytest
 
-from tests.support import until
+from tests.support import PATIENCE, until
 from tests.support.commands import VEGA, child, invoke, strict_json
 from tests.support.servers import free_port
 
@@ -21,13 +22,17 @@ def are_gone(processes):
     return not any(map(is_running, processes))
 
 
-def test_the_demo_runs_the_order_and_cancels_a_running_tree(tmp_path):
+def test_the_demo_runs_the_order_cancels_a_running_tree_and_serves_both(tmp_path):
     nowhere = f"127.0.0.1:{free_port()}"
     users_own = {"CELERY_BROKER_URL": f"redis://{nowhere}", "VEGA_DATABASE_URL": f"postgresql://{nowhere}/shop"}
-    with child(*VEGA, "demo", "--keep", "kept", cwd=tmp_path, **users_own) as demo:
+    with child(*VEGA, "demo", "--keep", "kept", "--web", "--port", "0", cwd=tmp_path, **users_own) as demo:
         demo.says("1. An order")
         processes = demo.descendants()
         assert any({"celery", "worker"} <= set(process.cmdline()) for process in processes)
+        demo.says("until Ctrl-C")
+        runs = httpx.get(re.search(r"http://\S+", demo.said())[0], trust_env=False, timeout=PATIENCE).text
+        assert "order 42" in runs and "1 worker" in runs
+        demo.process.send_signal(signal.SIGINT)
         order, running, cancelled = re.split(r"2\. A restock|One cancel\(\)", demo.ends())
     until(lambda: are_gone(processes))
     assert order.count(" success ") == 5 and 'gave "12 items, $63.50"' in order

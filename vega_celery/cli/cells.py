@@ -9,23 +9,23 @@ from vega_celery.inspection import phrases
 from vega_celery.lifecycle.snapshots import Snapshot
 from vega_celery.lifecycle.states import State
 
-_LOOKS = {
-    State.IDLE: ("◌", "dim"),
-    State.PARKED_DEPS: ("◐", "yellow"),
-    State.PARKED_COORDINATOR: ("◐", "yellow"),
-    State.QUEUED: ("○", ""),
-    State.RUNNING: ("●", "cyan"),
-    State.CANCELLING: ("●", "magenta"),
-    State.SUCCESS: ("✓", "green"),
-    State.ERROR: ("✗", "bold red"),
-    State.CANCELLED: ("⊘", "magenta"),
+_COLOURS = {
+    State.IDLE: "dim",
+    State.PARKED_DEPS: "yellow",
+    State.PARKED_COORDINATOR: "yellow",
+    State.QUEUED: "",
+    State.RUNNING: "cyan",
+    State.CANCELLING: "magenta",
+    State.SUCCESS: "green",
+    State.ERROR: "bold red",
+    State.CANCELLED: "magenta",
 }
 _BAR = 8
 _LONGEST_TITLE, _LONGEST_DETAIL = 200, 300
 
 
 def colour(state: State | None) -> str:
-    return "" if state is None else _LOOKS[state][1]
+    return "" if state is None else _COLOURS[state]
 
 
 def state(task: Snapshot) -> Text:
@@ -33,7 +33,7 @@ def state(task: Snapshot) -> Text:
 
 
 def mark(screen: Screen, task: Snapshot) -> Text:
-    return Text(screen.drawn(_LOOKS[task.state][0]), colour(task.state))
+    return Text(screen.drawn(phrases.MARKS[task.state]), colour(task.state))
 
 
 def title(screen: Screen, name: str, label: str | None) -> Text:

@@ -15,11 +15,15 @@ _MODULES = {
     "ls": "ls",
     "show": "show",
     "events": "events",
+    "timeline": "timeline",
+    "why": "why",
     "cancel": "actions",
     "clear": "actions",
     "resume": "actions",
     "check": "upkeep",
+    "prune": "upkeep",
     "migrate": "upkeep",
+    "web": "web",
     "demo": "demo",
 }
 _HELP = "Inspect and steer the tasks that vega-celery tracks.\n\nAn ID may be any unique prefix of a task's id."

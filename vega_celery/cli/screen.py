@@ -10,17 +10,9 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from vega_celery.inspection.plain import plain
+from vega_celery.inspection.plain import escaped, plain
 
-_ASCII = str.maketrans("├└│─━╌…✓✗⊘●◐○◌", "|`|-#.~+x-*~o.")
-_JOINERS = "\u200c\u200d"  # part of how some scripts, and emoji, are spelled
-
-
-def escaped(raw: str) -> str:
-    """Control codes, line breaks and direction overrides become their backslash escapes."""
-    if raw.isprintable():
-        return raw
-    return "".join(it if it.isprintable() or it in _JOINERS else ascii(it)[1:-1] for it in raw)
+_ASCII = str.maketrans("├└│─━╌…✓✗⊘●◐○◌█▓▒·", "|`|-#.~+x-*~o.#=~.")
 
 
 def text(raw: object, style: str = "") -> Text:

@@ -11,8 +11,9 @@ from celery.app.utils import find_app
 from sqlalchemy.exc import SQLAlchemyError
 
 from vega_celery.cli.program import TARGET, Target
-from vega_celery.cli.screen import Screen, escaped
+from vega_celery.cli.screen import Screen
 from vega_celery.inspection import phrases
+from vega_celery.inspection.plain import escaped
 from vega_celery.lifecycle.errors import SetupError, VegaError
 from vega_celery.runtime import checks
 from vega_celery.runtime.settings import configured_database

@@ -76,6 +76,16 @@ def polled(read: Callable[[], Frame], is_last: Callable[[Frame], bool], interval
 
 
 def _rows(screen: Screen, top: FoldedNode, now: datetime) -> Iterator[list[Text]]:
+    for title, node in outline(screen, top):
+        if node is None:
+            yield [title]
+        else:
+            task, task_id = node.snapshot, screen.id(node.snapshot.id, node.short_id)
+            yield [title, cells.state(task), cells.took(task, now), task_id, cells.detail(screen, task, now)]
+
+
+def outline(screen: Screen, top: FoldedNode) -> Iterator[tuple[Text, FoldedNode | None]]:
+    """Each line's guides and title, with its task unless it counts a fold."""
     most = min(_MOST_INDENTS, max((screen.width or 1000) // 12, 2))
     # Each entry has a depth, the guides of the levels above, whether it is the last of its level, and what to draw.
     stack: list[tuple[int, str, bool, FoldedNode | str]] = [(0, "", True, top)]
@@ -85,14 +95,14 @@ def _rows(screen: Screen, top: FoldedNode, now: datetime) -> Iterator[list[Text]
         elbow = "" if not depth else f"{depth}… " if depth > most else "└─ " if is_last else "├─ "
         guide = Text(screen.drawn(above + elbow), "dim")
         if isinstance(node, str):
-            yield [Text.assemble(guide, (screen.drawn("… ") + node, "dim"))]
+            yield Text.assemble(guide, (screen.drawn("… ") + node, "dim")), None
             continue
-        task, task_id = node.snapshot, screen.id(node.snapshot.id, node.short_id)
+        task = node.snapshot
         branch = "" if task.branch is None else f"[{task.branch}] "
         title = Text.assemble(
             guide, cells.mark(screen, task), " ", text(branch, "dim"), cells.title(screen, task.name, task.label)
         )
-        yield [title, cells.state(task), cells.took(task, now), task_id, cells.detail(screen, task, now)]
+        yield title, node
         below: list[FoldedNode | str] = [*node.children]
         if node.folded:
             below.append(f"{sum(node.folded.values()):,} {'more' if below else 'below'}: {phrases.tally(node.folded)}")

@@ -55,11 +55,17 @@ class FoldedNode:
 
 
 def load(
-    runtime: Runtime, task_id: str, *, brief: bool = True, fold: bool = True, depth: int | None = None
+    runtime: Runtime,
+    task_id: str,
+    *,
+    brief: bool = True,
+    fold: bool = True,
+    depth: int | None = None,
+    most: int = _MOST_IN_A_TREE,
 ) -> FoldedNode:
     """Takes several reads, so a running tree may show a parent and its child a moment apart."""
     outline = _Outline(runtime.database, fold)
-    ids = [row.id for row in outline.choose(task_id, _UNLIMITED if depth is None else depth)]
+    ids = [row.id for row in outline.choose(task_id, _UNLIMITED if depth is None else depth, most)]
     short = lookup.short_ids(runtime, ids)
     nodes = {it.id: FoldedNode(it, short[it.id]) for it in lookup.snapshots(runtime, ids, brief=brief)}
     if task_id not in nodes:
@@ -88,11 +94,11 @@ class _Outline:
         self._widest = WIDEST if fold else _UNLIMITED
         self._read: dict[str, list[Found]] = {}
 
-    def choose(self, task_id: str, depth: int) -> list[Found]:
+    def choose(self, task_id: str, depth: int, most: int) -> list[Found]:
         level = overview.outlines(self._database, [task_id], self._widest)
         chosen = list(level)
         while level:
-            room = min(_MOST_IN_A_LEVEL, _MOST_IN_A_TREE - len(chosen)) if self._fold else _UNLIMITED
+            room = min(_MOST_IN_A_LEVEL, most - len(chosen)) if self._fold else _UNLIMITED
             level = self._next_level([row for row in level if row.width], room if depth else 0)
             chosen += level
             depth -= 1

@@ -12,6 +12,18 @@ from vega_celery.lifecycle.drafts import Kind
 from vega_celery.lifecycle.snapshots import Counts, Progress, Snapshot, Unreadable
 from vega_celery.lifecycle.states import State
 
+MARKS = {
+    State.IDLE: "◌",
+    State.PARKED_DEPS: "◐",
+    State.PARKED_COORDINATOR: "◐",
+    State.QUEUED: "○",
+    State.RUNNING: "●",
+    State.CANCELLING: "●",
+    State.SUCCESS: "✓",
+    State.ERROR: "✗",
+    State.CANCELLED: "⊘",
+}
+
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"

@@ -16,6 +16,14 @@ from vega_celery.lifecycle.errors import JoinFailed
 from vega_celery.lifecycle.snapshots import Unreadable
 
 _DEEPEST = 200
+_JOINERS = "\u200c\u200d"  # part of how some scripts, and emoji, are spelled
+
+
+def escaped(raw: str) -> str:
+    """Control codes, line breaks and direction overrides become their backslash escapes."""
+    if raw.isprintable():
+        return raw
+    return "".join(it if it.isprintable() or it in _JOINERS else ascii(it)[1:-1] for it in raw)
 
 
 def plain(value: Any, _inside: tuple[int, ...] = ()) -> Any:

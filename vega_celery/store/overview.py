@@ -1,5 +1,6 @@
 """Reads for people. None brings back more rows, or larger ones, than a screen can use."""
 
+import json
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from vega_celery.store.schema import events, tasks
 from vega_celery.store.sql import among, now, one_of
 
 BRIEF_BYTES = 4096
+_LARGEST_ERROR = 4 << 20
 
 _t = tasks.c
 _BRIEF = select(
@@ -47,6 +49,11 @@ class Filter:
     younger_than: float | None = None
     older_than: float | None = None
     roots: bool = False
+    parent: str | None = None
+    text: str | None = None
+    """Part of the label or the name, the whole key, or the start of the id."""
+    before: str | None = None
+    """Only tasks that were written before the one with this id."""
 
 
 def clock(database: Database) -> float:
@@ -92,7 +99,25 @@ def newest_ids(database: Database, wanted: Filter, most: int | None) -> list[str
         where.append(_t.created_at < select(now() - wanted.older_than).scalar_subquery())
     if wanted.roots:
         where.append(_t.parent_id.is_(None))
+    if wanted.parent is not None:
+        where.append(_t.parent_id == wanted.parent)
+    if wanted.text is not None:
+        where.append(_mentions(database, wanted.text))
+    if wanted.before is not None:
+        where.append(_t.seq < select(_t.seq).where(_t.id == wanted.before).correlate(None).scalar_subquery())
     return [found.id for found in database.all(select(_t.id).where(*where).order_by(_t.seq.desc()).limit(most))]
+
+
+def _mentions(database: Database, text: str) -> ColumnElement[bool]:
+    """In a label, the case of ASCII letters does not count."""
+
+    def lowered(stored: ColumnElement[Any]) -> ColumnElement[Any]:
+        return func.lower(func.encode(stored, "escape") if database.is_postgres else cast(stored, Text))
+
+    place = func.strpos if database.is_postgres else func.instr
+    sought = select(lowered(literal(values.from_text(text), LargeBinary))).scalar_subquery()
+    starts_id = (_t.id >= text) & (_t.id < text + "\U0010ffff")
+    return or_(place(lowered(_t.label), sought) > 0, place(_t.name, text) > 0, _t.key == text, starts_id)
 
 
 def _matches(database: Database, column: ColumnElement[Any], pattern: str) -> ColumnElement[bool]:
@@ -162,3 +187,10 @@ def has_unfinished_below(database: Database, task_id: str) -> bool:
     )
     below = found.union_all(deeper)
     return bool(database.by_index(select(below.c.id).where(~one_of(below.c.state, FINAL)).limit(1)))
+
+
+def traceback_of(database: Database, task_id: str) -> str | None:
+    """None also for an error too large to be worth reading, such as that of a wide join with all its failures."""
+    found = database.all(select(_t.error).where(_t.id == task_id, func.length(_t.error) <= _LARGEST_ERROR))
+    traceback: str | None = json.loads(found[0].error).get("traceback") if found else None
+    return traceback

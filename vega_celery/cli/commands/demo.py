@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from vega_celery.cli import sandbox, session, trees
+from vega_celery.cli.commands import web
 from vega_celery.cli.screen import Screen
 from vega_celery.inspection import folding, lookup, phrases
 from vega_celery.lifecycle.states import State
@@ -28,29 +29,21 @@ _RUNNING_AT_ONCE = 3
     metavar="FOLDER",
     help="Leave the database in this new folder, to try the other commands on.",
 )
-def demo(keep: Path | None) -> None:
+@click.option("--web", "with_web", is_flag=True, help="Then leave the dashboard up on these runs, until Ctrl-C.")
+@web.port_option
+def demo(keep: Path | None, with_web: bool, port: int) -> None:
     """Run an order and cancel a tree, on a real worker with no server."""
     from vega_celery.cli import shop
 
-    screen, runtime = session.screen(), shop.vega.runtime
+    screen, listener = session.screen(), web.listen(web.LOOPBACK, port) if with_web else None
     screen.say("Starting a Celery worker, with SQLite as the store and the broker.", "dim")
     try:
         with sandbox.worker(shop.app, folder=keep, module=shop.__name__) as folder:
-            screen.say()
-            screen.say("1. An order: three branches run at once, and their join prints the invoice.", "bold")
-            order = shop.fulfil.apply_async((42,), label="order 42")
-            _show(screen, runtime, order, lambda top: folding.has_stopped(runtime, top))
-            screen.say(f"fulfil held no worker while it waited, and gave {phrases.value(order.get(_PATIENCE))}.")
-
-            screen.say()
-            screen.say("2. A restock that would take ten seconds, cancelled as it runs.", "bold")
-            restock = shop.restock.delay()
-            _show(screen, runtime, restock, _is_under_way)
-            screen.say("One cancel() on the root:")
-            restock.cancel()
-            stopped = _show(screen, runtime, restock, lambda top: folding.has_stopped(runtime, top))
-            cancelled = sum(node.snapshot.state is State.CANCELLED for _, node in stopped.walk())
-            screen.say(f"{phrases.counted(cancelled, 'task')} cancelled. Nothing was killed: each body saw its signal.")
+            _play(screen)
+            if listener is not None:
+                screen.say()
+                screen.say("The worker is still up, so you can resume the restock there, and cancel it again.")
+                web.serve(screen, shop.vega, listener)
     except sandbox.SandboxError as error:
         raise click.ClickException(str(error)) from None
     screen.say()
@@ -62,6 +55,27 @@ def demo(keep: Path | None) -> None:
         screen.say(
             f"The worker is stopped. Try: vega --database {shlex.quote(str(folder / sandbox.STORE))} tree", "dim"
         )
+
+
+def _play(screen: Screen) -> None:
+    from vega_celery.cli import shop
+
+    runtime = shop.vega.runtime
+    screen.say()
+    screen.say("1. An order: three branches run at once, and their join prints the invoice.", "bold")
+    order = shop.fulfil.apply_async((42,), label="order 42")
+    _show(screen, runtime, order, lambda top: folding.has_stopped(runtime, top))
+    screen.say(f"fulfil held no worker while it waited, and gave {phrases.value(order.get(_PATIENCE))}.")
+
+    screen.say()
+    screen.say("2. A restock that would take ten seconds, cancelled as it runs.", "bold")
+    restock = shop.restock.delay()
+    _show(screen, runtime, restock, _is_under_way)
+    screen.say("One cancel() on the root:")
+    restock.cancel()
+    stopped = _show(screen, runtime, restock, lambda top: folding.has_stopped(runtime, top))
+    cancelled = sum(node.snapshot.state is State.CANCELLED for _, node in stopped.walk())
+    screen.say(f"{phrases.counted(cancelled, 'task')} cancelled. Nothing was killed: each body saw its signal.")
 
 
 def _is_under_way(top: folding.FoldedNode) -> bool:

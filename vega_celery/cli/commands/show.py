@@ -8,8 +8,9 @@ from rich.cells import chop_cells
 from rich.text import Text
 
 from vega_celery.cli import cells, session
-from vega_celery.cli.screen import Screen, escaped
+from vega_celery.cli.screen import Screen
 from vega_celery.inspection import folding, lookup, phrases
+from vega_celery.inspection.plain import escaped
 from vega_celery.lifecycle.snapshots import Snapshot
 from vega_celery.lifecycle.states import State
 from vega_celery.store import overview

@@ -1,9 +1,12 @@
-"""`vega check` and `vega migrate`."""
+"""`vega check`, `vega prune` and `vega migrate`."""
+
+from contextlib import nullcontext
 
 import click
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from vega_celery.cli import session
-from vega_celery.inspection import phrases
+from vega_celery.inspection import phrases, typed
 from vega_celery.store.migrate import REVISION
 
 
@@ -24,6 +27,38 @@ def check(as_json: bool) -> None:
         screen.say(f"No problems in {vega.runtime.database}")
     if findings:
         click.get_current_context().exit(1)
+
+
+@click.command()
+@click.option(
+    "--older-than",
+    required=True,
+    metavar="AGE",
+    callback=session.parsed_by(typed.duration),
+    help="Tasks that ended longer ago than this, such as 7d.",
+)
+@click.option("--dry-run", is_flag=True, help="Count them, and delete nothing.")
+@session.json_option
+def prune(older_than: float, dry_run: bool, as_json: bool) -> None:
+    """Delete old tasks that nothing unfinished needs.
+
+    It is safe while workers run, and safe to interrupt.
+    """
+    screen = session.screen()
+    columns = (TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
+    bar = Progress(*columns, console=screen.console, transient=True)
+    line = bar.add_task("Pruning", total=None)
+
+    def on_progress(looked_at: int, of_about: int, deleted: int) -> None:
+        so_far = f"{deleted:,} {'to delete' if dry_run else 'deleted'}"
+        bar.update(line, completed=looked_at, total=max(of_about, looked_at), description=so_far)
+
+    with session.store() as vega, bar if screen.is_live and not as_json else nullcontext():
+        deleted = vega.prune(older_than, dry_run=dry_run, on_progress=on_progress)
+    if as_json:
+        screen.json({"deleted": deleted, "dry_run": dry_run})
+    else:
+        screen.say(f"{'Would delete' if dry_run else 'Deleted'} {phrases.counted(deleted, 'task')}.")
 
 
 @click.command()

@@ -1,0 +1,81 @@
+"""`vega timeline`."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import click
+from rich.text import Text
+
+from vega_celery.cli import cells, session, trees
+from vega_celery.cli.screen import Screen
+from vega_celery.inspection import lookup, phrases
+from vega_celery.inspection.timeline import Timeline, load
+from vega_celery.lifecycle.states import ACTIVE, State
+
+_FILLS = {
+    State.IDLE: ("·", "dim"),
+    State.PARKED_DEPS: ("▒", "yellow"),
+    State.PARKED_COORDINATOR: ("▒", "yellow"),
+    State.QUEUED: ("─", "bright_black"),
+    State.RUNNING: ("█", "cyan"),
+    State.CANCELLING: ("▓", "magenta"),
+}
+_LEGEND = "· idle  ▒ parked  ─ queued  █ running  ▓ cancelling  2 an attempt begins  < held its join up"
+_IN_A_PIPE, _TOOK = 100, 8
+
+
+@click.command()
+@click.argument("task", metavar="ID")
+@session.count_option("--depth", help="Fold what is more than N levels down.")
+@session.json_option
+def timeline(task: str, depth: int | None, as_json: bool) -> None:
+    """Draw a task and all below it as a Gantt chart."""
+    screen = session.screen()
+    with session.store() as vega:
+        chart = load(vega.runtime, lookup.full_id(vega.runtime, task), depth)
+    if as_json:
+        screen.json({"start": chart.start, "end": chart.end, "tasks": list(_entries(chart))})
+    else:
+        screen.lines(screen.cut(line, screen.width) for line in _lines(screen, chart))
+        screen.say(screen.drawn(_LEGEND), "dim")
+
+
+def _entries(chart: Timeline) -> Iterator[dict[str, Any]]:
+    for depth, node in chart.top.walk():
+        task = node.snapshot
+        entry = {name: getattr(task, name) for name in ("id", "name", "label", "state", "parent_id", "branch")}
+        entry |= {"depth": depth, "held_up_by": chart.held_up_by.get(task.id), "spans": chart.spans[task.id]}
+        yield {**entry, "folded": node.folded}
+
+
+def _lines(screen: Screen, chart: Timeline) -> Iterator[Text]:
+    rows = list(trees.outline(screen, chart.top))
+    width = screen.width or _IN_A_PIPE
+    left = min(max(title.cell_len for title, node in rows if node), max(width * 2 // 5, 8))
+    room = max(width - left - _TOOK - 4, 4)
+    total, began = phrases.span(chart.seconds), cells.moment(chart.start)
+    yield Text(" " * (left + 2) + (began if room > len(began + total) else "0").ljust(room - len(total)) + total, "dim")
+    slowest = set(chart.held_up_by.values())
+    for title, node in rows:
+        if node is None:
+            yield title
+            continue
+        task, title = node.snapshot, screen.cut(title, left)
+        took = cells.took(task, chart.now).plain.rjust(_TOOK) + " <" * (task.id in slowest)
+        line = Text.assemble(title, " " * (left - title.cell_len + 2), *_bar(screen, chart, task.id, room), took)
+        line.rstrip()
+        yield line
+
+
+def _bar(screen: Screen, chart: Timeline, task_id: str, room: int) -> list[tuple[str, str]]:
+    bar = [(" ", "")] * room
+    # Attempts are drawn last, so that the shortest still gets a cell.
+    for span in sorted(chart.spans[task_id], key=lambda span: span.state in ACTIVE):
+        low = min(int(chart.place(span.start) * room), room - 1)
+        high = max(math.ceil(chart.place(span.end) * room - 0.5), low + 1)
+        fill, style = _FILLS[span.state]
+        bar[low:high] = [(screen.drawn(fill), style)] * (high - low)
+        if span.state is State.RUNNING and span.attempt > 1:
+            bar[low] = (str(span.attempt) if span.attempt < 10 else "+", f"reverse {style}")
+    return bar

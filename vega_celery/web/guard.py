@@ -1,0 +1,129 @@
+"""What a request must pass before it reaches a page: its host's name, its authorisation, and for a POST its origin."""
+
+import base64
+import inspect
+import ipaddress
+import re
+import secrets
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+from urllib.parse import parse_qs
+
+from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import MutableHeaders
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+Authorize = Callable[[Request], bool | Awaitable[bool]]
+
+LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
+_COOKIE = "vega_csrf"
+_FORM_TOKEN = re.compile(r"[\w-]{43}", re.ASCII)
+_HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::\d+)?")
+_LONGEST_FORM = 4096
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+        "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+
+
+class Guard:
+    def __init__(
+        self,
+        app: ASGIApp,
+        authorize: Authorize | None,
+        knows_host: Callable[[str], bool] | None,
+        asks_for_token: bool = False,
+    ) -> None:
+        self._app, self._authorize, self._knows_host, self._asks_for_token = app, authorize, knows_host, asks_for_token
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(_HEADERS)
+            await send(message)
+
+        refusal = await self._refusal(Request(scope, receive)) if scope["type"] == "http" else None
+        await (refusal or self._app)(scope, receive, send_with_headers)
+
+    async def _refusal(self, request: Request) -> Response | None:
+        # A page elsewhere could point its own name at this address, and would then count as the same origin.
+        if self._knows_host is not None and not self._knows_host(request.headers.get("host", "")):
+            return PlainTextResponse("The dashboard does not answer under this host name.\n", 400)
+        if self._authorize is not None:
+            answer = await run_in_threadpool(self._authorize, request)
+            if not (await answer if inspect.isawaitable(answer) else answer):
+                if self._asks_for_token:
+                    challenge = {"WWW-Authenticate": 'Basic realm="vega", charset="UTF-8"'}
+                    return PlainTextResponse("Give the token as the password.\n", 401, challenge)
+                return PlainTextResponse("Not authorised.\n", 403)
+        if request.method not in ("GET", "HEAD") and not await _is_own_form(request):
+            return PlainTextResponse("This did not come from the dashboard's form. Load the form again.\n", 403)
+        return None
+
+
+def named(names: Iterable[str], any_address: bool = False) -> Callable[[str], bool]:
+    known = {_name_in(name) or name.lower() for name in names} - {""}
+
+    def knows(header: str) -> bool:
+        name = _name_in(header)
+        if any_address:
+            with suppress(ValueError):
+                return bool(ipaddress.ip_address(name))
+        return name in known
+
+    return knows
+
+
+def has_token(token: str) -> Authorize:
+    """As a bearer token, or as the password of basic authentication, which a browser asks for."""
+
+    def authorize(request: Request) -> bool:
+        scheme, _, value = request.headers.get("authorization", "").partition(" ")
+        given = value.encode("latin-1") if scheme.lower() == "bearer" else b""
+        if scheme.lower() == "basic":
+            with suppress(ValueError):
+                given = base64.b64decode(value).partition(b":")[2]
+        return secrets.compare_digest(given, token.encode(errors="surrogateescape"))
+
+    return authorize
+
+
+def form_token(request: Request) -> str:
+    """The value that a form and its cookie must both have. No process needs to remember it."""
+    token = request.cookies.get(_COOKIE, "")
+    return token if _FORM_TOKEN.fullmatch(token) else secrets.token_urlsafe(32)
+
+
+def remember(request: Request, response: Response, token: str) -> Response:
+    response.set_cookie(_COOKIE, token, httponly=True, samesite="strict", secure=request.scope["scheme"] == "https")
+    return response
+
+
+def _name_in(header: str) -> str:
+    found = _HOST.fullmatch(header.lower())
+    return "" if found is None else found[1] or found[2]
+
+
+async def _is_own_form(request: Request) -> bool:
+    # Every port of a host shares its cookies, so the cookie alone would trust other local servers.
+    site, origin = request.headers.get("sec-fetch-site"), request.headers.get("origin")
+    if site not in (None, "same-origin"):
+        return False
+    if site is None and origin is not None and origin.partition("://")[2] != request.headers.get("host"):
+        return False
+    body = b""
+    try:
+        async for chunk in request.stream():
+            if len(body := body + chunk) > _LONGEST_FORM:
+                return False
+    except ClientDisconnect:
+        return False
+    given = parse_qs(body.decode("latin-1")).get("csrf", [""])[0]
+    return secrets.compare_digest(given.encode(), form_token(request).encode())

@@ -1,0 +1,134 @@
+"""Prometheus metrics, read from the store.
+
+Gauges describe the rows as they are. Counters and histograms add up the events since this collector's first scrape,
+each once, so pruning cannot take them back.
+"""
+
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import accumulate
+
+from prometheus_client import registry
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+
+from vega_celery.inspection import fleet
+from vega_celery.lifecycle.events import JOIN_REDUNDANT
+from vega_celery.lifecycle.states import FINAL, WAITING, State
+from vega_celery.runtime.vega import Vega
+from vega_celery.store import overview, traffic
+from vega_celery.store.census import Census
+from vega_celery.store.database import Database
+from vega_celery.store.reads import Found
+
+_SLICE = 20_000
+_BUDGET_SECONDS = 3
+_BY_TASK = ["queue", "name"]
+_COUNTERS = {
+    "finished": ("Tasks that reached a final state.", [*_BY_TASK, "state"]),
+    "retries": ("Attempts that asked for a retry.", _BY_TASK),
+    "recoveries": ("Tasks queued again after their worker was lost.", _BY_TASK),
+    "redundant_signals": ("Late, duplicate or stale arrivals at a join, which changed nothing.", ["reason"]),
+}
+_HISTOGRAMS = {
+    "wait_seconds": "Time from being queued and due to the start of an attempt.",
+    "run_seconds": "Time from the start of an attempt to its end.",
+}
+Labels = tuple[str, ...]
+
+
+class Collector(registry.Collector):
+    """For `prometheus_client.REGISTRY.register`. It describes the whole store, so one process should export it."""
+
+    def __init__(self, vega: Vega) -> None:
+        self._runtime = vega.runtime
+        self._lock = threading.Lock()
+        self._census: Census | None = None
+        self._counted: int | None = None
+        self._marks: list[traffic.Mark] = []
+        self._counts: dict[str, Counter[Labels]] = {name: Counter() for name in _COUNTERS}
+        self._buckets: dict[str, dict[Labels, Counter[int]]] = {name: defaultdict(Counter) for name in _HISTOGRAMS}
+        self._sums: dict[tuple[str, Labels], float] = defaultdict(float)
+
+    @property
+    def census(self) -> Census:
+        self._census = self._census or Census(self._runtime.database)
+        return self._census
+
+    def describe(self) -> list[Metric]:
+        """Keeps registration from opening a connection."""
+        return []
+
+    def collect(self) -> list[Metric]:
+        with self._lock:
+            behind = self._catch_up(self._runtime.database)
+            backlog = GaugeMetricFamily(
+                "vega_uncounted_events", "Events that the counters have yet to take in.", behind
+            )
+            return [*self._gauges(), *self._totals(), backlog]
+
+    def _gauges(self) -> Iterator[Metric]:
+        counts, now = self.census.read(), overview.clock(self._runtime.database)
+        served = Counter(queue for worker in fleet.workers(self._runtime) for queue in worker.queues)
+        tasks = GaugeMetricFamily("vega_tasks", "Tasks in the store.", labels=["queue", "state"])
+        oldest = GaugeMetricFamily(
+            "vega_oldest_waiting_seconds",
+            "Time since the oldest waiting task was created, or fell due.",
+            labels=["queue", "state"],
+        )
+        workers = GaugeMetricFamily("vega_workers", "Live workers that serve the queue.", labels=["queue"])
+        for queue in sorted({*served, *(queue for queue, _ in counts)}):
+            if queue:
+                workers.add_metric([queue], served[queue])
+            for state in State:
+                count = counts.get((queue, state))
+                tasks.add_metric([queue, state.value], count.tasks if count else 0)
+                if state in WAITING:
+                    oldest.add_metric([queue, state.value], max(now - count.oldest, 0) if count else 0)
+        yield from (tasks, oldest, workers)
+
+    def _totals(self) -> Iterator[Metric]:
+        for name, (meaning, label_names) in _COUNTERS.items():
+            counter = CounterMetricFamily(f"vega_{name}", meaning, labels=label_names)
+            for labels, count in self._counts[name].items():
+                counter.add_metric(labels, count)
+            yield counter
+        bounds = [*map(str, traffic.BOUNDS), "+Inf"]
+        for name, meaning in _HISTOGRAMS.items():
+            histogram = HistogramMetricFamily(f"vega_{name}", meaning, labels=_BY_TASK)
+            for labels, buckets in self._buckets[name].items():
+                up_to = accumulate(buckets[at] for at in range(len(bounds)))
+                histogram.add_metric(labels, list(zip(bounds, up_to, strict=True)), self._sums[name, labels])
+            yield histogram
+
+    def _catch_up(self, database: Database) -> int:
+        """Returns about how many events are left for the next scrape."""
+        newest = traffic.mark(database)
+        if self._counted is None:
+            self._counted = newest.seq
+            self._counts["redundant_signals"].update({(reason,): 0 for reason in ("late", "duplicate", "stale")})
+        self._marks.append(newest)
+        del self._marks[: max((settled := traffic.settled(database, self._marks)) - 1, 0)]
+        until, give_up = self._marks[0].seq if settled else 0, time.monotonic() + _BUDGET_SECONDS
+        while self._counted < until and time.monotonic() < give_up:
+            high = min((traffic.next_seq(database, self._counted) or until) + _SLICE, until)
+            for group in traffic.sums(database, self._counted, high):
+                self._add(group)
+            self._counted = high
+        return max(newest.seq - self._counted, 0)
+
+    def _add(self, group: Found) -> None:
+        task = (group.queue or "", group.name)
+        if group.what == JOIN_REDUNDANT:
+            self._counts["redundant_signals"][group.reason or "",] += group.events
+            return
+        # A series that begins at 0 lets `increase()` see its first step.
+        for name, reason in (("retries", "retry"), ("recoveries", "recovered")):
+            self._counts[name][task] += group.events * (group.reason == reason)
+        for state in sorted(FINAL):
+            self._counts["finished"][(*task, state.value)] += group.events * (group.what == state)
+        if group.bucket is not None:
+            name = "wait_seconds" if group.what == State.RUNNING else "run_seconds"
+            self._buckets[name][task][group.bucket] += group.events
+            self._sums[name, task] += max(group.seconds, 0)
