@@ -328,3 +328,10 @@ def test_clear_takes_a_long_queue_and_its_messages_start_nothing(bare):
     bare.start_worker(concurrency=1)
     record.delay("last").get(PATIENCE)
     assert probe.notes("record") == ["last"]
+
+
+def test_clearing_the_queue_of_a_then_leaves_a_join_whose_branches_have_begun(site):
+    join = vega.wait_all([gated.s("branch")], then=echo.s().set(queue="invoices"))
+    probe.noted("branch")
+    assert vega.clear("invoices") == 0
+    assert join.snapshot().state == "parked:deps"

@@ -15,7 +15,7 @@ from tests.support.sites import Site, served_conf
 from vega_celery import NotResumable
 from vega_celery.runtime.persisting import persist
 
-MOST_OPEN_TASKS = 600
+MOST_OPEN_TASKS = 4000
 UNFINISHED = "FROM vega_tasks WHERE finished_at IS NULL"
 
 
@@ -51,7 +51,7 @@ def run(folder, *, seed, tasks, faults, pause=1.5, lease=4, limit=3600, quiet_li
                 if time.monotonic() - began > limit:
                     break
                 written, unfinished = caller.look()
-                if unfinished < MOST_OPEN_TASKS:
+                if unfinished < min(MOST_OPEN_TASKS, tasks / 3):
                     caller.act()
                 else:
                     time.sleep(0.2)

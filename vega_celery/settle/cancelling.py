@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from vega_celery.lifecycle.drafts import Phase
 from vega_celery.lifecycle.states import WAITING, CancelReason, State
 from vega_celery.settle.work import Work
 from vega_celery.signals import cascade
@@ -32,8 +33,9 @@ def clear(work: Work, ids: list[str], queue: str) -> int:
 
 
 def has_not_started(row: Row) -> bool:
-    """A retry that waits counts. A task that has run and waits for a handle does not."""
-    return row.state in WAITING and (row.attempt == 0 or row.state is State.QUEUED)
+    """A retry that waits counts. A task that waits for a handle does not, nor a join whose branches have begun."""
+    is_under_way = row.attempt > 0 or row.phase in (Phase.WAITING, Phase.DECIDED)
+    return row.state is State.QUEUED or (row.state in WAITING and not is_under_way)
 
 
 def drop(work: Work, task_id: str, epoch: int, error: bytes | None) -> None:

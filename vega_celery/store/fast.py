@@ -66,12 +66,14 @@ ended AS (
 
 
 def _arrive(given: str, is_given: str) -> str:
-    """The branches are locked before their join, always. Either all are counted and ended, or none."""
+    """Locks the stripe (which `at > 0` forces first), then the branches, then their join. All end, or none."""
     return f"""
 WITH {_LOCKED},
 given AS MATERIALIZED (
     SELECT own.* FROM clock, {given} AS own (id, epoch, result, progress),
-    LATERAL (SELECT FROM {{tasks}} t WHERE t.id = own.id AND t.live_epoch = own.epoch AND {_QUIET} FOR UPDATE) live),
+    LATERAL (
+        SELECT FROM {{tasks}} t WHERE t.id = own.id AND t.live_epoch = own.epoch AND {_QUIET} AND at > 0
+        FOR UPDATE) live),
 counted AS (
     UPDATE {{tasks}} SET succeeded = succeeded + size, slack = slack - size
     FROM (SELECT count(*) AS size FROM given) arrivals

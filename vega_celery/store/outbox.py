@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Table, Update, bindparam, case, exists, func, or_, select, update
+from sqlalchemy import ColumnElement, Table, Update, bindparam, case, exists, func, or_, select, true, update
 
 from vega_celery.lifecycle.states import State
 from vega_celery.store.database import Database
@@ -77,10 +77,14 @@ _HOLD = [
     for table in (tasks, parcels)
 ]
 _LET_GO = [
-    _unlocked(table, among(table.c.id), table.c.sent_at.is_not(None), table.c.worker_id == bindparam("holder")).values(
+    _unlocked(table, among(table.c.id), table.c.worker_id == bindparam("holder"), is_a_hold).values(
         worker_id=None, sent_at=table.c.sent_at * bindparam("keep")
     )
-    for table in (tasks, parcels)
+    # A hold can land on a row that a step is just ending, and is let go like any other.
+    for table, is_a_hold in (
+        (tasks, tasks.c.sent_at.is_not(None) | tasks.c.finished_at.is_not(None)),
+        (parcels, true()),
+    )
 ]
 _TAKE_REPORTS = (
     _unlocked(tasks, tasks.c.report_at <= select(now()).scalar_subquery(), first=tasks.c.report_at)

@@ -13,6 +13,7 @@ from typing import Any
 from vega_celery.lifecycle.drafts import new_id
 from vega_celery.runtime.core import UPKEEP_THREAD, Runtime, runtime_of
 from vega_celery.runtime.routing import ANY_QUEUE
+from vega_celery.settle.work import Work
 from vega_celery.store import workers
 from vega_celery.store.database import is_outage
 from vega_celery.worker.deliveries import Deliveries
@@ -76,6 +77,17 @@ class Node:
     def wake_upkeep(self) -> None:
         self._upkeep_wanted.set()
 
+    def apply_alone(self, change: Callable[[Work], object], stripes: list[int]) -> bool:
+        """False if the change failed. One tree that cannot be settled must not hold up the upkeep of all others."""
+        try:
+            self.runtime.apply(change, stripes)
+        except Exception as error:
+            if is_outage(error):
+                raise
+            self._complain(error)
+            return False
+        return True
+
     def _pulse(self) -> float:
         self._guarded(self.heartbeat.beat_if_due)
         cancels.ring_for_stopped(self)
@@ -109,13 +121,16 @@ class Node:
         try:
             return job()
         except Exception as error:
-            if time.monotonic() - self._complained_at > _COMPLAIN_EVERY:
-                self._complained_at = time.monotonic()
-                if is_outage(error):
-                    logger.warning("Upkeep cannot reach the database: %s", getattr(error, "orig", error))
-                else:
-                    logger.exception("Upkeep failed, and goes on")
+            self._complain(error)
             return otherwise
+
+    def _complain(self, error: Exception) -> None:
+        if time.monotonic() - self._complained_at > _COMPLAIN_EVERY:
+            self._complained_at = time.monotonic()
+            if is_outage(error):
+                logger.warning("Upkeep cannot reach the database: %s", getattr(error, "orig", error))
+            else:
+                logger.error("Upkeep failed, and goes on", exc_info=error)
 
 
 def create(app: Any, hostname: str) -> Node:

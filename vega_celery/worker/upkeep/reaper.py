@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from celery.exceptions import WorkerLostError
 
 from vega_celery.lifecycle import values
-from vega_celery.lifecycle.states import State
+from vega_celery.lifecycle.states import FINAL, State
 from vega_celery.settle import recovery
 from vega_celery.store import outbox, workers
 from vega_celery.store.workers import Holding
@@ -32,7 +32,7 @@ class Reaper:
         lost: dict[tuple[str, int], list[Holding]] = {}
         too_young = set()
         for held in workers.held_by_silent(database, now):
-            if held.state in (None, State.QUEUED):
+            if held.state in (None, State.QUEUED, *FINAL):
                 messages.setdefault(held.worker_id, []).append(held.id)
             elif (held.started_at or 0) <= now - lease:
                 lost.setdefault((held.worker_id, held.stripe), []).append(held)
@@ -41,6 +41,6 @@ class Reaper:
         for worker_id, ids in messages.items():
             outbox.let_go(database, worker_id, ids, lost=True)
         for (worker_id, stripe), holdings in lost.items():
-            node.runtime.apply(partial(recovery.reap, worker_id=worker_id, held=holdings, lost=_LOST), [stripe])
+            node.apply_alone(partial(recovery.reap, worker_id=worker_id, held=holdings, lost=_LOST), [stripe])
         if has_expired:
             workers.forget_expired(database, now, but=too_young)
