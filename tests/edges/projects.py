@@ -81,6 +81,7 @@ def _kill(process):
 
 def _enter(log, settings, hidden, target, argument):
     os.setsid()
+    module = settings.get("MODULE", "shop.settings")
     file = os.open(log, os.O_WRONLY | os.O_APPEND)
     for stream in (sys.stdout, sys.stderr):
         os.dup2(file, stream.fileno())
@@ -88,7 +89,7 @@ def _enter(log, settings, hidden, target, argument):
     sys.path.insert(0, str(FOLDER))
     sys.modules.update(dict.fromkeys(hidden))
     multiprocessing.set_start_method("fork", force=True)  # for `test --parallel`, as in a process started by hand
-    os.environ.update(DJANGO_SETTINGS_MODULE="shop.settings", SHOP_SETTINGS=json.dumps(settings), C_FORCE_ROOT="1")
+    os.environ.update(DJANGO_SETTINGS_MODULE=module, SHOP_SETTINGS=json.dumps(settings), C_FORCE_ROOT="1")
     target(argument)
 
 

@@ -55,3 +55,9 @@ def test_the_store_takes_djangos_role_and_search_path(tmp_path, url, databases):
         assert found == [("shop", role)]
     finally:
         database.execute(f'DROP OWNED BY "{role}"; DROP ROLE "{role}"')
+
+
+def test_installing_the_app_is_enough(tmp_path):
+    project = Project(tmp_path, on_sqlite(tmp_path), MODULE="least_settings")
+    project.manage("migrate")
+    assert f"No problems in sqlite:///{tmp_path}/shop.sqlite3" in project.manage("vega", "check").replace("\n", "")
