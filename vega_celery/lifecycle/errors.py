@@ -34,7 +34,8 @@ class UnknownTask(VegaError, LookupError):
         self.task_id = task_id
 
     def __str__(self) -> str:
-        return f"unknown {self.args[1]} {self.task_id!r}"
+        is_stored_message = len(self.args) == 1
+        return str(self.args[0]) if is_stored_message else f"unknown {self.args[1]} {self.task_id!r}"
 
 
 class PayloadTooLarge(VegaError, ValueError):

@@ -5,10 +5,11 @@ import copyreg
 import json
 import sys
 import traceback
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import reduce
-from typing import Any
+from typing import Any, cast
 
 from kombu import serialization
 from kombu.exceptions import EncodeError
@@ -26,6 +27,8 @@ _MAX_TEXT = 64 << 10
 _MAX_STATE = 1 << 20
 # After the shape come two flags (text or bytes; marked failures or none), the content type, and a newline.
 _TEXT, _BYTES, _MARKED, _UNMARKED = b"t", b"b", b"!", b"."
+
+_just_encoded: ContextVar[tuple[bytes | None, ...]] = ContextVar("vega_just_encoded", default=())
 
 
 class RemoteTraceback(Exception):
@@ -58,6 +61,8 @@ def decode(stored: bytes | None, accept: Accept, revive: bool = True) -> Any:
         head, _, data = stored.partition(b"\n")
         content_type, _, encoding = head[3:].decode().rpartition(" ")
         body = data.decode("utf-8", "surrogatepass") if head[1:2] == _TEXT else data
+        if accept is not None and content_type not in accept and stored in _just_encoded.get():
+            accept = [content_type]
         value = serialization.loads(body, content_type, encoding, accept=accept)
         return revive_failures(value, accept) if revive and has_marks(stored) else value
     if shape == values.FAILURE:
@@ -68,6 +73,16 @@ def decode(stored: bytes | None, accept: Accept, revive: bool = True) -> Any:
     if shape == values.DICT:
         return {json.loads(name): decode(part, accept) for name, part in parts}
     return {name: value for _, part in parts for name, value in decode(part, accept).items()}
+
+
+@contextmanager
+def trusting(*just_encoded: bytes | None) -> Iterator[None]:
+    """A process may decode the very bytes that it has encoded, to send them, whatever it accepts from others."""
+    token = _just_encoded.set(just_encoded)
+    try:
+        yield
+    finally:
+        _just_encoded.reset(token)
 
 
 def has_marks(stored: bytes) -> bool:
@@ -146,8 +161,9 @@ def _rebuild(record: values.Record, accept: Accept) -> BaseException:
     if kind is not None and "state" in record:
         with suppress(Exception):
             arguments, attributes = decode(base64.b64decode(record["state"]), accept)
-    stand_in = {"__module__": record["module"], "__qualname__": record["type"]}
-    error = _instance(kind or type(record["type"].rpartition(".")[2], (RemoteError,), stand_in), arguments)
+    error = None if kind is None else _instance(kind, arguments)
+    if error is None:
+        error = _stand_in(record, kind)
     vars(error).update(attributes)
     if isinstance(error, JoinFailed):
         error.failures = [_failure(failure, accept) for failure in record.get("failures", ())]
@@ -156,7 +172,17 @@ def _rebuild(record: values.Record, accept: Accept) -> BaseException:
     return error
 
 
-def _instance(kind: type[BaseException], arguments: list[Any]) -> BaseException:
+def _stand_in(record: values.Record, kind: type[BaseException] | None) -> BaseException:
+    """For a class that is not loaded, or cannot be made from Python. It keeps the name, and any built-in base."""
+    name, names = record["type"].rpartition(".")[2], {"__module__": record["module"], "__qualname__": record["type"]}
+    for base in kind.__mro__ if kind else ():
+        if base.__module__ == "builtins":
+            with suppress(Exception):
+                return cast(BaseException, type(name, (RemoteError, base), names)(record["message"]))
+    return cast(BaseException, type(name, (RemoteError,), names)(record["message"]))
+
+
+def _instance(kind: type[BaseException], arguments: list[Any]) -> BaseException | None:
     """An `__init__` need not take the `args` that it leaves, so they are set again, or it is passed by."""
     try:
         error = kind(*arguments)
@@ -164,7 +190,7 @@ def _instance(kind: type[BaseException], arguments: list[Any]) -> BaseException:
         try:
             error = kind.__new__(kind)
         except Exception:
-            error = RemoteError()
+            return None
     if not isinstance(error, OSError) or error.errno is None:
         error.args = tuple(arguments)
     return error

@@ -67,7 +67,7 @@ def for_letter(app: Any, store_id: str, letter: Letter, accept: codec.Accept) ->
     embed |= {"chain": canvas.get("chain"), "chord": canvas.get("chord"), "retries": letter.retries}
     route = (letter.queue or "", letter.priority or 0, letter.sent_at)
     stamp = Stamp(store_id, letter.stripe, letter.epoch, *route, marked=codec.has_marks(payload))
-    return compose(app, letter.id, letter.name, args, kwargs, options, stamp, **embed)
+    return compose(app, letter.id, letter.name, tuple(args), kwargs, options, stamp, **embed)
 
 
 def for_parcel(app: Any, store_id: str, parcel: Parcel) -> Message:

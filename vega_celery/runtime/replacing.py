@@ -10,7 +10,7 @@ from celery import Signature, Task, chain, group
 from celery.exceptions import TaskRevokedError
 
 from vega_celery.lifecycle.drafts import Draft
-from vega_celery.runtime import codec, drafting, starter
+from vega_celery.runtime import codec, continuations, drafting, starter
 from vega_celery.runtime.context import Attempt
 from vega_celery.runtime.core import Runtime, runtime_of
 from vega_celery.runtime.join_call import JoinSignature
@@ -25,12 +25,13 @@ def start(attempt: Attempt, replacement: Any) -> str:
     if isinstance(replacement, JoinSignature) or (_is_tracked(app, replacement) and runtime.settings.track_sends):
         # Whatever follows the replaced task needs the value.
         return str(replacement.apply_async(ignore_result=False).id)
-    if isinstance(replacement, group) and (runtime.is_inline or not drafting.has_backend(app)):
+    if isinstance(replacement, group) and (runtime.is_inline or not drafting.has_backend(app) or not replacement.tasks):
         return str(app.vega.wait_all(replacement).id)
     stand_in = Draft(stand_ins.REPLACEMENT, is_open=True)
     stand_in_id = starter.start(runtime, stand_in, {}, b"")
     queue = (attempt.task.request.delivery_info or {}).get("routing_key")
-    relay = app.signature(RELAY, (stand_in_id, attempt.serializer), serializer=attempt.serializer)
+    serializer = _last_serializer(app, replacement) or attempt.serializer
+    relay = app.signature(RELAY, (stand_in_id, serializer), serializer=serializer)
     whole = chain(replacement, relay.set(queue=queue) if queue in app.amqp.queues else relay)
     whole.link_error(app.signature(RELAY_ERROR, (stand_in_id,)))
     whole.apply_async()
@@ -54,6 +55,13 @@ def _relay(task: Any, result: Any, stand_in_id: str, serializer: str) -> None:
 
 def _end(runtime: Runtime, stand_in_id: str, **outcome: bytes | None) -> None:
     persist(lambda: runtime.apply(lambda work: stand_ins.end(work, stand_in_id, **outcome)))
+
+
+def _last_serializer(app: Any, replacement: Any) -> Any:
+    """That of the step whose result the relay carries."""
+    for last in list(continuations.leaves(replacement))[-1:]:
+        return last["options"].get("serializer") or getattr(app.tasks.get(last["task"]), "serializer", None)
+    return None
 
 
 def _is_tracked(app: Any, given: Any) -> bool:

@@ -4,11 +4,12 @@ So a custom `__call__` runs within the tracked attempt, and a custom `apply_asyn
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 from celery import Task
 
-from vega_celery.runtime import ambient, replacing, starter
+from vega_celery.runtime import ambient, codec, replacing, starter
 from vega_celery.runtime.context import Attempt
 from vega_celery.runtime.core import runtime_of
 from vega_celery.runtime.drafting import Drafter, TaskOptions
@@ -62,7 +63,9 @@ class Starts(_Task):  # type: ignore[misc]
         }
         options.pop("parent", None)
         draft = Drafter(runtime, self, options).draft(args, kwargs)
-        handle = existing(runtime, starter.start(runtime, draft, placing, draft.payload or b""), self.backend)
+        is_json = (options.get("serializer") or self.serializer) == "json"
+        with nullcontext() if is_json else codec.trusting(draft.payload, draft.canvas):
+            handle = existing(runtime, starter.start(runtime, draft, placing, draft.payload or b""), self.backend)
         if options.get("add_to_parent", True) and (caller := self.app.current_worker_task):
             caller.add_trail(handle)
         if runtime.is_eager and options.get("throw", self.app.conf.task_eager_propagates) and handle.failed():

@@ -39,7 +39,24 @@ def watch_registry(app: Any) -> None:
 
     watched: Any = type(type(registry).__name__, (type(registry),), {"__setitem__": register, "is_watched": True})
     registry.__class__ = watched
+    _watch_settings(app)
     track_registered(app)
+
+
+def _watch_settings(app: Any) -> None:
+    """`vega_track` may be set after tasks were registered. Celery tells of `conf.update`, but not of an assignment."""
+
+    def look_again(*_: Any, **__: Any) -> None:
+        track_registered(app)
+
+    def on_configured(**_: Any) -> None:
+        app.conf.bind_to(look_again)
+        look_again()
+
+    app.on_after_finalize.connect(look_again, weak=False)
+    app.on_after_configure.connect(on_configured, weak=False)
+    if app.configured:
+        on_configured()
 
 
 def track_registered(app: Any) -> None:

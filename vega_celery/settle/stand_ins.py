@@ -1,5 +1,6 @@
 """Rows for work that Celery's own canvas holds, and that has no row of its own."""
 
+from vega_celery.lifecycle import values
 from vega_celery.lifecycle.drafts import Draft
 from vega_celery.lifecycle.states import CancelReason, State
 from vega_celery.settle import writing
@@ -13,6 +14,9 @@ REPLACEMENT = "vega.replacement"
 TOMBSTONE = "vega.cancelled"
 """A later step of a chain or chord, which was cancelled before Celery came to start it."""
 
+UNSTARTED = "vega.unstarted"
+"""A link or a step of a chain that could not be started. Its label is the name of its task."""
+
 
 def end(work: Work, task_id: str, result: bytes | None = None, error: bytes | None = None) -> None:
     """With neither a result nor an error, the canvas was cancelled."""
@@ -25,6 +29,16 @@ def end(work: Work, task_id: str, result: bytes | None = None, error: bytes | No
         work.fail(row, error)
     else:
         cascade.cancel(work, row, CancelReason.ABORT, row.id)
+
+
+def refuse(work: Work, task_id: str, name: str, error: bytes, parent_id: str | None) -> None:
+    if work.find(task_id) is None:
+        parent = work.find(parent_id)
+        row = writing.write(work, Draft(UNSTARTED, task_id, label=values.from_text(name)), parent)
+        if parent is not None:
+            parent.has_children = True
+        work.move(row, State.PARKED_DEPS)
+        work.fail(row, error)
 
 
 def bury(work: Work, task_id: str, reports: bool) -> Row:

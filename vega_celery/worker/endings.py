@@ -35,6 +35,12 @@ def of_return(attempt: Attempt, value: Any) -> Ending:
         return Ending(How.RETRIES, retry=attempt.retry)
     by_name = attempt.task.vega_options.by_name
     if isinstance(value, Handle) and not by_name:
+        if value.parent is not None:
+            # Its last step has no row yet, and gets none if an untracked step before it fails.
+            raise TypeError(
+                f"{attempt.task.name} returned the result of a chain or chord, which cannot be waited for: "
+                "return self.replace(the_chain), or a join"
+            )
         return Ending(How.FOLLOWS, follows=value.id)
     return Ending(How.RETURNED, _stored_result(attempt, value), celery_reports=True)
 

@@ -13,7 +13,7 @@ from celery.exceptions import Ignore, Retry
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.drafts import Role
 from vega_celery.lifecycle.states import State
-from vega_celery.runtime import ambient, codec, reporter, views
+from vega_celery.runtime import ambient, codec, continuations, reporter, views
 from vega_celery.runtime.context import Attempt
 from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.drafting import Drafter
@@ -96,6 +96,10 @@ class Run(Attempt):
         if not ending.celery_reports:
             return False
         request = self.task.request
+        if settled.is_cancelled and request.chord and continuations.chord_reads_stored_results(self.task.backend):
+            return False  # its real outcome in the backend would let the chord fire
+        if ending.how is How.RAISED:
+            request.errbacks = continuations.with_fixed_ids(request.errbacks, self.claim.id, "errback")
         if (
             ending.how is How.RETURNED
             and self.continues
@@ -112,7 +116,8 @@ class Run(Attempt):
         try:
             result = reporter.for_backend(task.backend, value)
             backend = reporter.backend_for(self.runtime, task)
-            reporter.pass_on(task.app, backend, request, result, self.claim.parent_id, not request.ignore_result)
+            stores = not request.ignore_result
+            continuations.pass_on(self.runtime, backend, request, result, self.claim.parent_id, stores)
         except Exception as error:
             # The task has succeeded, and Celery would call it failed.
             self._is_reported = False
