@@ -1,0 +1,130 @@
+"""The same workflows on plain Celery and under `vega_track = ["*"]`. Only what the docs list may differ."""
+
+import json
+from pathlib import Path
+from unittest.mock import ANY
+
+import pytest
+
+from tests.adoption import observing, workflows
+from tests.adoption.apps import site_with_backend
+from vega_celery import Vega
+
+EXPIRED = "TaskRevokedError('expired')"
+CANCELLED = "TaskRevokedError('task <id> was cancelled (abort)')"
+NOT_DELIVERED = {"a backend": (["REVOKED", EXPIRED], None), "a calls": ([["task_revoked", True]], None)}
+DIVIDED = "ZeroDivisionError('division by zero')"
+PENDING, FIVE, SIX = ["PENDING", None], ["SUCCESS", 5], ["SUCCESS", 6]
+ENDS_WITH_NONE = {"outcome": ("never ready", ["returns", None])}
+
+# By the row of the docs' table, then by workflow: what plain Celery shows, and what tracking does.
+MEANT = {
+    "`Ignore`": {"Ignore": ENDS_WITH_NONE},
+    "`ignore_result`": {
+        "ignore_result": ENDS_WITH_NONE,
+        "ignore_result at the call": ENDS_WITH_NONE,
+        "errors kept under ignore_result": {"outcome": (["returns", None], ["raises", "OutOfStock('unheard')"])},
+    },
+    "Expired before it is sent": {
+        "expired at the call": {
+            **NOT_DELIVERED,
+            "backend": ([["REVOKED", EXPIRED]], [["REVOKED", CANCELLED]]),
+            "outcome": (["raises", EXPIRED], ["raises", "TaskCancelled('abort', '<id>', '<id>')"]),
+        },
+    },
+    "A revoked or expired step": {
+        "expired in a chain": {
+            **NOT_DELIVERED,
+            "backend": ([["REVOKED", EXPIRED], PENDING], [["REVOKED", CANCELLED]] * 2),
+            "outcome": ("never ready", ["raises", ANY]),
+        },
+    },
+    "Several links": {
+        "several links": {"l group": ([True], [False]), "m group": ([True], [False]), "children": (1, 2)},
+    },
+    "`self.replace()`": {
+        "replace twice": {"a lineage": (["<r>", "<r>"], ["<q>", "<r>"])},
+        "replace with a chord": {"t group": ([False], [True])},
+        "replace in a chord": {"b group": ([True], [False]), "t lineage": (["<r>", "<r>"], ["<id>", "<r>"])},
+        "replace with a link": {"children": (1, 0)},
+        "replace with a failure": {
+            "e calls": tuple(
+                [["errback", "<r>", "OutOfStock('no more', 3)", ANY, {"tag": f"replace with a failure:{whose}"}]]
+                for whose in "ar"
+            ),
+        },
+    },
+    "`self.replace()` and `ignore_result`": {
+        "replace under ignore_result": {"r backend": (FIVE, PENDING), "backend": ([FIVE, SIX], [PENDING, SIX])},
+        "replace with ignore_result": {
+            "r backend": (PENDING, FIVE),
+            "a backend": (PENDING, FIVE),
+            "backend": ([PENDING, SIX], [FIVE, SIX]),
+        },
+    },
+    "`self.retry()` in a hook, after the end": {
+        "retry from on_failure": {
+            "outcome": (["returns", 1], ["raises", DIVIDED]),
+            "backend": ([["SUCCESS", 1]], [["FAILURE", DIVIDED]]),
+        },
+    },
+    "`Reject(requeue=True)`": {
+        "Reject with requeue": {
+            "a calls": tuple([ANY, ANY, ["task_postrun", state], *[ANY] * 6] for state in ("REJECTED", "IGNORED")),
+        },
+    },
+    "`Retry` raised by hand": {
+        "Retry raised by hand": {
+            "outcome": ("never ready", ["returns", 1]),
+            "backend": ([["RETRY", ANY]], [["SUCCESS", 1]]),
+            **dict.fromkeys(("a backend", "a calls", "a lineage", "a group"), ANY),
+        },
+    },
+}
+
+
+def tracked_app(conf):
+    app = workflows.plain_app(conf)
+    app.conf.vega_track = ["*"]
+    Vega(app)
+    return app
+
+
+@pytest.fixture(scope="module")
+def plain(request, tmp_path_factory):
+    with site_with_backend(request, tmp_path_factory.mktemp("plain")) as site:
+        return observing.observe(site, workflows.plain_app)
+
+
+@pytest.fixture(scope="module")
+def tracked(request, tmp_path_factory):
+    with site_with_backend(request, tmp_path_factory.mktemp("tracked")) as site:
+        seen = observing.observe(site, tracked_app)
+        assert site.vega.check() == []
+        assert len(site.vega.find(limit=None)) > len(seen)
+        return seen
+
+
+@pytest.mark.parametrize("name", workflows.WORKFLOWS)
+def test_tracking_changes_only_what_is_meant(plain, tracked, name):
+    both = {key: (plain[name].get(key), tracked[name].get(key)) for key in {*plain[name], *tracked[name]}}
+    differences = {key: pair for key, pair in both.items() if pair[0] != pair[1]}
+    meant = next((listed[name] for listed in MEANT.values() if name in listed), {})
+    assert differences == meant, json.dumps(differences)
+
+
+def test_the_comparison_sees_hooks_signals_and_the_backend(plain):
+    calls = ["task_prerun", "before_start", "on_success", "task_success", "after_return", "task_postrun"]
+    assert [call[0] for call in plain["chain"]["b calls"]] == calls
+    assert plain["chain"]["backend"] == [["SUCCESS", 3], ["SUCCESS", 6], ["SUCCESS", [6, "x"]]]
+
+
+def test_no_workflow_fails_alike_on_both_by_a_mistake_of_its_own(plain):
+    intended = ("OutOfStock", "TaskRevokedError", "EncodeError", "not for us")
+    errors = {name: seen["outcome"][1] for name, seen in plain.items() if seen["outcome"][0] == "raises"}
+    assert {name: error for name, error in errors.items() if not any(it in error for it in intended)} == {}
+
+
+def test_the_docs_list_every_meant_difference():
+    page = (Path(__file__).parents[2] / "docs" / "adopting.md").read_text()
+    assert [row for row in MEANT if f"\n| {row} |" not in page] == []
