@@ -5,6 +5,7 @@ import platform
 import statistics
 import time
 from contextlib import closing
+from functools import partial
 
 import click
 from celery import Celery
@@ -80,22 +81,28 @@ def timed(call):
     return time.perf_counter() - began
 
 
+def fetch(client, page):
+    client.get(page).raise_for_status()
+
+
 def calls(vega, url, width):
     (order,) = vega.find(label="order 7")
     last = f"sync-{width // 10}"
     pages = ["/", "/?q=order+7777", "/?q=nothing", "/?state=error&all=1", "/?queue=mail", "/?parent=wide&state=error"]
     pages += [f"/tasks/{order.id}", "/tasks/wide", f"/tasks/{last}", "/cancel/wide", "/resume/wide", "/metrics"]
     for page in pages:
-        # A new app for each, so that the first request finds nothing remembered.
-        with TestClient(server.standalone(vega), "http://localhost") as client:
-            yield f"GET {page.replace(order.id, 'ORDER')}", lambda page=page: client.get(page).raise_for_status()
+        # The runs page and the metrics each get an app that remembers nothing, as after a start.
+        if page in ("/", "/metrics"):
+            client = TestClient(server.standalone(vega), "http://localhost")
+        yield f"GET {page.replace(order.id, 'ORDER')}", partial(fetch, client, page)
+        client.get("/metrics")  # waits for the first count of the store, which the runs page leaves running
     commands = [["ls"], ["ls", "--state", "error"], ["ls", "--label", "order 7"], ["ls", "--name", "*nothing*"]]
     commands += [["tree"], ["events"], ["why", last]]
     commands += [[name, it] for name in ("tree", "show", "events", "timeline", "why") for it in (order.id, "wide")]
     commands += [["cancel", order.id], ["clear", "mail"]]
     for command in commands:
         title = " ".join(command).replace(order.id, "ORDER")
-        yield f"vega {title}", lambda command=command: invoke("--database", url, *command)
+        yield f"vega {title}", partial(invoke, "--database", url, *command)
 
 
 @click.command()

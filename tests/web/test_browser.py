@@ -39,6 +39,7 @@ def test_an_operator_finds_a_live_run_watches_it_cancels_it_and_resumes_it(site,
     tab.keyboard.press("/")
     tab.keyboard.type("Order 42\n")
     expect(tab.get_by_text("Matching")).to_be_visible()
+    expect(tab.locator("#status")).to_have_text("Live")
     tab.keyboard.press("j")
     tab.keyboard.press("Enter")
 

@@ -11,7 +11,7 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 from starlette.testclient import TestClient
 
-from tests.support import by_hand
+from tests.support import by_hand, until
 from tests.support.commands import VEGA, child, refusal
 from tests.support.servers import free_port
 from tests.support.stock import echo
@@ -20,6 +20,7 @@ from vega_celery import Vega
 from vega_celery.lifecycle.errors import SetupError
 from vega_celery.runtime import codec
 from vega_celery.settle.attempts import Ending, How
+from vega_celery.store import overview
 from vega_celery.web import dashboard, server
 from vega_celery.worker import running
 
@@ -55,7 +56,16 @@ def test_runs_are_searched_filtered_and_counted(bare):
     assert "unknown task 'nobody'" in Page(client.get("/tasks/nobody"), 404).text
 
 
-def test_a_wide_join_folds_and_its_fold_leads_to_every_branch(bare):
+def test_a_large_store_is_listed_before_it_has_been_counted(bare):
+    old, new, client = echo.delay(), echo.delay(), client_of(bare)
+    bare.sql("UPDATE vega_tasks SET seq = 5000000000 WHERE id = :id", id=new.id)
+    page = Page(client.get("/"))
+    assert page.rows == [new.id, old.id] and "… ○ queued" in page.text
+    until(lambda: "2 ○ queued" in Page(client.get("/")).text)
+
+
+def test_a_wide_join_folds_and_its_fold_leads_to_every_branch(bare, monkeypatch):
+    monkeypatch.setattr(overview, "_RECENT", 30)
     join, client = bare.vega.map(echo, range(120)), client_of(bare)
     page = Page(client.get(f"/tasks/{join.id[:8]}"))
     assert len(page.rows) == 4 and "118 more ○ 118 queued" in page.text

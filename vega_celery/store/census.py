@@ -10,6 +10,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from sqlalchemy import Integer, func, literal_column, or_, select
+from sqlalchemy.exc import SQLAlchemyError
 
 from vega_celery.lifecycle.states import FINAL, State
 from vega_celery.store.database import Database
@@ -20,7 +21,9 @@ BLOCK = 2048
 _IN_TURN = 12
 _MOST_RANGES = 200
 _END = (1 << 63) - 1
+_QUICK = 200_000
 _t = tasks.c
+_SPAN = select(select(func.max(_t.seq)).scalar_subquery() - select(func.min(_t.seq)).scalar_subquery())
 
 
 class Count(NamedTuple):
@@ -34,6 +37,7 @@ class Census:
         self._database = database
         self._blocks: dict[int, list[Found]] = {}  # the one that was read longest ago comes first
         self._lock = threading.Lock()
+        self._has_counted = False
 
     def read(self) -> dict[tuple[str, State], Count]:
         """The queue is empty for what has no message of its own, such as a join without `then`."""
@@ -41,11 +45,25 @@ class Census:
             self._refresh()
             groups = [group for block in self._blocks.values() for group in block]
         counts: dict[tuple[str, State], Count] = {}
-        for _, queue, state, number, oldest in groups:
+        for _, queue, state, number, oldest in map(list, groups):
             key = (queue or "", State(state))
             before = counts.get(key, Count(0, oldest))
             counts[key] = Count(before.tasks + number, min(before.oldest, oldest))
         return counts
+
+    def read_if_quick(self) -> dict[tuple[str, State], Count] | None:
+        """None while a large store is counted for the first time, which a thread of its own then does."""
+        if self._has_counted or (self._database.all(_SPAN)[0][0] or 0) < _QUICK:
+            return self.read()
+        if not self._lock.locked():
+            threading.Thread(target=self._count_quietly, name="vega-census", daemon=True).start()
+        return None
+
+    def _count_quietly(self) -> None:
+        try:
+            self.read()
+        except SQLAlchemyError:
+            self._has_counted = True  # so that the next caller counts, and gets the error
 
     def _refresh(self) -> None:
         ranges = self._stale_ranges()
@@ -62,7 +80,7 @@ class Census:
             for at, groups in self._blocks.items()
             if not any(low <= at * BLOCK <= high for low, high in ranges)
         }
-        self._blocks = kept | fresh
+        self._blocks, self._has_counted = kept | fresh, True
 
     def _stale_ranges(self) -> list[tuple[int, int]]:
         """Each block's range reaches to the next known block, so that together they leave no number out."""

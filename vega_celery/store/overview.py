@@ -20,6 +20,7 @@ from vega_celery.store.sql import among, now, one_of
 
 BRIEF_BYTES = 4096
 _LARGEST_ERROR = 4 << 20
+_RECENT = 20_000
 
 _t = tasks.c
 _BRIEF = select(
@@ -103,9 +104,17 @@ def newest_ids(database: Database, wanted: Filter, most: int | None) -> list[str
         where.append(_t.parent_id == wanted.parent)
     if wanted.text is not None:
         where.append(_mentions(database, wanted.text))
-    if wanted.before is not None:
-        where.append(_t.seq < select(_t.seq).where(_t.id == wanted.before).correlate(None).scalar_subquery())
-    return [found.id for found in database.all(select(_t.id).where(*where).order_by(_t.seq.desc()).limit(most))]
+    newest = select(func.max(_t.seq)) if wanted.before is None else select(_t.seq - 1).where(_t.id == wanted.before)
+    top = database.all(select(newest.scalar_subquery()))[0][0] or 0
+    matching = select(_t.id).where(*where)
+    recent = matching.where(_t.seq.between(top - _RECENT, top)).order_by(_t.seq.desc())
+    ids = [found.id for found in database.all(recent.limit(most))]
+    if top > _RECENT and (most is None or len(ids) < most):
+        # Matches are rare. PostgreSQL reads the table in parallel far sooner than it walks back along the index.
+        seq = _t.seq + 0 if database.is_postgres else _t.seq
+        older = matching.where(seq < top - _RECENT).order_by(seq.desc())
+        ids += [found.id for found in database.all(older.limit(most and most - len(ids)))]
+    return ids
 
 
 def _mentions(database: Database, text: str) -> ColumnElement[bool]:

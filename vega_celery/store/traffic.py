@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Select, bindparam, case, func, literal_column, select
+from sqlalchemy import ColumnElement, Executable, bindparam, case, func, literal_column, select
 
 from vega_celery.lifecycle.events import JOIN_REDUNDANT
 from vega_celery.lifecycle.states import ACTIVE, FINAL, State
@@ -26,7 +26,7 @@ class Mark(NamedTuple):
     at: float
 
 
-def _sums() -> Select[Any]:
+def _sums() -> Executable:
     before = events.alias("before").c
 
     def since(state: State) -> ColumnElement[Any]:
@@ -70,7 +70,7 @@ _NEXT = select(func.min(_e.seq)).where(_e.seq > bindparam("after"))
 
 
 def mark(database: Database) -> Mark:
-    seq, at = database.all(select(func.max(_e.seq), now()))[0]
+    seq, at = list(database.all(select(func.max(_e.seq), now()))[0])
     return Mark(seq or 0, database.all(select(func.txid_current()))[0][0] if database.is_postgres else 0, at)
 
 
@@ -81,7 +81,7 @@ def settled(database: Database, marks: list[Mark]) -> int:
     """
     if not database.is_postgres:
         return len(marks)
-    oldest, at = database.all(select(func.txid_snapshot_xmin(func.txid_current_snapshot()), now()))[0]
+    oldest, at = list(database.all(select(func.txid_snapshot_xmin(func.txid_current_snapshot()), now()))[0])
     return sum(it.horizon < oldest or at - it.at > _LONGEST_STEP for it in marks)
 
 

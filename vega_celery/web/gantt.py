@@ -1,5 +1,6 @@
 """Lays a timeline out as the rows and ticks of the task page."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from vega_celery.inspection.timeline import Timeline
 
 _MOST_INDENTS = 8
 _MOST_TICKS = 6
+_ZEROS = re.compile(r"\.0(?=s)|(?<=[mhd])00[smh]")
 _STEPS = [
     *(digit * unit for unit in (0.001, 0.01, 0.1, 1) for digit in (1, 2, 5)),
     *(10, 15, 30, 60, 120, 300, 600, 900, 1800),
@@ -43,4 +45,4 @@ def ticks(chart: Timeline) -> list[tuple[float, str]]:
     """Round times since the start, each with its place in percent."""
     step = next((it for it in _STEPS if chart.seconds / it <= _MOST_TICKS), chart.seconds / _MOST_TICKS)
     times = (at * step for at in range(_MOST_TICKS + 1) if at * step < chart.seconds * 0.93)
-    return [(round(100 * at / chart.seconds, 2), phrases.span(at).replace(".0s", "s") if at else "0") for at in times]
+    return [(round(100 * at / chart.seconds, 2), _ZEROS.sub("", phrases.span(at)) if at else "0") for at in times]

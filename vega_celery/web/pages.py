@@ -47,7 +47,8 @@ class Pages:
         query = {name: request.query_params.get(name, "") for name in _FILTERS}
         wanted = _filter(query, request.query_params.get("before", ""))
         ids = overview.newest_ids(runtime.database, wanted, _RUNS + 1)
-        counts, workers = self._collector.census.read(), [it for it in fleet.workers(runtime) if it.queues]
+        counted = self._collector.census.read_if_quick()
+        counts, workers = counted or {}, [it for it in fleet.workers(runtime) if it.queues]
         totals: Counter[State] = Counter()
         for (_, state), count in counts.items():
             totals[state] += count.tasks
@@ -60,6 +61,7 @@ class Pages:
             tasks=lookup.snapshots(runtime, ids[:_RUNS], brief=True),
             short=lookup.short_ids(runtime, ids),
             has_older=len(ids) > _RUNS,
+            is_counting=counted is None,
             counts=counts,
             totals=totals,
             queues=sorted({*served, *(queue for queue, _ in counts)}, key=lambda queue: (not queue, queue)),
