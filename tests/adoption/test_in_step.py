@@ -28,6 +28,16 @@ def progresses(self):
     probe.hold("a")
 
 
+def note_what_was_sent(self, exc, task_id, args, kwargs, einfo):
+    probe.note("on_retry", [self.backend.get_state(task_id), probe.notes("sent").count(task_id)])
+
+
+@task(bind=True, on_retry=note_what_was_sent)
+def retries_once(self):
+    if not self.request.retries:
+        raise self.retry(countdown=0)
+
+
 class Monitor:
     """Keeps Celery's events as Flower does."""
 
@@ -142,6 +152,13 @@ def test_a_hard_time_limit_ends_the_chain(backed):
     result = (gated.s("a", heed=False).set(time_limit=1) | plain_record.s()).delay()
     assert isinstance(backend_reaches(result, "FAILURE").result, TimeLimitExceeded)
     comes_to_rest(backed)
+
+
+def test_the_backend_says_retry_before_the_next_attempt_is_sent(backed):
+    handle = retries_once.delay()
+    backend_reaches(handle, "SUCCESS")
+    assert probe.notes("on_retry") == [["RETRY", 0]]
+    assert probe.noted("sent") == [handle.id]
 
 
 def test_update_state_shows_as_progress_and_in_the_backend(backed):

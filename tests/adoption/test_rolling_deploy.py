@@ -92,7 +92,10 @@ def test_a_retry_that_an_old_worker_ran_stays_queued_and_is_not_sent_again(site)
     assert result.get(PATIENCE) == "a"
     on_the_new = site.old_app.tasks["shop.work"].apply_async(["b", ["new", "old"]], queue="new")
     assert on_the_new.get(PATIENCE) == "b"
-    faults.leases_pass(site, 2.5)
+    # Only a worker that serves the queue would send them again.
+    successor = site.start_worker("--queues", "old", concurrency=1, prelude=site.prelude)
+    faults.leases_pass(site, 4)
+    successor.stop()
     assert site.vega.handle(result.id).snapshot().state == "queued"
     assert (len(probe.notes("a")), len(probe.notes("b"))) == (2, 3)
 

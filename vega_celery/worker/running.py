@@ -18,12 +18,13 @@ from vega_celery.runtime.context import Attempt
 from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.drafting import Drafter
 from vega_celery.runtime.persisting import persist
-from vega_celery.settle import attempts
+from vega_celery.settle import attempts, consequences
 from vega_celery.settle.attempts import Ending, How, Settled
 from vega_celery.settle.work import Work
 from vega_celery.signals.signal import Watch
 from vega_celery.store import fast
 from vega_celery.store.claims import Claim
+from vega_celery.store.step import Effects
 from vega_celery.worker import endings, receipts
 
 logger = logging.getLogger("vega_celery")
@@ -39,6 +40,7 @@ class Run(Attempt):
         self._settled: Settled | None = None
         self._unreadable: Exception | None = None
         self._is_reported = True
+        self._held: list[Effects] = []
 
     def trace(self, tracer: Callable[..., Any], args: Any, kwargs: Any, request: dict[str, Any]) -> Any:
         self.serializer = request["properties"].get("vega_serializer") or self.serializer
@@ -56,6 +58,8 @@ class Run(Attempt):
                 self._settle(endings.of_exception(self, traced.info.retval))
             elif self._ending is not None and self._ending.how is How.RETURNED and traced.info is not None:
                 self._is_reported &= traced.info.state == states.IGNORED
+        for effects in self._held:
+            self.runtime.follow_up(effects)
         self._mark_reported()
         return traced
 
@@ -84,7 +88,9 @@ class Run(Attempt):
         raise Ignore
 
     def commit(self, ending: Ending) -> Settled | None:
-        return commit(self.runtime, self.claim, ending)
+        # Celery has yet to store RETRY, which would overwrite the outcome of a next attempt that was quicker.
+        holds = ending.how is How.RETRIES and self.claim.reports and not self.runtime.is_inline
+        return commit(self.runtime, self.claim, ending, self._held if holds else None)
 
     def _conclude(self, ending: Ending, value: Any) -> bool:
         """Settles the row. True if Celery is to go on with the body's own outcome."""
@@ -143,11 +149,17 @@ class Run(Attempt):
             receipts.note(self.runtime.database, self.claim.id, at_once=self.continues or self.runtime.is_inline)
 
 
-def commit(runtime: Runtime, claim: Claim, ending: Ending) -> Settled | None:
+def commit(runtime: Runtime, claim: Claim, ending: Ending, held: list[Effects] | None = None) -> Settled | None:
+    """With `held`, the messages are put there, for the caller to send."""
+
     def write() -> Settled | None:
         if ending.how is How.RETURNED and fast.succeed(runtime.database, [(claim, ending.value, ending.progress)]):
             return SUCCEEDED
-        return runtime.apply(settle, [claim.stripe])
+        if held is None:
+            return runtime.apply(settle, [claim.stripe])
+        settled, effects = consequences.apply(runtime.database, settle, [claim.stripe], runtime.has_broker)
+        held.append(effects)
+        return settled
 
     def settle(work: Work) -> Settled | None:
         work.rows([claim.id, claim.parent_id] if claim.parent_id and claim.role == Role.BRANCH else [claim.id])
