@@ -58,8 +58,4 @@ def start(work: Work, join: Row) -> None:
 
 def release_arguments(work: Work, join: Row) -> None:
     """The branches kept their arguments in case a resume had to run them again. The join has succeeded."""
-    inside = {join.id}
-    for found in tree.descendants(work, join):
-        if found.parent_id in inside and found.role != Role.CHILD:
-            inside.add(found.id)
-    tree.stop_keeping_arguments(work, list(inside - {join.id}))
+    tree.stop_keeping_arguments(work, tree.parts(work, join))

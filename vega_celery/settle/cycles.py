@@ -28,7 +28,7 @@ def refuse(work: Work, row: Row) -> None:
 
 def _is_awaited(work: Work, row: Row) -> bool:
     """Whether anything but its own joins may wait for the row. Saves the search on a long line of new tasks."""
-    if row.phase == Phase.GATED:
+    if row.phase == Phase.GATED and row.has_children:
         return True
     for _ in range(_NAMED):
         if row.watched or row.windowed or row.key_slot is not None:

@@ -6,7 +6,7 @@ Each batch is a transaction under its trees' locks and leaves the store whole, s
 from collections.abc import Callable
 from functools import partial
 
-from vega_celery.lifecycle.drafts import Role
+from vega_celery.lifecycle.drafts import Kind, Role
 from vega_celery.lifecycle.states import State
 from vega_celery.settle import compensation
 from vega_celery.store import pruning
@@ -120,7 +120,9 @@ class _Batch:
             passed.append(parent.id)
             is_settled = parent.state is State.SUCCESS and not parent.keeps_payload
             is_kept = not (self._is_old(parent) if is_settled else self._is_unneeded(parent))
-            parent = None if is_kept or is_settled else self._step.find(parent.parent_id)
+            # A body that runs again enters its finished scopes and open joins again.
+            is_closed = is_settled and parent.kind == Kind.TASK
+            parent = None if is_kept or is_closed else self._step.find(parent.parent_id)
         self._keeps_children |= dict.fromkeys(passed, is_kept)
         return is_kept
 

@@ -40,7 +40,8 @@ def resume(work: Work, task_id: str) -> str:
     below = tree.descendants(work, row, spared=True)
     if busy := next((found for found in below if found.state not in FINAL), None):
         raise NotResumable(f"task {task_id} has not stopped: {busy.id} below it is {busy.state}")
-    if row.blockers and row.compensates:
+    unsuccessful = work.rows(found.id for found in below if found.state != State.SUCCESS and found.kind == Kind.JOIN)
+    if any(it.blockers and it.compensates for it in (row, *unsuccessful.values())):
         raise NotResumable(f"task {task_id} has not stopped: its compensation waits for a borrowed branch")
     if row.phase != Phase.DECIDED and row.takes_input and work.blob(row, "input") is None:
         raise NotResumable(f"task {task_id} never got its first argument: resume its join, {row.parent_id}")
@@ -65,7 +66,7 @@ def counterpart(work: Work, starter: Row | None, call: str | None) -> Row | None
     earlier = work.find(starter.origin_id) if starter is not None and call is not None else None
     while earlier is not None:
         if child := work.find(call_id(earlier.id, earlier.retries, call or "")):
-            return child
+            return None if child.spared else child  # each run that fails needs its own clean-up
         earlier = work.find(earlier.origin_id)
     return None
 
@@ -103,7 +104,9 @@ def inherit(work: Work, draft: Draft, earlier: Row) -> Draft:
         draft.then = [_afresh(work, step) for step in draft.then]
     if draft.kind != Kind.TASK and not draft.is_open:
         draft.branches = _inherit_branches(work, earlier, draft.branches)
-        steps = branches.then_steps(work, earlier)
+        steps = [latest(work, step) for step in branches.then_steps(work, earlier)]
+        if busy := next((step for step in steps if not step.is_final), None):
+            raise NotResumable(f"a step of join {earlier.id} was resumed as {busy.id}, which is {busy.state}")
         # A step of `then` is reused only if the value that it was given will be the same.
         is_same_value = earlier.succeeded >= (earlier.rule.need or earlier.total) and draft.undo is None
         if len(steps) == len(draft.then) and is_same_value:
@@ -138,6 +141,8 @@ def inherit_lane(work: Work, lane: Lane, earlier: list[Row]) -> Entry:
     earlier = [latest(work, row) for row in earlier]
     if not earlier[-1].is_final:
         return Borrowed(lane.name, earlier[-1].id)
+    if busy := next((row for row in earlier if not row.is_final), None):
+        raise NotResumable(f"a step of a chain was resumed as {busy.id}, which is {busy.state}")
     steps = [replace(step, id=None) if work.find(step.id) else step for step in lane.steps]
     return Lane(lane.name, [inherit(work, *pair) for pair in zip(steps, earlier, strict=True)])
 

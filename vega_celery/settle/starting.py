@@ -50,7 +50,8 @@ def start(work: Work, draft: Draft, origin: Origin) -> str:
         if isinstance(answer, Row):
             return answer.id
         draft, parent = answer, None if draft.key_policy == Policy.SHARE else parent
-    is_doomed = parent is not None and parent.doom_id is not None and not origin.spared
+    in_held_scope = parent is not None and parent.kind == Kind.SCOPE and parent.state is State.IDLE
+    is_doomed = parent is not None and (parent.doom_id is not None or in_held_scope) and not origin.spared
     is_held = is_doomed and origin.unwinding and starter is not None
     row = writing.write(work, draft, starter if is_held else parent, spared=origin.spared)
     work.transaction.lock([row.stripe])
@@ -94,19 +95,11 @@ def add_branch(work: Work, join_id: str, entry: Lane | Borrowed, origin: Origin)
     work.caller_waits = True
     starter = _fence(work, origin)
     join = work.row(join_id)
-    added: Entry = entry
-    if isinstance(entry, Borrowed):
-        lent = waits.of(work, join, [Why.BRANCH]) if starter is not None and starter.attempt > 1 else []
-        if join.state is State.SUCCESS and starter is not None and starter.origin_id is not None:
-            return entry.task_id
-        if any((wait.target_id, wait.branch_name) == (entry.task_id, entry.name) for wait in lent):
-            return entry.task_id
-    elif existing := work.find(entry.steps[-1].id):
-        return existing.id
-    elif earlier := resuming.counterpart(work, starter, origin.call):
-        if earlier.parent_id == join.id:
-            return earlier.id
-        added = resuming.inherit_lane(work, entry, resuming.lane_of(work, earlier))
+    # The same when the call is repeated, by a recovered body or after a lost reply.
+    add_id = entry.steps[-1].id if isinstance(entry, Lane) else None
+    added = (add_id and waits.borrowed_by(work, join, add_id)) or _unless_added(work, join, entry, origin, starter)
+    if isinstance(added, str):
+        return added
     if not join.is_open:
         raise ValueError(f"join {join_id} is closed: add branches inside its `with` block")
     if join.total and join.named != (entry.name is not None) and join.rule.merge != Merge.FLAT:
@@ -115,10 +108,33 @@ def add_branch(work: Work, join_id: str, entry: Lane | Borrowed, origin: Origin)
     work.building.add(join.id)
     task_id = building.add(work, join, added)
     work.building.discard(join.id)
+    if join.borrows and add_id:
+        waits.add(work, join, Why.ADDED, add_id, name=task_id)
     if join.phase == Phase.DECIDED or join.doom_id is not None:
         cascade.sweep(work, join, join.doom_id or join.id, losers_only=True)
     joining.evaluate(work, join)
     return task_id or join.id
+
+
+def _unless_added(work: Work, join: Row, entry: Lane | Borrowed, origin: Origin, starter: Row | None) -> Entry | str:
+    """The branch to add, or its id if an earlier attempt or run of the body has added it."""
+    is_resumed = starter is not None and starter.origin_id is not None
+    if isinstance(entry, Lane):
+        existing = work.find(entry.steps[-1].id)
+        earlier = existing or resuming.counterpart(work, starter, origin.call)
+        if earlier is not None and join.id in (earlier.parent_id, resuming.latest(work, earlier).parent_id):
+            return earlier.id if earlier.parent_id == join.id else resuming.latest(work, earlier).id
+        if earlier is not None and is_resumed and earlier.role == Role.BRANCH:
+            return resuming.inherit_lane(work, entry, resuming.lane_of(work, earlier))
+        if earlier is not None and (existing or resuming.is_reusable(earlier)):
+            entry = Borrowed(entry.name, earlier.id)
+        else:
+            return entry
+    if join.state is State.SUCCESS and is_resumed:
+        return entry.task_id
+    lent = waits.of(work, join, [Why.BRANCH]) if starter is not None and starter.attempt > 1 else []
+    is_lent = any((wait.target_id, wait.branch_name) == (entry.task_id, entry.name) for wait in lent)
+    return entry.task_id if is_lent else entry
 
 
 def close(work: Work, join_id: str, origin: Origin, failed: bool, clean_up: list[str]) -> None:

@@ -70,8 +70,11 @@ _IDLE = (
     .order_by(tasks.c.branch, tasks.c.seq)
 )
 _QUEUE_RIDERS = update(tasks).where(among(tasks.c.id)).values(state=State.QUEUED.value)
+_is_later_step = exists().where(waits.c.waiter_id == tasks.c.id, waits.c.kind == Why.FEED.value)
 _FEED = (
-    update(tasks).where(_own, _idle, tasks.c.takes_input, one_of(tasks.c.role, LANES)).values(input=bindparam("value"))
+    update(tasks)
+    .where(_own, _idle, tasks.c.takes_input, one_of(tasks.c.role, LANES), ~_is_later_step)
+    .values(input=bindparam("value"))
 )
 _BLOCKED = select(tasks.c.id).where(_own, one_of(tasks.c.role, LANES), one_of(tasks.c.state, PARKED))
 _LANES = select(tasks.c.id).where(_own, _in_page, one_of(tasks.c.role, LANES)).order_by(tasks.c.branch, tasks.c.seq)
@@ -154,7 +157,7 @@ def idle_between(step: Step, join: Row, low: int, high: int) -> list[Row]:
 
 
 def feed(step: Step, join: Row, value: bytes | None) -> None:
-    """Hands a value to every branch that takes one. A chain's later steps get their own afterwards."""
+    """Hands a value to the first step of every branch that takes one."""
     step.was_set(step.execute(_FEED.returning(tasks.c.id), join=join.id, value=value).scalars(), input=value)
 
 

@@ -21,6 +21,7 @@ _READ_BLOB = {name: select(tasks.c[name]).where(tasks.c.id == bindparam("id")) f
 _READ_BLOBS = select(tasks.c.id, *(tasks.c[name] for name in BLOBS)).where(among(tasks.c.id))
 _INSERT = insert(tasks).inline()
 _UPDATE = update(tasks).where(among(tasks.c.id))
+_MOST_UNWRITTEN = 2000
 _EVENT_COLUMNS = ("task_id", "what", "reason", "cause_id", "attempt")
 
 
@@ -100,6 +101,8 @@ class Step:
     def create(self, columns: dict[str, Any]) -> Row:
         if columns["id"] in self._rows:
             raise ValueError(f"task_id {columns['id']!r} is given twice in this join")
+        if len(self._new) >= _MOST_UNWRITTEN:
+            self.flush()  # PostgreSQL ends a transaction that is silent for a lease
         columns = {**columns, "state": State.IDLE.value, "created_at": self.now}
         row = Row(self._changes, {**dict.fromkeys(BLOBS), **columns, "seq": next(self._numbers)})
         self._rows[row.id] = row

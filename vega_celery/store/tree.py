@@ -23,13 +23,19 @@ def _columns(table: FromClause) -> list[ColumnElement[Any]]:
     c = table.c
     # Ending such a row has no consequence but a count on its parent.
     quiet = one_of(c.state, WAITING) & ~c.watched & c.key_turn.is_(None) & (c.kind == Kind.TASK.value)
-    names = ("id", "seq", "parent_id", "role", "state", "attempt", "has_children", "cause_id", "reports")
+    names = ("id", "seq", "parent_id", "kind", "role", "state", "attempt", "has_children", "cause_id", "reports")
     return [*(c[name] for name in names), flag(quiet, "quiet")]
 
 
-def _below(top: ColumnElement[bool] | None = None, *, doomed: bool = True, spared: bool = False) -> Select[Any]:
+def _below(
+    top: ColumnElement[bool] | None = None, *, doomed: bool = True, spared: bool = False, children: bool = True
+) -> Select[Any]:
     def enters(table: FromClause) -> list[ColumnElement[bool]]:
-        return [true() if spared else ~table.c.spared, true() if doomed else table.c.doom_id.is_(None)]
+        return [
+            true() if spared else ~table.c.spared,
+            true() if doomed else table.c.doom_id.is_(None),
+            true() if children else table.c.role != Role.CHILD.value,
+        ]
 
     first = select(*_columns(tasks)).where(tasks.c.parent_id == bindparam("top"), *enters(tasks))
     found = (first if top is None else first.where(top)).cte("below", recursive=True)
@@ -43,6 +49,7 @@ _unfinished = ~one_of(tasks.c.state, FINAL)
 _UNDOOMED = _below(doomed=False)
 _UNDOOMED_LOSERS = _below(one_of(tasks.c.role, LANES) & _unfinished, doomed=False)
 _ALL = {spared: _below(spared=spared) for spared in (False, True)}
+_PARTS = _below(children=False)
 _DOOM = update(tasks).where(among(tasks.c.id)).values(doom_id=bindparam("cause"))
 _CANCEL = _DOOM.values(
     state=State.CANCELLED.value,
@@ -93,6 +100,11 @@ def undoomed(step: Step, top: Row, losers_only: bool = False) -> list[Found[Any]
 
 def descendants(step: Step, top: Row, spared: bool = False) -> list[Found[Any]]:
     return list(step.execute(_ALL[spared], top=top.id)) if top.has_children else []
+
+
+def parts(step: Step, join: Row) -> list[str]:
+    """The rows that were written with the join, and not those that their bodies started."""
+    return list(step.execute(_PARTS, top=join.id).scalars()) if join.has_children else []
 
 
 def idle_children(step: Step, parent: Row, roles: Sequence[Role]) -> list[Row]:

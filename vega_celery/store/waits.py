@@ -24,6 +24,7 @@ class Why(Word):
     STOP = "stop"  # a compensation waits until the target has really ended
     RELEASE = "release"  # so does the key of a task that cancelled the target
     OWNER = "owner"  # an open block, or what may be clean-up, in the target's body
+    ADDED = "added"  # never armed: the `add` with this id borrowed the task in `branch_name`
 
 
 GATES = (Why.AFTER, Why.FEED)
@@ -42,6 +43,9 @@ class Wait(NamedTuple):
 
 _of_waiter = (waits.c.waiter_id == bindparam("waiter")) & among(waits.c.kind, "kinds")
 _OF = select(waits).where(_of_waiter).order_by(waits.c.branch)
+_ADDED = select(waits.c.branch_name).where(
+    waits.c.waiter_id == bindparam("waiter"), waits.c.kind == Why.ADDED.value, waits.c.target_id == bindparam("add")
+)
 _BORROWERS = select(waits.c.waiter_id).where(waits.c.target_id == bindparam("target"), waits.c.kind == Why.BRANCH.value)
 _ARM = update(waits).where(_of_waiter, among(waits.c.target_id)).values(pending=True)
 _TAKE = (
@@ -74,6 +78,11 @@ def watch(step: Step, waiter: Row, kind: Why, target: Row) -> None:
 
 def of(step: Step, waiter: Row, kinds: Iterable[Why]) -> list[Wait]:
     return [Wait._make(found) for found in step.execute(_OF, waiter=waiter.id, kinds=_words(kinds))]
+
+
+def borrowed_by(step: Step, join: Row, add_id: str) -> str | None:
+    """The task that this `add` has borrowed already."""
+    return step.execute(_ADDED, waiter=join.id, add=add_id).scalar() if join.borrows else None
 
 
 def arm(step: Step, waiter: Row, kinds: Iterable[Why], targets: list[Row]) -> None:
