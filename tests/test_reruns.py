@@ -210,3 +210,27 @@ def test_a_scope_opened_while_a_cancelled_body_handles_an_error_holds_its_tasks_
             with vega.scope():
                 fallback = echo.delay("charge the other card")
     assert fallback.snapshot().state in ("idle", "cancelled")
+
+
+def test_a_resumed_body_does_not_reuse_a_join_over_other_tasks():
+    def body(claimed, price):
+        with by_hand.body_of(claimed):
+            quote = echo.delay(price)
+            join = vega.wait_all([quote])
+        finish(quote, price)
+        return join
+
+    order = echo.delay()
+    claimed = by_hand.claim(order)
+    body(claimed, 10)
+    by_hand.fail(claimed)
+    assert body(by_hand.claim(order.resume()), 12).snapshot().data == [12]
+
+
+def test_a_borrowed_branch_is_added_once_when_the_commits_reply_is_lost(monkeypatch):
+    lent, apply = echo.delay(), vega.runtime.apply
+    with vega.open_join() as join, monkeypatch.context() as patch:
+        patch.setattr(vega.runtime, "apply", lambda *given: (apply(*given), apply(*given))[1])
+        join.add(lent)
+    finish(lent, 7)
+    assert join.snapshot().data == [7]

@@ -176,7 +176,7 @@ class Model:
 
     def admit(self, node):
         join = node.parent if node.is_branch else None
-        if node.state != "idle" or (join is not None and join.stage != "gathering"):
+        if node.state != "idle" or (join is not None and join.stage not in ("gathering", "body")):
             return False
         if join is not None and join.max_parallel is not None:
             going = [it for it in join.branches if it.state not in (*FINAL, "idle")]

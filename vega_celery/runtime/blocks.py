@@ -48,9 +48,11 @@ class OpenJoin(Block):
         origin, task_id = starter.locate(runtime, given_id, self._digest, repr(name).encode(), drafter.digest)
         if isinstance(entry, Lane):
             entry.steps[-1] = replace(entry.steps[-1], id=task_id)
-        add = partial(starting.add_branch, join_id=self.id, entry=entry, origin=origin)
+        add = partial(starting.add_branch, join_id=self.id, entry=entry, origin=origin, add_id=task_id)
         stripes = starter.stripes_for(self.id, replace(origin, parent_id=None))
         task_id = starter.fenced(runtime, lambda: runtime.apply(add, stripes))
+        if isinstance(entry, Lane):
+            starter.note_call(runtime, origin, task_id)
         if stored_name is not None:
             self._names.add(stored_name)
         runtime.run_if_eager(task_id)

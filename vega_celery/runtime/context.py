@@ -3,9 +3,9 @@
 import hashlib
 import json
 import time
-from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
 from kombu.utils.encoding import safe_repr
@@ -84,6 +84,8 @@ class Attempt(Context):
         self.in_body = self.is_over = False
         self.retry: Draft | None = None
         self.fed: list[Any] = []  # the first argument, if it came through the database
+        self.call_of: dict[str, str] = {}  # by task: the call that gave it, which every run of the body names alike
+        self._calls: dict[str, Iterator[int]] = {}
         self._progress: tuple[Any, ...] | None = None
         self._progress_is_due = False
         self._progress_written_at = 0.0
@@ -96,15 +98,10 @@ class Attempt(Context):
     def unwinding(self) -> Unwinding:
         return Unwinding()
 
-    @cached_property
-    def _calls(self) -> Counter[str]:
-        return Counter()
-
     def name_call(self, *parts: bytes) -> str:
         """Names a call by what it asks for, and by how often this body has asked for the same."""
         digest = hashlib.sha256(b"\0".join(parts)).hexdigest()
-        self._calls[digest] += 1
-        return f"{digest}#{self._calls[digest]}"
+        return f"{digest}#{next(self._calls.setdefault(digest, count(1)))}"  # atomic among the body's threads
 
     def progress(
         self, done: float | None, total: float | None = None, message: str | None = None, **extra: Any

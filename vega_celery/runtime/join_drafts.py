@@ -11,7 +11,7 @@ from celery.canvas import _chain
 from celery.result import AsyncResult
 
 from vega_celery.lifecycle.drafts import Borrowed, Draft, Entry, Kind, Lane, Run
-from vega_celery.runtime import checks, drafting, keying, routing
+from vega_celery.runtime import ambient, checks, drafting, keying, routing
 from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.drafting import Drafter
 from vega_celery.runtime.join_call import JoinCall, JoinSignature
@@ -44,7 +44,7 @@ class JoinDrafter:
 
     @property
     def digest(self) -> bytes:
-        """Stands for what the join runs. Borrowed ids are left out, since a resumed run has others."""
+        """Stands for what the join runs. A borrowed task counts by its call, since a resumed run has other ids."""
         return self._digest.digest()
 
     def draft(self, spool: Spool | None = None) -> Draft:
@@ -80,7 +80,9 @@ class JoinDrafter:
 
     def single(self, name: str | None, branch: Any) -> Lane | Borrowed:
         if isinstance(branch, AsyncResult):
-            return Borrowed(name, drafting.task_id_of("a branch", branch))
+            task_id, attempt = drafting.task_id_of("a branch", branch), ambient.current().attempt
+            self._digest.update((attempt.call_of.get(task_id, task_id) if attempt else task_id).encode())
+            return Borrowed(name, task_id)
         return Lane(name, self.steps(branch, "a branch", self._is_fed, self._fed))
 
     def _item(self, name: str | None, item: Any) -> Lane:

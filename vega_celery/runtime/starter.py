@@ -47,12 +47,18 @@ def start(runtime: Runtime, draft: Draft, options: Mapping[str, Any], digest: by
         task_id = fenced(runtime, partial(writes.stage, draft, origin), may_wait=False)
     else:
         task_id = fenced(runtime, partial(_commit, runtime, draft, origin, options))
+    note_call(runtime, origin, task_id)
     handling = sys.exc_info()[1]
     if handling is not None:
         for holder in filter(None, (own_attempt(runtime), around.scope)):
             holder.unwinding.note(handling, task_id)
     runtime.run_if_eager(task_id)
     return task_id
+
+
+def note_call(runtime: Runtime, origin: Origin, task_id: str) -> None:
+    if origin.call is not None and (attempt := own_attempt(runtime)):
+        attempt.call_of.setdefault(task_id, origin.call)
 
 
 def own_attempt(runtime: Runtime) -> Attempt | None:

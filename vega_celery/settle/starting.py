@@ -91,13 +91,12 @@ def activate(work: Work, row: Row) -> None:
     work.to_admit.append(row)
 
 
-def add_branch(work: Work, join_id: str, entry: Lane | Borrowed, origin: Origin) -> str:
+def add_branch(work: Work, join_id: str, entry: Lane | Borrowed, origin: Origin, add_id: str) -> str:
+    """`add_id` is the same when the call is repeated, by a recovered body or after a lost reply."""
     work.caller_waits = True
     starter = _fence(work, origin)
     join = work.row(join_id)
-    # The same when the call is repeated, by a recovered body or after a lost reply.
-    add_id = entry.steps[-1].id if isinstance(entry, Lane) else None
-    added = (add_id and waits.borrowed_by(work, join, add_id)) or _unless_added(work, join, entry, origin, starter)
+    added = waits.borrowed_by(work, join, add_id) or _unless_added(work, join, entry, origin, starter)
     if isinstance(added, str):
         return added
     if not join.is_open:
@@ -108,7 +107,7 @@ def add_branch(work: Work, join_id: str, entry: Lane | Borrowed, origin: Origin)
     work.building.add(join.id)
     task_id = building.add(work, join, added)
     work.building.discard(join.id)
-    if join.borrows and add_id:
+    if join.borrows:
         waits.add(work, join, Why.ADDED, add_id, name=task_id)
     if join.phase == Phase.DECIDED or join.doom_id is not None:
         cascade.sweep(work, join, join.doom_id or join.id, losers_only=True)
@@ -130,11 +129,7 @@ def _unless_added(work: Work, join: Row, entry: Lane | Borrowed, origin: Origin,
             entry = Borrowed(entry.name, earlier.id)
         else:
             return entry
-    if join.state is State.SUCCESS and is_resumed:
-        return entry.task_id
-    lent = waits.of(work, join, [Why.BRANCH]) if starter is not None and starter.attempt > 1 else []
-    is_lent = any((wait.target_id, wait.branch_name) == (entry.task_id, entry.name) for wait in lent)
-    return entry.task_id if is_lent else entry
+    return entry.task_id if join.state is State.SUCCESS and is_resumed else entry
 
 
 def close(work: Work, join_id: str, origin: Origin, failed: bool, clean_up: list[str]) -> None:

@@ -1,6 +1,7 @@
 """Marks that Celery has been told of a task's end."""
 
 import os
+import threading
 from collections import deque
 
 from vega_celery.runtime import background
@@ -10,8 +11,8 @@ from vega_celery.store.database import Database
 
 _BATCH_SECONDS = 0.25
 
-_unmarked: dict[Database, deque[str]] = {}
-os.register_at_fork(after_in_child=_unmarked.clear)
+_unmarked: deque[tuple[Database, str]] = deque()
+_is_scheduled = threading.Lock()
 
 
 def note(database: Database, task_id: str, at_once: bool) -> None:
@@ -19,15 +20,25 @@ def note(database: Database, task_id: str, at_once: bool) -> None:
     if at_once:
         persist(lambda: outbox.mark_reported(database, [task_id]))
         return
-    waiting = _unmarked.setdefault(database, deque())
-    waiting.append(task_id)
-    if len(waiting) == 1:
-        background.call_later(_BATCH_SECONDS, lambda: _mark(database, waiting))
+    _unmarked.append((database, task_id))
+    if _is_scheduled.acquire(blocking=False):
+        background.call_later(_BATCH_SECONDS, _mark)
 
 
-def _mark(database: Database, waiting: deque[str]) -> None:
-    ids = []
-    while waiting:
-        ids.append(waiting.popleft())
-    if ids:
-        outbox.mark_reported(database, ids)
+def _mark() -> None:
+    _is_scheduled.release()  # first, so that whatever is added from here on schedules the next
+    ids: dict[Database, list[str]] = {}
+    while _unmarked:
+        database, task_id = _unmarked.popleft()
+        ids.setdefault(database, []).append(task_id)
+    for database, own in ids.items():
+        outbox.mark_reported(database, own)
+
+
+def _after_fork() -> None:
+    _unmarked.clear()
+    if _is_scheduled.locked():
+        _is_scheduled.release()
+
+
+os.register_at_fork(after_in_child=_after_fork)
