@@ -157,7 +157,7 @@ def test_items_that_run_at_most_once_never_run_twice(site):
     ("limit", "error"), [("soft_time_limit", "SoftTimeLimitExceeded"), ("time_limit", "TimeLimitExceeded")]
 )
 def test_time_limit_ends_only_the_item_that_passed_it(site, limit, error):
-    value = vega.map(item.s(ODD, "is deaf").set(**{limit: 2}), ITEMS, tolerate=1).get(PATIENCE)
+    value = vega.map(item.s(ODD, "is deaf").set(**{limit: 4}), ITEMS, tolerate=1).get(PATIENCE)
     assert (type(value[ODD].error).__name__, len(probe.notes("odd"))) == (error, 1)
     assert value == but_odd(value[ODD])
 

@@ -5,21 +5,29 @@ other than the store's. It has no remote control, and redelivers nothing after a
 """
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
+from queue import Empty
 from typing import Any
 
-from sqlalchemy import create_engine, event, exc
+from sqlalchemy import create_engine, event, exc, make_url
 from sqlalchemy.pool import NullPool
 
 from vega_celery.store.forking import sqlite_gate
 
 _kombu: Any = import_module("kombu.transport.sqlalchemy")
+_SURE_POLLS_PER_SECOND = 2
 
 
 class Channel(_kombu.Channel):  # type: ignore[misc]
     _engines: dict[str, Any] = {}  # noqa: RUF012
+
+    def __init__(self, connection: Any, **options: Any) -> None:
+        super().__init__(connection, **options)
+        self._path = make_url(connection.client.hostname).database or ""
+        self._found_empty: dict[str, tuple[int, int]] = {}
 
     def _engine_from_config(self) -> Any:
         engine = create_engine(self.connection.client.hostname, poolclass=NullPool, connect_args={"timeout": 30})
@@ -58,8 +66,17 @@ class Channel(_kombu.Channel):  # type: ignore[misc]
             super()._put(queue, payload, **options)
 
     def _get(self, queue: str) -> Any:
-        with self._used():
-            return super()._get(queue)
+        # A poll through the ORM costs milliseconds, so an empty queue is left alone while the file is unchanged.
+        # File times are coarse, hence also the clock.
+        look = (os.stat(self._path).st_mtime_ns, int(time.monotonic() * _SURE_POLLS_PER_SECOND))
+        if self._found_empty.get(queue) == look:
+            raise Empty
+        try:
+            with self._used():
+                return super()._get(queue)
+        except Empty:
+            self._found_empty[queue] = look
+            raise
 
     def _purge(self, queue: str) -> Any:
         with self._used():

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 from contextlib import suppress
 
 import psutil
@@ -91,11 +92,17 @@ class Worker(CeleryTestWorker):
         assert not self.container.process.is_alive(), self.logs()
 
 
+def _die_with_the_test():
+    multiprocessing.parent_process().join()
+    os.killpg(0, signal.SIGKILL)
+
+
 def _run_worker(folder, modules, conf, name, options, prelude):
     os.setsid()
     log = os.open(folder / f"{name}.log", os.O_WRONLY | os.O_APPEND)
     for stream in (sys.stdout, sys.stderr):
         os.dup2(log, stream.fileno())
+    threading.Thread(target=_die_with_the_test, daemon=True).start()
     os.environ["C_FORCE_ROOT"] = "1"
     site = Site(folder, modules, conf)
     site.activate()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from sqlalchemy import ColumnElement, Select, exists, func, or_, select
@@ -159,9 +160,14 @@ def _rules() -> Iterator[tuple[str, str, Select[Any]]]:
     yield "key-missing", "it runs without its key", where(active, t.key.is_not(None), t.key_slot.is_(None))
 
 
+@cache
+def _all_rules() -> list[tuple[str, str, Select[Any]]]:
+    return list(_rules())
+
+
 def check(database: Database) -> list[Finding]:
     return [
         Finding(found[0], rule, problem)
-        for rule, problem, statement in _rules()
+        for rule, problem, statement in _all_rules()
         for found in database.by_index(statement)
     ]
