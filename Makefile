@@ -1,13 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The tests start hundreds of processes, which should not each compile the source.
+PYTEST := env -u PYTHONDONTWRITEBYTECODE $(BIN)/python -m pytest -q -n 4 --dist loadfile
 
-.PHONY: demo test lint chaos bench
+.PHONY: demo test faults lint chaos bench
 
 demo: .venv/.product
 	@$(BIN)/vega demo
 
 test: .venv/.test
-	$(BIN)/python -m pytest -q -n 4 --dist loadfile --ignore tests/matrix $(ARGS)
+	$(PYTEST) --ignore tests/faults --ignore tests/chaos --ignore tests/matrix $(ARGS)
+
+faults: .venv/.test
+	$(PYTEST) tests/faults tests/chaos $(ARGS)
 
 chaos: .venv/.test
 	$(BIN)/python -m tests.chaos $(ARGS)

@@ -3,15 +3,13 @@
 import multiprocessing
 import os
 import signal
-import sys
-import threading
 from contextlib import suppress
 
 import psutil
 from pytest_celery import CeleryTestContainer, CeleryTestWorker
 
-from tests.support.sites import Site
 from tests.support.waits import PATIENCE, until
+from tests.support.worker_main import run_worker
 
 # Forking from a process that has done the imports starts a worker in a fifth of the time.
 processes = multiprocessing.get_context("forkserver")
@@ -23,7 +21,7 @@ class Subprocess(CeleryTestContainer):
         self._name, self._log = name, site.folder / f"{name}.log"
         self._log.touch()
         arguments = (site.folder, site.modules[1:], conf, name, options, prelude)
-        self.process = processes.Process(target=_run_worker, args=arguments)
+        self.process = processes.Process(target=run_worker, args=arguments)
         self.process.start()
 
     name = id = property(lambda self: self._name)
@@ -90,23 +88,3 @@ class Worker(CeleryTestWorker):
     def wait_for_exit(self):
         self.container.process.join(PATIENCE)
         assert not self.container.process.is_alive(), self.logs()
-
-
-def _die_with_the_test():
-    multiprocessing.parent_process().join()
-    os.killpg(0, signal.SIGKILL)
-
-
-def _run_worker(folder, modules, conf, name, options, prelude):
-    os.setsid()
-    log = os.open(folder / f"{name}.log", os.O_WRONLY | os.O_APPEND)
-    for stream in (sys.stdout, sys.stderr):
-        os.dup2(log, stream.fileno())
-    threading.Thread(target=_die_with_the_test, daemon=True).start()
-    os.environ["C_FORCE_ROOT"] = "1"
-    site = Site(folder, modules, conf)
-    site.activate()
-    if prelude is not None:
-        prelude()
-    quiet = ["--without-mingle", "--without-gossip", "--without-heartbeat"]
-    site.app.worker_main(["worker", "--hostname", f"{name}@test", "--loglevel", "INFO", *quiet, *options])

@@ -1,4 +1,4 @@
-"""Keeps a fork from happening while a thread is inside SQLite.
+"""Keeps a fork from happening while a thread is somewhere that a child must not inherit.
 
 SQLite notes in process memory which file locks the process holds, and a child inherits the notes without the
 locks. A worker forks replacement pool processes at any time, so a fork waits here until SQLite is at rest.
@@ -11,7 +11,8 @@ from contextlib import contextmanager
 
 
 class ForkGate:
-    def __init__(self) -> None:
+    def __init__(self, patience: float | None = None) -> None:
+        self._patience = patience
         self.before_fork: list[Callable[[], None]] = []
         self._reset()
         os.register_at_fork(before=self._shut, after_in_parent=self._open, after_in_child=self._reset)
@@ -33,7 +34,7 @@ class ForkGate:
         me = threading.get_ident()
         with self._changed:
             self._forks += 1
-            self._changed.wait_for(lambda: all(thread == me for thread in self._inside))
+            self._changed.wait_for(lambda: all(thread == me for thread in self._inside), self._patience)
         for close in self.before_fork:
             close()
 

@@ -7,6 +7,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from vega_celery.runtime.routing import ANY_QUEUE
 from vega_celery.settle.work import Work
 from vega_celery.store import workers
 from vega_celery.store.database import is_outage
+from vega_celery.store.forking import ForkGate
 from vega_celery.worker.deliveries import Deliveries
 from vega_celery.worker.errands import Errands
 from vega_celery.worker.upkeep import alarms, cancels, reports, retention
@@ -28,6 +30,9 @@ logger = logging.getLogger("vega_celery")
 
 _LONGEST_TICK = 0.25
 _COMPLAIN_EVERY = 30
+# A pool process that is forked while upkeep holds a library's lock would wait for that lock for ever. A job
+# that takes longer than this is waiting for a server, and holds none.
+_fork_gate = ForkGate(patience=1)
 
 
 class Node:
@@ -53,13 +58,13 @@ class Node:
 
     def start(self) -> None:
         # The pulse needs only the database, so a broker or result backend that hangs cannot cost the lease.
-        loops: dict[str, tuple[Callable[[], float | None], threading.Event]] = {
+        loops: dict[str, tuple[Any, ...]] = {
             "vega-pulse": (self._pulse, threading.Event()),
             UPKEEP_THREAD: (self._upkeep, self._upkeep_wanted),
             "vega-reports": (self._reports, self._reports_wanted),
         }
         if (age := self.runtime.settings.retention) is not None:
-            loops["vega-retention"] = (partial(retention.prune, self, age), threading.Event())
+            loops["vega-retention"] = (partial(retention.prune, self, age), threading.Event(), False)
         for name, loop in loops.items():
             thread = threading.Thread(target=self._repeat, args=loop, name=name, daemon=True)
             self._threads.append(thread)
@@ -112,10 +117,12 @@ class Node:
         self._holdings.let_go_of_all(self)
         workers.leave(self.runtime.database, self.id)
 
-    def _repeat(self, job: Callable[[], float | None], wanted: threading.Event) -> None:
+    def _repeat(self, job: Callable[[], float | None], wanted: threading.Event, is_brief: bool = True) -> None:
         while not self._stopping.is_set():
             wanted.clear()
-            wanted.wait(self._guarded(job, self.tick))
+            with _fork_gate.passage() if is_brief else nullcontext():
+                rest = self._guarded(job, self.tick)
+            wanted.wait(rest)
 
     def _guarded(self, job: Callable[[], Any], otherwise: Any = None) -> Any:
         try:
