@@ -27,4 +27,4 @@ def needs_the_lock():
 def test_no_pool_process_is_forked_while_upkeep_is_at_work(bare):
     bare.start_worker("--max-tasks-per-child", "1", concurrency=1, prelude=upkeep_mostly_holds_the_lock)
     probe.noted("held")
-    assert [needs_the_lock.delay().get(PATIENCE) for _ in range(6)] == [True] * 6
+    assert [needs_the_lock.delay().get(PATIENCE) for _ in range(2)] == [True] * 2

@@ -38,6 +38,7 @@ class Runtime:
     def __init__(self, app: Any, source: Source | None) -> None:
         self.app = app
         self.has_broker = True
+        self.is_live_worker = False  # a worker that started with eager mode off
         self.publisher = Publisher(self)
         self._source = source
         self._database: Database | None = None
@@ -96,12 +97,16 @@ class Runtime:
 
     @property
     def is_eager(self) -> bool:
-        return Sandbox.active is None and bool(self.app.conf.task_always_eager)
+        return Sandbox.active is None and self._always_eager()
 
     @property
     def is_inline(self) -> bool:
         """Whether tasks run in this process, from a throw-away store."""
-        return Sandbox.active is not None or bool(self.app.conf.task_always_eager)
+        return Sandbox.active is not None or self._always_eager()
+
+    def _always_eager(self) -> bool:
+        """Celery's settings are slow to read, and this one is read for every statement. Only tests change it."""
+        return not self.is_live_worker and bool(self.app.conf.task_always_eager)
 
     @property
     def is_temporary(self) -> bool:

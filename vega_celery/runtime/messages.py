@@ -41,6 +41,9 @@ class Stamp(NamedTuple):
     carries: str = ""  # on a parcel, the name of its task
     join: str = ""  # on a parcel of branches; a backup has none
 
+    def as_header(self) -> dict[str, Any]:
+        return {name: it for name, it in zip(self._fields, self, strict=True) if it or name not in self._field_defaults}
+
     @classmethod
     def of(cls, headers: Any) -> "Stamp | None":
         found = headers.get(HEADER) if isinstance(headers, dict) else None
@@ -107,7 +110,7 @@ def compose(
         left = (datetime.fromisoformat(own["expires"]) - app.now()).total_seconds()
         options["expiration"], has_expired = max(0.0, left), left <= 0
     if stamp is not None:
-        options["headers"] = {**options.get("headers", {}), HEADER: stamp._asdict()}
+        options["headers"] = {**options.get("headers", {}), HEADER: stamp.as_header()}
     own |= {
         "stamped_headers": stamped or None,
         "create_sent_event": app.conf.task_send_sent_event and name != CARRIER,

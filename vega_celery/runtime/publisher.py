@@ -87,13 +87,13 @@ class Publisher:
 
     def send(self, mail: Sequence[Letter | Parcel], producer: Any = None, must_read: bool = False) -> None:
         """With `must_read`, this process serves the tasks, so a row that it cannot read never will be."""
-        left, unsent = deque(mail), []
+        left, unsent, store_id = deque(mail), [], self._runtime.database.id
         dropped: list[tuple[Letter | Parcel, bytes | None]] = []
         try:
             with self.producer(producer) as acquired:
                 while left:
                     try:
-                        if not self._publish(acquired, left[0]):
+                        if not self._publish(acquired, left[0], store_id):
                             dropped.append((left[0], None))
                     except _Unsendable as unsendable:
                         if must_read:
@@ -136,14 +136,17 @@ class Publisher:
         except BrokerDown:
             pass
 
-    def _publish(self, producer: Any, item: Letter | Parcel) -> bool:
+    def _publish(self, producer: Any, item: Letter | Parcel, store_id: str) -> bool:
         """False if the message has expired."""
         runtime, connection = self._runtime, producer.connection
         try:
             if isinstance(item, Letter):
-                message = messages.for_letter(runtime.app, runtime.database.id, item, runtime.accept)
+                message = messages.for_letter(runtime.app, store_id, item, runtime.accept)
             else:
-                message = messages.for_parcel(runtime.app, runtime.database.id, item)
+                message = messages.for_parcel(runtime.app, store_id, item)
+            queue = runtime.app.amqp.queues.get(item.queue) if message.options.get("queue") == item.queue else None
+            if queue is not None and hash(queue) in connection.declared_entities:
+                message.options.setdefault("declare", [])  # kombu would find the same, after copying the queue
             if not message.has_expired:
                 with tracing.resumed(message.options["headers"]) if tracing.is_on() else nullcontext():
                     runtime.app.amqp.send_task_message(

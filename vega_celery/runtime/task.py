@@ -51,7 +51,7 @@ class Starts(_Task):  # type: ignore[misc]
             # A hook asks for a retry. The row's end is final, and its chord has counted it, so this is a new task.
             options.update(task_id=None, chord=None, group_id=None, group_index=None)
         is_plain = all(options.get(name) is None for name in _ONLY_WHEN_TRACKED)
-        if runtime.is_eager and self.vega_options.by_name and is_plain:
+        if self.vega_options.by_name and is_plain and runtime.is_eager:
             options.pop("parent", None)
             return super().apply_async(args, kwargs, **options)
         if not runtime.settings.track_sends and not runtime.is_inline:

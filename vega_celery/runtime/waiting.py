@@ -11,7 +11,7 @@ from vega_celery.store.database import is_outage
 
 T = TypeVar("T")
 
-_SHORTEST, _LONGEST = 0.002, 0.25
+_SHORTEST, _LONGEST = 0.005, 0.25
 _SHARE_OF_WAIT = 0.05
 
 

@@ -15,7 +15,7 @@ import time
 import weakref
 import zlib
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from sqlalchemy import URL, Connection, Engine, Executable, Row, exc, select
@@ -23,6 +23,7 @@ from sqlalchemy import URL, Connection, Engine, Executable, Row, exc, select
 from vega_celery.lifecycle.errors import SetupError
 from vega_celery.store import engines, migrate
 from vega_celery.store.forking import sqlite_gate
+from vega_celery.store.raw import script_result
 from vega_celery.store.sql import POSTGRES_NOW, SQLITE_NOW, now
 
 T = TypeVar("T")
@@ -113,6 +114,7 @@ class Database:
         self._auto_migrate = auto_migrate
         self._id: str | None = None
         self._engine: Engine | None = None
+        self._spare: list[Connection] = []
         self._opening = threading.RLock()
         _open_databases.add(self)
 
@@ -154,6 +156,8 @@ class Database:
         self._id = self._connected(lambda connection: migrate.prepare(connection, self.schema, False))
 
     def close(self) -> None:
+        while spare := self._take_spare():
+            spare.close()
         if self._engine is not None:
             self._engine.dispose()
 
@@ -218,49 +222,44 @@ class Database:
 
     def _connected(self, work: Callable[[Connection], T]) -> T:
         for last_try in (False, True):
-            with (
-                nullcontext() if self.is_postgres else sqlite_gate.passage(),
-                self.engine.connect() as connection,
-            ):
-                try:
+            try:
+                if self.is_postgres:
+                    return self._on_spare(work)
+                with sqlite_gate.passage(), self.engine.connect() as connection:
                     return work(connection)
-                except exc.DBAPIError as error:
-                    if _sqlstate(error) == "25006":
-                        connection.invalidate()
-                    # The server may have closed a pooled connection while it was idle.
-                    if last_try or not error.connection_invalidated:
-                        raise
+            except exc.DBAPIError as error:
+                # The server may have closed a pooled connection while it was idle.
+                if last_try or not error.connection_invalidated:
+                    raise
         raise AssertionError("unreachable")
+
+    def _on_spare(self, work: Callable[[Connection], T]) -> T:
+        """One connection stays out of the pool, since a check-out costs a third as much as a claim."""
+        connection = self._take_spare() or self.engine.connect()
+        try:
+            result = work(connection)
+        except BaseException as error:
+            if isinstance(error, exc.DBAPIError) and _sqlstate(error) == "25006":
+                connection.invalidate()
+            connection.close()
+            raise
+        if self._spare:
+            connection.close()
+        else:
+            self._spare.append(connection)
+        return result
+
+    def _take_spare(self) -> Connection | None:
+        try:
+            return self._spare.pop()
+        except IndexError:
+            return None
 
     def _forget_connections(self) -> None:
         # The parent still uses these connections, so they are kept from being closed or collected.
-        _inherited.append(self._engine)
-        self._engine = None
+        _inherited.append((self._engine, self._spare))
+        self._engine, self._spare = None, []
         self._opening = threading.RLock()
-
-
-def script_result(connection: Connection, script: str, parameters: Any = None) -> list[Any]:
-    """The last result of PostgreSQL statements sent in one round trip, without SQLAlchemy's cost per call."""
-    raw: Any = connection.connection.dbapi_connection
-    driver = connection.dialect.loaded_dbapi
-    try:
-        with raw.cursor() as cursor:
-            cursor.execute(script, parameters)
-            while connection.dialect.driver == "psycopg" and cursor.nextset():
-                pass
-            return list(cursor.fetchall())
-    except driver.Error as error:
-        lost = bool(raw.closed)
-        if lost:
-            connection.invalidate()
-            connection.engine.dispose()
-        raise exc.DBAPIError.instance(
-            script, None, error, driver.Error, hide_parameters=True, connection_invalidated=lost
-        ) from error
-    except BaseException:
-        # Interrupted, by a time limit for one, with a reply still on its way.
-        connection.invalidate()
-        raise
 
 
 def _roll_back(connection: Connection) -> None:
@@ -273,7 +272,7 @@ def _roll_back(connection: Connection) -> None:
 
 
 _open_databases: "weakref.WeakSet[Database]" = weakref.WeakSet()
-_inherited: list[Engine | None] = []
+_inherited: list[object] = []
 
 
 def _after_fork() -> None:

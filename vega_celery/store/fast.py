@@ -12,8 +12,9 @@ from typing import Any
 
 from vega_celery.lifecycle.drafts import Draft, Role
 from vega_celery.store.claims import Claim, Claimant
-from vega_celery.store.database import Database, script_result, stripe_of
+from vega_celery.store.database import Database, stripe_of
 from vega_celery.store.outbox import Letter
+from vega_celery.store.raw import script_result
 from vega_celery.store.sql import POSTGRES_NOW
 
 _LOCKED = f"""
@@ -73,7 +74,8 @@ given AS MATERIALIZED (
     SELECT own.* FROM clock, {given} AS own (id, epoch, result, progress),
     LATERAL (
         SELECT FROM {{tasks}} t WHERE t.id = own.id AND t.live_epoch = own.epoch AND {_QUIET} AND at > 0
-        FOR UPDATE) live),
+        FOR UPDATE) live
+    WHERE (SELECT slack FROM {{tasks}} WHERE id = %(join)s) > 0),
 counted AS (
     UPDATE {{tasks}} SET succeeded = succeeded + size, slack = slack - size
     FROM (SELECT count(*) AS size FROM given) arrivals

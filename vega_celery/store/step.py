@@ -175,9 +175,11 @@ class Step:
                 defaults = {name: getattr(Row, name, None) for name in names}
                 if len(batch) == 1:
                     connection.execute(_INSERT, batch[0])
-                else:
-                    varying = {name: [row.get(name, defaults[name]) for row in batch] for name in names}
-                    insert_many(connection, tasks, {}, varying)
+                    continue
+                varying = {name: [row.get(name, defaults[name]) for row in batch] for name in names}
+                # An array costs the driver several times as much as a plain value.
+                common = {name: it[0] for name, it in varying.items() if it.count(it[0]) == len(it)}
+                insert_many(connection, tasks, common, {name: it for name, it in varying.items() if name not in common})
         alike: dict[tuple[Any, ...], list[str]] = {}
         for task_id, changes in self._changes.items():
             alike.setdefault(tuple(changes.items()), []).append(task_id)

@@ -29,6 +29,7 @@ class Upkeep(bootsteps.StartStopStep):
         bell.install()
         _hear_revokes()
         self.node = node.create(worker.app, worker.hostname)
+        self.node.runtime.is_live_worker = not worker.app.conf.task_always_eager
         try:
             _ = self.node.runtime.database.id
         except Exception as error:

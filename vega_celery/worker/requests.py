@@ -4,6 +4,7 @@ Nothing here touches the database, which would hold up the consumer: that is lef
 """
 
 import logging
+import os
 import time
 from collections.abc import Callable
 from functools import cache
@@ -15,8 +16,7 @@ from celery.utils.imports import symbol_by_name
 from celery.worker import state
 from kombu.serialization import registry  # type: ignore[attr-defined]
 
-from vega_celery.lifecycle.drafts import new_id
-from vega_celery.runtime.messages import Stamp
+from vega_celery.runtime.messages import HEADER, Stamp
 from vega_celery.store.claims import Claimant
 from vega_celery.worker import claiming, node
 
@@ -35,7 +35,7 @@ class TrackedRequest(_Request):  # type: ignore[misc]
         super().__init__(message, *args, **kwargs)
         self.node = node.of(self.app)
         self.stamp = Stamp.of(self.request_dict)
-        self.token, self.received_at = new_id(), time.monotonic()
+        self.token, self.received_at = os.urandom(8).hex(), time.monotonic()
         self.request_dict["properties"] = {
             **self.request_dict["properties"],
             claiming.CLAIMANT: tuple(Claimant(self.token, self.node.id, self.hostname)),
@@ -102,7 +102,7 @@ def rejecting_malformed(handle: Callable[..., Any]) -> Callable[..., Any]:
     """A body that decodes to the wrong shape would kill the consumer, and each next one that it is sent to."""
 
     def checked(message: Any, body: Any, *callbacks: Any) -> Any:
-        if body is None and Stamp.of(message.headers) is not None:
+        if body is None and HEADER in (message.headers or ()):
             parts = message.payload
             kinds = (list | tuple, dict, dict | None)
             if not isinstance(parts, list | tuple) or len(parts) != 3 or not all(map(isinstance, parts, kinds)):
