@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from types import SimpleNamespace
 
+import pytest
 from sqlalchemy import event
 
 from tests.support import path, vega
@@ -12,6 +13,7 @@ from tests.support.joined import children, counts
 from tests.support.stock import echo
 from vega_celery.runtime import codec
 from vega_celery.settle import attempts
+from vega_celery.store import fast
 from vega_celery.store.claims import Claimant
 from vega_celery.worker import running
 
@@ -27,7 +29,8 @@ def cost(site):
         spent.effort += 1
 
     def before(connection, cursor, statement, *_):
-        spent.statements.append(statement)
+        if "pg_try_advisory" not in statement:  # not needed when two random ids happen to share a stripe
+            spent.statements.append(statement)
         raw = connection.connection.dbapi_connection
         if not site.is_postgres:
             raw.set_progress_handler(tick, 10)
@@ -128,3 +131,24 @@ def test_last_two_arrivals_together_dispatch_then_once(bare):
                 join = start([echo.s(), echo.s()], then=echo.s())
                 list(pool.map(arrive, [claim(it.id) for it in children(join)], "ab"))
                 assert (path(join), counts(join)) == (["idle", "parked:deps", "queued"], (2, 0, 0))
+
+
+@pytest.mark.parametrize(("merge", "reads"), [("none", False), (None, True)])
+def test_a_join_reads_its_branches_values_only_to_merge_them(bare, merge, reads):
+    join = vega.wait_all([echo.s()], merge=merge)
+    last = claim(branch(bare, join, 0).id)
+    with cost(bare) as firing:
+        succeed(last, "value")
+    assert join.snapshot().state == "success"
+    assert any("vega_tasks.result" in statement for statement in firing.statements) is reads
+
+
+@pytest.mark.parametrize("bare", ["postgres"], indirect=True)
+def test_a_small_join_whose_reply_is_lost_is_written_once(bare, monkeypatch):
+    write = fast.write_new_tree
+    monkeypatch.setattr(fast, "write_new_tree", lambda *given: write(*given) and write(*given))
+    join = vega.wait_all({"a": echo.s("\0 text"), "b": echo.s()}, label="order")
+    assert [path(handle) for handle in (join, *(vega.handle(it.id) for it in children(join)))] == [
+        ["idle", "parked:deps"]
+    ] + [["idle", "queued"]] * 2
+    assert len(vega.find()) == 3

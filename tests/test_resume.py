@@ -275,3 +275,23 @@ def test_cancelled_scope_runs_what_it_cut_short(site):
     probe.release("held")
     assert [it.data for it in children(stopped(new))] == ["a1", 1]
     assert new.snapshot().state == "success"
+
+
+@task(bind=True)
+def shows_its_options(self):
+    probe.note("options", [self.request.headers["tenant"], self.request.delivery_info["priority"]])
+    step(name="once", fails=1)
+
+
+def test_new_run_keeps_its_headers_and_priority(site):
+    first = shows_its_options.apply_async(headers={"tenant": "acme"}, priority=3)
+    reaches(first, "error")
+    first.resume().get(PATIENCE)
+    assert probe.notes("options") == [["acme", 3]] * 2
+
+
+def test_a_step_that_was_cancelled_before_celery_started_it_has_nothing_to_resume(site):
+    last = (gated.s("first") | echo.s()).delay()
+    last.cancel()
+    with pytest.raises(NotResumable, match="nothing to run"):
+        last.resume()

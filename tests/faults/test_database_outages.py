@@ -36,6 +36,13 @@ def fans_out(number):
     return vega.wait_all([add.s(number, 1), add.s(number, 2)], then=echo.s())
 
 
+@task
+def starts_when_told():
+    probe.note("began")
+    probe.hold("start")
+    return record.delay("child")
+
+
 def outlast_the_lease():
     """The outage itself: while it lasts there is no database to ask the time of."""
     over = time.monotonic() + 1.2 * LEASE
@@ -73,6 +80,17 @@ def test_workers_keep_what_they_have_received_or_finished_until_the_database_is_
     running.get(PATIENCE)
     assert [path(handle) for handle in (finishing, received, running)] == [ONE_RUN] * 3
     assert sorted(probe.notes("record")) == ["follower", "received"]
+
+
+def test_a_body_that_starts_a_task_waits_for_the_database(own_servers):
+    worker = own_servers.start_worker(concurrency=1)
+    handle = starts_when_told.delay()
+    probe.noted("began")
+    own_servers.postgres.stop()
+    probe.release("start")
+    worker.logged("The database cannot be reached; waiting for it")
+    own_servers.postgres.start()
+    assert (handle.get(PATIENCE), handle.snapshot().attempt, probe.notes("record")) == ("child", 1, ["child"])
 
 
 def test_a_process_that_dies_during_an_outage_is_recovered_after_it(own_servers):

@@ -15,7 +15,7 @@ from vega_celery.runtime.context import Attempt, exceptions_behind
 from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.handle import Handle
 from vega_celery.runtime.persisting import persist
-from vega_celery.settle import starting
+from vega_celery.settle import small_joins, starting
 from vega_celery.settle.building import ANSWERED_AT_THE_CALL
 from vega_celery.settle.starting import Origin
 from vega_celery.settle.work import Work
@@ -104,13 +104,20 @@ def stripes_for(draft_id: str, origin: Origin) -> list[int]:
     return [stripe_of(origin.parent_id or draft_id)]
 
 
+def _start_with_one_statement(runtime: Runtime, draft: Draft) -> Effects | None:
+    database = runtime.database
+    if letter := fast.start(database, draft.id or "", draft):
+        return Effects(letters=[letter])
+    return small_joins.start(database, draft) if runtime.has_broker else None
+
+
 def _commit(runtime: Runtime, draft: Draft, origin: Origin, options: Mapping[str, Any]) -> str:
     task_id = draft.id or ""
     producer = options.get("producer") or options.get("publisher")
     if options.get("connection") is not None:
         producer = runtime.app.amqp.Producer(options["connection"], auto_declare=False)
-    if origin == Origin() and (letter := fast.start(runtime.database, task_id, draft)):
-        runtime.follow_up(Effects(letters=[letter]), producer)
+    if origin == Origin() and (effects := _start_with_one_statement(runtime, draft)):
+        runtime.follow_up(effects, producer)
         return task_id
     stripes = stripes_for(task_id, origin) + ([stripe_of(draft.key)] if draft.key else [])
     unseen = [task_id] if draft.has_new_id else []

@@ -45,6 +45,8 @@ def resume(work: Work, task_id: str) -> str:
         raise NotResumable(f"task {task_id} has not stopped: its compensation waits for a borrowed branch")
     if row.phase != Phase.DECIDED and row.takes_input and work.blob(row, "input") is None:
         raise NotResumable(f"task {task_id} never got its first argument: resume its join, {row.parent_id}")
+    if row.kind == Kind.TASK and work.blob(row, "payload") is None:
+        raise NotResumable(f"task {task_id} only stands for a step of Celery's own canvas, and has nothing to run")
     if row.kind == Kind.JOIN and row.is_open:
         raise NotResumable(f"join {task_id} was never closed, so its branches are not all known")
     work.caller_waits = True

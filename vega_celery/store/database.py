@@ -94,6 +94,16 @@ class CallersTransaction(Transaction):
         return True
 
 
+class NoTransaction(Transaction):
+    """For a step that only makes new rows, in memory. It has no connection, and its clock stands at 0."""
+
+    def __init__(self, database: "Database") -> None:
+        self.database, self.now = database, 0.0
+
+    def holds(self, stripe: int) -> bool:
+        return True
+
+
 class Database:
     """One store. Nothing is opened until first use, and everything is opened anew after a fork."""
 

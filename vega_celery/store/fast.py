@@ -6,6 +6,7 @@ for a step and not for each other; all that they test is on the rows that they l
 again after a wait.
 """
 
+import json
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -15,6 +16,7 @@ from vega_celery.store.claims import Claim, Claimant
 from vega_celery.store.database import Database, stripe_of
 from vega_celery.store.outbox import Letter
 from vega_celery.store.raw import script_result
+from vega_celery.store.rows import Row
 from vega_celery.store.sql import POSTGRES_NOW
 
 _LOCKED = f"""
@@ -30,6 +32,18 @@ noted AS (
     INSERT INTO {{events}} (task_id, what, attempt, at)
     SELECT id, unnest('{{{{idle,queued}}}}'::text[]), 0, sent_at FROM new)
 SELECT sent_at FROM new"""
+
+_NEW_TREE = f"""
+WITH clock AS MATERIALIZED (SELECT {POSTGRES_NOW} AS at),
+new AS (
+    INSERT INTO {{tasks}} (created_at, sent_at, {{names}})
+    SELECT at, at + sent_at, {{names}} FROM clock, json_populate_recordset(NULL::{{tasks}}, %(rows)s::json)
+    ON CONFLICT (id) DO NOTHING RETURNING created_at),
+noted AS (
+    INSERT INTO {{events}} (task_id, what, attempt, at)
+    SELECT task_id, what, attempt, (SELECT at FROM clock)
+    FROM json_populate_recordset(NULL::{{events}}, %(events)s::json) WHERE EXISTS (SELECT FROM new))
+SELECT created_at FROM new LIMIT 1"""
 
 # `column + 1` keeps the planner off the partial index on that column: the id finds the row.
 _CLAIM = f"""
@@ -103,6 +117,15 @@ def start(database: Database, task_id: str, draft: Draft) -> Letter | None:
         return None
     message = (draft.queue, draft.priority, found[0][0], draft.payload, draft.options, draft.canvas)
     return Letter(task_id, draft.name, 0, stripe, draft.retries, None, task_id, *message)
+
+
+def write_new_tree(database: Database, rows: list[dict[str, Any]], events: list[dict[str, Any]]) -> float | None:
+    """Writes rows with random ids, all or none. Returns the time, or None if an earlier try had written them."""
+    names = sorted({name for row in rows for name in row} - {"created_at", "sent_at"})
+    defaults = {name: getattr(Row, name, None) for name in names}
+    stored = json.dumps([defaults | row for row in rows], default=lambda blob: f"\\x{blob.hex()}")
+    found = _run(database, _NEW_TREE, {"rows": stored, "events": json.dumps(events)}, tuple(names))
+    return float(found[0][0]) if found else None
 
 
 def claim(database: Database, task_id: str, epoch: int, stripe: int, by: Claimant) -> Claim | None:

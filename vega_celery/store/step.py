@@ -168,8 +168,7 @@ class Step:
     def flush(self) -> None:
         connection = self.transaction.connection
         if self._new:
-            new = [{**columns, **self._changes.pop(task_id, {})} for task_id, columns in self._new.items()]
-            self._new.clear()
+            new = self._take_new()
             for batch in (new[at : at + 1000] for at in range(0, len(new), 1000)):
                 names = dict.fromkeys(name for columns in batch for name in columns)
                 defaults = {name: getattr(Row, name, None) for name in names}
@@ -199,6 +198,15 @@ class Step:
             columns = dict(zip(_EVENT_COLUMNS, zip(*self._events, strict=True), strict=True))
             self._events = []
             insert_many(self.transaction.connection, events, {"at": self.now}, columns)
+
+    def unwritten(self) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+        """The new rows and their events, for a caller that writes them itself."""
+        return self._take_new(), [dict(zip(_EVENT_COLUMNS, event, strict=True)) for event in self._events]
+
+    def _take_new(self) -> list[dict[str, Any]]:
+        new = [{**columns, **self._changes.pop(task_id, {})} for task_id, columns in self._new.items()]
+        self._new.clear()
+        return new
 
     def _read(self, ids: list[str]) -> list[dict[str, Any]]:
         found = self.transaction.connection.execute(_READ, {"ids": ids})

@@ -1,0 +1,41 @@
+"""Starts a small root join with one statement. The step runs as ever, but in memory, since it reads nothing."""
+
+from dataclasses import replace
+from itertools import islice
+
+from vega_celery.lifecycle.drafts import Draft, Entry, Kind, Lane, Plan
+from vega_celery.settle import starting
+from vega_celery.settle.consequences import drain
+from vega_celery.settle.work import Work
+from vega_celery.store import fast, outbox
+from vega_celery.store.database import Database, NoTransaction
+from vega_celery.store.step import Effects
+
+_MOST_BRANCHES, _MOST_BYTES = 16, 16 << 10
+
+
+def start(database: Database, draft: Draft) -> Effects | None:
+    """None if the join is not that simple, or exists. Nothing is written then."""
+    if not database.is_postgres or draft.kind != Kind.JOIN or not draft.has_new_id or draft.is_open or draft.then:
+        return None
+    plan = Plan.load(draft.plan or "{}")
+    if plan.deadline is not None or plan.max_parallel is not None:
+        return None
+    lanes = list(islice(draft.branches, _MOST_BRANCHES + 1))
+    has_no_gate = replace(draft, kind=Kind.TASK.value).starts_at_once
+    if not (has_no_gate and 0 < len(lanes) <= _MOST_BRANCHES and all(map(_is_plain, lanes))):
+        return None
+    work = Work(NoTransaction(database))
+    work.absent.add(draft.id or "")
+    starting.start(work, replace(draft, branches=lanes), starting.Origin())
+    drain(work)
+    outbox.collect(work)
+    at = fast.write_new_tree(database, *work.unwritten())
+    return None if at is None else Effects(letters=[letter._replace(sent_at=at) for letter in work.effects.letters])
+
+
+def _is_plain(entry: Entry) -> bool:
+    if not isinstance(entry, Lane) or len(entry.steps) > 1:
+        return False
+    (step,) = entry.steps
+    return step.starts_at_once and step.id is None and len(step.payload or b"") <= _MOST_BYTES
