@@ -308,5 +308,5 @@ def test_second_chain_with_a_shared_first_step_is_refused(site):
 def test_policies_that_answer_at_the_call_are_refused_with_a_dependency(site, policy):
     first = gated.delay("first")
     with pytest.raises(ValueError, match="answered at the call"):
-        echo.apply_async(key="k", on_conflict=policy, after=first)
-    assert vega.find(key="k") == []
+        echo.apply_async(key="refused", on_conflict=policy, after=first)
+    assert vega.find(key="refused") == []
