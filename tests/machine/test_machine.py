@@ -342,11 +342,13 @@ class Machine(RuleBasedStateMachine):
 
     def teardown(self):
         """Nothing is stuck: once all that can run has run, all is final. So it is after resuming what failed."""
-        if sys.exc_info()[1] is not None:
-            return
-        assert vega.check() == []
+        findings = vega.check()
+        # Always closed, or the garbage collector would do it in the middle of a later example's transaction.
         for opened, _ in getattr(self, "blocks", {}).values():
             opened.__exit__(None, None, None)
+        if sys.exc_info()[1] is not None:
+            return
+        assert findings == []
         self.run_to_the_end([claim for _, claim, _ in self.live])
         for row in self.rows().values():
             if row.parent_id is None and row.state != "success":
