@@ -13,6 +13,7 @@ from kombu.exceptions import ContentDisallowed, SerializationError
 
 from vega_celery.lifecycle.drafts import call_id
 from vega_celery.runtime import ambient, codec
+from vega_celery.runtime.drafting import is_tracked
 from vega_celery.settle import stand_ins
 
 if TYPE_CHECKING:
@@ -103,7 +104,7 @@ def _fail_unstarted(
         given = node["options"].get("link_error") or ()
         errbacks += [it for it in ([given] if isinstance(given, dict) else given) if it not in errbacks]
     step_id = step["options"].get("task_id") or request.id
-    if step.get("subtask_type") not in _PARTS and hasattr(runtime.app.tasks.get(step["task"]), "vega_options"):
+    if step.get("subtask_type") not in _PARTS and is_tracked(runtime.app.tasks.get(step["task"])):
         stored, parent_id = codec.encode_error(error, "json"), ambient.current().parent_id
         runtime.apply(lambda work: stand_ins.refuse(work, step_id, step["task"], stored, parent_id))
     failed = Context(

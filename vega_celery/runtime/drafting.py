@@ -57,6 +57,10 @@ class TaskOptions:
     by_name: bool = False  # tracked through `vega_track`, so it must behave as it did before
 
 
+def is_tracked(task: Any) -> bool:
+    return hasattr(task, "vega_options")
+
+
 def task_id_of(name: str, value: Any) -> str:
     if isinstance(value, AsyncResult):
         return str(value.id)

@@ -13,7 +13,7 @@ from celery.result import AsyncResult
 from vega_celery.lifecycle.drafts import Borrowed, Draft, Entry, Kind, Lane, Run
 from vega_celery.runtime import ambient, checks, drafting, keying, routing
 from vega_celery.runtime.core import Runtime
-from vega_celery.runtime.drafting import Drafter
+from vega_celery.runtime.drafting import Drafter, is_tracked
 from vega_celery.runtime.join_call import JoinCall, JoinSignature
 from vega_celery.runtime.spool import Spool
 from vega_celery.settle import compensation
@@ -190,7 +190,7 @@ class JoinDrafter:
         task = step._type or self._runtime.app.tasks.get(step.task)
         if type(step) is not Signature:
             raise TypeError(f"{what} cannot be a {step.subtask_type}: nest a join with vega.wait_all.s(...)")
-        if not hasattr(task, "vega_options"):
+        if not is_tracked(task):
             raise TypeError(f"{what} must be a tracked task, and {step.task!r} is not: decorate it with @vega.task")
         if "parent" in step.options:
             raise ValueError(f"{what} is a child of its join, so {step.task} cannot be given a parent")

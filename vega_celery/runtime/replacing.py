@@ -13,6 +13,7 @@ from vega_celery.lifecycle.drafts import Draft
 from vega_celery.runtime import codec, continuations, drafting, starter
 from vega_celery.runtime.context import Attempt
 from vega_celery.runtime.core import Runtime, runtime_of
+from vega_celery.runtime.drafting import is_tracked
 from vega_celery.runtime.join_call import JoinSignature
 from vega_celery.runtime.messages import RELAY, RELAY_ERROR
 from vega_celery.runtime.persisting import persist
@@ -22,7 +23,9 @@ from vega_celery.settle import stand_ins
 def start(attempt: Attempt, replacement: Any) -> str:
     """The id of the row to follow."""
     runtime, app = attempt.runtime, attempt.runtime.app
-    if isinstance(replacement, JoinSignature) or (_is_tracked(app, replacement) and runtime.settings.track_sends):
+    if isinstance(replacement, JoinSignature) or (
+        _is_one_tracked_task(app, replacement) and runtime.settings.track_sends
+    ):
         # Whatever follows the replaced task needs the value.
         return str(replacement.apply_async(ignore_result=False).id)
     if isinstance(replacement, group) and (runtime.is_inline or not drafting.has_backend(app) or not replacement.tasks):
@@ -64,5 +67,5 @@ def _last_serializer(app: Any, replacement: Any) -> Any:
     return None
 
 
-def _is_tracked(app: Any, given: Any) -> bool:
-    return type(given) is Signature and hasattr(app.tasks.get(given.task), "vega_options")
+def _is_one_tracked_task(app: Any, given: Any) -> bool:
+    return type(given) is Signature and is_tracked(app.tasks.get(given.task))

@@ -8,7 +8,7 @@ import celery
 
 from vega_celery.lifecycle.errors import SetupError
 from vega_celery.runtime import checks, decorating
-from vega_celery.runtime.drafting import TaskOptions
+from vega_celery.runtime.drafting import TaskOptions, is_tracked
 from vega_celery.runtime.settings import setting
 from vega_celery.runtime.task import tracked_class
 from vega_celery.runtime.typing import Decorator
@@ -65,7 +65,7 @@ def track_registered(app: Any) -> None:
 
 
 def _track_if_wanted(app: Any, task: Any) -> None:
-    if not hasattr(task, "vega_options"):
+    if not is_tracked(task):
         if task.name.startswith(("celery.", "vega.")) or not any(fnmatchcase(task.name, it) for it in _patterns(app)):
             return
         task.vega_options = TaskOptions(cascade_errors=False, by_name=True)

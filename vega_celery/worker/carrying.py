@@ -10,6 +10,7 @@ from celery.exceptions import NotRegistered
 from vega_celery.lifecycle import values
 from vega_celery.runtime import background, codec, messages, routing
 from vega_celery.runtime.core import Runtime, runtime_of
+from vega_celery.runtime.drafting import is_tracked
 from vega_celery.runtime.messages import PARCEL_SECONDS, Stamp
 from vega_celery.runtime.persisting import persist
 from vega_celery.settle import attempts, cancelling, recovery
@@ -33,7 +34,7 @@ def carry(carrier: Any) -> None:
     if stamp is None or by is None or not claiming.is_ours(runtime, stamp, request["id"]):
         return
     task = runtime.app.tasks.get(stamp.carries)
-    if not hasattr(task, "vega_options"):
+    if not is_tracked(task):
         error = values.stored_error(NotRegistered, stamp.carries)
         persist(lambda: runtime.apply(lambda work: cancelling.drop_parcel(work, request["id"], error), [stamp.stripe]))
         return

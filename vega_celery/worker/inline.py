@@ -17,6 +17,7 @@ from celery.result import denied_join_result, task_join_will_block  # type: igno
 from vega_celery.lifecycle.drafts import new_id
 from vega_celery.runtime import ambient, codec, messages, reporter
 from vega_celery.runtime.core import Runtime
+from vega_celery.runtime.drafting import is_tracked
 from vega_celery.settle import attempts, cancelling, timers
 from vega_celery.settle.attempts import Ending, How
 from vega_celery.settle.work import Work
@@ -99,7 +100,7 @@ def _as_in_a_worker() -> Iterator[None]:
 
 
 def _serving(runtimes: Sequence[Runtime], name: str) -> Runtime:
-    return next((it for it in runtimes if hasattr(it.app.tasks.get(name), "vega_options")), runtimes[0])
+    return next((it for it in runtimes if is_tracked(it.app.tasks.get(name))), runtimes[0])
 
 
 def _report(runtime: Runtime, task_id: str) -> None:
@@ -114,7 +115,7 @@ def _deliver(runtime: Runtime, letter: Letter, aged: float) -> bool:
     """False if the message is dropped."""
     task, error = runtime.app.tasks.get(letter.name), None
     try:
-        if not hasattr(task, "vega_options"):
+        if not is_tracked(task):
             raise NotRegistered(letter.name)
         message = messages.for_letter(runtime.app, runtime.database.id, letter, runtime.accept)
     except Exception as unreadable:

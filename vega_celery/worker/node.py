@@ -13,6 +13,7 @@ from typing import Any
 
 from vega_celery.lifecycle.drafts import new_id
 from vega_celery.runtime.core import UPKEEP_THREAD, Runtime, runtime_of
+from vega_celery.runtime.drafting import is_tracked
 from vega_celery.runtime.routing import ANY_QUEUE
 from vega_celery.settle.work import Work
 from vega_celery.store import workers
@@ -54,7 +55,7 @@ class Node:
 
     @property
     def task_names(self) -> list[str]:
-        return [name for name, task in list(self.runtime.app.tasks.items()) if hasattr(task, "vega_options")]
+        return [name for name, task in list(self.runtime.app.tasks.items()) if is_tracked(task)]
 
     def start(self) -> None:
         # The pulse needs only the database, so a broker or result backend that hangs cannot cost the lease.
