@@ -31,7 +31,7 @@ def occupy_the_worker():
 
 
 def test_a_message_that_could_not_be_published_is_sent_by_a_worker_with_its_options(site):
-    with mock.patch.object(site.app.amqp, "send_task_message", side_effect=ConnectionResetError):
+    with mock.patch("kombu.Producer.publish", side_effect=ConnectionResetError):
         handle = shows_its_delivery.apply_async(headers={"tenant": "t1"}, queue="side", time_limit=77)
     assert handle.get(PATIENCE) == ["t1", "side", 77]
     assert probe.notes("sent") == [handle.id]

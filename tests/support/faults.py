@@ -7,6 +7,7 @@ from unittest import mock
 import psutil
 from celery import signals
 from celery.concurrency.asynpool import AsynPool
+from kombu import Producer
 from sqlalchemy import make_url, select
 
 from tests.support import crashes, probe
@@ -25,7 +26,15 @@ def instrument():
     skipped = running.skipped
     running.skipped = lambda: probe.note("skipped") or skipped()
     AsynPool.timers = property(lambda pool: {pool.maintain_pool: 0.1})  # Celery reports a dead process every 5 s
-    signals.after_task_publish.connect(lambda headers, **_: probe.note("sent", headers["id"]), weak=False)
+    publish = Producer.publish
+
+    def noting(producer, body, **options):
+        sent = publish(producer, body, **options)
+        if "task" in (options.get("headers") or ()):
+            probe.note("sent", options["headers"]["id"])
+        return sent
+
+    Producer.publish = noting
     signals.task_success.connect(lambda sender, **_: probe.note("hooks", ["success", sender.request.id]), weak=False)
     signals.task_failure.connect(lambda task_id, **_: probe.note("hooks", ["failure", task_id]), weak=False)
 
@@ -50,7 +59,7 @@ def leases_pass(site, leases):
 
 def losing_messages(site):
     """The broker takes what this process publishes, and loses it."""
-    return mock.patch.object(site.app.amqp, "send_task_message")
+    return mock.patch.object(Producer, "publish")
 
 
 def round_of_resending(site, queue):

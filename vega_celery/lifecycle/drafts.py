@@ -74,7 +74,7 @@ class Plan:
     @staticmethod
     @lru_cache(maxsize=256)
     def load(stored: str) -> Plan:
-        return Plan(**json.loads(stored))
+        return Plan(**{name: value for name, value in json.loads(stored).items() if name in Plan.__dataclass_fields__})
 
 
 @dataclass
@@ -109,10 +109,19 @@ class Draft:
     is_open: bool = False
     named: bool = False
     origin_id: str | None = None
+    call: str | None = None
+    run: str | None = None
+    known_as: str | None = None
+    epoch: int = 0
 
     after: tuple[str, ...] = ()
     has_new_id: bool = False  # which need not be looked up
+    has_given_id: bool = False  # by the caller, or by Celery's canvas
     continues: bool = False  # it has links, a chain or a chord
+    has_next_step: bool = False  # a chain or a chord
+    sequel: str = ""  # stands for all of those
+    ignores_result: bool = False
+    follows: str | None = None  # the task whose outcome it takes, in place of running
     branches: Iterable[Entry] = ()
     then: list[Draft] = field(default_factory=list)
     reused: bytes | None = None  # the result of an earlier run
@@ -151,22 +160,32 @@ class Borrowed:
 
 @dataclass
 class Run:
-    """Many branches that differ only in their arguments, written by one statement."""
+    """Many branches that differ only in their arguments and headers, written by one statement."""
 
     template: Draft
     payloads: list[bytes]
     names: list[str | None]
     shown: list[bytes | None]
     rides: bool
+    # Both are empty unless each branch was composed by itself.
+    ids: list[str] = field(default_factory=list)
+    options: list[bytes] = field(default_factory=list)
 
     def lanes(self) -> Iterator[Lane]:
-        for name, payload, shown in zip(self.names, self.payloads, self.shown, strict=True):
-            yield Lane(name, [replace(self.template, payload=payload, shown=shown)])
+        for at, (name, payload, shown) in enumerate(zip(self.names, self.payloads, self.shown, strict=True)):
+            draft = replace(self.template, payload=payload, shown=shown)
+            if self.ids:
+                draft.id, draft.has_new_id, draft.options = self.ids[at], True, self.options[at]
+            yield Lane(name, [draft])
 
 
 Entry = Lane | Borrowed | Run
 
 _CALLS = uuid.UUID("6f0d6c0e-5a0b-4d55-9d0c-3b8f2f6f7a11")
+
+
+RERUNS = "rerun:"
+"""Begins the `call` of a task that another call with its id runs again."""
 
 
 def new_id() -> str:
@@ -176,3 +195,12 @@ def new_id() -> str:
 def call_id(starter_id: str, retries: int, call: str) -> str:
     """The same call gets the same id in a recovered attempt, so the id's uniqueness finds the child."""
     return str(uuid.uuid5(_CALLS, f"{starter_id}\n{retries}\n{call}"))
+
+
+def retired_id(task_id: str, call: str | None) -> str:
+    """Where the run that this call started is kept, once its id names a later one."""
+    return call_id(task_id, 0, f"retired {call}")
+
+
+def compensation_id(join_id: str, step: int) -> str:
+    return call_id(join_id, 0, f"compensation {step}")

@@ -23,6 +23,10 @@ class Event:
     """From `vega.subscribe`: pass it back to go on after this event."""
 
 
+KNOWN = frozenset({JOIN_REDUNDANT, BACKUP_STARTED, ATTEMPT_DROPPED, *(state.value for state in State)})
+"""A later release may store others, which readers pass over."""
+
+
 def describe(what: str, reason: str | None) -> tuple[str, State | None, str | None]:
     """The type, state and reason of a stored event, whose `what` is a state or another event's type."""
     if what in (JOIN_REDUNDANT, BACKUP_STARTED, ATTEMPT_DROPPED):

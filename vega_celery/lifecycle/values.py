@@ -15,9 +15,10 @@ LIST, DICT, FLAT = b"L", b"D", b"F"
 FAILURE = b"X"
 # Both read as None. The first is a result that only Celery has; after the second, a chain does not go on.
 DROPPED, IGNORED = b"?", b"!"
+FORGOTTEN = DROPPED + b"forgotten"
 
 Record = dict[str, Any]
-"""An error: `module`, `type`, `message`, and maybe `traceback`, `state` and `failures`."""
+"""An error: `module`, `type`, `message`, and maybe `traceback`, `state`, `failures` and `members`."""
 
 _FRAME = struct.Struct("!II")
 

@@ -5,9 +5,23 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from vega_celery.lifecycle.drafts import call_id
+
 if TYPE_CHECKING:
     from vega_celery.runtime.context import Attempt
     from vega_celery.runtime.transaction import CallersWrites
+
+
+class Predecessor(NamedTuple):
+    """The task whose links, next step or chord are being started."""
+
+    run: str
+    headers: dict[str, Any] | None = None  # its custom headers, if they start late and so outside its context
+
+    @property
+    def call(self) -> str:
+        """Names the calls that start them, however often those are made."""
+        return call_id(self.run, 0, "next")
 
 
 class Ambient(NamedTuple):
@@ -15,6 +29,7 @@ class Ambient(NamedTuple):
     parent_id: str | None = None
     scope: Any = None
     transaction: "CallersWrites | None" = None
+    predecessor: Predecessor | None = None
 
 
 _NOTHING = Ambient()
@@ -32,5 +47,5 @@ def within(ambient: Ambient) -> Iterator[None]:
         _current.reset(token)
 
 
-def outside_any_task(parent_id: str | None) -> Any:
-    return within(Ambient(parent_id=parent_id))
+def outside_any_task(parent_id: str | None, predecessor: Predecessor | None = None) -> Any:
+    return within(Ambient(parent_id=parent_id, predecessor=predecessor))

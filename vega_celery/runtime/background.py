@@ -2,11 +2,12 @@
 
 import heapq
 import logging
-import os
 import threading
 import time
 from collections.abc import Callable
 from itertools import count
+
+from vega_celery.store.forking import at_fork
 
 logger = logging.getLogger("vega_celery")
 
@@ -16,7 +17,7 @@ class Background:
 
     def __init__(self) -> None:
         self._reset()
-        os.register_at_fork(after_in_child=self._reset)
+        at_fork(after_in_child=self._reset)
 
     def call_later(self, delay: float, job: Callable[[], object]) -> None:
         with self._changed:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from vega_celery.lifecycle.drafts import Lane
-from vega_celery.runtime import ambient, presence, starter
+from vega_celery.runtime import ambient, drafting, presence, starter
 from vega_celery.runtime.context import Unwinding
 from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.handle import Handle
@@ -43,11 +43,15 @@ class OpenJoin(Block):
         if stored_name in self._names:
             raise ValueError(f"the join already has a branch named {name!r}")
         drafter = JoinDrafter(runtime, self._call)
-        entry = drafter.single(stored_name, branch)
-        given_id = entry.steps[-1].id if isinstance(entry, Lane) else None
-        origin, task_id = starter.locate(runtime, given_id, self._digest, repr(name).encode(), drafter.digest)
-        if isinstance(entry, Lane):
-            entry.steps[-1] = replace(entry.steps[-1], id=task_id)
+        places: list[starter.Place] = []
+
+        def name_it(given_id: str | None) -> str:
+            call = (self._digest, repr(name).encode(), drafter.digest)
+            places.append(starter.place(runtime, given_id, {}, lambda: call))
+            return places[0].task_id
+
+        entry = drafter.single(stored_name, branch, name_it)
+        origin, task_id, _ = places[0]
         add = partial(starting.add_branch, join_id=self.id, entry=entry, origin=origin, add_id=task_id)
         stripes = starter.stripes_for(self.id, replace(origin, parent_id=None))
         task_id = starter.fenced(runtime, lambda: runtime.apply(add, stripes))
@@ -91,12 +95,13 @@ def _block(runtime: Runtime, kind: type[B], call: JoinCall) -> Iterator[B]:
     attempt = starter.own_attempt(runtime)
     origin = Origin(claim=attempt.claim) if attempt is not None and attempt.in_body else Origin()
     drafter = JoinDrafter(runtime, call)
-    draft = replace(drafter.draft(), is_open=True)
-    digest = drafter.digest + (draft.label or b"")
+    label = drafting.node_columns(runtime, call.options).get("label", b"")
+    draft, place = drafter.placed(salt=label)
     with ExitStack() as stack:
         process_id = None if origin.claim else stack.enter_context(presence.present(runtime.database))
-        block = kind(starter.start(runtime, draft, call.options, digest, process_id=process_id), app=runtime.app)
-        block.unwinding, block._call, block._digest = Unwinding(), call, digest
+        place = place._replace(origin=replace(place.origin, process_id=process_id))
+        block = kind(starter.start(runtime, replace(draft, is_open=True), place), app=runtime.app)
+        block.unwinding, block._call, block._digest = Unwinding(), call, drafter.digest + label
 
         def close(error: BaseException | None) -> None:
             clean_up = list(block.unwinding.clean_up_for(error))

@@ -8,23 +8,25 @@ import traceback
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, cast
 
 from kombu import serialization
-from kombu.exceptions import EncodeError
+from kombu.exceptions import EncodeError, SerializationError
 from kombu.utils.encoding import safe_repr
 from kombu.utils.json import register_type
 
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.errors import Failure, JoinFailed
 from vega_celery.lifecycle.states import CancelReason
+from vega_celery.runtime import time_limits
 
 Accept = Collection[str] | None
 
 _MARK = "__vega_failure__"
 _MAX_TEXT = 64 << 10
 _MAX_STATE = 1 << 20
+_MAX_MEMBERS = 1000
 # After the shape come two flags (text or bytes; marked failures or none), the content type, and a newline.
 _TEXT, _BYTES, _MARKED, _UNMARKED = b"t", b"b", b"!", b"."
 
@@ -39,15 +41,23 @@ class RemoteError(Exception):
     """The base of stand-ins for exception classes that this process has not loaded."""
 
 
+def serialise(dumps_or_loads: Any, *arguments: Any) -> Any:
+    try:
+        return dumps_or_loads(*arguments)
+    except SerializationError as error:
+        time_limits.reraise(error)
+        raise
+
+
 def encode(value: Any, serializer: str) -> bytes:
     marks = _UNMARKED
     try:
-        content_type, encoding, body = serialization.dumps(value, serializer)
+        content_type, encoding, body = serialise(serialization.dumps, value, serializer)
     except EncodeError:
         marked = mark_failures(value)
         if marked is value:
             raise
-        marks, (content_type, encoding, body) = _MARKED, serialization.dumps(marked, serializer)
+        marks, (content_type, encoding, body) = _MARKED, serialise(serialization.dumps, marked, serializer)
     shape = values.PLAIN_DICT if isinstance(value, dict) else values.PLAIN
     form, data = (_TEXT, body.encode("utf-8", "surrogatepass")) if isinstance(body, str) else (_BYTES, body)
     return b"%b%b%b%b %b\n%b" % (shape, form, marks, content_type.encode(), encoding.encode(), data)
@@ -63,7 +73,7 @@ def decode(stored: bytes | None, accept: Accept, revive: bool = True) -> Any:
         body = data.decode("utf-8", "surrogatepass") if head[1:2] == _TEXT else data
         if accept is not None and content_type not in accept and stored in _just_encoded.get():
             accept = [content_type]
-        value = serialization.loads(body, content_type, encoding, accept=accept)
+        value = serialise(partial(serialization.loads, accept=accept), body, content_type, encoding)
         return revive_failures(value, accept) if revive and has_marks(stored) else value
     if shape == values.FAILURE:
         return _failure(json.loads(stored[1:]), accept)
@@ -135,10 +145,13 @@ def _message(error: BaseException) -> str:
         return safe_repr(error.args)[:_MAX_TEXT]
 
 
-def _record(error: BaseException, serializer: str) -> values.Record:
+def _record(error: BaseException, serializer: str, room: int = _MAX_MEMBERS) -> values.Record:
     record = values.error_record(type(error), _message(error))
     if isinstance(error, JoinFailed):
         return {**record, "failures": [json.loads(_dump_failure(failure)) for failure in error.failures]}
+    if members := _members(error)[:room]:
+        each = room // max(len(members), 2)
+        record["members"] = [_record(member, serializer, each) for member in members]
 
     def storable(value: Any) -> Any:
         with suppress(Exception):
@@ -149,10 +162,17 @@ def _record(error: BaseException, serializer: str) -> values.Record:
     with suppress(Exception):
         # OSError keeps its file name outside `args`, and shows it only here.
         arguments = error.__reduce__()[1] if isinstance(error, OSError) else error.args
+        arguments = [error.message] if members else arguments  # type: ignore[attr-defined]
         attributes = {name: storable(value) for name, value in vars(error).items()}
         state = encode([[storable(argument) for argument in arguments], attributes], serializer)
         record["state"] = base64.b64encode(state).decode()
     return record
+
+
+def _members(error: BaseException) -> list[BaseException]:
+    """By name, since on Python 3.10 exception groups come from a backport."""
+    is_group = any(kind.__name__ == "BaseExceptionGroup" for kind in type(error).__mro__)
+    return list(error.exceptions) if is_group else []  # type: ignore[attr-defined]
 
 
 def _rebuild(record: values.Record, accept: Accept) -> BaseException:
@@ -161,7 +181,10 @@ def _rebuild(record: values.Record, accept: Accept) -> BaseException:
     if kind is not None and "state" in record:
         with suppress(Exception):
             arguments, attributes = decode(base64.b64decode(record["state"]), accept)
-    error = None if kind is None else _instance(kind, arguments)
+    if "members" in record:
+        error = _group(kind, str(arguments[0]), [_rebuild(member, accept) for member in record["members"]])
+    else:
+        error = None if kind is None else _instance(kind, arguments)
     if error is None:
         error = _stand_in(record, kind)
     vars(error).update(attributes)
@@ -180,6 +203,14 @@ def _stand_in(record: values.Record, kind: type[BaseException] | None) -> BaseEx
             with suppress(Exception):
                 return cast(BaseException, type(name, (RemoteError, base), names)(record["message"]))
     return cast(BaseException, type(name, (RemoteError,), names)(record["message"]))
+
+
+def _group(kind: type[BaseException] | None, message: str, members: list[BaseException]) -> BaseException | None:
+    """A group whose own class cannot be made is still a group, so that `except*` finds its members."""
+    for candidate in filter(None, (kind, _loaded_class("builtins", "BaseExceptionGroup"))):
+        if (group := _instance(candidate, [message, members])) is not None:
+            return group
+    return None
 
 
 def _instance(kind: type[BaseException], arguments: list[Any]) -> BaseException | None:

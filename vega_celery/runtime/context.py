@@ -2,19 +2,23 @@
 
 import hashlib
 import json
+import threading
 import time
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
+from celery import states
 from kombu.utils.encoding import safe_repr
 from kombu.utils.json import loads
 
 from vega_celery.lifecycle.drafts import Draft
 from vega_celery.runtime import ambient, background
+from vega_celery.runtime.persisting import persist
+from vega_celery.runtime.state_log import StateLog
 from vega_celery.signals.signal import Signal, Watch
-from vega_celery.store import claims
+from vega_celery.store import claims, reads
 from vega_celery.store.claims import Claim
 
 if TYPE_CHECKING:
@@ -22,6 +26,8 @@ if TYPE_CHECKING:
 
 _PROGRESS_SECONDS = 0.2
 _MAX_PROGRESS_BYTES = 64 << 10
+CUSTOM_STATE = "celery_state"
+"""Where `update_state` keeps its state among the extra fields of progress."""
 
 
 class Context:
@@ -78,17 +84,21 @@ class Attempt(Context):
     def __init__(self, runtime: "Runtime", task: Any, claim: Claim, watch: Watch) -> None:
         self.runtime, self.task, self.claim = runtime, task, claim
         self.id, self.attempt = claim.id, claim.attempt
+        self.run = claim.run or claim.id  # what the ids of its calls are made from
         self.signal = Signal(lambda: watch.reason(claim.id))
         self.serializer: str = task.serializer
         self.continues = False  # it has links, a chain or a chord
         self.in_body = self.is_over = False
         self.retry: Draft | None = None
+        self.set_state: tuple[str, Any] | None = None  # by its latest `update_state`, with the meta
+        self.state_log: StateLog | None = None
         self.fed: list[Any] = []  # the first argument, if it came through the database
         self.call_of: dict[str, str] = {}  # by task: the call that gave it, which every run of the body names alike
         self._calls: dict[str, Iterator[int]] = {}
         self._progress: tuple[Any, ...] | None = None
         self._progress_is_due = False
         self._progress_written_at = 0.0
+        self._writing = threading.Lock()
 
     @cached_property
     def meta(self) -> Any:
@@ -107,6 +117,28 @@ class Attempt(Context):
         self, done: float | None, total: float | None = None, message: str | None = None, **extra: Any
     ) -> None:
         self.report_progress((done, total, message, extra))
+
+    def update_state(self, state: str | None, meta: Any) -> None:
+        """Celery's, which also shows as progress."""
+        self.set_state = (state or states.STARTED, meta)
+        self.log_state(*self.set_state)
+        info = {str(name): value for name, value in meta.items()} if isinstance(meta, dict) else {}
+        done = next((info[name] for name in ("done", "current") if name in info), None)
+        if state not in states.READY_STATES:
+            info[CUSTOM_STATE] = state or states.STARTED
+        self.report_progress((done, info.get("total"), info.get("message", state), info))
+
+    def log_state(self, state: str, meta: Any) -> None:
+        if self.state_log is None:
+            read = partial(reads.states, self.runtime.database, self.claim.id)
+            self.state_log = StateLog(persist(read, in_body=self.in_body) if self.attempt > 1 else None)
+        self.state_log.add(self.attempt, str(state), meta, self.serializer)
+
+    def write_states(self, **more: bytes) -> None:
+        """One at a time, or the background thread could put an older log over the last."""
+        with self._writing:
+            logged = {} if self.state_log is None else {"states": self.state_log.stored()}
+            claims.write(self.runtime.database, self.claim, **logged, **more)
 
     def report_progress(self, progress: tuple[Any, Any, Any, dict[str, Any]]) -> None:
         self._progress = progress
@@ -130,4 +162,4 @@ class Attempt(Context):
     def _write_progress(self) -> None:
         self._progress_is_due, self._progress_written_at = False, time.monotonic()
         if self.in_body:
-            claims.write_progress(self.runtime.database, self.claim, self.stored_progress() or b"")
+            self.write_states(progress=self.stored_progress() or b"")

@@ -9,11 +9,10 @@ from itertools import count
 from typing import Any, ClassVar, TypeVar
 
 from celery.backends.rpc import RPCBackend
-from celery.exceptions import SoftTimeLimitExceeded
 from kombu.serialization import prepare_accept_content
 
 from vega_celery.lifecycle.errors import SetupError
-from vega_celery.runtime import django_link, reporter
+from vega_celery.runtime import django_link, reporter, time_limits
 from vega_celery.runtime.publisher import Publisher
 from vega_celery.runtime.sandbox import Sandbox, temporary_database
 from vega_celery.runtime.settings import DEFAULT_DATABASE, Settings, configured_database
@@ -40,7 +39,7 @@ class Runtime:
         self.has_broker = True
         self.is_live_worker = False  # a worker that started with eager mode off
         self.publisher = Publisher(self)
-        self._source = source
+        self.source = source
         self._database: Database | None = None
         self._djangos_name: Any = None  # which changes when Django's test runner takes over
         self._instances[next(self._numbers)] = self
@@ -69,7 +68,7 @@ class Runtime:
         return temporary_database(self)
 
     def _open(self) -> Database:
-        source, settings = self._source or configured_database(self.app), self.settings
+        source, settings = self.source or configured_database(self.app), self.settings
         if source is None and (django := django_link.default_connection()) is not None:
             self._djangos_name = _name(django)
             if django_link.is_in_memory(django):
@@ -97,14 +96,15 @@ class Runtime:
 
     @property
     def is_eager(self) -> bool:
-        return Sandbox.active is None and self._always_eager()
+        return Sandbox.active is None and self.always_eager
 
     @property
     def is_inline(self) -> bool:
         """Whether tasks run in this process, from a throw-away store."""
-        return Sandbox.active is not None or self._always_eager()
+        return Sandbox.active is not None or self.always_eager
 
-    def _always_eager(self) -> bool:
+    @property
+    def always_eager(self) -> bool:
         """Celery's settings are slow to read, and this one is read for every statement. Only tests change it."""
         return not self.is_live_worker and bool(self.app.conf.task_always_eager)
 
@@ -129,6 +129,7 @@ class Runtime:
         if not self.has_broker or self.is_inline:
             return
         try:
+            reporter.forget(self, effects.forgets)  # before a new run with that id can store its result
             if effects.revokes:
                 self.publisher.revoke(effects.revokes)
             if effects.letters or effects.parcels:
@@ -136,9 +137,8 @@ class Runtime:
             self.publisher.send_unsent(effects.unsent)
             if effects.reports and not is_upkeep() and not self.publisher.is_resting:
                 reporter.report(self, outbox.take_these_reports(self.database, effects.reports[: outbox.BATCH]))
-        except SoftTimeLimitExceeded:
-            raise
         except Exception as error:
+            time_limits.reraise(error)
             logger.warning("A follow-up failed, and is left to the workers' upkeep: %r", error, exc_info=True)
 
 

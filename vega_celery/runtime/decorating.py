@@ -4,30 +4,30 @@ import asyncio
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import fields
 from typing import Any
 
 from celery import current_task
 
-from vega_celery.runtime import checks, green, keying
+from vega_celery.runtime import checks, keying, loops, options
 from vega_celery.runtime.context import current_context
 from vega_celery.runtime.drafting import TaskOptions
 from vega_celery.signals.signal import NAP
 
-_OWN = [field.name for field in fields(TaskOptions) if field.name != "by_name"]
 
-
-def prepare(function: Callable[..., Any], options: dict[str, Any]) -> tuple[Callable[..., Any], dict[str, Any]]:
-    """The function and the options to give Celery's decorator, but for the base class."""
-    options = dict(options)
-    own = TaskOptions(**{name: options.pop(name) for name in _OWN if name in options})
+def prepare(function: Callable[..., Any], given: dict[str, Any], app: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """The function and the options to give Celery's decorator."""
+    given = dict(given)
+    options.refuse_on_decorator(function.__name__, given, lambda: given.get("base") or app.Task)
+    needs_models = given.get("pydantic") and given.get("key") is not None
+    as_models = keying.models_for(function, given.get("pydantic_context")) if needs_models else None
+    own = TaskOptions(**{name: given.pop(name) for name in options.OF_A_TASK if name in given}, as_models=as_models)
     keying.check_format(own.key, function)
     keying.check_policy(own.on_conflict, own.key_limit)
     checks.flag("cascade_errors", own.cascade_errors)
     if own.max_recoveries is not None:
         checks.count("max_recoveries", own.max_recoveries)
     body = _run_to_completion(function) if inspect.iscoroutinefunction(function) else function
-    return body, {**options, "vega_options": own}
+    return body, {**given, "vega_options": own}
 
 
 def _run_to_completion(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -37,10 +37,7 @@ def _run_to_completion(function: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         coroutine = function(*args, **kwargs)
         is_plain_call = not current_task or current_task.request.called_directly or asyncio._get_running_loop()
-        if is_plain_call:
-            return coroutine
-        green.keep_loops_apart()
-        return asyncio.run(_until_aborted(coroutine))
+        return coroutine if is_plain_call else loops.run(_until_aborted(coroutine))
 
     run.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
     return run
@@ -48,9 +45,11 @@ def _run_to_completion(function: Callable[..., Any]) -> Callable[..., Any]:
 
 async def _until_aborted(coroutine: Any) -> Any:
     signal, body = current_context().signal, asyncio.ensure_future(coroutine)
-    while not body.done():
-        await asyncio.wait([body], timeout=NAP * 2)
-        if not body.done() and signal.aborted:
-            body.cancel()
-            break
-    return await body
+    try:
+        while not (await asyncio.wait([body], timeout=NAP * 2))[0] and not signal.aborted:
+            pass
+    finally:
+        # The loop outlives the task, so the body must be over however this ends.
+        if body.cancel():
+            await asyncio.wait([body])
+    return body.result()

@@ -1,5 +1,6 @@
-"""From a call of a task to its draft. Whatever is wrong with the call raises here, before anything is written."""
+"""From a call of a task, and the message that Celery composed for it, to its draft."""
 
+import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -13,36 +14,25 @@ from celery.utils.functional import maybe_list
 from celery.utils.saferepr import saferepr
 from kombu.exceptions import EncodeError
 from kombu.utils import json
+from kombu.utils.encoding import safe_repr
 
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.drafts import Draft
 from vega_celery.lifecycle.errors import PayloadTooLarge
-from vega_celery.runtime import checks, codec, keying, routing, tracing
-from vega_celery.runtime.messages import CONTINUATIONS, HEADER
+from vega_celery.runtime import celery_private, checks, codec, keying, messages, options, routing, signatures
+from vega_celery.runtime.messages import CONTINUATIONS, Message
 
 if TYPE_CHECKING:
     from vega_celery.runtime.core import Runtime
 
+LATER = "<the previous result>"
+"""The first argument while a message is composed, if a join or a chain gives it later."""
+
 _TAKE_THE_RESULT = ("link", "chain", "chord")
 _FOR_THE_REPORT = ("group_id", "group_index", "reply_to", "root_id")
-_NODE = ("task_id", "label", "meta", "after", "countdown", "eta", "key", "on_conflict", "key_limit")
-OWN_OPTIONS = (*_NODE, *CONTINUATIONS, *_FOR_THE_REPORT, "parent_id", "chord_size")
+_OF_A_NODE = ("task_id", "countdown", "eta", "parent_id", "chord_size")
+OWN_OPTIONS = (*options.OF_A_CALL, *options.OF_ONE_SEND, *_OF_A_NODE, *CONTINUATIONS, *_FOR_THE_REPORT)
 """Options that belong to one node, so a join does not hand them down to its branches."""
-
-# How one send is made, and what a retry copies from a delivery.
-_NOT_STORED = (
-    *(
-        "producer",
-        "publisher",
-        "connection",
-        "add_to_parent",
-        "result_cls",
-        "task_type",
-        "retry",
-        "retry_policy",
-    ),
-    *("redelivered", "is_eager", "throw", "loglevel", "logfile"),
-)
 
 
 @dataclass(frozen=True)
@@ -55,10 +45,15 @@ class TaskOptions:
     max_recoveries: int | None = None
     cascade_errors: bool = True
     by_name: bool = False  # tracked through `vega_track`, so it must behave as it did before
+    as_models: keying.AsModels | None = None
 
 
 def is_tracked(task: Any) -> bool:
     return hasattr(task, "vega_options")
+
+
+def has_backend(owner: Any) -> bool:
+    return not isinstance(owner.backend, DisabledBackend)
 
 
 def task_id_of(name: str, value: Any) -> str:
@@ -69,48 +64,53 @@ def task_id_of(name: str, value: Any) -> str:
     return checks.identifier(name, value)
 
 
-def node_columns(runtime: "Runtime", options: Mapping[str, Any], serializer: str) -> dict[str, Any]:
-    """What tasks and joins have in common, but for the key."""
+def node_columns(runtime: "Runtime", given: Mapping[str, Any]) -> dict[str, Any]:
+    """What tasks and joins have in common, but for the key and the canvas."""
     columns: dict[str, Any] = {}
-    if (task_id := options.get("task_id")) is not None:
+    if (task_id := given.get("task_id")) is not None:
         columns["id"] = checks.identifier("task_id", str(task_id) if isinstance(task_id, UUID) else task_id)
-    if (label := options.get("label")) is not None:
+    if (label := given.get("label")) is not None:
         if not isinstance(label, str):
             raise TypeError(f"label must be a string, not {checks.brief(label)}")
         columns["label"] = within_limit(runtime, "the label", values.from_text(label) or b"")
-    if (meta := options.get("meta")) is not None:
+    if (meta := given.get("meta")) is not None:
         try:
             stored = json.dumps(meta).encode()
         except (TypeError, ValueError, RecursionError) as error:
             raise TypeError(f"meta must be a JSON value: {error}") from None
         columns["meta"] = within_limit(runtime, "meta", stored)
-    if (after := options.get("after")) is not None:
+    if (after := given.get("after")) is not None:
         many = after if isinstance(after, Iterable) and not isinstance(after, str | bytes | Mapping) else [after]
         columns["after"] = tuple(dict.fromkeys(task_id_of("after", one) for one in many))
-    if options.get("countdown"):
-        columns["delay"] = max(0.0, checks.seconds("countdown", options["countdown"], signed=True))
-    elif options.get("eta") is not None:
-        columns["due_at"] = routing.moment(runtime.app, "eta", options["eta"]).timestamp()
-    return columns | _canvas_columns(runtime, options, serializer, columns.get("id"))
+    if given.get("countdown"):
+        columns["delay"] = max(0.0, checks.seconds("countdown", given["countdown"], signed=True))
+    elif given.get("eta") is not None:
+        columns["due_at"] = routing.moment(runtime.app, "eta", given["eta"]).timestamp()
+    options.check_links(given)
+    return columns
 
 
-def _canvas_columns(
-    runtime: "Runtime", options: Mapping[str, Any], serializer: str, task_id: str | None
+def canvas_columns(
+    runtime: "Runtime", given: Mapping[str, Any], serializer: str, task_id: str | None
 ) -> dict[str, Any]:
-    canvas = {name: options[name] for name in CONTINUATIONS if options.get(name)}
-    continues = bool(canvas)
+    """What Celery is owed when the task ends. It outlasts the arguments, and so has a copy of the custom headers."""
+    canvas = {name: given[name] for name in CONTINUATIONS if given.get(name)}
     canvas |= {name: maybe_list(canvas[name]) for name in ("link", "link_error") if name in canvas}
-    for name in ("link", "link_error"):
-        if not all(isinstance(link, dict) for link in canvas.get(name, ())):
-            raise TypeError(f"{name} takes a signature or a list of them, not {checks.brief(options[name])}")
+    columns: dict[str, Any] = {}
+    if canvas:
+        sequel = signatures.digest(canvas, given.get("group_index"))
+        columns = {"continues": True, "has_next_step": "chain" in canvas or "chord" in canvas, "sequel": sequel}
+        canvas["custom_headers"] = json.dumps(given.get("headers") or {})
+    if given.get("embedded"):
+        canvas["embedded"] = given["embedded"]
     if runtime.replies_by_message:
-        canvas["reply_to"] = options.get("reply_to") or runtime.app.thread_oid
+        canvas["reply_to"] = given.get("reply_to") or runtime.app.thread_oid
     if not canvas:
         return {}
-    canvas |= {name: options[name] for name in _FOR_THE_REPORT if options.get(name) is not None}
-    canvas["ignore_result"] = bool(options.get("ignore_result"))
+    canvas |= {name: given[name] for name in _FOR_THE_REPORT if given.get(name) not in (None, "")}
+    canvas["ignore_result"] = bool(given.get("ignore_result"))
     stored = within_limit(runtime, "the chain and links", codec.encode({**canvas, "task_id": task_id}, serializer))
-    return {"canvas": stored, "continues": continues, "reports": True}
+    return {**columns, "canvas": stored, "reports": True}
 
 
 def within_limit(runtime: "Runtime", what: str, stored: bytes) -> bytes:
@@ -121,110 +121,140 @@ def within_limit(runtime: "Runtime", what: str, stored: bytes) -> bytes:
 
 
 class Drafter:
-    """Drafts calls of one task with one set of options."""
+    """Drafts calls of one task with one set of options. Wrong options raise here, before anything is composed."""
 
     def __init__(
-        self,
-        runtime: "Runtime",
-        task: Any,
-        options: Mapping[str, Any],
-        is_branch: bool = False,
-        is_fed: bool = False,
+        self, runtime: "Runtime", task: Any, given: dict[str, Any], is_branch: bool = False, is_fed: bool = False
     ) -> None:
-        self.task = task
-        self._runtime, self._is_fed = runtime, is_fed
+        self.runtime, self.task, self.given, self.is_fed = runtime, task, given, is_fed
+        self._is_branch = is_branch
         self._own: TaskOptions = task.vega_options
-        self._options = options = {"ignore_result": task.ignore_result, **task._get_exec_options(), **options}
-        self._serializer = options.get("serializer") or runtime.app.conf.task_serializer
-        self._message = _message_options(runtime, options)
-        recoveries = 0 if self._own.by_name and not task.acks_late else self._own.max_recoveries
-        ignores_result = bool(options["ignore_result"])
-        reports = runtime.reports_events or (
-            has_backend(task) and (not ignores_result or task.store_errors_even_if_ignored)
-        )
-        self._base = {
-            "reports": bool(reports),
-            **node_columns(runtime, options, self._serializer),
-            "retries": checks.count("retries", options.get("retries") or 0),
-            "max_recoveries": runtime.settings.max_recoveries if recoveries is None else recoveries,
-            "cascades": self._own.cascade_errors,
-            "keeps_result": is_branch or not ignores_result or any(options.get(it) for it in _TAKE_THE_RESULT),
-            "takes_input": is_fed,
-        }
+        self._serializer = given.get("serializer") or task.serializer
+        self._node = node_columns(runtime, given)
+        self.given_id: str | None = self._node.pop("id", None)
+        if "key" not in given and self._own.key is None and (given.get("on_conflict") or given.get("key_limit")):
+            raise ValueError(f"on_conflict and key_limit need a key, and {task.name} was given none")
+
+    @property
+    def has_key(self) -> bool:
+        return self.given.get("key", self._own.key) is not None
+
+    @property
+    def stands_alone(self) -> bool:
+        """Whether it has no id, key, dependency or canvas of its own, and no time but a countdown."""
+        has_gate = self.has_key or self._node.get("after") or "due_at" in self._node
+        return not (has_gate or self.given_id or any(self.given.get(name) for name in CONTINUATIONS))
 
     @property
     def is_uniform(self) -> bool:
-        """Whether drafts differ in nothing but their arguments."""
-        routes_by_name = all(isinstance(route, MapRoute) for route in self._runtime.app.amqp.routes)
-        has_own_shadow = type(self.task).shadow_name is not Task.shadow_name
-        return routes_by_name and not has_own_shadow and self._own.key is None and "router" not in self._options
+        """Whether its calls can be written together, and are all routed alike."""
+        routes_by_name = all(isinstance(route, MapRoute) for route in self.runtime.app.amqp.routes)
+        is_by_arguments = type(self.task).shadow_name is not Task.shadow_name or self._own.key is not None
+        is_plain = self.stands_alone and "delay" not in self._node and "router" not in self.given
+        return is_plain and routes_by_name and not is_by_arguments
 
-    def draft(self, args: Any, kwargs: Any, limited: bool = True) -> Draft:
-        task, options = self.task, self._options
+    def whole(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
         args, kwargs = args or (), kwargs or {}
-        payload = self.payload(args, kwargs, limited)
-        whole = (keying.Pending(), *args) if self._is_fed else args
-        message = self._message
-        if shadow := options.get("shadow") or (not self._is_fed and task.shadow_name(args, kwargs, options)):
-            message = {**message, "shadow": shadow}
-        stored, queue, priority = routing.route(self._runtime.app, task, args, kwargs, message)
-        key = options["key"] if "key" in options else keying.from_arguments(self._own.key, task.run, whole, kwargs)
-        policy, limit = options.get("on_conflict"), options.get("key_limit")
-        if key is None and "key" not in options and self._own.key is None and (policy or limit):
-            raise ValueError(f"on_conflict and key_limit need a key, and {task.name} was given none")
-        if policy is None or policy == self._own.on_conflict or policy == "queue":
-            limit = self._own.key_limit if limit is None else limit
+        if not isinstance(args, list | tuple) or not isinstance(kwargs, Mapping):
+            raise TypeError(f"{self.task.name} needs its args as a list or tuple, and its kwargs as a dict")
+        return ((LATER, *args) if self.is_fed else args), kwargs
+
+    def without_later(self, args: Any) -> Any:
+        if self.is_fed and not (args and isinstance(args[0], str) and args[0] == LATER):
+            raise ValueError(f"{self.task.name} gets its first argument later, so an override cannot move or change it")
+        return args[1:] if self.is_fed else args
+
+    def payload(self, args: Any, kwargs: Any) -> bytes:
+        """For a call that is not composed."""
+        args, kwargs = celery_private.prepared_arguments(self.task, *self.whole(args, kwargs), self._serializer)
+        return self._limited(self._encode(self.without_later(args), kwargs, self._serializer))
+
+    def digest(self, args: Any, kwargs: Any) -> bytes:
+        """Stands for the arguments when a body runs again. Whatever an override adds to them may differ by then."""
+        try:
+            return self.payload(args, kwargs)
+        except (EncodeError, TypeError, PayloadTooLarge):
+            # An override may yet make them fit. If none does, the call raises.
+            return hashlib.sha256(safe_repr((args, kwargs)).encode("utf-8", "surrogatepass")).digest()
+
+    def draft(self, message: Message, called_with: tuple[Any, Any], limited: bool = True) -> Draft:
+        runtime, task, headers = self.runtime, self.task, message.headers
+        args, kwargs = self.without_later(message.body[0]), message.body[1]
+        serializer = message.options.get("serializer") or self._serializer
+        payload = self._encode(args, kwargs, serializer)
+        canvas, priority = messages.canvas_of(message), message.options.get("priority")
+        ignores_result = bool(headers.get("ignore_result"))
+        reports = runtime.reports_events or (
+            has_backend(task) and (not ignores_result or task.store_errors_even_if_ignored)
+        )
+        columns = {
+            "reports": bool(reports),
+            **{name: value for name, value in self._node.items() if name not in ("delay", "due_at")},
+            **self._timing(headers.get("eta")),
+            **canvas_columns(runtime, canvas, serializer, self.given_id),
+            **self._key(payload, called_with),
+        }
         return Draft(
-            task.name,
-            payload=payload,
-            options=stored,
-            queue=queue,
-            priority=priority,
+            headers["task"],
+            headers["id"],
+            payload=self._limited(payload) if limited else payload,
+            options=messages.store(runtime.app, message),
+            queue=routing.destination(runtime.app, message.options),
+            priority=None if priority is None else min(checks.count("priority", priority), 255),
             shown=self.shown(args, kwargs),
-            **self._base,
-            **keying.columns(key, policy or self._own.on_conflict, limit),
+            retries=headers.get("retries") or 0,
+            max_recoveries=self._max_recoveries(),
+            cascades=self._own.cascade_errors,
+            keeps_result=self._is_branch or not ignores_result or any(canvas[it] for it in _TAKE_THE_RESULT),
+            takes_input=self.is_fed,
+            ignores_result=ignores_result,
+            **columns,
         )
 
-    def payload(self, args: Any, kwargs: Any, limited: bool = True) -> bytes:
-        task = self.task
-        if not isinstance(args, list | tuple) or not isinstance(kwargs, Mapping):
-            raise TypeError(f"{task.name} needs its args as a list or tuple, and its kwargs as a dict")
-        if limited and task.typing and (check := getattr(task, "__header__", None)):
-            check(*((None, *args) if self._is_fed else args), **kwargs)
-        dump_models = getattr(task, "_dump_pydantic_arguments", None)
-        if dump_models is not None and self._serializer != "pickle":
-            args, kwargs = dump_models((None, *args) if self._is_fed else args, kwargs)
-            args = args[self._is_fed :]
+    def shown(self, args: Any, kwargs: Any) -> bytes | None:
+        if not self.runtime.settings.show_arguments:
+            return None
+        positional = self.given.get("argsrepr") or saferepr(tuple(args), 1024)
+        return values.from_text(f"{positional} {self.given.get('kwargsrepr') or saferepr(kwargs, 1024)}")
+
+    def _encode(self, args: Any, kwargs: Any, serializer: str) -> bytes:
         try:
-            stored = codec.encode((args, kwargs), self._serializer)
+            return codec.encode((args, kwargs), serializer)
         except EncodeError as error:
             raise EncodeError(
-                f"the arguments of {task.name} cannot be serialised as {self._serializer}: {error}"
+                f"the arguments of {self.task.name} cannot be serialised as {serializer}: {error}"
             ) from None
-        return within_limit(self._runtime, f"the arguments of {task.name}", stored) if limited else stored
 
-    def shown(self, args: Any, kwargs: Any) -> bytes | None:
-        if not self._runtime.settings.show_arguments:
-            return None
-        positional = self._options.get("argsrepr") or saferepr(tuple(args), 1024)
-        return values.from_text(f"{positional} {self._options.get('kwargsrepr') or saferepr(kwargs, 1024)}")
+    def _limited(self, payload: bytes) -> bytes:
+        return within_limit(self.runtime, f"the arguments of {self.task.name}", payload)
 
+    def _timing(self, eta: str | None) -> dict[str, float]:
+        """A countdown stays a span of time, for the database's clock to count. An override may have changed it."""
+        if not eta:
+            return {}
+        due_at, delay = routing.moment(self.runtime.app, "eta", eta).timestamp(), self._node.get("delay")
+        if delay is None:
+            return {"due_at": due_at}
+        left = max(0.0, due_at - self.runtime.app.now().timestamp())
+        return {"delay": delay if abs(left - delay) < 1 else left}
 
-def has_backend(owner: Any) -> bool:
-    return not isinstance(owner.backend, DisabledBackend)
+    def _key(self, payload: bytes, called_with: tuple[Any, Any]) -> dict[str, Any]:
+        own, given = self._own, self.given
+        key = given.get("key")
+        if "key" not in given and own.key is not None:
+            with codec.trusting(payload):
+                forms = [codec.decode(payload, self.runtime.accept), called_with]
+            forms = [((keying.Pending(), *args) if self.is_fed else args, kwargs) for args, kwargs in forms]
+            key = keying.from_arguments(own.key, self.task, forms, own.as_models)
+        policy, limit = given.get("on_conflict"), given.get("key_limit")
+        if limit is None and policy in (None, own.on_conflict, "queue"):
+            limit = own.key_limit
+        return keying.columns(key, policy or own.on_conflict, limit)
 
-
-def _message_options(runtime: "Runtime", options: Mapping[str, Any]) -> dict[str, Any]:
-    left_out = (*_NODE, *CONTINUATIONS, *_NOT_STORED, "retries")
-    message = {name: value for name, value in options.items() if name not in left_out and value is not None}
-    if isinstance(message.get("headers"), dict):
-        message["headers"] = {name: value for name, value in message["headers"].items() if name != HEADER}
-    if tracing.is_on() and isinstance(headers := message.get("headers", {}), dict):
-        message["headers"] = {**headers, **tracing.current_headers()}
-    if caller := runtime.app.current_worker_task:
-        request = caller.request
-        message.setdefault("parent_id", request.id)
-        message.setdefault("root_id", request.root_id or request.id)
-        if runtime.app.conf.task_inherit_parent_priority:
-            message.setdefault("priority", (request.delivery_info or {}).get("priority"))
-    return message
+    def _max_recoveries(self) -> int:
+        own, task, default = self._own, self.task, self.runtime.settings.max_recoveries
+        if not own.by_name:
+            return default if own.max_recoveries is None else own.max_recoveries
+        if getattr(task, "retry_on_worker_lost", False) and task.max_retries is not None:
+            return int(task.max_retries)
+        return default if task.acks_late or getattr(task, "retry_on_worker_lost", False) else 0

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Generator, Iterator
+from functools import cache
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from celery import states
@@ -13,9 +14,10 @@ from vega_celery.lifecycle.errors import TaskCancelled, UnknownTask
 from vega_celery.lifecycle.events import Event
 from vega_celery.lifecycle.snapshots import Node, Snapshot
 from vega_celery.lifecycle.states import FINAL, CancelReason, State
-from vega_celery.runtime import ambient, canvas_results, checks, drafting, views, waiting
+from vega_celery.runtime import ambient, canvas_results, celery_private, checks, drafting, views, waiting
 from vega_celery.runtime.core import Runtime, runtime_of
-from vega_celery.settle import cancelling, resuming, stand_ins
+from vega_celery.runtime.listening import Listener
+from vega_celery.settle import cancelling, forgetting, resuming, stand_ins
 from vega_celery.settle.cancelling import CancelOutcome
 from vega_celery.settle.work import Work
 from vega_celery.store import reads
@@ -31,10 +33,9 @@ else:
         pass
 
 
-class Handle(_Result[T]):
+class Handle(celery_private.Result, _Result[T]):
     """Until its row exists, as for a later step of a chain, it behaves like any `AsyncResult`."""
 
-    _cache: dict[str, Any] | None
     _had_a_row = False
     _is_expected = False
 
@@ -82,20 +83,27 @@ class Handle(_Result[T]):
         no_ack: bool = True,
         follow_parents: bool = True,
         callback: Callable[[str, Any], object] | None = None,
-        on_message: object = None,
+        on_message: Callable[[dict[str, Any]], object] | None = None,
         on_interval: Callable[[], object] | None = None,
         disable_sync_subtasks: bool = True,
     ) -> T:
         """The task's data. Raises its exception, or `TaskCancelled`."""
         if disable_sync_subtasks:
             self._refuse_in_a_task()
+        listener = None if on_message is None or self.is_cached else Listener(self._runtime, self.id, on_message)
 
         def look() -> dict[str, Any] | None:
             if on_interval is not None:
                 on_interval()
-            return self._outcome(follow_parents)
+            outcome = self._outcome(follow_parents)
+            if listener is not None:
+                listener.catch_up()
+            return outcome
 
-        value = self._unwrap(self._until(look, timeout), propagate)
+        meta = self._until(look, timeout)
+        if listener is not None:
+            listener.tell(meta)
+        value = self._unwrap(meta, propagate)
         if callback is not None:
             callback(self.id, value)
         return value
@@ -110,7 +118,7 @@ class Handle(_Result[T]):
         """Returns once the body has begun, or for a join without one, once it has been decided."""
         row = self._wait(lambda: self._standing(lambda row: row.attempt or row.state in FINAL), timeout)
         if not row.attempt and row.state != State.SUCCESS:
-            self._unwrap(self._get_task_meta(), propagate=True)
+            self._unwrap(celery_private.meta_of(self), propagate=True)
 
     def when_cancelled(self, timeout: float | None = None) -> CancelReason | None:
         """The reason, once the task has ended `cancelled`, or None if it ends another way."""
@@ -151,6 +159,23 @@ class Handle(_Result[T]):
         if (terminate or not self._runtime.settings.track_sends) and not self._runtime.is_inline:
             super().revoke(connection, terminate, signal, wait, timeout)
         return outcome
+
+    def forget(self) -> None:
+        """Erases the value, at once or when nothing needs it any more. The task keeps its state."""
+        self.cache(None)
+        if checks.is_storable(self.id):
+            self._runtime.apply(lambda work: forgetting.forget(work, self.id), [stripe_of(self.id)])
+        if drafting.has_backend(self) and not self._runtime.is_inline:
+            super().forget()
+        elif self.parent is not None:
+            self.parent.forget()  # type: ignore[attr-defined]
+
+    def exists(self) -> bool:
+        return self._row() is not None or self._from_backend().get("status", states.PENDING) != states.PENDING
+
+    def was_written_as(self, task_id: str) -> None:
+        """From here on, a wait ends if the row is pruned."""
+        self.id, self._is_expected, self._had_a_row = task_id, False, ambient.current().transaction is None
 
     def resume(self) -> "Handle[T]":
         """A new run that reuses what succeeded in this one. Resuming again gives that same run."""
@@ -205,13 +230,13 @@ class Handle(_Result[T]):
 
     def _outcome(self, follow_parents: bool = True) -> dict[str, Any] | None:
         """The result as Celery would give it, once there is one."""
-        row = None if self._cache else reads.standing(self._runtime.database, self.id)
+        row = None if self.is_cached else reads.standing(self._runtime.database, self.id)
         if row is None and follow_parents and (failure := canvas_results.first_failure(self)):
             return failure
         if row is not None and row.state not in FINAL and self._runtime.settings.track_sends:
             return None
-        meta = self._get_task_meta()
-        if row is None and self._had_a_row and self._cache is None:
+        meta = celery_private.meta_of(self)
+        if row is None and self._had_a_row and not self.is_cached:
             raise UnknownTask(self.id)
         return meta if meta["status"] in states.READY_STATES else None
 
@@ -220,7 +245,7 @@ class Handle(_Result[T]):
         row = reads.standing(self._runtime.database, self.id)
         if row is not None and row.reason is not None:
             return {"status": states.REVOKED, "result": TaskCancelled(row.reason, self.id, row.cause_id)}
-        meta = self._get_task_meta() if row is None or row.state == State.ERROR else None
+        meta = celery_private.meta_of(self) if row is None or row.state == State.ERROR else None
         return meta if meta and meta["status"] in states.PROPAGATE_STATES else None
 
     def _unwrap(self, meta: dict[str, Any], propagate: bool) -> T:
@@ -229,10 +254,8 @@ class Handle(_Result[T]):
         value: T = meta["result"]
         return value
 
-    def _get_task_meta(self) -> dict[str, Any]:
+    def read_meta(self) -> dict[str, Any]:
         """All of `AsyncResult`'s properties read this."""
-        if self._cache is not None:
-            return self._cache
         row = self._row()
         if row is None:
             return self._from_backend() or {"status": states.PENDING, "result": None}
@@ -246,15 +269,14 @@ class Handle(_Result[T]):
             if theirs["status"] in states.READY_STATES or is_on_its_way:
                 return theirs
         if meta["status"] in states.READY_STATES:
-            self._cache = meta
+            self.cache(meta)
             self.on_ready(self)
         return meta
 
     def _from_backend(self) -> dict[str, Any]:
         if self._runtime.is_inline or not drafting.has_backend(self):
             return {}
-        plain: Any = AsyncResult(self.id, self.backend, app=self.app)
-        return dict(plain._get_task_meta())
+        return celery_private.meta_of(AsyncResult(self.id, self.backend, app=self.app))
 
     # The store keeps none of these.
     children = property(lambda self: self._from_backend().get("children"))
@@ -265,7 +287,7 @@ class Handle(_Result[T]):
 def existing(runtime: Runtime, task_id: str, backend: Any = None) -> Handle[Any]:
     """A handle of a task that was written, so that a wait ends if its row is pruned."""
     handle: Handle[Any] = Handle(task_id, backend, app=runtime.app)
-    handle._had_a_row = ambient.current().transaction is None
+    handle.was_written_as(task_id)
     return handle
 
 
@@ -274,3 +296,27 @@ def expected(app: Any, task_id: str, backend: Any = None) -> Handle[Any]:
     handle: Handle[Any] = Handle(task_id, backend, app=app)
     handle._is_expected = True
     return handle
+
+
+def also_a_handle(result: Any) -> Any:
+    """For a task with a result class of its own, such as an `AbortableTask`."""
+    if isinstance(result, AsyncResult) and not isinstance(result, Handle):
+        result.__class__ = _with_handle(type(result))  # type: ignore[arg-type]
+        result._is_expected = True  # type: ignore[attr-defined]
+    return result
+
+
+class _OfOwnClass(Handle[Any]):
+    def read_meta(self) -> dict[str, Any]:
+        """Such a class may keep a state of its own in the result backend, until the task ends."""
+        meta = super().read_meta()
+        theirs = {} if meta["status"] in states.READY_STATES else self._from_backend()
+        return meta if theirs.get("status", states.PENDING) in states.ALL_STATES else theirs
+
+    def __reduce__(self) -> Any:
+        return Handle, self.__reduce_args__()
+
+
+@cache
+def _with_handle(own: type) -> type:
+    return Handle if own is AsyncResult else type(own.__name__, (own, _OfOwnClass), {})

@@ -8,7 +8,7 @@ from celery import Signature, group
 from celery.result import AsyncResult
 
 from vega_celery.lifecycle.drafts import Merge, Plan
-from vega_celery.runtime import checks
+from vega_celery.runtime import celery_private, checks, options
 from vega_celery.runtime.handle import Handle, expected
 
 _MERGES = {"array": Merge.LIST, "named": Merge.DICT, "list": Merge.LIST, "dict": Merge.DICT}
@@ -42,8 +42,8 @@ class JoinCall:
             noun = "items" if kind == "map" else "branches"
             raise TypeError(f"{noun} must be a list, another iterable or a dict, not {checks.brief(branches)}")
         rule = {name: value for name, value in given.items() if name in allowed}
-        options = {name: value for name, value in given.items() if name not in allowed}
-        return cls(kind, branches, then, rule=rule, options=options, **more)
+        rest = {name: value for name, value in given.items() if name not in allowed}
+        return cls(kind, branches, then, rule=rule, options=rest, **more)
 
     @property
     def compensate(self) -> Any:
@@ -54,6 +54,7 @@ class JoinCall:
         return isinstance(self.branches, Mapping) and _MERGES.get(self.rule.get("merge") or "") is not Merge.LIST
 
     def plan(self) -> Plan:
+        options.refuse_at_join(self.kind, self.options)
         rule = self.rule
         merge = None if rule.get("merge") is None else _MERGES[checks.word("merge", rule["merge"], _MERGES)]
         if merge is Merge.DICT and not isinstance(self.branches, Mapping) and self.kind != "open_join":
@@ -83,7 +84,7 @@ else:
 
 
 @Signature.register_type(name="vega_join")
-class JoinSignature(_Signature):
+class JoinSignature(celery_private.Signature, _Signature):
     """A join that has not started. As a step of a chain, it gives the previous result to each branch."""
 
     @classmethod
@@ -121,14 +122,14 @@ class JoinSignature(_Signature):
     def AsyncResult(self, task_id: str) -> Handle[Any]:  # type: ignore[override]
         return expected(self.app, task_id)
 
-    def _apply_async(self, args: Any, kwargs: Any, **options: Any) -> Any:
+    def start(self, args: Any, given: dict[str, Any]) -> Any:
         call = self.call({})
-        call.options = options
+        call.options = given
         return self.app.vega.start_join(call, tuple(args))  # type: ignore[attr-defined]
 
-    def apply(self, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
+    def apply(self, args: Any = None, kwargs: Any = None, **given: Any) -> Any:
         """How Celery's eager canvas runs a step."""
-        return self.apply_async(args, kwargs, **options)
+        return self.apply_async(args, kwargs, **given)
 
     def __repr__(self) -> str:
         return f"{self.task}({len(self.kwargs['branches'])} branches)"

@@ -1,26 +1,33 @@
-"""From a call of a join to its draft."""
+"""From a call of a join to its draft.
+
+A body that runs again finds its join by the digest, which therefore never changes from one release to the next.
+"""
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import replace
 from typing import Any
 
 from celery import Signature
-from celery.canvas import _chain
 from celery.result import AsyncResult
 
-from vega_celery.lifecycle.drafts import Borrowed, Draft, Entry, Kind, Lane, Run
-from vega_celery.runtime import ambient, checks, drafting, keying, routing
+from vega_celery.lifecycle.drafts import Borrowed, Draft, Entry, Kind, Lane, compensation_id, new_id
+from vega_celery.runtime import ambient, celery_private, checks, drafting, keying, messages, parts, starter
+from vega_celery.runtime.alike_branches import AlikeBranches
 from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.drafting import Drafter, is_tracked
 from vega_celery.runtime.join_call import JoinCall, JoinSignature
+from vega_celery.runtime.parts import Part
 from vega_celery.runtime.spool import Spool
+from vega_celery.runtime.starter import Place
 from vega_celery.settle import compensation
 from vega_celery.settle.building import ANSWERED_AT_THE_CALL
 
 MAX_WIDTH = 10_000_000
-_SHORTEST_RUN, _LONGEST_RUN, _RUN_BYTES = 64, 5000, 4 << 20
+
+Namer = Callable[[str | None], str]
+"""From the id that was given, if any, to the one that is used. It is called once the digest is whole."""
 
 
 class JoinDrafter:
@@ -35,11 +42,10 @@ class JoinDrafter:
         """With `is_fed`, a value comes later for the branches' first argument. With `fed`, it is here."""
         self._runtime, self._call, self._is_fed, self._fed = runtime, call, is_fed, fed
         self._is_branch = is_branch
-        self._handed_down = {
-            name: value for name, value in call.options.items() if name not in (*drafting.OWN_OPTIONS, "parent")
-        }
+        self._handed_down = {name: value for name, value in call.options.items() if name not in drafting.OWN_OPTIONS}
         self._digest = hashlib.sha256()
         self._width = 0
+        self._name = f"vega.{call.kind}"
         self.plan = replace(call.plan(), is_fed=is_fed)
 
     @property
@@ -47,134 +53,170 @@ class JoinDrafter:
         """Stands for what the join runs. A borrowed task counts by its call, since a resumed run has other ids."""
         return self._digest.digest()
 
-    def draft(self, spool: Spool | None = None) -> Draft:
-        call, runtime = self._call, self._runtime
-        node, then = self._node()
-        entries = self._entries()
-        branches = list(entries) if spool is None else spool.fill(entries)
+    def placed(self, spool: Spool | None = None, salt: bytes = b"") -> tuple[Draft, Place]:
+        """The draft of a join that is not part of another."""
+        places: list[Place] = []
+
+        def name_it(given_id: str | None) -> str:
+            call = (self._name.encode(), self.digest + salt)
+            places.append(starter.place(self._runtime, given_id, self._call.options, lambda: call))
+            return places[0].task_id
+
+        return self.draft(name_it, spool), places[0]
+
+    def draft(self, name_it: Namer, spool: Spool | None = None) -> Draft:
+        call, runtime, options = self._call, self._runtime, self._call.options
+        if options.get("key") is None and (options.get("on_conflict") or options.get("key_limit")):
+            raise ValueError("on_conflict and key_limit need a key, and the join was given none")
+        columns = drafting.node_columns(runtime, options)
+        columns |= keying.columns(options.get("key"), options.get("on_conflict"), options.get("key_limit"))
+        given_id = columns.pop("id", None)
+        # One task as `then`, and the compensation, are composed last: their ids come from the join's.
+        then = [] if call.then is None else self._unchained(self._signature(call.then, "then"))
+        is_one_task = len(then) == 1 and not isinstance(then[0], JoinSignature)
+        own_then = self._prepared(then[0], "then", is_fed=True) if is_one_task else None
+        steps = self.steps(call.then, "then", is_fed=True) if then and not is_one_task else []
+        branches = list(self._entries()) if spool is None else spool.fill(self._entries())
         if self.plan.need is not None and self._width < self.plan.need:
             raise ValueError(f"{call.kind} needs {self.plan.need} successes, and has only {self._width} branches")
-        undo = None if call.compensate is None else self.steps(call.compensate, "compensate", is_fed=True)
-        if undo and any(step.kind != Kind.TASK or step.after or step.id for step in undo):
-            raise ValueError("compensate takes a task or a chain of tasks, with no join, after= or task_id")
-        for step in (*then, *(undo or ())):
+        undoers = self._compensation()
+        if own_then is not None and own_then[0].stands_alone:
+            self._name = own_then[0].task.name
+        join_id = name_it(given_id)
+        node, steps, headers = self._node(join_id, own_then, steps)
+        undo = [Part(it, compensation_id(join_id, at)).call(*rest) for at, (it, *rest) in enumerate(undoers)]
+        for step in (*steps, *undo):
             if step.key_policy in ANSWERED_AT_THE_CALL:
                 raise ValueError(
                     f"on_conflict={step.key_policy!r} is answered at the call, and {step.name} starts later"
                 )
-        options = call.options
-        if options.get("key") is None and (options.get("on_conflict") or options.get("key_limit")):
-            raise ValueError("on_conflict and key_limit need a key, and the join was given none")
+        if any(options.get(name) for name in messages.CONTINUATIONS) and headers is None:
+            headers = parts.headers_of_join(runtime, node.name, join_id, options)
+        serializer = runtime.app.conf.task_serializer
         return replace(
             node,
+            id=join_id,
             kind=(Kind.SCOPE if call.kind == "scope" else Kind.JOIN).value,
             plan=self.plan.dump(),
             named=call.is_named,
             takes_input=self._is_fed,
-            undo=(undo and compensation.dump(undo)) or None,
+            undo=compensation.dump([replace(step, id=None) for step in undo]) if undo else None,
             branches=branches,
-            then=then,
-            **drafting.node_columns(runtime, options, runtime.app.conf.task_serializer),
-            **keying.columns(options.get("key"), options.get("on_conflict"), options.get("key_limit")),
+            then=steps,
+            **columns,
+            **drafting.canvas_columns(runtime, {**options, "headers": headers}, serializer, given_id),
         )
 
-    def single(self, name: str | None, branch: Any) -> Lane | Borrowed:
+    def single(self, name: str | None, branch: Any, name_it: Namer | None = None) -> Lane | Borrowed:
         if isinstance(branch, AsyncResult):
             task_id, attempt = drafting.task_id_of("a branch", branch), ambient.current().attempt
             self._digest.update((attempt.call_of.get(task_id, task_id) if attempt else task_id).encode())
+            if name_it is not None:
+                name_it(None)
             return Borrowed(name, task_id)
-        return Lane(name, self.steps(branch, "a branch", self._is_fed, self._fed))
+        return self._lane(name, branch, "a branch", self._fed, name_it)
 
-    def _item(self, name: str | None, item: Any) -> Lane:
-        return Lane(name, self.steps(self._call.task, "map's task", self._is_fed, (*self._fed, item)))
+    def _lane(
+        self, name: str | None, given: Any, what: str, fed: tuple[Any, ...], name_it: Namer | None = None
+    ) -> Lane | Borrowed:
+        try:
+            return Lane(name, self.steps(given, what, self._is_fed, fed, name_it))
+        except parts.Answered as answered:
+            if len(self._unchained(self._signature(given, what))) > 1:
+                raise
+            return Borrowed(name, answered.task_id)
 
-    def steps(self, given: Any, what: str, is_fed: bool, fed: tuple[Any, ...] = ()) -> list[Draft]:
+    def steps(
+        self, given: Any, what: str, is_fed: bool, fed: tuple[Any, ...] = (), name_last: Namer | None = None
+    ) -> list[Draft]:
         """The drafts of a signature, or of each step of a chain."""
-        drafts = []
-        for step in self._unchained(self._signature(given, what)):
-            takes = not step.immutable
+        drafts, steps = [], self._unchained(self._signature(given, what))
+        for at, step in enumerate(steps, 1):
+            name_it = name_last if at == len(steps) else None
             if isinstance(step, JoinSignature):
-                call = step.call(self._handed_down)
-                nested = JoinDrafter(
-                    self._runtime, call, (*(fed if takes else ()), *step.args), is_fed and takes, is_branch=True
-                )
-                drafts.append(nested.draft())
-                self._digest.update(nested.digest)
+                drafts.append(self._nested(step, is_fed, fed, name_it))
             else:
-                drafter = self._drafter(step, what, is_fed and takes)
-                drafts.append(drafter.draft((*fed, *step.args) if takes else step.args, step.kwargs))
-                self._digest.update(b"%b %b" % (step.task.encode(), drafts[-1].payload or b""))
+                drafter, args, kwargs = self._prepared(step, what, is_fed, fed)
+                task_id = name_it(drafter.given_id) if name_it else drafter.given_id
+                drafts.append(Part(drafter, task_id).call(args, kwargs))
             is_fed, fed = True, ()
         return drafts
 
-    def _node(self) -> tuple[Draft, list[Draft]]:
-        """The join's own node, which is `then` itself wherever one row can be both."""
+    def _nested(self, step: JoinSignature, is_fed: bool, fed: tuple[Any, ...], name_it: Namer | None) -> Draft:
+        takes = not step.immutable
+        fed = (*(fed if takes else ()), *step.args)
+        nested = JoinDrafter(self._runtime, step.call(self._handed_down), fed, is_fed and takes, is_branch=True)
+
+        def name(given_id: str | None) -> str:
+            self._digest.update(nested.digest)
+            return name_it(given_id) if name_it else given_id or new_id()
+
+        draft = nested.draft(name)
+        draft.has_new_id = name_it is None and step.options.get("task_id") is None
+        return draft
+
+    def _prepared(self, step: Any, what: str, is_fed: bool, fed: tuple[Any, ...] = ()) -> tuple[Drafter, Any, Any]:
+        """A task's drafter and arguments, which are now part of the digest."""
+        drafter = self._drafter(step, what, is_fed and not step.immutable)
+        args = step.args if step.immutable else (*fed, *step.args)
+        if ambient.current().attempt is not None:
+            self._digest.update(b"%b %b" % (step.task.encode(), drafter.digest(args, step.kwargs)))
+        return drafter, args, step.kwargs
+
+    def _compensation(self) -> list[tuple[Drafter, Any, Any]]:
+        given = self._call.compensate
+        steps = [] if given is None else self._unchained(self._signature(given, "compensate"))
+        if any(isinstance(it, JoinSignature) or it.options.get("after") or it.options.get("task_id") for it in steps):
+            raise ValueError("compensate takes a task or a chain of tasks, with no join, after= or task_id")
+        return [self._prepared(step, "compensate", is_fed=True) for step in steps]
+
+    def _node(
+        self, join_id: str, own_then: tuple[Drafter, Any, Any] | None, steps: list[Draft]
+    ) -> tuple[Draft, list[Draft], dict[str, Any] | None]:
+        """The join's own node, which is `then` itself wherever one row can be both. Then it has custom headers."""
         runtime = self._runtime
-        plain = Draft(f"vega.{self._call.kind}", reports=runtime.reports_events or drafting.has_backend(runtime.app))
-        if self._call.then is None:
-            return plain, []
-        steps = self.steps(self._call.then, "then", is_fed=True)
-        then = steps[0]
-        if len(steps) > 1 or then.id or then.continues or not replace(then, delay=None).starts_at_once:
-            self.plan = replace(self.plan, has_then_steps=True)
-            return plain, steps
-        self.plan = replace(self.plan, runs_then=True, then_delay=then.delay, then_takes_value=then.takes_input)
-        ignores_result = routing.load(then.options).get("ignore_result")
-        return replace(then, delay=None, keeps_result=self._is_branch or not ignores_result), []
+        if own_then is not None:
+            drafter, args, kwargs = own_then
+            part = Part(drafter, join_id if drafter.stands_alone else drafter.given_id)
+            then = part.call(args, kwargs)
+            if then.id == join_id and not then.continues and replace(then, delay=None).starts_at_once:
+                self.plan = replace(self.plan, runs_then=True, then_delay=then.delay, then_takes_value=then.takes_input)
+                node = replace(then, delay=None, keeps_result=self._is_branch or not then.ignores_result)
+                return node, [], part.headers
+            steps = [replace(then, id=None) if then.id == join_id else then]  # an override gave it a gate
+        self.plan = replace(self.plan, has_then_steps=bool(steps))
+        reports = runtime.reports_events or drafting.has_backend(runtime.app)
+        return Draft(f"vega.{self._call.kind}", reports=reports), steps, None
 
     def _entries(self) -> Iterator[Entry]:
-        run: Run | None = None
-        size = 0
-        for name, drafter, template, branch in self._branches():
-            if run is not None and (
-                template is not run.template or len(run.payloads) == _LONGEST_RUN or size > _RUN_BYTES
-            ):
-                yield from self._close(run)
-                run = None
-            if drafter is None or template is None:
-                yield self.single(name, branch) if self._call.task is None else self._item(name, branch)
-                continue
-            if run is None:
-                rides = self.plan.max_parallel is None and template.max_recoveries > 0 and not drafter.task.rate_limit
-                rides &= not self._runtime.is_inline
-                run, size = Run(template, [], [], [], rides), 0
-            run.payloads.append(drafter.payload(*branch))
-            run.names.append(name)
-            run.shown.append(drafter.shown(*branch))
-            size += len(run.payloads[-1])
-        if run is not None:
-            yield from self._close(run)
-
-    def _close(self, run: Run) -> Iterator[Entry]:
-        self._digest.update(b"%b %b" % (run.template.name.encode(), b"\0".join(run.payloads)))
-        if len(run.payloads) >= _SHORTEST_RUN:
-            yield run
-        else:
-            yield from run.lanes()
-
-    def _branches(self) -> Iterator[tuple[str | None, Drafter | None, Draft | None, Any]]:
-        """Each branch. Those that differ only in their arguments share a template, and come as (args, kwargs)."""
         each = None if self._call.task is None else self._signature(self._call.task, "map's task")
         if each is not None and (each.immutable or each.options.get("task_id")):
             raise ValueError("map gives each item to its task, so that cannot be immutable or have a task_id")
         if type(each) is Signature:
             self._drafter(each, "map's task", self._is_fed)  # refused even if there are no items
         previous: Any = None
-        drafter = template = None
+        alike: AlikeBranches | None = None
         for name, branch in self._named():
-            step = each if each is not None else branch
-            if type(step) is not Signature:
-                yield name, None, None, branch
-                continue
-            args = step.args if each is None else (branch, *step.args)
-            whole = args if step.immutable else (*self._fed, *args)
-            if step is not previous and (previous is None or not _is_alike(step, previous)):
-                previous, drafter = step, self._drafter(step, "a branch", self._is_fed and not step.immutable)
-                template = _template(drafter, whole, step.kwargs)
-            if template is None:
-                yield name, None, None, branch
+            step = branch if each is None else each
+            if step is not previous and not _is_alike(step, previous):
+                yield from alike.close() if alike else ()
+                previous, alike = step, self._alike(step)
+            if alike is not None:
+                args = step.args if each is None else (branch, *step.args)
+                yield from alike.add(name, args if step.immutable else (*self._fed, *args), step.kwargs)
+            elif each is None:
+                yield self.single(name, branch)
             else:
-                yield name, drafter, template, (whole, step.kwargs)
+                yield self._lane(name, each, "map's task", (*self._fed, branch))
+        yield from alike.close() if alike else ()
+
+    def _alike(self, step: Any) -> AlikeBranches | None:
+        if type(step) is not Signature:
+            return None
+        drafter = self._drafter(step, "a branch", self._is_fed and not step.immutable)
+        return (
+            AlikeBranches(drafter, self.plan.max_parallel is None, self._digest.update) if drafter.is_uniform else None
+        )
 
     def _named(self) -> Iterator[tuple[str | None, Any]]:
         given = self._call.branches
@@ -187,7 +229,7 @@ class JoinDrafter:
             yield (branch_name(name) if isinstance(given, Mapping) else None), branch
 
     def _drafter(self, step: Any, what: str, is_fed: bool) -> Drafter:
-        task = step._type or self._runtime.app.tasks.get(step.task)
+        task = celery_private.task_of(step) or self._runtime.app.tasks.get(step.task)
         if type(step) is not Signature:
             raise TypeError(f"{what} cannot be a {step.subtask_type}: nest a join with vega.wait_all.s(...)")
         if not is_tracked(task):
@@ -209,7 +251,7 @@ class JoinDrafter:
         )
 
     def _unchained(self, given: Any) -> list[Any]:
-        if not isinstance(given, _chain):
+        if not isinstance(given, celery_private.Chain):
             return [given]
         steps = [step for one in given.unchain_tasks() for step in self._unchained(self._signature(one, "a step"))]
         if not steps:
@@ -228,17 +270,8 @@ def branch_name(name: Any) -> str:
 
 
 def _is_alike(one: Any, other: Any) -> bool:
-    return bool(
-        one["task"] == other["task"] and one["options"] == other["options"] and one["immutable"] == other["immutable"]
-    )
-
-
-def _template(drafter: Drafter, args: Any, kwargs: Any) -> Draft | None:
-    if not drafter.is_uniform:
-        return None
-    draft = drafter.draft(args, kwargs)
-    is_plain = draft.starts_at_once and draft.id is None and not draft.continues
-    return replace(draft, payload=None, shown=None) if is_plain else None
+    are_tasks = type(one) is Signature and type(other) is Signature
+    return are_tasks and all(one[part] == other[part] for part in ("task", "options", "immutable"))
 
 
 def _require_width(width: int) -> None:

@@ -35,8 +35,8 @@ class JoinMethod(Generic[P]):
 def start(runtime: Runtime, call: JoinCall, fed: tuple[Any, ...] = ()) -> Handle[Any]:
     drafter = JoinDrafter(runtime, call, fed)
     with closing(Spool()) as spool:
-        draft = drafter.draft(spool)
-        return existing(runtime, starter.start(runtime, draft, call.options, drafter.digest))
+        draft, place = drafter.placed(spool=spool)
+        return existing(runtime, starter.start(runtime, draft, place, starter.producer_in(runtime, call.options)))
 
 
 def wait_all(branches: Branches, then: Any = None, **options: Any) -> JoinCall:

@@ -4,13 +4,18 @@ import hashlib
 import inspect
 import re
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from importlib import import_module
 from string import Formatter
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args, get_type_hints
 
 from vega_celery.lifecycle.drafts import Policy
-from vega_celery.runtime import checks
+from vega_celery.runtime import checks, time_limits
 
 Key = str | Callable[..., str | None] | None
+Arguments = tuple[Any, Any]
+AsModels = Callable[[Any, Any, Any], Arguments]
 
 
 class Pending:
@@ -40,7 +45,19 @@ def check_format(key: Key, function: Callable[..., Any]) -> None:
             raise ValueError(f"key {key!r} names {name!r}, which is no argument of {function.__name__}")
 
 
-def from_arguments(key: Key, run: Callable[..., Any], args: Any, kwargs: Any) -> str | None:
+def from_arguments(key: Key, task: Any, forms: list[Arguments], as_models: AsModels | None) -> str | None:
+    """By the first form of the arguments that fits the key. The first ones are the same however the call came."""
+    if as_models is not None:
+        forms = [as_models(task, *forms[0]), *forms]
+    for args, kwargs in forms[:-1]:
+        try:
+            return _applied(key, task.run, args, kwargs)
+        except Exception as error:
+            time_limits.reraise(error)
+    return _applied(key, task.run, *forms[-1])
+
+
+def _applied(key: Key, run: Callable[..., Any], args: Any, kwargs: Any) -> str | None:
     if key is None or callable(key):
         return key and key(*args, **kwargs)
     bound = inspect.signature(run).bind(*args, **kwargs)
@@ -49,6 +66,31 @@ def from_arguments(key: Key, run: Callable[..., Any], args: Any, kwargs: Any) ->
         return key.format(*bound.args, **{**bound.arguments, **bound.kwargs})
     except (LookupError, AttributeError) as error:
         raise ValueError(f"key {key!r} does not fit these arguments: {type(error).__name__}: {error}") from None
+
+
+def models_for(function: Callable[..., Any], context: dict[str, Any] | None) -> AsModels:
+    """Gives the arguments of a `pydantic=True` task as its body gets them. One that is not valid stays as it is."""
+    pydantic = import_module("pydantic")
+
+    @cache
+    def models() -> dict[str, Any]:
+        try:
+            hints = get_type_hints(function)
+        except (NameError, AttributeError, TypeError):
+            hints = function.__annotations__
+        kinds = ((name, it) for name, hint in hints.items() for it in (hint, *get_args(hint)))
+        return {name: it for name, it in kinds if isinstance(it, type(pydantic.BaseModel))}
+
+    def as_models(task: Any, args: Any, kwargs: Any) -> Arguments:
+        bound = inspect.signature(task.run).bind(*args, **kwargs)
+        known = {**(context or {}), "celery_app": task.app, "celery_task_name": task.name}
+        for name, model in models().items():
+            if type(bound.arguments.get(name)) is dict:
+                with suppress(pydantic.ValidationError):
+                    bound.arguments[name] = model.model_validate(bound.arguments[name], context=known)
+        return bound.args, bound.kwargs
+
+    return as_models
 
 
 def columns(key: Any, on_conflict: Any, key_limit: Any) -> dict[str, Any]:

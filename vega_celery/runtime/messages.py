@@ -1,31 +1,43 @@
-"""Messages made from rows. They are Celery's own format with one more header."""
+"""A message as Celery composed it: how it is stored, and made again from its row.
 
-from datetime import datetime
+The arguments go to `payload`, the canvas to `canvas`, and the rest to `options`, as JSON. Code for schema 0001 reads
+that as options of `send_task_message`, which lays the stored headers over its own. So it sends the same message.
+"""
+
+from dataclasses import dataclass
+from datetime import datetime, timezone
 from typing import Any, NamedTuple
 
-from vega_celery.runtime import codec, routing
+from celery.app.task import X_DEATH_HEADERS  # type: ignore[attr-defined]
+from celery.utils.saferepr import saferepr
+from kombu.utils import json
+
+from vega_celery.runtime import codec, routing, uncomposed
 from vega_celery.store.outbox import Letter
 from vega_celery.store.parcels import Parcel
 
 HEADER = "vega"
+CALL_HEADER = "vega_call"
+"""On a message with no row: what tells its call from others with the same id, or `BROADCAST`."""
+BROADCAST = "broadcast"
+SERIALIZER = "vega_serializer"
+"""A property that a worker's main process adds to a request, for its pool."""
 CARRIER, RELAY, RELAY_ERROR = "vega.carry", "vega.relay", "vega.relay_error"
-CONTINUATIONS = ("link", "link_error", "chain", "chord")
+CONTINUATIONS = {"link": "callbacks", "link_error": "errbacks", "chain": "chain", "chord": "chord"}
+"""By the option of a call, its name in the message."""
 PARCEL_SECONDS = 0.2
 """No branch starts later than this after its parcel was claimed."""
 
-_FOR_CELERY = (
-    *(
-        "group_id",
-        "group_index",
-        "expires",
-        "reply_to",
-        "time_limit",
-        "soft_time_limit",
-        "root_id",
-        "parent_id",
-    ),
-    *("shadow", "ignore_result", "argsrepr", "kwargsrepr", "origin", "replaced_task_nesting"),
-)
+_COMPOSED = "composed"
+# Headers that are not stored while they have these values.
+_BLANK: dict[str, Any] = {
+    **dict.fromkeys(("shadow", "eta", "expires", "group", "group_index", "parent_id", "stamped_headers")),
+    **{"lang": "py", "timelimit": [None, None], "ignore_result": False, "replaced_task_nesting": 0, "stamps": {}},
+}
+_NEVER_STORED = ("id", "task", "retries", "compression", "redelivered", HEADER, CALL_HEADER, *X_DEATH_HEADERS)
+_CELERYS = frozenset({*_BLANK, *_NEVER_STORED, "root_id", "origin", "argsrepr", "kwargsrepr"})
+_OF_ONE_SEND = ("retry", "retry_policy", "declare")
+_IN_CANVAS = {"group_id": "group", "group_index": "group_index", "root_id": "root_id", "ignore_result": "ignore_result"}
 
 
 class Stamp(NamedTuple):
@@ -40,6 +52,7 @@ class Stamp(NamedTuple):
     marked: bool = False  # its arguments hold failures as plain dicts
     carries: str = ""  # on a parcel, the name of its task
     join: str = ""  # on a parcel of branches; a backup has none
+    is_rerun: bool = False  # its id has named an earlier run
 
     def as_header(self) -> dict[str, Any]:
         return {name: it for name, it in zip(self._fields, self, strict=True) if it or name not in self._field_defaults}
@@ -53,34 +66,118 @@ class Stamp(NamedTuple):
             return None
 
 
-class Message(NamedTuple):
-    name: str
-    content: Any
+@dataclass
+class Message:
+    """The arguments of kombu's `Producer.publish`."""
+
+    body: tuple[Any, Any, dict[str, Any]]
+    headers: dict[str, Any]
     options: dict[str, Any]
-    has_expired: bool
+
+    @property
+    def has_expired(self) -> bool:
+        return bool(self.headers.get("expires")) and self.options.get("expiration") == 0
+
+
+def custom_headers(headers: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in headers.items() if name not in _CELERYS}
+
+
+def store(app: Any, message: Message) -> bytes:
+    """What belongs to the row is left out, since a retry, a resume or another branch of a join has its own."""
+    task_id = message.headers["id"]
+    headers = {
+        name: value
+        for name, value in message.headers.items()
+        if name not in _NEVER_STORED and (name not in _BLANK or value != _BLANK[name])
+    }
+    options = {name: it for name, it in message.options.items() if it is not None and name not in _OF_ONE_SEND}
+    for holder, name in ((headers, "root_id"), (options, "correlation_id")):
+        if holder.get(name) == task_id:
+            del holder[name]
+    if "expires" in headers:
+        options.pop("expiration", None)
+    stored = {**options, **routing.describe(app, message.options), "headers": headers, _COMPOSED: 1}
+    try:
+        return json.dumps(stored, separators=(",", ":")).encode()
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"the options and headers of {message.headers['task']} cannot be stored: {error}") from None
+
+
+def load(app: Any, stored: bytes | None, **own: Any) -> Message:
+    """With no body. `own` are the row's headers, of which a stored one outranks `parent_id` and `root_id`."""
+    options = json.loads(stored or b"{}")
+    if options.pop(_COMPOSED, None):
+        headers = options.pop("headers")
+        options["declare"] = routing.entities(app, options)
+    else:
+        headers, options = _from_schema_0001(app, options)
+    message = Message(((), {}, {}), {**_BLANK, **own, **headers}, {"correlation_id": own.get("id"), **options})
+    if expires := message.headers["expires"]:
+        left = routing.moment(app, "expires", expires) - datetime.now(timezone.utc)
+        message.options["expiration"] = max(0.0, left.total_seconds())
+    return message
+
+
+def route_of(stored: bytes) -> Any:
+    """All but what a parcel can differ in from the branches that it carries."""
+    options = json.loads(stored)
+    kept = {name: options["headers"].get(name) for name in ("timelimit", "expires", "stamps")}
+    return {**options, "headers": kept}
+
+
+def with_arguments(app: Any, message: Message, args: Any, kwargs: Any, embedded: dict[str, Any]) -> Message:
+    message.body = (args, kwargs, embedded)
+    if "argsrepr" not in message.headers:
+        message.headers["argsrepr"] = saferepr(args, app.amqp.argsrepr_maxsize)
+    if "kwargsrepr" not in message.headers:
+        message.headers["kwargsrepr"] = saferepr(kwargs, app.amqp.kwargsrepr_maxsize)
+    return message
 
 
 def for_letter(app: Any, store_id: str, letter: Letter, accept: codec.Accept) -> Message:
     payload = letter.payload or b""
     args, kwargs = codec.decode(payload, accept, revive=False)
-    options = {"parent_id": letter.parent_id, "root_id": letter.root_id, **routing.load(letter.options)}
+    lineage = {"parent_id": letter.parent_id, "root_id": letter.root_id}
+    message = load(app, letter.options, id=letter.id, task=letter.name, retries=letter.retries, **lineage)
     canvas = load_canvas(letter.id, letter.canvas, accept)
-    options |= {name: value for name, value in canvas.items() if name not in CONTINUATIONS}
-    embed = {"callbacks": canvas.get("link"), "errbacks": canvas.get("link_error")}
-    embed |= {"chain": canvas.get("chain"), "chord": canvas.get("chord"), "retries": letter.retries}
+    # A join's canvas is its own, and its message is that of its `then`.
+    message.headers |= {header: canvas[name] for name, header in _IN_CANVAS.items() if name in canvas}
+    if "reply_to" in canvas:
+        message.options["reply_to"] = canvas["reply_to"]
     route = (letter.queue or "", letter.priority or 0, letter.sent_at)
-    stamp = Stamp(store_id, letter.stripe, letter.epoch, *route, marked=codec.has_marks(payload))
-    return compose(app, letter.id, letter.name, tuple(args), kwargs, options, stamp, **embed)
+    marks: dict[str, Any] = {"marked": codec.has_marks(payload), "is_rerun": letter.run is not None}
+    message.headers[HEADER] = Stamp(store_id, letter.stripe, letter.epoch, *route, **marks).as_header()
+    return with_arguments(app, message, tuple(args), kwargs, embedded(canvas))
 
 
 def for_parcel(app: Any, store_id: str, parcel: Parcel) -> Message:
-    options = routing.load(parcel.options)
-    options |= {name: options[name] + PARCEL_SECONDS for name in ("time_limit", "soft_time_limit") if name in options}
-    options |= {"ignore_result": True, "shadow": None, "group_id": None, "argsrepr": parcel.name}
+    message = load(app, parcel.options, id=parcel.id, task=CARRIER, retries=0, root_id=parcel.id)
     route = (parcel.queue or "", parcel.priority or 0, parcel.sent_at)
     join_id = parcel.task_id if parcel.epoch is None else ""
-    stamp = Stamp(store_id, parcel.stripe, 0, *route, carries=parcel.name, join=join_id)
-    return compose(app, parcel.id, CARRIER, (), {}, options, stamp)
+    message.headers |= {
+        **{"ignore_result": True, "shadow": None, "group": None, "eta": None},
+        **{"argsrepr": parcel.name, "kwargsrepr": "{}"},
+        "timelimit": [limit and limit + PARCEL_SECONDS for limit in message.headers["timelimit"]],
+        HEADER: Stamp(store_id, parcel.stripe, 0, *route, carries=parcel.name, join=join_id).as_header(),
+    }
+    return with_arguments(app, message, (), {}, embedded({}))
+
+
+def canvas_of(message: Message) -> dict[str, Any]:
+    """The part of a message that is needed when its task has ended, by the names of a call's options."""
+    body = message.body[2]
+    return {
+        **{name: body.get(key) for name, key in CONTINUATIONS.items()},
+        **{name: message.headers.get(header) for name, header in _IN_CANVAS.items()},
+        "reply_to": message.options.get("reply_to"),
+        "headers": custom_headers(message.headers),
+        "embedded": {key: value for key, value in body.items() if key not in CONTINUATIONS.values()},
+    }
+
+
+def embedded(canvas: dict[str, Any]) -> dict[str, Any]:
+    return {**canvas.get("embedded", {}), **{key: canvas.get(name) for name, key in CONTINUATIONS.items()}}
 
 
 def load_canvas(task_id: str, stored: bytes | None, accept: codec.Accept) -> dict[str, Any]:
@@ -91,28 +188,9 @@ def load_canvas(task_id: str, stored: bytes | None, accept: codec.Accept) -> dic
     return canvas
 
 
-def compose(
-    app: Any,
-    task_id: str,
-    name: str,
-    args: Any,
-    kwargs: Any,
-    options: dict[str, Any],
-    stamp: Stamp | None,
-    **embed: Any,
-) -> Message:
-    """Does what `Celery.send_task` does between routing and publishing."""
-    own = {option: options.pop(option) for option in _FOR_CELERY if option in options}
-    stamped = options.pop("stamped_headers", None) or []
-    own |= {header: options.pop(header, None) for header in stamped}
-    has_expired = False
-    if "expires" in own:
-        left = (datetime.fromisoformat(own["expires"]) - app.now()).total_seconds()
-        options["expiration"], has_expired = max(0.0, left), left <= 0
-    if stamp is not None:
-        options["headers"] = {**options.get("headers", {}), HEADER: stamp.as_header()}
-    own |= {
-        "stamped_headers": stamped or None,
-        "create_sent_event": app.conf.task_send_sent_event and name != CARRIER,
-    }
-    return Message(name, app.amqp.as_task_v2(task_id, name, args, kwargs, **own, **embed), options, has_expired)
+def _from_schema_0001(app: Any, asked: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Its rows hold the routed options of the call, and no message."""
+    _, options = uncomposed.compose(app, "", "", (), {}, {**asked, "queue": routing.queue(app, asked.get("queue"))})
+    del options["correlation_id"]
+    left_out = [*_NEVER_STORED, *({"root_id", "parent_id", "argsrepr", "kwargsrepr"} - set(asked))]
+    return {name: value for name, value in options.pop("headers").items() if name not in left_out}, options

@@ -6,11 +6,11 @@ its errback. The relay ends a stand-in row, which the replaced task follows.
 
 from typing import Any
 
-from celery import Signature, Task, chain, group
-from celery.exceptions import TaskRevokedError
+from celery import Signature, Task, chain, chord, group
+from celery.exceptions import ImproperlyConfigured, TaskRevokedError
 
 from vega_celery.lifecycle.drafts import Draft
-from vega_celery.runtime import codec, continuations, drafting, starter
+from vega_celery.runtime import celery_private, codec, drafting, signatures, starter
 from vega_celery.runtime.context import Attempt
 from vega_celery.runtime.core import Runtime, runtime_of
 from vega_celery.runtime.drafting import is_tracked
@@ -18,6 +18,18 @@ from vega_celery.runtime.join_call import JoinSignature
 from vega_celery.runtime.messages import RELAY, RELAY_ERROR
 from vega_celery.runtime.persisting import persist
 from vega_celery.settle import stand_ins
+
+
+def prepared(task: Any, replacement: Any) -> Any:
+    """With the checks and the count of Celery's own `replace`."""
+    is_chain = isinstance(replacement, celery_private.Chain)
+    if "chord" in replacement.options:
+        raise ImproperlyConfigured("A signature replacing a task must not be part of a chord")
+    if is_chain and not replacement.tasks:
+        raise ImproperlyConfigured("Cannot replace with an empty chain")
+    for step in (replacement, *(replacement.tasks if is_chain else ())):
+        step.set(replaced_task_nesting=task.request.get("replaced_task_nesting", 0) + 1)
+    return replacement
 
 
 def start(attempt: Attempt, replacement: Any) -> str:
@@ -30,19 +42,34 @@ def start(attempt: Attempt, replacement: Any) -> str:
         return str(replacement.apply_async(ignore_result=False).id)
     if isinstance(replacement, group) and (runtime.is_inline or not drafting.has_backend(app) or not replacement.tasks):
         return str(app.vega.wait_all(replacement).id)
-    stand_in = Draft(stand_ins.REPLACEMENT, is_open=True)
-    stand_in_id = starter.start(runtime, stand_in, {}, b"")
-    queue = (attempt.task.request.delivery_info or {}).get("routing_key")
-    serializer = _last_serializer(app, replacement) or attempt.serializer
-    relay = app.signature(RELAY, (stand_in_id, serializer), serializer=serializer)
-    whole = chain(replacement, relay.set(queue=queue) if queue in app.amqp.queues else relay)
-    whole.link_error(app.signature(RELAY_ERROR, (stand_in_id,)))
-    whole.apply_async()
+    place = starter.place(runtime, None, {}, lambda: (stand_ins.REPLACEMENT.encode(), b""))
+    stand_in_id = starter.start(runtime, Draft(stand_ins.REPLACEMENT, is_open=True), place)
+    try:
+        _with_relay(attempt, replacement, stand_in_id).apply_async()
+    except Exception as error:
+        _end(runtime, stand_in_id, error=codec.encode_error(error, "json"))
+        raise
     return stand_in_id
 
 
+def _with_relay(attempt: Attempt, replacement: Any, stand_in_id: str) -> Any:
+    app = attempt.runtime.app
+    queue = (attempt.task.request.delivery_info or {}).get("routing_key")
+    serializer = _last_serializer(app, replacement) or attempt.serializer
+    relay = app.signature(RELAY, (stand_in_id, serializer), serializer=serializer)
+    relay = relay.set(queue=queue) if queue in app.amqp.queues else relay
+    steps = replacement.unchain_tasks() if isinstance(replacement, celery_private.Chain) else [replacement]
+    # In a chain, Celery takes a group of one for that one task, whose value would come without its list.
+    if isinstance(steps[-1], group):
+        whole = chain(*steps[:-1], chord(steps[-1], relay, app=app), app=app)
+    else:
+        whole = chain(replacement, relay, app=app)
+    whole.link_error(app.signature(RELAY_ERROR, (stand_in_id,)))
+    return whole
+
+
 def register(app: Any, tracked: Any) -> None:
-    tracked(name=RELAY, bind=True, base=Task, ignore_result=True)(_relay)
+    tracked(name=RELAY, bind=True, ignore_result=True)(_relay)
 
     # Celery calls an errback in place, with the error, only if it is unbound and takes these arguments.
     def relay_error(request: Any, error: BaseException, traceback: Any, stand_in_id: str) -> None:
@@ -62,7 +89,7 @@ def _end(runtime: Runtime, stand_in_id: str, **outcome: bytes | None) -> None:
 
 def _last_serializer(app: Any, replacement: Any) -> Any:
     """That of the step whose result the relay carries."""
-    for last in list(continuations.leaves(replacement))[-1:]:
+    for last in list(signatures.leaves(replacement))[-1:]:
         return last["options"].get("serializer") or getattr(app.tasks.get(last["task"]), "serializer", None)
     return None
 

@@ -4,6 +4,7 @@ It is owed from the commit that ends the task until the row is marked, so a cras
 """
 
 import logging
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from celery import signature, states
@@ -11,12 +12,16 @@ from celery.app.task import Context
 from celery.backends.base import DisabledBackend
 from celery.exceptions import TaskRevokedError, WorkerLostError
 from celery.utils.saferepr import saferepr
+from kombu.utils import json
 from kombu.utils.encoding import safe_repr
 
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.errors import TaskCancelled
 from vega_celery.lifecycle.states import State
-from vega_celery.runtime import ambient, codec, continuations, messages, routing
+from vega_celery.runtime import ambient, codec, continuations, inheriting, messages, signatures, time_limits
+from vega_celery.runtime.ambient import Predecessor
+from vega_celery.runtime.drafting import has_backend
+from vega_celery.settle import stand_ins
 from vega_celery.store import outbox, reads
 
 if TYPE_CHECKING:
@@ -31,7 +36,11 @@ def report(runtime: "Runtime", ids: list[str]) -> None:
     try:
         for row in reads.for_report(runtime.database, ids):
             try:
-                _report(runtime, row)
+                # A test's tasks stay on its thread, where its transaction is.
+                if row.canvas is None or runtime.is_inline:
+                    _report(runtime, row)
+                else:
+                    inheriting.apart(partial(_report, runtime, row))
             except continuations.WILL_NEVER_WORK:
                 logger.exception("The end of task %s cannot be passed on to Celery", row.id)
             if row.canvas is None:
@@ -43,73 +52,99 @@ def report(runtime: "Runtime", ids: list[str]) -> None:
             outbox.mark_reported(runtime.database, done)
 
 
+def forget(runtime: "Runtime", tasks: list[tuple[str, str]]) -> None:
+    """Takes results from the result backend, by their tasks' names and ids."""
+    for name, task_id in tasks:
+        owner = runtime.app.tasks.get(name) or runtime.app
+        try:
+            if has_backend(owner):
+                owner.backend.forget(task_id)
+        except Exception as error:
+            time_limits.reraise(error)
+            logger.warning("The result backend could not forget task %s: %r", task_id, error)
+
+
 def _report(runtime: "Runtime", row: reads.Found) -> None:
-    app = runtime.app
-    task = app.tasks.get(row.name)
-    backend = backend_for(runtime, task)
-    canvas = messages.load_canvas(row.id, row.canvas, runtime.accept)
+    canvas = messages.load_canvas(row.known_as or row.id, row.canvas, runtime.accept)
+    if "custom_headers" in canvas:
+        headers = json.loads(canvas["custom_headers"])
+    else:
+        headers = messages.custom_headers(json.loads(row.options or b"{}").get("headers") or {})
+    after = Predecessor(row.run or row.id, headers)
+    with ambient.outside_any_task(None, after):
+        request = _request(runtime, row, canvas, after)
+        inheriting.mark([request.errbacks, request.chord])
+        # The place of an ended run in the backend belongs to the run that has its id now.
+        has_place = row.known_as is None or row.name == stand_ins.FOLLOWER
+        stores = has_place and row.keeps_result and not canvas.get("ignore_result")
+        _tell(runtime, row, request, after, stores, has_place)
+
+
+def _request(runtime: "Runtime", row: reads.Found, canvas: dict[str, Any], after: Predecessor) -> Any:
     args, kwargs = (), {}
-    if row.payload is not None and (canvas.get("link_error") or app.conf.result_extended):
+    if row.payload is not None and (canvas.get("link_error") or runtime.app.conf.result_extended):
         args, kwargs = codec.decode(row.payload, runtime.accept)
-    request: Any = Context(
-        id=row.id,
+    return Context(
+        id=row.known_as or row.id,
         task=row.name,
-        correlation_id=row.id,
+        correlation_id=row.known_as or row.id,
         called_directly=False,
         delivery_info={"routing_key": row.queue, "is_eager": runtime.is_inline},
         callbacks=canvas.get("link"),
-        errbacks=continuations.with_fixed_ids(canvas.get("link_error"), row.id, "errback"),
+        errbacks=signatures.with_fixed_ids(canvas.get("link_error"), after.run, "errback"),
         group=canvas.get("group_id"),
         **{name: canvas.get(name) for name in ("chain", "chord", "group_index", "reply_to", "root_id")},
         **{"args": args, "kwargs": kwargs, "retries": row.retries, "hostname": row.worker},
-        headers=routing.load(row.options).get("headers") or {},
+        headers=dict(after.headers or {}),
     )
-    stores = row.keeps_result and not canvas.get("ignore_result")
-    stores_errors = stores or bool(task and task.store_errors_even_if_ignored)
+
+
+def _tell(
+    runtime: "Runtime", row: reads.Found, request: Any, after: Predecessor, stores: bool, has_place: bool
+) -> None:
+    task = runtime.app.tasks.get(row.name)
+    backend = backend_for(runtime, task)
+    stores_errors = stores or bool(has_place and task and task.store_errors_even_if_ignored)
     if row.reason is not None:
-        hides_outcome = bool(request.chord) and continuations.chord_reads_stored_results(backend)
-        _report_cancel(app, backend, request, row, hides_outcome or (stores_errors and row.state == State.CANCELLED))
+        hides_outcome = has_place and bool(request.chord) and continuations.chord_reads_stored_results(backend)
+        is_stored = hides_outcome or (stores_errors and row.state == State.CANCELLED)
+        _report_cancel(runtime.app, backend, request, row, is_stored)
         stores, stores_errors = stores and not hides_outcome, stores_errors and not hides_outcome
     if row.state == State.SUCCESS:
         result = codec.decode(row.result, runtime.accept)
-        if row.result == values.DROPPED:
+        if values.shape(row.result) == values.DROPPED:
             _report_dropped(backend, request)
         elif row.result == values.IGNORED and task and task.vega_options.by_name:
             return  # as in Celery, nothing is recorded and nothing follows
         else:
             if row.result == values.IGNORED:
                 request.callbacks = request.chain = None
-            continuations.pass_on(runtime, backend, request, for_backend(backend, result), row.parent_id, stores)
+            continuations.pass_on(runtime, backend, request, for_backend(backend, result), row.parent_id, stores, after)
         _send_event(runtime, "task-succeeded", row, result=saferepr(result, 1024), runtime=_runtime(row))
     elif row.state == State.ERROR:
         error, traceback = codec.decode_error(row.error, runtime.accept), codec.traceback_of(row.error)
-        with ambient.outside_any_task(None):
-            backend.mark_as_failure(row.id, error, traceback, request, store_result=stores_errors)
+        backend.mark_as_failure(request.id, error, traceback, request, store_result=stores_errors)
         _send_event(runtime, "task-failed", row, exception=safe_repr(error), traceback=traceback)
     else:
         _send_event(runtime, "task-revoked", row, terminated=False, signum=None, expired=False)
 
 
 def _report_dropped(backend: Any, request: Any) -> None:
-    """Only the worker had the result, and it did not get to pass it on. What was to follow must not get None."""
+    """The store does not have the result, and nobody has passed it on. What was to follow must not get None."""
     if request.callbacks or request.chain or request.chord:
-        with ambient.outside_any_task(None):
-            backend.mark_as_failure(
-                request.id, WorkerLostError("its result was not stored, and is lost"), None, request
-            )
+        backend.mark_as_failure(request.id, WorkerLostError("its result was not stored, and is lost"), None, request)
 
 
 def _report_cancel(app: Any, backend: Any, request: Any, row: reads.Found, stores: bool) -> None:
     """An accepted cancel ends the chain and fails the chord, even if the body went on to finish."""
-    revoked = TaskRevokedError(str(TaskCancelled(row.reason, row.id, row.cause_id)))
-    with ambient.outside_any_task(None):
-        rest, request.chain = request.chain, None
-        backend.mark_as_failure(row.id, revoked, None, request, stores, call_errbacks=False, state=states.REVOKED)
-        if rest:
-            continuations.end_steps(backend, request, rest, revoked, states.REVOKED)
-        for errback in request.errbacks or ():
-            if errback["task"] == messages.RELAY_ERROR:
-                signature(errback, app=app)(request, revoked, None)
+    revoked = TaskRevokedError(str(TaskCancelled(row.reason, request.id, row.cause_id)))
+    rest, request.chain = request.chain, None
+    backend.mark_as_failure(request.id, revoked, None, request, stores, call_errbacks=False, state=states.REVOKED)
+    if rest:
+        continuations.end_steps(backend, request, rest, revoked, states.REVOKED)
+    for errback in request.errbacks or ():
+        if errback["task"] == messages.RELAY_ERROR:
+            signature(errback, app=app)(request, revoked, None)
     request.callbacks = request.errbacks = request.chord = None
 
 
@@ -129,6 +164,6 @@ def _runtime(row: reads.Found) -> float:
 
 
 def _send_event(runtime: "Runtime", kind: str, row: reads.Found, /, **fields: Any) -> None:
-    if runtime.reports_events and not runtime.is_inline:
+    if runtime.reports_events and not runtime.is_inline and row.known_as is None:
         with runtime.app.events.default_dispatcher(hostname=row.worker) as dispatcher:
             dispatcher.send(kind, uuid=row.id, name=row.name, **fields)

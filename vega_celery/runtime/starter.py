@@ -2,15 +2,15 @@
 
 import asyncio
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from vega_celery.lifecycle.drafts import Draft, call_id, new_id
+from vega_celery.lifecycle.drafts import RERUNS, Draft, call_id, new_id
 from vega_celery.lifecycle.errors import Aborted, ClaimLost, KeyHeld
 from vega_celery.lifecycle.states import CancelReason
-from vega_celery.runtime import ambient, drafting, transaction
+from vega_celery.runtime import ambient, composing, drafting, time_limits, transaction
 from vega_celery.runtime.context import Attempt, exceptions_behind
 from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.handle import Handle
@@ -26,27 +26,46 @@ from vega_celery.store.step import Effects
 T = TypeVar("T")
 
 
-def start(runtime: Runtime, draft: Draft, options: Mapping[str, Any], digest: bytes, **block: Any) -> str:
-    """`options` may hold `parent`, and the `producer` to send with. `digest` stands for the call's arguments."""
-    around = ambient.current()
+class Place(NamedTuple):
+    """Where a call comes from, and the id of its task. Both are known before its message is composed."""
+
+    origin: Origin
+    task_id: str
+    has_given_id: bool
+
+
+def place(
+    runtime: Runtime, given_id: str | None, options: Mapping[str, Any], call_parts: Callable[[], Iterable[bytes]]
+) -> Place:
+    """`options` may hold `parent`. `call_parts` stand for what a body asks for, so that it finds the task again."""
+    origin, task_id = _locate(runtime, given_id, call_parts)
+    if "parent" in options:
+        parent = options["parent"]
+        origin = replace(origin, parent_id=None if parent is None else drafting.task_id_of("parent", parent))
+    return Place(origin, task_id, given_id is not None)
+
+
+def start(runtime: Runtime, draft: Draft, at: Place, producer: Any = None, reruns: bool = False) -> str:
+    """With `reruns`, another call with this id runs the task again once it has ended."""
+    around, origin = ambient.current(), at.origin
     if draft.key_policy in ANSWERED_AT_THE_CALL and (draft.after or around.transaction):
         raise ValueError(
             f"on_conflict={draft.key_policy!r} is answered at the call, "
             "so it works neither with after= nor inside vega.transaction"
         )
-    origin, task_id = locate(runtime, draft.id, draft.name.encode(), digest)
-    if "parent" in options:
-        parent = options["parent"]
-        origin = replace(origin, parent_id=None if parent is None else drafting.task_id_of("parent", parent))
-    draft, origin = (
-        replace(draft, id=task_id, has_new_id=draft.id is None and origin.claim is None),
-        replace(origin, **block),
-    )
+    draft.id = draft.id or at.task_id
+    draft.has_given_id = at.has_given_id or draft.id != at.task_id
+    draft.has_new_id = not draft.has_given_id and origin.claim is None
+    if reruns:
+        draft.call = RERUNS + (_name_of_call(runtime, draft, origin) if draft.has_given_id else "")
+    elif draft.has_given_id:
+        draft.call = draft.sequel
+    composing.expect_reply(runtime)
     may_be_staged = not draft.is_open and draft.key_policy not in ANSWERED_AT_THE_CALL
     if writes := around.transaction or (may_be_staged and transaction.implied(runtime)):
         task_id = fenced(runtime, partial(writes.stage, draft, origin), may_wait=False)
     else:
-        task_id = fenced(runtime, partial(_commit, runtime, draft, origin, options))
+        task_id = fenced(runtime, partial(_commit, runtime, draft, origin, producer))
     note_call(runtime, origin, task_id)
     handling = sys.exc_info()[1]
     if handling is not None:
@@ -54,6 +73,22 @@ def start(runtime: Runtime, draft: Draft, options: Mapping[str, Any], digest: by
             holder.unwinding.note(handling, task_id)
     runtime.run_if_eager(task_id)
     return task_id
+
+
+def producer_in(runtime: Runtime, options: Mapping[str, Any]) -> Any:
+    """The one that the caller wants its message sent with, if any."""
+    if options.get("connection") is not None:
+        return runtime.app.amqp.Producer(options["connection"], auto_declare=False)
+    producer = options.get("producer") or options.get("publisher")
+    return None if isinstance(producer, composing.Recorder) else producer
+
+
+def _name_of_call(runtime: Runtime, draft: Draft, origin: Origin) -> str:
+    """The same when a recovered body, or a report that is made again, repeats the call."""
+    predecessor, attempt = ambient.current().predecessor, own_attempt(runtime)
+    if attempt is not None and origin.claim is not None:
+        return call_id(attempt.run, origin.claim.retries, attempt.name_call(b"id", (draft.id or "").encode()))
+    return new_id() if predecessor is None else predecessor.call
 
 
 def note_call(runtime: Runtime, origin: Origin, task_id: str) -> None:
@@ -68,20 +103,21 @@ def own_attempt(runtime: Runtime) -> Attempt | None:
     return attempt
 
 
-def locate(runtime: Runtime, given_id: str | None, *call_parts: bytes) -> tuple[Origin, str]:
-    """Where the call comes from, and the id of its task."""
+def _locate(runtime: Runtime, given_id: str | None, call_parts: Callable[[], Iterable[bytes]]) -> tuple[Origin, str]:
     around, attempt = ambient.current(), own_attempt(runtime)
     if attempt is None:
-        return Origin(None if around.attempt else around.parent_id), given_id or new_id()
+        is_late = around.predecessor is not None and around.predecessor.headers is not None
+        return Origin(None if around.attempt else around.parent_id, may_repeat=is_late), given_id or new_id()
     if not attempt.in_body:
         return Origin(around.parent_id, spared=True), given_id or new_id()
     handling = sys.exc_info()[1]
     stops: tuple[type[BaseException], ...] = (Aborted, asyncio.CancelledError) if attempt.signal.seen else (Aborted,)
     spared = any(isinstance(error, stops) for error in exceptions_behind(handling))
     # Clean-up is counted apart, so that a later attempt does not take it for one of its ordinary calls.
-    call = f"id {given_id}" if given_id else attempt.name_call(*call_parts, b"!" * spared)
-    origin = Origin(around.parent_id, attempt.claim, call, spared, handling is not None)
-    return origin, given_id or call_id(attempt.claim.id, attempt.claim.retries, call)
+    call = f"id {given_id}" if given_id else attempt.name_call(*call_parts(), b"!" * spared)
+    claim = attempt.claim
+    origin = Origin(around.parent_id, claim, call, spared, handling is not None, may_repeat=claim.attempt > 1)
+    return origin, given_id or call_id(attempt.run, claim.retries, call)
 
 
 def fenced(runtime: Runtime, write: Callable[[], T], may_wait: bool = True) -> T:
@@ -94,6 +130,9 @@ def fenced(runtime: Runtime, write: Callable[[], T], may_wait: bool = True) -> T
         raise Aborted(CancelReason.DEDUPE) from None
     except KeyHeld as held:
         held.holder = Handle(held.holder_id, app=runtime.app)
+        raise
+    except Exception as error:
+        time_limits.reraise(error)
         raise
 
 
@@ -111,12 +150,9 @@ def _start_with_one_statement(runtime: Runtime, draft: Draft) -> Effects | None:
     return small_joins.start(database, draft) if runtime.has_broker else None
 
 
-def _commit(runtime: Runtime, draft: Draft, origin: Origin, options: Mapping[str, Any]) -> str:
+def _commit(runtime: Runtime, draft: Draft, origin: Origin, producer: Any) -> str:
     task_id = draft.id or ""
-    producer = options.get("producer") or options.get("publisher")
-    if options.get("connection") is not None:
-        producer = runtime.app.amqp.Producer(options["connection"], auto_declare=False)
-    if origin == Origin() and (effects := _start_with_one_statement(runtime, draft)):
+    if replace(origin, may_repeat=False) == Origin() and (effects := _start_with_one_statement(runtime, draft)):
         runtime.follow_up(effects, producer)
         return task_id
     stripes = stripes_for(task_id, origin) + ([stripe_of(draft.key)] if draft.key else [])

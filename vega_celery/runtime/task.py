@@ -4,16 +4,15 @@ So a custom `__call__` runs within the tracked attempt, and a custom `apply_asyn
 """
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from celery import Task
 
-from vega_celery.runtime import ambient, codec, replacing, starter
+from vega_celery.runtime import ambient, calls, celery_private, composing, handle, options, replacing
 from vega_celery.runtime.context import Attempt
 from vega_celery.runtime.core import runtime_of
-from vega_celery.runtime.drafting import Drafter, TaskOptions
-from vega_celery.runtime.handle import Handle, existing, expected
+from vega_celery.runtime.drafting import TaskOptions
 from vega_celery.worker import claiming, requests, running
 from vega_celery.worker.endings import Replaced
 
@@ -22,7 +21,7 @@ if TYPE_CHECKING:
 else:
     _Task = Task
 
-_ONLY_WHEN_TRACKED = ("label", "meta", "after", "parent", "key", "on_conflict", "key_limit")
+_FROM_APPLY_ASYNC = "vega_tracked"
 
 
 class Starts(_Task):  # type: ignore[misc]
@@ -37,50 +36,36 @@ class Starts(_Task):  # type: ignore[misc]
         link: Any = None,
         link_error: Any = None,
         shadow: str | None = None,
-        **options: Any,
+        **given: Any,
     ) -> Any:
         runtime = runtime_of(self.app)
-        options.update(task_id=task_id, producer=producer, link=link, link_error=link_error, shadow=shadow)
-        if self.soft_time_limit and self.time_limit and self.soft_time_limit > self.time_limit:
-            raise ValueError("soft_time_limit must be less than or equal to time_limit")
-        attempt = starter.own_attempt(runtime)
-        if attempt is not None and task_id == attempt.id and options.get("retries"):
-            if not attempt.is_over:
-                running.hold_retry(attempt, args, kwargs, options)
-                return self.AsyncResult(attempt.claim.id)
-            # A hook asks for a retry. The row's end is final, and its chord has counted it, so this is a new task.
-            options.update(task_id=None, chord=None, group_id=None, group_index=None)
-        is_plain = all(options.get(name) is None for name in _ONLY_WHEN_TRACKED)
-        if self.vega_options.by_name and is_plain and runtime.is_eager:
-            options.pop("parent", None)
-            return super().apply_async(args, kwargs, **options)
-        if not runtime.settings.track_sends and not runtime.is_inline:
-            if needs := [name for name in _ONLY_WHEN_TRACKED if options.pop(name, None) is not None]:
-                raise ValueError(f"{needs[0]}= needs a tracked send, and vega_track_sends is off")
-            return super().apply_async(args, kwargs, **options)
-        placing: dict[str, Any] = {
-            name: options[name] for name in ("parent", "producer", "publisher", "connection") if name in options
-        }
-        options.pop("parent", None)
-        draft = Drafter(runtime, self, options).draft(args, kwargs)
-        is_json = (options.get("serializer") or self.serializer) == "json"
-        with nullcontext() if is_json else codec.trusting(draft.payload, draft.canvas):
-            handle = existing(runtime, starter.start(runtime, draft, placing, draft.payload or b""), self.backend)
-        if options.get("add_to_parent", True) and (caller := self.app.current_worker_task):
-            caller.add_trail(handle)
-        if runtime.is_eager and options.get("throw", self.app.conf.task_eager_propagates) and handle.failed():
-            raise handle.result
-        return handle
+        given.update(task_id=task_id, producer=producer, link=link, link_error=link_error, shadow=shadow)
+        if not runtime.settings.track_sends or (self.vega_options.by_name and runtime.is_eager):
+            needs = [name for name in options.OF_A_CALL if given.get(name) is not None]
+            is_plain = (self.vega_options.by_name and not needs) if runtime.is_eager else not runtime.is_inline
+            if is_plain and not calls.needs_a_row(runtime, self, given):
+                if needs:
+                    raise ValueError(f"{needs[0]}= needs a tracked send, and vega_track_sends is off")
+                return super().apply_async(
+                    args, kwargs, **{k: v for k, v in given.items() if k not in options.OF_A_CALL}
+                )
+        if runtime.always_eager:
+            # As in Celery, where an override of `apply` takes the place of one of `send_task`.
+            return self.apply(args, kwargs, **given, **{_FROM_APPLY_ASYNC: True})
+        return calls.make(runtime, self, super().apply_async, args, kwargs, given)
 
-    def apply(self, args: Any = None, kwargs: Any = None, *positional: Any, **options: Any) -> Any:
+    def apply(self, args: Any = None, kwargs: Any = None, *positional: Any, **given: Any) -> Any:
         """Celery's eager canvas calls this for each step. Outside eager mode it is Celery's own, and untracked."""
-        if self.vega_options.by_name or not runtime_of(self.app).is_eager:
-            return super().apply(args, kwargs, *positional, **options)
-        return Starts.apply_async(self, args, kwargs, **options)
+        runtime = runtime_of(self.app)
+        if given.pop(_FROM_APPLY_ASYNC, False) or (runtime.is_eager and not self.vega_options.by_name):
+            return calls.make(runtime, self, partial(composing.eagerly, self), args, kwargs, given)
+        return super().apply(args, kwargs, *positional, **given)
 
     def replace(self, sig: Any) -> Any:
         # Celery hands the replacement this task's id, links and chain. Here they stay with the row.
-        return super().replace(sig) if self._own_attempt() is None else self.on_replace(sig)
+        if self._own_attempt() is None:
+            return super().replace(sig)
+        return self.on_replace(replacing.prepared(self, sig))
 
     def on_replace(self, sig: Any) -> Any:
         attempt = self._own_attempt()
@@ -92,19 +77,19 @@ class Starts(_Task):  # type: ignore[misc]
         attempt = ambient.current().attempt
         return attempt if attempt is not None and attempt.in_body and attempt.id == self.request.id else None
 
-    def AsyncResult(self, task_id: str, **options: Any) -> Handle[Any]:
-        return expected(self.app, task_id, self.backend)
+    def AsyncResult(self, task_id: str, **_: Any) -> Any:
+        return handle.expected(self.app, task_id, self.backend)
 
     def update_state(self, task_id: str | None = None, state: str | None = None, meta: Any = None, **more: Any) -> None:
         attempt = ambient.current().attempt
-        if attempt is not None and task_id in (None, attempt.id):
-            running.show_state(attempt, state, meta)
+        if attempt is not None and (task_id or self.request.id or attempt.id) == attempt.id:
+            attempt.update_state(state, meta)
             if attempt.runtime.is_inline:
                 return
         super().update_state(task_id, state, meta, **more)
 
 
-class Runs(_Task):  # type: ignore[misc]
+class Runs(celery_private.Traced, _Task):  # type: ignore[misc]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         run = running.waiting_for(self)
         if run is None:
@@ -112,18 +97,16 @@ class Runs(_Task):  # type: ignore[misc]
         call = super().__call__
         return run.body(lambda: call(*args, **kwargs))
 
-    @property
-    def __trace__(self) -> Any:
-        return vars(self).get("_vega_trace")
+    def AsyncResult(self, task_id: str, **given: Any) -> Any:
+        return handle.also_a_handle(super().AsyncResult(task_id, **given))
 
-    @__trace__.setter
-    def __trace__(self, tracer: Callable[..., Any] | None) -> None:
-        """A worker puts its tracer here. The claim goes around it, so that a duplicate fires no hook at all."""
-        self._vega_trace = tracer and claiming.Tracer(self, tracer)
+    def around_tracer(self, tracer: Callable[..., Any]) -> claiming.Tracer:
+        """The claim goes around Celery's tracer, so that a duplicate fires no hook at all."""
+        return claiming.Tracer(self, tracer)
 
-    def start_strategy(self, app: Any, consumer: Any, **options: Any) -> Any:
+    def start_strategy(self, app: Any, consumer: Any, **given: Any) -> Any:
         self.__dict__["Request"] = requests.tracked(self.Request)
-        return requests.rejecting_malformed(super().start_strategy(app, consumer, **options))
+        return requests.rejecting_malformed(super().start_strategy(app, consumer, **given))
 
 
 def tracked_class(own: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import celery
 
 from vega_celery.lifecycle.errors import SetupError
-from vega_celery.runtime import checks, decorating
+from vega_celery.runtime import celery_private, checks, decorating
 from vega_celery.runtime.drafting import TaskOptions, is_tracked
 from vega_celery.runtime.settings import setting
 from vega_celery.runtime.task import tracked_class
@@ -18,7 +18,7 @@ def _shared_task(function: Callable[..., Any] | None = None, /, **options: Any) 
     """Stands in for Celery's `shared_task`, with the options of `vega.task`."""
 
     def decorate(function: Callable[..., Any]) -> Any:
-        body, prepared = decorating.prepare(function, options)
+        body, prepared = decorating.prepare(function, options, celery.current_app)
         return celery.shared_task(**prepared)(body)
 
     return decorate if function is None else decorate(function)
@@ -29,7 +29,7 @@ shared_task: Decorator = _shared_task
 
 def watch_registry(app: Any) -> None:
     """Tracks tasks as they are registered, which can be at any time, and by several of Celery's ways."""
-    registry = app._tasks
+    registry = celery_private.registry(app)
     if hasattr(registry, "is_watched"):
         return
 
@@ -44,15 +44,29 @@ def watch_registry(app: Any) -> None:
 
 
 def _watch_settings(app: Any) -> None:
-    """`vega_track` may be set after tasks were registered. Celery tells of `conf.update`, but not of an assignment."""
+    """`vega_track` may be set after tasks were registered. Celery tells of `conf.update`, and of no other change."""
 
     def look_again(*_: Any, **__: Any) -> None:
         track_registered(app)
 
-    def on_configured(**_: Any) -> None:
-        app.conf.bind_to(look_again)
+    def assign(conf: Any, name: Any, value: Any) -> None:
+        plain.__setitem__(conf, name, value)
+        if str(name).lower().endswith("vega_track"):
+            look_again()
+
+    def add_defaults(conf: Any, defaults: Any) -> None:
+        plain.add_defaults(conf, defaults)
         look_again()
 
+    def on_configured(**_: Any) -> None:
+        if type(app.conf) is plain:
+            app.conf.bind_to(look_again)
+            # Assigning to the settings in the usual way would make a setting of that name.
+            object.__setattr__(app.conf, "__class__", watched)
+        look_again()
+
+    plain = type(app.conf)
+    watched = type(plain.__name__, (plain,), {"__setitem__": assign, "add_defaults": add_defaults})
     app.on_after_finalize.connect(look_again, weak=False)
     app.on_after_configure.connect(on_configured, weak=False)
     if app.configured:
@@ -60,13 +74,18 @@ def _watch_settings(app: Any) -> None:
 
 
 def track_registered(app: Any) -> None:
-    for task in list(app._tasks.values()):
+    for task in list(celery_private.registry(app).values()):
         _track_if_wanted(app, task)
+
+
+def is_wanted(app: Any, name: str) -> bool:
+    """Whether `vega_track` names the task."""
+    return not name.startswith(("celery.", "vega.")) and any(fnmatchcase(name, it) for it in _patterns(app))
 
 
 def _track_if_wanted(app: Any, task: Any) -> None:
     if not is_tracked(task):
-        if task.name.startswith(("celery.", "vega.")) or not any(fnmatchcase(task.name, it) for it in _patterns(app)):
+        if not is_wanted(app, task.name):
             return
         task.vega_options = TaskOptions(cascade_errors=False, by_name=True)
     task.__class__ = tracked_class(type(task))

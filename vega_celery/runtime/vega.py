@@ -1,5 +1,6 @@
 """The object that an application makes once."""
 
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -16,11 +17,13 @@ from vega_celery.lifecycle.snapshots import Snapshot
 from vega_celery.lifecycle.states import State
 from vega_celery.runtime import (
     blocks,
+    celery_hooks,
     checks,
     decorating,
     join_methods,
     keying,
     replacing,
+    spawning,
     tracking,
     transaction,
     views,
@@ -55,14 +58,16 @@ class Vega:
         """`app.task` for a tracked task, with `key`, `on_conflict`, `key_limit`, `max_recoveries`, `cascade_errors`."""
         is_first = not hasattr(app, "vega")
         app.vega = self  # type: ignore[attr-defined]
+        spawning.travel_with(self, made_in=sys._getframe(1).f_globals.get("__name__"))
         if is_first:
+            celery_hooks.install(app)
             tracking.watch_registry(app)
             install.into(app)
             replacing.register(app, self.task)
 
     def _task(self, function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         def decorate(function: Callable[..., Any]) -> Any:
-            body, prepared = decorating.prepare(function, options)
+            body, prepared = decorating.prepare(function, options, self.app)
             return self.app.task(**{"shared": False, **prepared})(body)
 
         return decorate if function is None else decorate(function)

@@ -13,12 +13,11 @@ from vega_celery.lifecycle.errors import TaskCancelled
 from vega_celery.lifecycle.events import Event, describe
 from vega_celery.lifecycle.snapshots import Counts, Node, Progress, Snapshot, Unreadable
 from vega_celery.lifecycle.states import CancelReason, State
-from vega_celery.runtime import codec
+from vega_celery.runtime import codec, state_log
+from vega_celery.runtime.context import CUSTOM_STATE
 from vega_celery.runtime.core import Runtime
+from vega_celery.store import reads
 from vega_celery.store.reads import Found
-
-CUSTOM_STATE = "celery_state"
-"""Where `update_state` keeps its state among the extra fields of progress."""
 
 
 def snapshot(runtime: Runtime, row: Found) -> Snapshot:
@@ -37,7 +36,7 @@ def snapshot(runtime: Runtime, row: Found) -> Snapshot:
         traceback=codec.traceback_of(row.error),
         reason=CancelReason(row.reason) if is_cancelled else None,
         cause_id=row.cause_id if is_cancelled or (state is State.ERROR and row.reason is None) else None,
-        progress=None if row.progress is None else Progress(*json.loads(row.progress)),
+        progress=_progress(row.progress),
         attempt=row.attempt,
         parent_id=row.parent_id,
         root_id=row.root_id,
@@ -69,21 +68,30 @@ def celery_meta(runtime: Runtime, row: Found) -> dict[str, Any]:
         "date_done": row.finished_at and _moment(row.finished_at),
         "traceback": codec.traceback_of(row.error),
     }
-    if row.state == State.SUCCESS:
+    if row.state == State.SUCCESS and row.result != values.IGNORED:
         return {**meta, "status": states.SUCCESS, "result": codec.decode(row.result, runtime.accept)}
     if row.state == State.ERROR:
         return {**meta, "status": states.FAILURE, "result": codec.decode_error(row.error, runtime.accept)}
     if row.state == State.CANCELLED:
         return {**meta, "status": states.REVOKED, "result": TaskCancelled(row.reason, row.id, row.cause_id)}
-    if row.state == State.QUEUED and row.attempt:
-        return {**meta, "status": states.RETRY, "result": None}
-    if not row.attempt:
+    if not row.attempt and row.state != State.SUCCESS:
         return {**meta, "status": states.PENDING, "result": None}
-    progress = None if row.progress is None else Progress(*json.loads(row.progress))
-    if progress is not None and CUSTOM_STATE in progress.extra:
+    return {**meta, **_as_the_body_left_it(runtime, row)}
+
+
+def _as_the_body_left_it(runtime: Runtime, row: Found) -> dict[str, Any]:
+    fixed = {State.QUEUED.value: states.RETRY, State.SUCCESS.value: states.SUCCESS}.get(row.state)
+    has_log = fixed is not None or row.progress is not None
+    log = state_log.load(reads.states(runtime.database, row.id)) if has_log else []
+    if log and log[-1].attempt == row.attempt:
+        state = log[-1].state
+        if state == fixed or (fixed is None and state not in states.READY_STATES):
+            return log[-1].celery_meta(runtime.accept)
+    elif fixed is None and not log and (progress := _progress(row.progress)) and CUSTOM_STATE in progress.extra:
+        # Code for schema 0001 keeps no log.
         info = {name: value for name, value in progress.extra.items() if name != CUSTOM_STATE}
-        return {**meta, "status": progress.extra[CUSTOM_STATE], "result": info or None}
-    return {**meta, "status": states.STARTED, "result": None}
+        return {"status": progress.extra[CUSTOM_STATE], "result": info or None}
+    return {"status": fixed or states.STARTED, "result": None}
 
 
 def tree(runtime: Runtime, rows: list[Found], top_id: str) -> Node:
@@ -96,6 +104,10 @@ def tree(runtime: Runtime, rows: list[Found], top_id: str) -> Node:
 
 def event(row: Found, cursor: str | None = None) -> Event:
     return Event(row.task_id, *describe(row.what, row.reason), row.attempt, _moment(row.at), row.cause_id, cursor)
+
+
+def _progress(stored: bytes | None) -> Progress | None:
+    return None if stored is None else Progress(*json.loads(stored)[: len(Progress.__dataclass_fields__)])
 
 
 def _data(runtime: Runtime, stored: bytes | None) -> Any:

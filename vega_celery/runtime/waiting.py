@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from celery.exceptions import TimeoutError
-from celery.result import task_join_will_block  # type: ignore[attr-defined]
 
+from vega_celery.runtime import celery_private
 from vega_celery.store.database import is_outage
 
 T = TypeVar("T")
@@ -16,7 +16,7 @@ _SHARE_OF_WAIT = 0.05
 
 
 def refuse_in_a_task() -> None:
-    if task_join_will_block():
+    if celery_private.is_in_worker_task():
         raise RuntimeError(
             "Never wait for a result inside a task: it holds a worker, and can deadlock. "
             "Return the handle instead, or a join over several."

@@ -15,7 +15,7 @@ def admit(work: Work, row: Row) -> None:
     if not row.has_gates:
         dependencies_met(work, row)
         return
-    gates = waits.of(work, row, waits.GATES)
+    gates = waits.of(work, row, [*waits.GATES, waits.Why.RESULT])
     row.blockers = len(gates)
     work.move(row, State.PARKED_DEPS)
     arming.arm(work, row, gates)

@@ -43,6 +43,10 @@ class Ending:
     celery_reports: bool = False  # Celery itself goes on to tell the result backend
     wants_report: bool = False  # the worker sends Celery's events, which the caller did not know
 
+    def is_plain_success(self, claim: Claim) -> bool:
+        """Whether it may be written by one statement, or with others. Neither leaves a report that is due at once."""
+        return self.how is How.RETURNED and (self.celery_reports or not (claim.reports or self.wants_report))
+
 
 class Settled(NamedTuple):
     state: State
@@ -138,6 +142,7 @@ def _end_attempt(work: Work, row: Row, ending: Ending) -> None:
         row.rides, row.started_at = True, None
     else:
         row.recoveries += how is How.LOST
+        row.redelivered = True
         work.send(row, "recovered" if how is How.LOST else "requeued")
 
 
@@ -174,7 +179,7 @@ def _retry(work: Work, row: Row, again: Draft) -> None:
             again.priority,
         )
         row.shown = again.shown
-    row.retries = max(again.retries, row.retries + 1)
+    row.retries, row.redelivered = max(again.retries, row.retries + 1), None
     row.due_at = again.due_at if again.delay is None else work.now + again.delay
     announce(work, [row], [Why.OWNER])
     work.send(row, "retry")

@@ -7,7 +7,7 @@ from vega_celery.keys import policies
 from vega_celery.lifecycle.drafts import Borrowed, Draft, Entry, Kind, Lane, Phase, Policy, Role, Run, new_id
 from vega_celery.lifecycle.errors import KeyHeld
 from vega_celery.lifecycle.states import State
-from vega_celery.settle import arming, joining, writing
+from vega_celery.settle import arming, forgetting, joining, stand_ins, writing
 from vega_celery.settle.consequences import drain
 from vega_celery.settle.work import Work
 from vega_celery.signals import cascade
@@ -59,7 +59,8 @@ def add(work: Work, join: Row, entry: Entry) -> str | None:
         entry = _answer(work, join, entry, starts)
     branch, join.total = join.total, join.total + 1
     if isinstance(entry, Borrowed):
-        work.row(entry.task_id, "branch")
+        if forgetting.is_forgotten(work, work.row(entry.task_id, "branch")):
+            raise ValueError(f"task {entry.task_id} cannot be a branch, since its result was forgotten")
         join.borrows = True
         wait = waits.add(work, join, Why.BRANCH, entry.task_id, branch, entry.name)
         if join.phase != Phase.GATED:
@@ -83,8 +84,7 @@ def answer_conflict(work: Work, draft: Draft, parent: Row | None) -> Draft | Row
     other = policies.rival(work, key, "", parent, draft.name if shares else None)
     if other is None:
         return replace(draft, key_policy=Policy.QUEUE.value)
-    # Whoever shares a task would lose the links and chain that it gave.
-    if not shares or draft.continues:
+    if not shares:
         raise KeyHeld(key, other.id)
     return other
 
@@ -113,6 +113,8 @@ def _answer(work: Work, join: Row, lane: Lane, starts: bool) -> Lane | Borrowed:
         answer = writing.write(work, shared, None)
         work.transaction.lock([answer.stripe])
         build(work, answer, shared, admit=True)
+    elif draft.continues:
+        return Lane(lane.name, [stand_ins.follower(draft, answer, draft.id)])
     return Borrowed(lane.name, answer.id)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from vega_celery.joins import merge
 from vega_celery.lifecycle import values
-from vega_celery.lifecycle.drafts import Draft, Phase, Role
+from vega_celery.lifecycle.drafts import COLUMNS, Draft, Phase, Role, compensation_id
 from vega_celery.lifecycle.states import State
 from vega_celery.settle import writing
 from vega_celery.settle.work import Work
@@ -29,7 +29,7 @@ def _load(stored: bytes) -> list[Draft]:
     def loaded(value: Any) -> Any:
         return base64.b64decode(value[0]) if isinstance(value, list) else value
 
-    return [Draft(**{name: loaded(value) for name, value in step.items()}) for step in json.loads(stored)]
+    return [Draft(**{name: loaded(step[name]) for name in COLUMNS if name in step}) for step in json.loads(stored)]
 
 
 def is_owed(join: Row) -> bool:
@@ -48,6 +48,8 @@ def start(work: Work, join: Row) -> None:
     if not began and not any(row.attempt or row.state is State.SUCCESS for row in borrowed(work, join)):
         return
     drafts = _load(work.blob(join, "undo") or b"[]")
+    for at, draft in enumerate(drafts):
+        draft.id = compensation_id(join.id, at)
     if drafts[0].takes_input:
         drafts[0].input = merge.real_outcomes(join.named, branches.outcomes(work, join, True))
     branches.spend(work, join)

@@ -13,7 +13,7 @@ from vega_celery.keys import policies
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.drafts import Kind, Phase, Role
 from vega_celery.lifecycle.states import FINAL, CancelReason, State
-from vega_celery.settle import admission, compensation, joining
+from vega_celery.settle import admission, compensation, joining, stand_ins
 from vega_celery.settle.work import Work
 from vega_celery.signals import cascade
 from vega_celery.store import outbox, tree, waits
@@ -83,6 +83,8 @@ def _on_stopped(work: Work, rows: list[Row]) -> None:
         never_ran = row.kind != Kind.TASK and row.attempt == 0
         if row.state is State.ERROR and (row.cascades or never_ran):
             cascade.doom(work, row, row.id)
+        elif row.state is State.ERROR:
+            stand_ins.abandon_replacement(work, row)
         _tell_join(work, row, Kind.JOIN)
     announce(work, rows, waits.ON_VERDICT)
 

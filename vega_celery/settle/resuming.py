@@ -28,7 +28,7 @@ from vega_celery.store.rows import Row
 from vega_celery.store.step import BLOBS
 from vega_celery.store.waits import Why
 
-_NOT_CARRIED_OVER = ("id", "origin_id", "retries", "due_at", "is_open")
+_NOT_CARRIED_OVER = ("id", "origin_id", "retries", "due_at", "is_open", "call", "run", "known_as", "epoch")
 
 
 def resume(work: Work, task_id: str) -> str:
@@ -67,7 +67,7 @@ def counterpart(work: Work, starter: Row | None, call: str | None) -> Row | None
     """The task that the same call started in an earlier run of this body."""
     earlier = work.find(starter.origin_id) if starter is not None and call is not None else None
     while earlier is not None:
-        if child := work.find(call_id(earlier.id, earlier.retries, call or "")):
+        if child := work.find(call_id(earlier.run or earlier.id, earlier.retries, call or "")):
             return None if child.spared else child  # each run that fails needs its own clean-up
         earlier = work.find(earlier.origin_id)
     return None

@@ -38,4 +38,4 @@ def _is_plain(entry: Entry) -> bool:
     if not isinstance(entry, Lane) or len(entry.steps) > 1:
         return False
     (step,) = entry.steps
-    return step.starts_at_once and step.id is None and len(step.payload or b"") <= _MOST_BYTES
+    return step.starts_at_once and (step.id is None or step.has_new_id) and len(step.payload or b"") <= _MOST_BYTES

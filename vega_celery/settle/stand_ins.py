@@ -6,6 +6,7 @@ from vega_celery.lifecycle.states import CancelReason, State
 from vega_celery.settle import writing
 from vega_celery.settle.work import Work
 from vega_celery.signals import cascade
+from vega_celery.store import tree
 from vega_celery.store.rows import Row
 
 REPLACEMENT = "vega.replacement"
@@ -16,6 +17,9 @@ TOMBSTONE = "vega.cancelled"
 
 UNSTARTED = "vega.unstarted"
 """A link or a step of a chain that could not be started. Its label is the name of its task."""
+
+FOLLOWER = "vega.follower"
+"""A call that another task answered. It ends as that task does, and passes the outcome on to its own canvas."""
 
 
 def end(work: Work, task_id: str, result: bytes | None = None, error: bytes | None = None) -> None:
@@ -29,6 +33,27 @@ def end(work: Work, task_id: str, result: bytes | None = None, error: bytes | No
         work.fail(row, error)
     else:
         cascade.cancel(work, row, CancelReason.ABORT, row.id)
+
+
+def abandon_replacement(work: Work, failed: Row) -> None:
+    """The task died while it started its replacement, so no relay may ever come."""
+    for row in tree.parked_children(work, failed, REPLACEMENT):
+        cascade.cancel(work, row, CancelReason.ORPHANED_INTENT, failed.id)
+
+
+def follower(call: Draft, answer: Row, task_id: str | None, known_as: str | None = None) -> Draft:
+    if answer.attempt == 0 and not answer.is_final:
+        answer.keeps_result = True
+    return Draft(
+        FOLLOWER,
+        task_id,
+        label=call.label or values.from_text(call.name),
+        canvas=call.canvas,
+        reports=call.reports,
+        call=call.call,
+        known_as=known_as,
+        follows=answer.id,
+    )
 
 
 def refuse(work: Work, task_id: str, name: str, error: bytes, parent_id: str | None) -> None:
@@ -48,7 +73,7 @@ def bury(work: Work, task_id: str, reports: bool) -> Row:
 def take_over(work: Work, row: Row, draft: Draft) -> None:
     """The step has come. What was to follow it is told of the cancel, so that no chain or chord hangs."""
     if row.name == TOMBSTONE:
-        row.name, row.canvas = draft.name, draft.canvas
+        row.name, row.canvas, row.call = draft.name, draft.canvas, draft.call
         if draft.reports:
             row.reports, row.report_at = True, work.now
             work.effects.reports.append(row.id)

@@ -1,5 +1,6 @@
 """Starting tasks and joins, and adding to or closing an open one."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from vega_celery.lifecycle.drafts import (
@@ -16,7 +17,7 @@ from vega_celery.lifecycle.drafts import (
 )
 from vega_celery.lifecycle.errors import ClaimLost
 from vega_celery.lifecycle.states import CancelReason, State
-from vega_celery.settle import building, joining, resuming, stand_ins, writing
+from vega_celery.settle import building, joining, resuming, stand_ins, used_ids, writing
 from vega_celery.settle.work import Work
 from vega_celery.signals import cascade
 from vega_celery.store import tree, waits
@@ -35,6 +36,7 @@ class Origin:
     spared: bool = False
     unwinding: bool = False  # an exception is being handled, so this may turn out to be clean-up
     process_id: str | None = None  # keeps an open block alive outside a task
+    may_repeat: bool = False  # it comes from a recovered body, a report that is made again, or a redelivery
 
 
 def start(work: Work, draft: Draft, origin: Origin) -> str:
@@ -42,12 +44,16 @@ def start(work: Work, draft: Draft, origin: Origin) -> str:
     work.caller_waits = True
     found = _look_up(work, draft, origin)
     if isinstance(found, Row):
+        _follow(work, draft, origin, found, start)
         stand_ins.take_over(work, found, draft)
         return found.id
     draft, parent, starter = found
     if draft.key_policy in building.ANSWERED_AT_THE_CALL:
         answer = building.answer_conflict(work, draft, parent)
         if isinstance(answer, Row):
+            # Whoever gave the id, such as Celery's canvas, waits for an outcome under it.
+            if draft.has_given_id or draft.continues:
+                start(work, stand_ins.follower(draft, answer, draft.id), replace(origin, call=None))
             return answer.id
         draft, parent = answer, None if draft.key_policy == Policy.SHARE else parent
     in_held_scope = parent is not None and parent.kind == Kind.SCOPE and parent.state is State.IDLE
@@ -73,6 +79,7 @@ def stage(work: Work, draft: Draft, origin: Origin) -> str:
     """Writes the task idle, in the caller's transaction. Its timer activates it once it can be seen."""
     found = _look_up(work, draft, origin)
     if isinstance(found, Row):
+        _follow(work, draft, origin, found, stage)
         return found.id
     draft, parent, _ = found
     row = writing.write(work, draft, parent, spared=origin.spared)
@@ -154,6 +161,14 @@ def close(work: Work, join_id: str, origin: Origin, failed: bool, clean_up: list
         cascade.cancel(work, join, reason, join.id)
 
 
+def _follow(
+    work: Work, draft: Draft, origin: Origin, existing: Row, write: Callable[[Work, Draft, Origin], str]
+) -> None:
+    is_another = used_ids.is_another_call(work, draft, existing, origin.may_repeat)
+    if is_another and (follower := used_ids.follower(draft, existing)):
+        write(work, follower, replace(origin, call=None))
+
+
 def _look_up(work: Work, draft: Draft, origin: Origin) -> Row | tuple[Draft, Row | None, Row | None]:
     """The task if it exists; else the draft to write, its parent and the task whose body calls."""
     claim = origin.claim
@@ -165,6 +180,9 @@ def _look_up(work: Work, draft: Draft, origin: Origin) -> Row | tuple[Draft, Row
     elif starter is not None and starter.origin_id is not None and existing.root_id != starter.root_id:
         # A resumed body names a task of the earlier run by its id.
         earlier, draft = existing, replace(draft, id=call_id(starter.id, starter.retries, origin.call or ""))
+    elif used_ids.runs_again(draft, existing) and used_ids.is_another_call(work, draft, existing, origin.may_repeat):
+        earlier, draft = None, used_ids.retire(work, existing, draft)
+        origin = replace(origin, parent_id=existing.id) if origin.parent_id == draft.id else origin
     else:
         return existing
     if earlier is not None:

@@ -31,7 +31,9 @@ def write(work: Work, draft: Draft, parent: Row | None, fed_by: Row | None = Non
         waits.add(work, row, Why.AFTER, target_id)
     if fed_by is not None:
         waits.add(work, row, Why.FEED, fed_by.id)
-    row.has_gates = bool(draft.after) or fed_by is not None
+    if draft.follows is not None:
+        waits.add(work, row, Why.RESULT, draft.follows)
+    row.has_gates = bool(draft.after) or fed_by is not None or draft.follows is not None
     return row
 
 

@@ -64,6 +64,7 @@ _IDLE = (
         tasks.c.name,
         tasks.c.queue,
         tasks.c.priority,
+        tasks.c.call,
         tasks.c.options,
     )
     .where(_own, _in_page, _idle, one_of(tasks.c.role, LANES))
@@ -115,11 +116,14 @@ def write_run(step: Step, join: Row, run: Run, common: dict[str, Any], queued: b
     size, low = len(run.payloads), join.total
     # Neighbouring ids keep the writes of a wide join on a few index pages.
     suffix, first = new_id()[8:], uuid.uuid4().int % (1 << 31)
-    ids = [f"{number:08x}{suffix}" for number in range(first, first + size)]
+    ids = run.ids or [f"{number:08x}{suffix}" for number in range(first, first + size)]
     common = {**run.template.columns(), **common, "created_at": step.now, "rides": run.rides}
+    common["call"] = next(iter(run.ids), None)
     common["state"] = (State.QUEUED if queued else State.IDLE).value
     varying: dict[str, Any] = {"id": ids, "branch": range(low, low + size), "payload": run.payloads}
-    varying |= {name: column for name, column in (("branch_name", run.names), ("shown", run.shown)) if any(column)}
+    optional = (("branch_name", run.names), ("shown", run.shown), ("options", run.options))
+    varying |= {name: column for name, column in optional if any(column)}
+    common = {name: value for name, value in common.items() if name not in varying}
     if queued and not run.rides:
         common["sent_at"] = 0.0
         step.effects.unsent += ids
@@ -138,7 +142,11 @@ def release_riders(step: Step, join: Row) -> Iterator[list[str]]:
         spans: list[list[Any]] = []
         for found in idle:
             if found.rides and not step.has_read(found.id):
-                if spans and spans[-1][-1][3:] == found[3:] and spans[-1][-1].branch + 1 == found.branch:
+                if (
+                    spans
+                    and _parcel_of(spans[-1][-1]) == _parcel_of(found)
+                    and spans[-1][-1].branch + 1 == found.branch
+                ):
                     spans[-1].append(found)
                 else:
                     spans.append([found])
@@ -150,6 +158,11 @@ def release_riders(step: Step, join: Row) -> Iterator[list[str]]:
             parcels.add(step, join, span[0], span[0].branch, span[-1].branch + 1)
         riding = set(ids)
         yield [found.id for found in idle if found.id not in riding]
+
+
+def _parcel_of(rider: Any) -> tuple[Any, ...]:
+    """Riders that were composed one by one differ in their options, and have the same `call`."""
+    return rider.name, rider.queue, rider.priority, rider.call or rider.options
 
 
 def idle_between(step: Step, join: Row, low: int, high: int) -> list[Row]:

@@ -31,18 +31,17 @@ class Claim(NamedTuple):
     reports: bool
     meta: bytes | None
     input: bytes | None
+    call: str | None
+    run: str | None
+    redelivered: bool | None
 
 
 CLAIMED = tuple(tasks.c[name] for name in Claim._fields)
 
 _STANDING = select(tasks.c.id, tasks.c.reason, tasks.c.live_epoch, tasks.c.twin_epoch).where(among(tasks.c.id))
-_PROGRESS = (
-    update(tasks)
-    .where(
-        tasks.c.id == bindparam("task"),
-        (tasks.c.live_epoch == bindparam("fence")) | (tasks.c.twin_epoch == bindparam("fence")),
-    )
-    .values(progress=bindparam("value"))
+_FENCED = update(tasks).where(
+    tasks.c.id == bindparam("task"),
+    (tasks.c.live_epoch == bindparam("fence")) | (tasks.c.twin_epoch == bindparam("fence")),
 )
 
 
@@ -59,5 +58,6 @@ def reasons_to_stop(database: Database, claims: list[Claim]) -> dict[str, Cancel
     return reasons
 
 
-def write_progress(database: Database, claim: Claim, progress: bytes) -> None:
-    database.write(_PROGRESS, task=claim.id, fence=claim.epoch, value=progress)
+def write(database: Database, claim: Claim, **columns: bytes) -> None:
+    """Sets `progress` or `states`, unless the attempt has lost its claim."""
+    database.write(_FENCED, task=claim.id, fence=claim.epoch, **columns)

@@ -22,9 +22,9 @@ from sqlalchemy import URL, Connection, Engine, Executable, Row, exc, select
 
 from vega_celery.lifecycle.errors import SetupError
 from vega_celery.store import engines, migrate
-from vega_celery.store.forking import sqlite_gate
+from vega_celery.store.forking import at_fork, sqlite_gate
 from vega_celery.store.raw import script_result
-from vega_celery.store.sql import POSTGRES_NOW, SQLITE_NOW, now
+from vega_celery.store.sql import POSTGRES_NOW, SQLITE_NOW, now, sqlstate
 
 T = TypeVar("T")
 
@@ -49,15 +49,11 @@ def is_outage(error: BaseException) -> bool:
     if isinstance(error, exc.DBAPIError) and isinstance(error.orig, sqlite3.Error):
         return any(words in str(error.orig) for words in ("is locked", "unable to open", "disk I/O", "disk is full"))
     if isinstance(error, exc.DBAPIError):
-        sqlstate = _sqlstate(error) or ""
+        code = sqlstate(error) or ""
         # Class 54 is a value past one of the server's limits. 25006 is a primary that became a standby.
-        passing = isinstance(error, exc.OperationalError | exc.InterfaceError) and not sqlstate.startswith("54")
-        return passing or error.connection_invalidated or sqlstate == "25006"
+        passing = isinstance(error, exc.OperationalError | exc.InterfaceError) and not code.startswith("54")
+        return passing or error.connection_invalidated or code == "25006"
     return isinstance(error, exc.TimeoutError)
-
-
-def _sqlstate(error: exc.DBAPIError) -> str | None:
-    return getattr(error.orig, "sqlstate", None) or getattr(error.orig, "pgcode", None)
 
 
 class _StripeBusy(Exception):
@@ -199,7 +195,7 @@ class Database:
                 continue
             except exc.DBAPIError as error:
                 conflicts += 1
-                if _sqlstate(error) not in _RETRIED_SQLSTATES or conflicts == _CONFLICT_TRIES:
+                if sqlstate(error) not in _RETRIED_SQLSTATES or conflicts == _CONFLICT_TRIES:
                     raise
                 time.sleep(random.uniform(0, 0.005 * conflicts))
 
@@ -249,7 +245,7 @@ class Database:
         try:
             result = work(connection)
         except BaseException as error:
-            if isinstance(error, exc.DBAPIError) and _sqlstate(error) == "25006":
+            if isinstance(error, exc.DBAPIError) and sqlstate(error) == "25006":
                 connection.invalidate()
             connection.close()
             raise
@@ -296,5 +292,5 @@ def _close_sqlite() -> None:
             database.close()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+at_fork(after_in_child=_after_fork)
 sqlite_gate.before_fork.append(_close_sqlite)

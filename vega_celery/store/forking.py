@@ -10,12 +10,18 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 
+def at_fork(**hooks: Callable[[], object]) -> None:
+    """`os.register_at_fork`, where there are forks. Windows has none."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(**hooks)
+
+
 class ForkGate:
     def __init__(self, patience: float | None = None) -> None:
         self._patience = patience
         self.before_fork: list[Callable[[], None]] = []
         self._reset()
-        os.register_at_fork(before=self._shut, after_in_parent=self._open, after_in_child=self._reset)
+        at_fork(before=self._shut, after_in_parent=self._open, after_in_child=self._reset)
 
     @contextmanager
     def passage(self) -> Iterator[None]:

@@ -1,21 +1,29 @@
 """Creates and upgrades the schema, safely when many processes start together."""
 
+import logging
 import os
 import threading
+import time
 from functools import cache
 from pathlib import Path
 
-from sqlalchemy import Connection, column, inspect, select, table
+from sqlalchemy import Connection, column, exc, inspect, select, table
 from sqlalchemy.schema import CreateSchema
 
 from vega_celery.lifecycle.errors import SetupError
 from vega_celery.store.schema import identity
+from vega_celery.store.sql import sqlstate
 
-REVISION = "0001"
+logger = logging.getLogger("vega_celery")
+
+REVISION = "0002"
 """The newest migration. Revisions are numbered, so they compare as text."""
 
 VERSION_TABLE = "vega_version"
 _MIGRATION_LOCK = 0x76656761
+# Every writer queues behind an ALTER TABLE that waits for its lock, so it gives way and tries again.
+_LOCK_WAIT, _PAUSE = "300ms", 0.5
+_GAVE_WAY = ("55P03", "40P01")  # the lock's timeout, a deadlock
 
 
 def prepare(connection: Connection, schema: str | None, upgrade: bool) -> str:
@@ -25,7 +33,9 @@ def prepare(connection: Connection, schema: str | None, upgrade: bool) -> str:
         if not upgrade:
             state = "has no vega tables" if found is None else f"has schema {found}, not {REVISION}"
             raise SetupError(f"the database {state}: run `vega migrate`")
-        _upgrade(connection, schema)
+        while not _upgrade(connection, schema):
+            logger.warning("The migration waits for a transaction that uses vega's tables")
+            time.sleep(_PAUSE)
     store = connection.execute(select(identity)).one()
     if store.oldest_code > REVISION:
         raise SetupError(f"the database has schema {found}, which needs a newer vega-celery")
@@ -45,7 +55,8 @@ def _revision(connection: Connection, schema: str | None) -> str | None:
     return version
 
 
-def _upgrade(connection: Connection, schema: str | None) -> None:
+def _upgrade(connection: Connection, schema: str | None) -> bool:
+    """False if it gave way to another transaction, and changed nothing."""
     # Imported here, since most processes find the schema current and Alembic is slow to load.
     from alembic import command
     from alembic.config import Config
@@ -55,6 +66,7 @@ def _upgrade(connection: Connection, schema: str | None) -> None:
     try:
         if not is_sqlite:
             connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
+            connection.exec_driver_sql(f"SET LOCAL lock_timeout = '{_LOCK_WAIT}'")
             if schema and not inspect(connection).has_schema(schema):
                 connection.execute(CreateSchema(schema))
         if (_revision(connection, schema) or "") < REVISION:
@@ -64,6 +76,10 @@ def _upgrade(connection: Connection, schema: str | None) -> None:
             with _alembic_lock(os.getpid()):
                 command.upgrade(config, "head")
         connection.exec_driver_sql("COMMIT")
-    except BaseException:
+    except BaseException as error:
+        if isinstance(error, exc.DBAPIError) and sqlstate(error) in _GAVE_WAY:
+            connection.exec_driver_sql("ROLLBACK")
+            return False
         connection.invalidate()
         raise
+    return True

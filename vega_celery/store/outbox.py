@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Table, Update, bindparam, case, exists, func, or_, select, true, update
+from sqlalchemy import ColumnElement, Double, Table, Update, bindparam, case, exists, func, or_, select, true, update
 
 from vega_celery.lifecycle.states import State
 from vega_celery.store.database import Database
@@ -18,6 +18,7 @@ from vega_celery.store.sql import among, now
 from vega_celery.store.step import Step
 
 BATCH = 200
+_LONGEST_BACKOFF = 3600.0
 
 
 class Letter(NamedTuple):
@@ -36,6 +37,7 @@ class Letter(NamedTuple):
     payload: bytes | None
     options: bytes | None
     canvas: bytes | None
+    run: str | None = None
 
 
 _LETTER = tuple(tasks.c[name] for name in Letter._fields)
@@ -55,22 +57,38 @@ def _overdue(table: Table) -> list[ColumnElement[bool]]:
     return [
         table.c.queue == bindparam("in_queue"),
         table.c.sent_at < bindparam("before"),
+        (table.c.sent_at == 0) | (table.c.sent_at + func.coalesce(table.c.backoff, 0) < bindparam("before")),
         table.c.worker_id.is_(None),
         among(table.c.name, "names"),
         or_(bindparam("any_priority"), func.coalesce(table.c.priority, 0) == bindparam("of_priority")),
     ]
 
 
+def _sent_again(table: Table) -> dict[str, Any]:
+    """Each time that a message is taken for lost, the next time takes twice as long."""
+    doubled = func.coalesce(table.c.backoff * 2, bindparam("lease", type_=Double))
+    backoff = case(
+        (table.c.sent_at == 0, table.c.backoff), (doubled > _LONGEST_BACKOFF, _LONGEST_BACKOFF), else_=doubled
+    )
+    return {"sent_at": now(), "backoff": backoff}
+
+
 _TAKE_UNSENT = (
     _unlocked(tasks, among(tasks.c.id), tasks.c.sent_at == 0).values(sent_at=now()).returning(tasks.c.seq, *_LETTER)
 )
 _TAKE_LETTERS = (
-    _unlocked(tasks, *_overdue(tasks), first=tasks.c.sent_at).values(sent_at=now()).returning(tasks.c.seq, *_LETTER)
+    _unlocked(tasks, *_overdue(tasks), first=tasks.c.sent_at)
+    .values(_sent_again(tasks))
+    .returning(tasks.c.seq, *_LETTER)
 )
 _TAKE_PARCELS = (
-    _unlocked(parcels, *_overdue(parcels), first=parcels.c.sent_at).values(sent_at=now()).returning(*parcels.c)
+    _unlocked(parcels, *_overdue(parcels), first=parcels.c.sent_at).values(_sent_again(parcels)).returning(*parcels.c)
 )
 _PUT_BACK = [_unlocked(table, among(table.c.id), table.c.sent_at > 0).values(sent_at=0) for table in (tasks, parcels)]
+_DELAY = [
+    _unlocked(table, among(table.c.id), table.c.sent_at > 0).values(sent_at=now() + bindparam("seconds", type_=Double))
+    for table in (tasks, parcels)
+]
 _NEVER_AGAIN = update(tasks).where(among(tasks.c.id), tasks.c.sent_at > 0).values(sent_at=1e300)
 _HOLD = [
     _unlocked(table, among(table.c.id), table.c.sent_at.is_not(None)).values(worker_id=bindparam("holder"))
@@ -136,7 +154,7 @@ def take_overdue(
 ) -> tuple[list[Letter], list[Parcel]]:
     """A batch of the queue's messages that were last sent before `before` and that no worker holds."""
     where = {"in_queue": queue, "names": names, "before": before}
-    where |= {"any_priority": priority is None, "of_priority": priority or 0}
+    where |= {"any_priority": priority is None, "of_priority": priority or 0, "lease": float(database.lease)}
     return (
         _in_order(database.all(_TAKE_LETTERS, **where)),
         [Parcel._make(found) for found in database.all(_TAKE_PARCELS, **where)],
@@ -146,6 +164,12 @@ def take_overdue(
 def put_back(database: Database, ids: list[str]) -> None:
     for statement in _PUT_BACK:
         database.write(statement, ids=ids)
+
+
+def delay(database: Database, ids: list[str], seconds: float) -> None:
+    """The broker hides these messages for that long, so they count as sent only then."""
+    for statement in _DELAY:
+        database.write(statement, ids=ids, seconds=seconds)
 
 
 def never_again(database: Database, ids: list[str]) -> None:
@@ -172,9 +196,9 @@ def take_these_reports(database: Database, ids: list[str]) -> list[str]:
     return [row.id for row in database.all(_TAKE_THESE_REPORTS, ids=ids, lease=database.lease)]
 
 
-def mark_reported(database: Database, ids: list[str]) -> None:
+def mark_reported(database: Database, ids: list[str]) -> int:
     """One row is waited for, which cannot deadlock. Of many, a locked one is left to be reported again."""
-    database.write(_REPORTED_ONE if len(ids) == 1 else _REPORTED_MANY, ids=ids)
+    return database.write(_REPORTED_ONE if len(ids) == 1 else _REPORTED_MANY, ids=ids)
 
 
 def with_overdue(database: Database, queues: Sequence[str], before: float) -> list[str]:

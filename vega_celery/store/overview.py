@@ -11,6 +11,7 @@ from sqlalchemy import ColumnElement, LargeBinary, Select, Text, bindparam, case
 from sqlalchemy.sql.selectable import FromClause
 
 from vega_celery.lifecycle import values
+from vega_celery.lifecycle.events import KNOWN
 from vega_celery.lifecycle.states import ACTIVE, FINAL, CancelReason, State
 from vega_celery.store import reads
 from vega_celery.store.database import Database
@@ -35,7 +36,11 @@ _TALLY = (
     .where(among(_t.parent_id))
     .group_by(_t.parent_id, _t.state)
 )
-_LATEST_EVENTS = select(events).where(events.c.task_id == bindparam("id")).order_by((events.c.seq + 0).desc())
+_LATEST_EVENTS = (
+    select(events)
+    .where(events.c.task_id == bindparam("id"), one_of(events.c.what, KNOWN))
+    .order_by((events.c.seq + 0).desc())
+)
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,7 @@ class Parcel(NamedTuple):
     options: bytes | None
     sent_at: float
     worker_id: str | None = None
+    backoff: float | None = None
 
 
 _TAKE = delete(parcels).where(parcels.c.id == bindparam("parcel")).returning(*parcels.c)
@@ -111,13 +112,14 @@ def claim(
             # Split at a whole number of claims, so that no claim comes out short.
             middle = cut + (high - cut) // most // 2 * most
             halves = [(low, top) for low, top in ((cut, middle), (middle, high)) if low < top]
-            _post(step, [parcel._replace(id=new_id(), low=low, high=top, worker_id=None) for low, top in halves])
+            _post(step, [parcel._replace(id=new_id(), low=low, high=top) for low, top in halves])
         return [(Claim(*row[: len(CLAIMED)]), row) for row in found], step.effects.parcels
 
     return database.transact(work, [stripe], shared=True)
 
 
 def _post(step: Step, new: list[Parcel]) -> None:
-    new = [parcel._replace(sent_at=step.now if step.has_broker else 0.0) for parcel in new]
+    sent_at = step.now if step.has_broker else 0.0
+    new = [parcel._replace(sent_at=sent_at, worker_id=None, backoff=None) for parcel in new]
     step.execute(insert(parcels).values([parcel._asdict() for parcel in new]))
     step.effects.parcels += new

@@ -5,6 +5,7 @@ from typing import Any
 
 from sqlalchemy import Row, Select, bindparam, func, select
 
+from vega_celery.lifecycle.events import KNOWN
 from vega_celery.lifecycle.states import WAITING
 from vega_celery.store.database import Database
 from vega_celery.store.schema import events, tasks
@@ -45,15 +46,18 @@ _SHOWN = tuple(
     )
 )
 _BY_ID = select(*_SHOWN).where(among(tasks.c.id))
-_FOR_REPORT = select(*_SHOWN, tasks.c.canvas, tasks.c.keeps_result, tasks.c.payload, tasks.c.options).where(
-    among(tasks.c.id)
-)
+_FOR_REPORT = select(
+    *_SHOWN, *(tasks.c[name] for name in ("canvas", "keeps_result", "payload", "options", "run", "known_as"))
+).where(among(tasks.c.id))
+_STATES = select(tasks.c.states).where(tasks.c.id == bindparam("id"))
 _STANDING = select(tasks.c.state, tasks.c.reason, tasks.c.attempt, tasks.c.cause_id, tasks.c.stripe).where(
     tasks.c.id == bindparam("id")
 )
 _STRIPES = select(tasks.c.id, tasks.c.stripe, tasks.c.state, tasks.c.reason).where(among(tasks.c.id))
 _HISTORY = (
-    select(events).where(events.c.task_id == bindparam("id"), events.c.seq > bindparam("after")).order_by(events.c.seq)
+    select(events)
+    .where(events.c.task_id == bindparam("id"), events.c.seq > bindparam("after"), one_of(events.c.what, KNOWN))
+    .order_by(events.c.seq)
 )
 _WITH_PREFIX = (
     select(tasks.c.id)
@@ -91,6 +95,10 @@ def for_report(database: Database, ids: Collection[str]) -> list[Found]:
 def standing(database: Database, task_id: str) -> Found | None:
     """Enough to know whether a wait is over."""
     return next(iter(database.all(_STANDING, id=task_id)), None)
+
+
+def states(database: Database, task_id: str) -> bytes | None:
+    return next((found.states for found in database.all(_STATES, id=task_id)), None)
 
 
 def stripes(database: Database, ids: Collection[str]) -> list[Found]:

@@ -84,6 +84,11 @@ class Row:
     takes_input: bool = False
     keeps_payload: bool = False
     keeps_result: bool = True
+    call: str | None = None
+    run: str | None = None
+    known_as: str | None = None
+    backoff: float | None = None
+    redelivered: bool | None = None
 
     # Large columns are assigned like the others, and read through `Step.blob`.
     payload: bytes | None
@@ -95,6 +100,7 @@ class Row:
     result: bytes | None
     error: bytes | None
     progress: bytes | None
+    states: bytes | None
 
     _changes: Changes
 

@@ -127,6 +127,14 @@ tasks = Table(
             *("input", "undo", "result", "error", "progress"),
         )
     ),
+    # `call` tells a repeat of the call that wrote the row from another call with its id. The ids of what a task
+    # starts are made from `run`, or else from its id. Celery knows the row by `known_as`, or else by its id.
+    Column("call", Name),
+    Column("run", Name),
+    Column("known_as", Name),
+    Column("backoff", Double),  # how much longer its message must be missing before it is sent again
+    Column("redelivered", Boolean),
+    Column("states", LargeBinary),  # the latest of its custom states and retries
     Index("vega_tasks_id", "id", unique=True),
     Index("vega_tasks_children", "parent_id", "branch", **_where_set("parent_id")),
     Index("vega_tasks_outbox", "queue", "sent_at", **_where_set("sent_at")),
@@ -167,6 +175,7 @@ parcels = Table(
     Column("options", LargeBinary),
     Column("sent_at", Double, nullable=False),
     Column("worker_id", Name),
+    Column("backoff", Double),
     Index("vega_parcels_outbox", "queue", "sent_at"),
     Index("vega_parcels_worker", "worker_id", **_where_set("worker_id")),
 )
@@ -183,6 +192,16 @@ events = Table(
     Column("at", Double, nullable=False),
     Index("vega_events_task", "task_id"),
     sqlite_autoincrement=True,
+)
+
+# Tasks whose value is to be erased once nothing needs it. Upkeep looks again at `due_at`.
+forgotten = Table(
+    "vega_forgotten",
+    metadata,
+    Column("task_id", Name, primary_key=True),
+    Column("asked_at", Double, nullable=False),
+    Column("due_at", Double, nullable=False),
+    Index("vega_forgotten_due", "due_at"),
 )
 
 workers = Table(

@@ -18,6 +18,7 @@ from sqlalchemy import (
     TypeDecorator,
     bindparam,
     cast,
+    exc,
     func,
     insert,
     literal_column,
@@ -30,6 +31,10 @@ from sqlalchemy.types import TypeEngine
 
 POSTGRES_NOW = "date_part('epoch', clock_timestamp())"
 SQLITE_NOW = "((julianday('now') - 2440587.5) * 86400.0)"
+
+
+def sqlstate(error: exc.DBAPIError) -> str | None:
+    return getattr(error.orig, "sqlstate", None) or getattr(error.orig, "pgcode", None)
 
 
 class now(FunctionElement[float]):

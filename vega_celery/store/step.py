@@ -34,6 +34,7 @@ class Effects:
     parcels: list[Any] = field(default_factory=list)
     reports: list[str] = field(default_factory=list)
     revokes: list[str] = field(default_factory=list)
+    forgets: list[tuple[str, str]] = field(default_factory=list)  # results to take from the backend: (name, id)
 
 
 class Step:
@@ -92,6 +93,13 @@ class Step:
             if task_id in self._rows:
                 vars(self._rows[task_id]).update(columns)
 
+    def was_renamed(self, old_id: str, new_id: str, columns: Sequence[str]) -> None:
+        """A statement has replaced the id in these columns, and the rows in memory must agree."""
+        self._rows[new_id] = self._rows.pop(old_id)
+        self.absent.add(old_id)
+        for row in self._rows.values():
+            vars(row).update({name: new_id for name in columns if getattr(row, name) == old_id})
+
     def blob(self, row: Row, name: str) -> bytes | None:
         if name not in vars(row):
             vars(row)[name] = self.transaction.connection.scalar(_READ_BLOB[name], {"id": row.id})
@@ -142,7 +150,7 @@ class Step:
         """Queues the row with a message of its own, which waits here until it is due."""
         if row.state is not State.QUEUED:
             self.move(row, State.QUEUED, why)
-        row.rides = False
+        row.rides, row.backoff = False, None
         if self.is_due(row):
             row.wake_at, row.sent_at = None, 0.0
             self.outgoing[row.id] = row

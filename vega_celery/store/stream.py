@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Row, bindparam, func, or_, select
 
+from vega_celery.lifecycle.events import KNOWN
 from vega_celery.store.database import Database
 from vega_celery.store.schema import events
 
@@ -62,6 +63,9 @@ class Reader:
 
     def read(self) -> Iterator[Row[Any]]:
         """The events that can be seen now. `cursor` is past each one as it is yielded."""
+        return (event for event in self._read() if event.what in KNOWN)
+
+    def _read(self) -> Iterator[Row[Any]]:
         while True:
             yield from self._fill_gaps()
             page = self._database.all(_AFTER, last=self.cursor.last)

@@ -67,6 +67,9 @@ _IDLE_CHILDREN = (
     .where(tasks.c.parent_id == bindparam("top"), tasks.c.state == State.IDLE.value, among(tasks.c.role, "roles"))
     .order_by(tasks.c.seq)
 )
+_PARKED_CHILDREN = select(tasks.c.id).where(
+    tasks.c.parent_id == bindparam("top"), tasks.c.state == State.PARKED_DEPS.value, tasks.c.name == bindparam("name")
+)
 _succeeded = tasks.c.state == State.SUCCESS.value
 _ERASE = (
     update(tasks)
@@ -112,6 +115,12 @@ def idle_children(step: Step, parent: Row, roles: Sequence[Role]) -> list[Row]:
         return []
     ids = step.execute(_IDLE_CHILDREN, top=parent.id, roles=[role.value for role in roles]).scalars()
     return list(step.rows(ids).values())
+
+
+def parked_children(step: Step, parent: Row, name: str) -> list[Row]:
+    if not parent.has_children:
+        return []
+    return list(step.rows(step.execute(_PARKED_CHILDREN, top=parent.id, name=name).scalars()).values())
 
 
 def is_at_or_above(step: Step, ancestor: Row, row: Row | None) -> bool:

@@ -19,7 +19,7 @@ from sqlalchemy import (
 )
 
 from vega_celery.store.database import Database
-from vega_celery.store.schema import parcels, tasks, workers
+from vega_celery.store.schema import forgotten, parcels, tasks, workers
 from vega_celery.store.sql import among, now
 
 
@@ -48,6 +48,7 @@ class Agenda(NamedTuple):
     next_wake: float | None
     next_report: float | None
     next_expiry: float | None
+    next_forget: float | None
     has_unsent: bool
 
 
@@ -83,7 +84,7 @@ _AGENDA = select(
     now(),
     *(
         select(func.min(column)).where(column.is_not(None)).scalar_subquery()
-        for column in (tasks.c.wake_at, tasks.c.report_at, workers.c.expires_at)
+        for column in (tasks.c.wake_at, tasks.c.report_at, workers.c.expires_at, forgotten.c.due_at)
     ),
     *(exists().where(among(table.c.queue, "queues"), table.c.sent_at == 0) for table in (tasks, parcels)),
 )
@@ -132,8 +133,8 @@ def due(database: Database, at: float) -> list[Row[Any]]:
 
 def agenda(database: Database, queues: Collection[str]) -> Agenda:
     """The one statement that an idle worker repeats."""
-    at, wake, report, expiry, letters, parcels_unsent = list(database.all(_AGENDA, queues=queues)[0])
-    return Agenda(at, wake, report, expiry, bool(letters or parcels_unsent))
+    at, wake, report, expiry, forget, letters, parcels_unsent = list(database.all(_AGENDA, queues=queues)[0])
+    return Agenda(at, wake, report, expiry, forget, bool(letters or parcels_unsent))
 
 
 def uptime(database: Database) -> float | None:

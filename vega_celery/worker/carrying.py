@@ -1,14 +1,17 @@
 """Runs a parcel: branches that travel in one message, or the backup of a slow one."""
 
+import logging
 import threading
 import time
 from collections import OrderedDict, deque
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from celery import Task
+from celery.app.trace import trace_ok_t
 from celery.exceptions import NotRegistered
 
 from vega_celery.lifecycle import values
-from vega_celery.runtime import background, codec, messages, routing
+from vega_celery.runtime import background, celery_private, codec, messages
 from vega_celery.runtime.core import Runtime, runtime_of
 from vega_celery.runtime.drafting import is_tracked
 from vega_celery.runtime.messages import PARCEL_SECONDS, Stamp
@@ -22,14 +25,35 @@ from vega_celery.store.claims import Claim, Claimant
 from vega_celery.store.step import Effects
 from vega_celery.worker import claiming, running
 
+if TYPE_CHECKING:
+    _Task: Any
+else:
+    _Task = Task
+
+logger = logging.getLogger("vega_celery")
+
 _AIMED_SECONDS = 0.05
 _GROWTH, _LARGEST = 8, 1000
 _sizes: OrderedDict[str, int] = OrderedDict()  # by join: how many of its branches this process claims at once
 
 
-def carry(carrier: Any) -> None:
+class Carrier(celery_private.Traced, _Task):  # type: ignore[misc]
+    """It is not traced, so hooks and signals see each branch and never the message that brought it."""
+
+    def around_tracer(self, _: Any) -> Any:
+        def trace(task_id: str, args: Any, kwargs: Any, request: dict[str, Any]) -> Any:
+            try:
+                self.run(request)
+            except Exception:
+                logger.exception("Parcel %s was cut short, and its branches are left to upkeep", task_id)
+            return trace_ok_t(None, None, 0.0, None)
+
+        return trace
+
+
+def carry(carrier: Any, request: dict[str, Any]) -> None:
     """The body of the task `vega.carry`."""
-    runtime, request = runtime_of(carrier.app), vars(carrier.request)
+    runtime = runtime_of(carrier.app)
     stamp, by = Stamp.of(request), claiming.claimant_of(request)
     if stamp is None or by is None or not claiming.is_ours(runtime, stamp, request["id"]):
         return
@@ -50,11 +74,11 @@ class Batch:
 
     def __init__(self, runtime: Runtime, task: Any, request: dict[str, Any], watch: Watch) -> None:
         self._runtime, self._task, self._request, self._watch = runtime, task, request, watch
-        self._unstarted: deque[tuple[Claim, bytes]] = deque()
+        self._unstarted: deque[tuple[Claim, Any]] = deque()
         self._successes: deque[tuple[Claim, Ending]] = deque()
         self._flushing = threading.Lock()
         self._route: Any = None
-        self._template: dict[str, Any] = {}
+        self._loaded: tuple[bytes | None, dict[str, Any]] | None = None
 
     def run_branches(self, stamp: Stamp, by: Claimant) -> None:
         runtime, size = self._runtime, _sizes.pop(stamp.join, 1)
@@ -63,7 +87,7 @@ class Batch:
         if not claimed:
             return
         self._watch.claims = [claim for claim, _ in claimed]
-        self._unstarted.extend((claim, row.payload) for claim, row in claimed)
+        self._unstarted.extend(claimed)
         self._route = parcels.Address(stamp.carries, stamp.queue, stamp.priority or None, claimed[0][1].options)
         began, ran = time.monotonic(), 0
         if len(claimed) > 1:
@@ -87,45 +111,34 @@ class Batch:
         letter = claim and persist(lambda: outbox.letter(runtime.database, claim.id))
         if claim and letter and letter.payload is not None:
             self._watch.claims = [claim]
-            self._route = parcels.Address(letter.name, letter.queue, letter.priority, letter.options)
             canvas = messages.load_canvas(claim.id, letter.canvas, runtime.accept)
-            self._run(claim, letter.payload, False, callbacks=canvas.get("link"), errbacks=canvas.get("link_error"))
+            self._run(claim, letter, False, callbacks=canvas.get("link"), errbacks=canvas.get("link_error"))
 
-    def _run(self, claim: Claim, payload: bytes, together: bool, **links: Any) -> None:
+    def _run(self, claim: Claim, row: Any, together: bool, **links: Any) -> None:
         runtime = self._runtime
         if self._watch.reason(claim.id) is not None:
             running.commit(runtime, claim, Ending(How.HALTED))
             return
         try:
-            args, kwargs = codec.decode(payload, runtime.accept)
+            args, kwargs = codec.decode(row.payload, runtime.accept)
         except Exception as error:
             running.commit(runtime, claim, Ending(How.RAISED, codec.encode_error(error, "json")))
             return
         run = _Rider(runtime, self._task, claim, self._watch)
         run.successes = self._successes if together else None
-        request = {**self._request_template(claim), "id": claim.id, "correlation_id": claim.id, **links}
-        run.trace(self._task.__trace__.unclaimed, args, kwargs, request)
+        request = {**self._request_for(claim, row.options), "id": claim.id, "correlation_id": claim.id, **links}
+        run.trace(self._task.tracer.unclaimed, args, kwargs, request)
 
-    def _request_template(self, claim: Claim) -> dict[str, Any]:
-        """The request that the branch would have had from a message of its own."""
-        if not self._template:
-            options = {
-                "parent_id": claim.parent_id,
-                "root_id": claim.root_id,
-                **routing.load(self._route.options),
-            }
-            message = messages.compose(self._runtime.app, claim.id, self._task.name, (), {}, options, None)
-            custom = message.options.get("headers") or {}
-            self._template = {
-                **message.content.headers,
-                **custom,
-                "headers": custom,
-                "retries": claim.retries,
-            }
-            self._template |= {name: self._request.get(name) for name in ("hostname", "delivery_info", "reply_to")}
-            self._template |= {"argsrepr": options.get("argsrepr") or "(...)", "kwargsrepr": "{...}"}
-            self._template["properties"] = {claiming.SERIALIZER: message.options.get("serializer")}
-        return self._template
+    def _request_for(self, claim: Claim, options: bytes | None) -> dict[str, Any]:
+        """The request that the branch would have had from a message of its own, but for its id."""
+        if self._loaded is None or self._loaded[0] != options:
+            own = {"task": self._task.name, "parent_id": claim.parent_id, "root_id": claim.root_id}
+            message = messages.load(self._runtime.app, options, **own)
+            request = {"argsrepr": "(...)", "kwargsrepr": "{...}", **message.headers, "is_eager": False}
+            request |= {name: self._request.get(name) for name in ("hostname", "delivery_info", "reply_to")}
+            request["properties"] = {messages.SERIALIZER: message.options.get("serializer")}
+            self._loaded = options, request
+        return {**self._loaded[1], "retries": claim.retries}
 
     def _flush(self) -> None:
         runtime = self._runtime
@@ -143,7 +156,7 @@ class _Rider(running.Run):
     successes: deque[tuple[Claim, Ending]] | None = None
 
     def commit(self, ending: Ending) -> Settled | None:
-        if self.successes is None or ending.how is not How.RETURNED:
+        if self.successes is None or not ending.is_plain_success(self.claim):
             return super().commit(ending)
         self.successes.append((self.claim, ending))
         self._is_reported = False  # the batch's own write says so

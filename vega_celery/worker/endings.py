@@ -1,12 +1,15 @@
 """What a body's way of leaving means for its row."""
 
 import logging
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
+from celery import states
 from celery.exceptions import Ignore, MaxRetriesExceededError, Reject, Retry
 from celery.result import AsyncResult, GroupResult
 from kombu.exceptions import EncodeError
+from kombu.utils.encoding import safe_repr
 
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.drafts import Draft
@@ -54,7 +57,7 @@ def of_exception(attempt: Attempt, error: BaseException) -> Ending:
     if isinstance(error, Replaced):
         return Ending(How.FOLLOWS, follows=error.handle_id)
     if isinstance(error, Ignore):
-        return Ending(How.RETURNED, values.IGNORED, celery_reports=attempt.task.vega_options.by_name)
+        return _of_ignore(attempt, clean_up)
     if isinstance(error, Reject) and error.requeue:  # type: ignore[attr-defined]
         return Ending(How.REQUEUES)
     if isinstance(error, Retry):
@@ -64,6 +67,29 @@ def of_exception(attempt: Attempt, error: BaseException) -> Ending:
         error = error.exc or MaxRetriesExceededError(f"Can't retry {attempt.task.name}[{attempt.id}]")
         return Ending(How.RAISED, codec.encode_error(error, attempt.serializer), clean_up=clean_up)
     return Ending(How.RAISED, codec.encode_error(error, attempt.serializer), clean_up=clean_up, celery_reports=True)
+
+
+def _of_ignore(attempt: Attempt, clean_up: tuple[str, ...]) -> Ending:
+    """A final state that the body has set with `update_state` stands."""
+    (state, meta), by_name = attempt.set_state or (None, None), attempt.task.vega_options.by_name
+    if state == states.FAILURE:
+        error = codec.encode_error(_error_in(attempt.task.backend, meta), attempt.serializer)
+        return Ending(How.RAISED, error, clean_up=clean_up, celery_reports=by_name)
+    if state == states.REVOKED:
+        return Ending(How.HALTED, clean_up=clean_up)
+    value: bytes | None = values.IGNORED
+    if state == states.SUCCESS and meta is not None and not attempt.continues:
+        with suppress(EncodeError, PayloadTooLarge):
+            value = _stored_result(attempt, meta)
+    return Ending(How.RETURNED, value, celery_reports=by_name)
+
+
+def _error_in(backend: Any, meta: Any) -> BaseException:
+    """Celery takes an exception, or a dict with `exc_type` and `exc_message`."""
+    with suppress(Exception):
+        if isinstance(error := backend.exception_to_python(meta), Exception):
+            return error
+    return RuntimeError(f"the task set its state to FAILURE: {safe_repr(meta)}")
 
 
 def _stored_result(attempt: Attempt, value: Any) -> bytes | None:

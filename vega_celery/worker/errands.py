@@ -11,13 +11,13 @@ from celery import signals
 from celery.exceptions import TimeLimitExceeded, WorkerLostError
 
 from vega_celery.lifecycle.states import State
-from vega_celery.runtime import codec
+from vega_celery.runtime import codec, revoking
 from vega_celery.runtime.messages import CARRIER, Stamp
 from vega_celery.settle import cancelling, recovery, starting
 from vega_celery.settle.attempts import Ending, How
 from vega_celery.store import outbox, reads, workers
 from vega_celery.store.database import is_outage
-from vega_celery.worker import claiming
+from vega_celery.worker import adopting
 
 if TYPE_CHECKING:
     from vega_celery.worker.node import Node
@@ -58,7 +58,7 @@ class Errands:
             self._add(None, partial(self._drop, task_id, stamp, codec.encode_error(error, "json")))
 
     def revoke(self, ids: list[str]) -> None:
-        self._add(None, partial(self._revoke, ids))
+        self._add(None, partial(revoking.cancel, self._runtime, ids))
 
     def terminate(self, ids: set[str], signal: int) -> None:
         """For branches in a parcel, which Celery cannot find: it knows only the parcel's id."""
@@ -100,8 +100,9 @@ class Errands:
         elif not ended and request.stamp is not None:
             self._send_again(request)
         elif not ended:
-            draft = claiming.draft_of_plain_message(runtime, request.task, vars(request._context))
-            runtime.apply(lambda work: starting.start(work, draft, starting.Origin()))
+            plain = adopting.adopt(runtime, request.task, vars(request.context))
+            if plain.obstacle is None:
+                runtime.apply(lambda work: starting.start(work, plain.draft, plain.origin))
 
     def _send_again(self, request: Any) -> None:
         database = self._runtime.database
@@ -122,10 +123,3 @@ class Errands:
             if held.id in ids and request is not None and request.type == CARRIER and held.pid != os.getpid():
                 self._end_claims(request, Ending(How.HALTED, by_body=False))
                 os.kill(held.pid, signal)
-
-    def _revoke(self, ids: list[str]) -> None:
-        found = reads.stripes(self._runtime.database, ids)
-        going = [row for row in found if row.reason is None and not State(row.state).is_final]
-        if going:
-            ids = [row.id for row in going]
-            self._runtime.apply(lambda work: cancelling.revoke(work, ids), [row.stripe for row in going])

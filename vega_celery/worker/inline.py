@@ -4,7 +4,7 @@ import asyncio
 import socket
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -12,16 +12,15 @@ from weakref import WeakKeyDictionary
 
 from celery.app.trace import build_tracer
 from celery.exceptions import NotRegistered
-from celery.result import denied_join_result, task_join_will_block  # type: ignore[attr-defined]
 
 from vega_celery.lifecycle.drafts import new_id
-from vega_celery.runtime import ambient, codec, messages, reporter
+from vega_celery.runtime import ambient, celery_private, codec, messages, reporter
 from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.drafting import is_tracked
-from vega_celery.settle import attempts, cancelling, timers
+from vega_celery.settle import attempts, cancelling, forgetting, timers
 from vega_celery.settle.attempts import Ending, How
 from vega_celery.settle.work import Work
-from vega_celery.store import outbox, reads, rehearsal
+from vega_celery.store import forgotten, outbox, reads, rehearsal
 from vega_celery.store.claims import Claimant
 from vega_celery.store.database import Database
 from vega_celery.store.outbox import Letter
@@ -81,6 +80,8 @@ def drain(
                     for letter in outbox.take_unsent(database, [row.id]):
                         ran += _deliver(_serving(runtimes, row.name), letter, aged(row.seq))
             else:
+                if ran and (ids := forgotten.due(database, float("inf"))):
+                    first.apply(partial(forgetting.look_again, ids=ids))
                 return ran
 
 
@@ -135,9 +136,9 @@ def _deliver(runtime: Runtime, letter: Letter, aged: float) -> bool:
 
 
 def _run(runtime: Runtime, task: Any, letter: Letter, message: messages.Message) -> None:
-    args, kwargs, embedded = message.content.body
+    args, kwargs, embedded = message.body
     hostname = socket.gethostname()
-    request: dict[str, Any] = {**message.content.headers, **message.options["headers"], **embedded}
+    request: dict[str, Any] = {**message.headers, **embedded}
     request["hostname"] = hostname
     request["delivery_info"] = {
         "is_eager": True,
@@ -147,11 +148,10 @@ def _run(runtime: Runtime, task: Any, letter: Letter, message: messages.Message)
     }
     request["properties"] = {
         claiming.CLAIMANT: Claimant(new_id(), "inline", hostname),
-        claiming.SERIALIZER: message.options.get("serializer"),
+        messages.SERIALIZER: message.options.get("serializer"),
     }
     tracer = claiming.Tracer(task, build_tracer(task.name, task, eager=True, app=runtime.app))
-    # The flag is one for all threads. Putting back another thread's True would leave it set for good.
-    with nullcontext() if task_join_will_block() else denied_join_result():
+    with celery_private.as_in_worker_task():
         tracer(letter.id, args, kwargs, request)
 
 

@@ -2,14 +2,15 @@
 
 from typing import Any
 
-from celery import Task, bootsteps, platforms, signals
+from celery import bootsteps, platforms, signals
 from celery.exceptions import NotRegistered
 from celery.utils.functional import maybe_list
 from celery.worker import state
 from celery.worker.control import Panel
 
 from vega_celery.lifecycle.errors import SetupError
-from vega_celery.runtime import checks, tracking
+from vega_celery.runtime import celery_private, revoking, tracking
+from vega_celery.runtime.drafting import is_tracked
 from vega_celery.runtime.messages import CARRIER
 from vega_celery.signals import bell
 from vega_celery.store.database import is_outage
@@ -23,6 +24,7 @@ class Upkeep(bootsteps.StartStopStep):
         super().__init__(worker, **options)
         if worker.app.conf.task_protocol == 1:
             raise SetupError("vega-celery needs Celery's task_protocol 2")
+        celery_private.check(worker.app)
         tracking.track_registered(worker.app)
         if worker.task_events:
             worker.app.conf.worker_send_task_events = True  # `-E` does not set it, and pool processes must know
@@ -46,13 +48,19 @@ class Dropped(bootsteps.StartStopStep):
 
     def __init__(self, consumer: Any, **options: Any) -> None:
         super().__init__(consumer, **options)
-        on_decode_error = consumer.on_decode_error
+        on_decode_error, celerys_update = consumer.on_decode_error, consumer.update_strategies
 
         def undecodable(message: Any, error: Exception) -> Any:
             node.of(consumer.app).errands.drop(message, error)
             return on_decode_error(message, error)
 
-        consumer.on_decode_error = undecodable
+        def update_strategies() -> None:
+            celerys_update()
+            for name, handle in consumer.strategies.items():
+                if name != CARRIER and not is_tracked(consumer.app.tasks.get(name)):
+                    consumer.strategies[name] = requests.leaving_stamped(handle, consumer.app)
+
+        consumer.on_decode_error, consumer.update_strategies = undecodable, update_strategies
 
     def stop(self, parent: Any) -> None:
         node.of(parent.app).deliveries.drop_waiting()
@@ -67,7 +75,7 @@ def into(app: Any) -> None:
         "Request": requests.TrackedRequest,
         "shared": False,
     }
-    app.task(name=CARRIER, bind=True, base=Task, track_started=False, **options)(carrying.carry)
+    app.task(name=CARRIER, bind=True, base=carrying.Carrier, **options)(carrying.carry)
 
 
 def _node_of(sender: Any) -> node.Node | None:
@@ -82,7 +90,7 @@ def _hear_revokes() -> None:
         return
 
     def revoke(panel: Any, task_id: Any, vega: bool = False, **options: Any) -> Any:
-        ids = {it for it in maybe_list(task_id) or () if isinstance(it, str) and checks.is_storable(it)}
+        ids = revoking.ids_in(maybe_list(task_id))
         own = _node_of(panel)
         if own is None or not vega:
             if own is not None:

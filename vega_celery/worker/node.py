@@ -21,7 +21,7 @@ from vega_celery.store.database import is_outage
 from vega_celery.store.forking import ForkGate
 from vega_celery.worker.deliveries import Deliveries
 from vega_celery.worker.errands import Errands
-from vega_celery.worker.upkeep import alarms, cancels, reports, retention
+from vega_celery.worker.upkeep import alarms, cancels, forgets, reports, retention
 from vega_celery.worker.upkeep.heartbeat import Heartbeat
 from vega_celery.worker.upkeep.holdings import Holdings
 from vega_celery.worker.upkeep.reaper import Reaper
@@ -102,7 +102,7 @@ class Node:
     def _upkeep(self) -> float:
         self.errands.run()
         agenda = workers.agenda(self.runtime.database, self.queues)
-        if agenda.next_report is not None and agenda.next_report <= agenda.now:
+        if any(due is not None and due <= agenda.now for due in (agenda.next_report, agenda.next_forget)):
             self._reports_wanted.set()
         for job in (alarms.wake_due, self._holdings.reconcile, self._reaper.reap, self._resender.resend):
             self._guarded(lambda job=job: job(self, agenda))  # type: ignore[misc]
@@ -110,6 +110,7 @@ class Node:
 
     def _reports(self) -> float | None:
         reports.report_due(self)
+        forgets.erase_due(self)  # here, since it too waits for the result backend
         return None
 
     def _leave(self) -> None:

@@ -1,13 +1,15 @@
 """Marks that Celery has been told of a task's end."""
 
-import os
 import threading
 from collections import deque
 
+from vega_celery.lifecycle.drafts import retired_id
 from vega_celery.runtime import background
 from vega_celery.runtime.persisting import persist
 from vega_celery.store import outbox
+from vega_celery.store.claims import Claim
 from vega_celery.store.database import Database
+from vega_celery.store.forking import at_fork
 
 _BATCH_SECONDS = 0.25
 
@@ -15,12 +17,14 @@ _unmarked: deque[tuple[Database, str]] = deque()
 _is_scheduled = threading.Lock()
 
 
-def note(database: Database, task_id: str, at_once: bool) -> None:
+def note(database: Database, claim: Claim, at_once: bool) -> None:
     """Writing a result to the backend twice does no harm, so those marks are saved up. Links must not go twice."""
     if at_once:
-        persist(lambda: outbox.mark_reported(database, [task_id]))
+        # Another call may have taken the id for a new run meanwhile.
+        moved_to = retired_id(claim.id, claim.call)
+        persist(lambda: outbox.mark_reported(database, [claim.id]) or outbox.mark_reported(database, [moved_to]))
         return
-    _unmarked.append((database, task_id))
+    _unmarked.append((database, claim.id))
     if _is_scheduled.acquire(blocking=False):
         background.call_later(_BATCH_SECONDS, _mark)
 
@@ -41,4 +45,4 @@ def _after_fork() -> None:
         _is_scheduled.release()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+at_fork(after_in_child=_after_fork)

@@ -8,15 +8,16 @@ from typing import Any
 from billiard.einfo import ExceptionInfo
 from celery import states
 from celery.app.trace import TraceInfo, trace_ok_t
-from celery.exceptions import Ignore, Retry
+from celery.exceptions import Ignore, Retry, WorkerLostError, WorkerShutdown, WorkerTerminate
 
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.drafts import Role
 from vega_celery.lifecycle.states import State
-from vega_celery.runtime import ambient, codec, continuations, reporter, views
+from vega_celery.runtime import ambient, celery_private, codec, continuations, reporter, signatures
+from vega_celery.runtime.ambient import Predecessor
 from vega_celery.runtime.context import Attempt
 from vega_celery.runtime.core import Runtime
-from vega_celery.runtime.drafting import Drafter
+from vega_celery.runtime.messages import SERIALIZER
 from vega_celery.runtime.persisting import persist
 from vega_celery.settle import attempts, consequences
 from vega_celery.settle.attempts import Ending, How, Settled
@@ -38,19 +39,21 @@ class Run(Attempt):
         self.has_entered = False
         self._ending: Ending | None = None
         self._settled: Settled | None = None
-        self._unreadable: Exception | None = None
+        self.obstacle: Exception | None = None  # raised in place of the body
         self._is_reported = True
         self._held: list[Effects] = []
 
     def trace(self, tracer: Callable[..., Any], args: Any, kwargs: Any, request: dict[str, Any]) -> Any:
-        self.serializer = request["properties"].get("vega_serializer") or self.serializer
+        self.serializer = request["properties"].get(SERIALIZER) or self.serializer
         self.continues = any(request.get(name) for name in ("callbacks", "errbacks", "chain", "chord"))
         if self.claim.takes_input:
             try:
                 self.fed = [codec.decode(self.claim.input, self.runtime.accept)]
             except Exception as error:
-                self._unreadable = error
+                self.obstacle = error
             args = [*self.fed, *args]
+        if self.claim.redelivered:
+            request = {**request, "delivery_info": {**(request.get("delivery_info") or {}), "redelivered": True}}
         with ambient.within(ambient.Ambient(self, self.claim.id)):
             traced = tracer(self.claim.id, args, kwargs, request)
             if self._ending is None and traced.info is not None:
@@ -61,21 +64,24 @@ class Run(Attempt):
         for effects in self._held:
             self.runtime.follow_up(effects)
         self._mark_reported()
-        return traced
+        # The row has been sent again, so the worker must not give this message back too.
+        return _ignored() if self._ending is not None and self._ending.how is How.REQUEUES else traced
 
     def body(self, call: Callable[[], Any]) -> Any:
         """Stands in for `Task.__call__`: what it returns or raises is what Celery goes on with."""
         self.has_entered = self.in_body = True
         try:
-            if self._unreadable is not None:
-                raise self._unreadable
-            value = call()
+            if self.obstacle is not None:
+                raise self.obstacle
+            value = _without_exit(call)
             ending = endings.of_return(self, value)
         except BaseException as error:
             self.in_body = False
             if _ends_the_process(error):
                 raise  # the main process knows why, and settles it
             ending = endings.of_exception(self, error)
+            if ending.how is How.RETRIES:
+                self.log_state(states.RETRY, error.exc if isinstance(error, Retry) else None)
             if self._conclude(ending, None) and (ending.how is not How.RETRIES or isinstance(error, Retry)):
                 raise
             value = None
@@ -97,7 +103,7 @@ class Run(Attempt):
         settled = self._settle(ending)
         if settled is None or self._ending is None or self._ending.how is not ending.how:
             return False
-        if ending.how is How.RETRIES:
+        if ending.how in (How.RETRIES, How.REQUEUES):
             return not settled.is_cancelled
         if not ending.celery_reports:
             return False
@@ -105,7 +111,7 @@ class Run(Attempt):
         if settled.is_cancelled and request.chord and continuations.chord_reads_stored_results(self.task.backend):
             return False  # its real outcome in the backend would let the chord fire
         if ending.how is How.RAISED:
-            request.errbacks = continuations.with_fixed_ids(request.errbacks, self.claim.id, "errback")
+            request.errbacks = signatures.with_fixed_ids(request.errbacks, self.run, "errback")
         if (
             ending.how is How.RETURNED
             and self.continues
@@ -123,7 +129,9 @@ class Run(Attempt):
             result = reporter.for_backend(task.backend, value)
             backend = reporter.backend_for(self.runtime, task)
             stores = not request.ignore_result
-            continuations.pass_on(self.runtime, backend, request, result, self.claim.parent_id, stores)
+            continuations.pass_on(
+                self.runtime, backend, request, result, self.claim.parent_id, stores, Predecessor(self.run)
+            )
         except Exception as error:
             # The task has succeeded, and Celery would call it failed.
             self._is_reported = False
@@ -135,6 +143,8 @@ class Run(Attempt):
         if not ending.celery_reports and self.runtime.reports_events:
             self._ending = replace(self._ending, wants_report=True)
         try:
+            if self.state_log is not None:
+                persist(self.write_states)
             self._settled = self.commit(self._ending)
         except Exception as error:
             logger.exception("The outcome of %s[%s] cannot be stored", self.task.name, self.id)
@@ -146,14 +156,14 @@ class Run(Attempt):
         settled, ending = self._settled, self._ending
         is_ours = ending and ending.celery_reports and settled and not settled.is_cancelled
         if self.claim.reports and self._is_reported and is_ours:
-            receipts.note(self.runtime.database, self.claim.id, at_once=self.continues or self.runtime.is_inline)
+            receipts.note(self.runtime.database, self.claim, at_once=self.continues or self.runtime.is_inline)
 
 
 def commit(runtime: Runtime, claim: Claim, ending: Ending, held: list[Effects] | None = None) -> Settled | None:
     """With `held`, the messages are put there, for the caller to send."""
 
     def write() -> Settled | None:
-        if ending.how is How.RETURNED and fast.succeed(runtime.database, [(claim, ending.value, ending.progress)]):
+        if ending.is_plain_success(claim) and fast.succeed(runtime.database, [(claim, ending.value, ending.progress)]):
             return SUCCEEDED
         if held is None:
             return runtime.apply(settle, [claim.stripe])
@@ -175,31 +185,26 @@ def waiting_for(task: Any) -> Run | None:
 
 
 def skipped() -> Any:
+    """For a delivery that has no claim."""
+    return _ignored()
+
+
+def _ignored() -> Any:
     """What the tracer returns for `Ignore`: the message is acknowledged and nothing is recorded."""
     try:
-        raise Ignore("it is not this delivery's to run")
+        raise Ignore("the task's row has the last word")
     except Ignore as ignore:
         return trace_ok_t(ExceptionInfo(internal=True), TraceInfo(states.IGNORED, ignore), 0.0, None)
 
 
-def hold_retry(attempt: Attempt, args: Any, kwargs: Any, options: dict[str, Any]) -> None:
-    """`self.retry()` publishes before it raises. Here it is written with the attempt's end instead."""
-    args = list(args or ())
-    is_fed = bool(attempt.fed and args and args[0] is attempt.fed[0])
-    own = {"serializer": attempt.serializer, **options, "key": None}
-    request = attempt.task.request
-    if args == list(request.args or ()) and (kwargs or {}) == (request.kwargs or {}) and not is_fed:
-        own = {"argsrepr": request.get("argsrepr"), "kwargsrepr": request.get("kwargsrepr"), **own}
-    attempt.retry = Drafter(attempt.runtime, attempt.task, own, is_fed=is_fed).draft(args[is_fed:], kwargs)
-
-
-def show_state(attempt: Attempt, state: str | None, meta: Any) -> None:
-    """`update_state` as progress."""
-    info = {str(name): value for name, value in meta.items()} if isinstance(meta, dict) else {}
-    done = next((info[name] for name in ("done", "current") if name in info), None)
-    if state not in states.READY_STATES:
-        info[views.CUSTOM_STATE] = state or states.STARTED
-    attempt.report_progress((done, info.get("total"), info.get("message", state), info))
+def _without_exit(call: Callable[[], Any]) -> Any:
+    """A body's own `sys.exit()` fails its task, with the error that Celery would give, and spares the process."""
+    try:
+        return call()
+    except SystemExit as exited:
+        if isinstance(exited, WorkerShutdown | WorkerTerminate) or celery_private.was_told_to_exit():
+            raise
+        raise WorkerLostError(f"the task called sys.exit({exited.code!r})") from exited
 
 
 def _ends_the_process(error: BaseException) -> bool:

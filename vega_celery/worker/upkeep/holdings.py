@@ -47,6 +47,8 @@ class Holdings:
 
 
 def _is_alive(pid: int) -> bool:
+    if os.name == "nt":
+        return True  # there, signal 0 is a Ctrl-C
     try:
         os.kill(pid, 0)
     except OSError:

@@ -3,6 +3,8 @@
 Age alone says nothing, since a queue may just be long. A message counts as lost only on evidence that it has left
 the broker: the queue was seen empty, or a message sent after it, at its priority, has arrived. The evidence is
 then left to ripen, so that a worker which has the message in memory has had time to say so.
+
+A broker can hide a message in ways that nobody here knows of, so each row's re-sends also back off.
 """
 
 from collections import deque
@@ -21,6 +23,7 @@ Evidence = dict[tuple[str, int | None], float]
 
 _UNSENT = 1.0
 _BATCHES_PER_TICK = 5
+_SQS_DISORDER = 900.0  # it keeps no order, and may hide a message for this long
 
 
 class Resender:
@@ -51,11 +54,13 @@ class Resender:
         database = node.runtime.database
         overdue = outbox.with_overdue(database, node.queues, now - margin)
         arrived = node.deliveries.newest_sent(database.id) if overdue else {}
-        evidence: Evidence = {line: sent_at - margin for line, sent_at in arrived.items() if line[0] in overdue}
+        disorder = margin + _SQS_DISORDER * (node.runtime.publisher.driver == "sqs")
+        # An arrival from one of an exchange's queues says nothing of the others.
+        evidence: Evidence = {line: at - disorder for line, at in arrived.items() if line[0] in overdue and line[0]}
         if overdue:
             with suppress(BrokerDown), node.runtime.publisher.producer() as producer:
                 for queue in overdue:
-                    feeds = [name for name in node.queues if name] if queue == ANY_QUEUE else [queue]
+                    feeds = list(node.runtime.app.amqp.queues) if queue == ANY_QUEUE else [queue]
                     if not any(_length(producer.connection, name) for name in feeds):
                         evidence[queue, None] = now - margin
         return evidence
@@ -66,7 +71,7 @@ class Resender:
         for _ in range(_BATCHES_PER_TICK):
             letters, parcels = outbox.take_overdue(runtime.database, queue, names, before, priority)
             if letters or parcels:
-                runtime.publisher.send([*letters, *parcels], must_read=True)
+                runtime.publisher.send([*letters, *parcels], is_final=True)
             if max(len(letters), len(parcels)) < outbox.BATCH or runtime.publisher.is_resting:
                 return False
         node.wake_upkeep()
@@ -74,7 +79,10 @@ class Resender:
 
 
 def _length(connection: Any, queue: str) -> int:
-    # A channel of its own, since AMQP closes it when the queue is missing. So is an empty one on Redis.
+    if connection.transport.driver_type != "amqp":
+        # Not passive: on Redis with `global_keyprefix`, that finds no queue, however full it is.
+        return int(connection.default_channel.queue_declare(queue).message_count)
+    # A channel of its own, since AMQP closes it when the queue is missing.
     channel = connection.channel()
     try:
         return int(channel.queue_declare(queue, passive=True).message_count)

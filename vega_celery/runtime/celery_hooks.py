@@ -1,0 +1,109 @@
+"""What changes in Celery's own classes, for apps that have a Vega. Celery has no signal or setting for any of it."""
+
+import logging
+from collections.abc import Callable
+from functools import cache, partial, wraps
+from typing import Any
+
+from celery.app.control import Control
+from celery.utils.functional import maybe_list
+
+from vega_celery.lifecycle.drafts import new_id
+from vega_celery.runtime import ambient, celery_private, inheriting, messages, revoking, time_limits, tracking
+from vega_celery.runtime.composing import Recorder
+
+logger = logging.getLogger("vega_celery")
+
+
+def install(app: Any) -> None:
+    _patch_classes()
+    amqp = vars(app).get("amqp")
+    if amqp is not None and "send_task_message" in vars(amqp):
+        amqp.send_task_message = _sender(app, amqp.send_task_message)
+
+
+@cache
+def _patch_classes() -> None:
+    celery_private.wrap_task_senders(_sender)
+    _forget_ids_of_chains()
+    _store_revokes()
+
+
+class _Finishing:
+    """Around a producer, where it sees the headers after every override and receiver."""
+
+    def __init__(self, producer: Any, finish: Callable[[dict[str, Any]], None]) -> None:
+        self._producer, self._finish = producer, finish
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._producer, name)
+
+    def publish(self, body: Any, **options: Any) -> Any:
+        if "task" in (options.get("headers") or ()):
+            self._finish(options["headers"])
+        return self._producer.publish(body, **options)
+
+
+def _sender(app: Any, celerys: Any) -> Any:
+    if hasattr(celerys, "celerys"):
+        return celerys
+
+    def send_task_message(producer: Any, name: str, message: Any, *args: Any, **options: Any) -> Any:
+        if hasattr(app, "vega"):
+            is_named = not isinstance(producer, Recorder) and tracking.is_wanted(app, name)
+            if is_named or inheriting.has_a_say(options.get("headers")):
+                producer = _Finishing(producer, partial(_finish, is_named))
+        return celerys(producer, name, message, *args, **options)
+
+    send_task_message.celerys = celerys  # type: ignore[attr-defined]
+    return send_task_message
+
+
+def _finish(is_named: bool, headers: dict[str, Any]) -> None:
+    inheriting.rewrite(headers)
+    if is_named:
+        predecessor = ambient.current().predecessor
+        headers[messages.CALL_HEADER] = new_id() if predecessor is None else predecessor.call
+
+
+def _forget_ids_of_chains() -> None:
+    """Celery 5.7 keeps the last step's id in the options of a chain that it sends, and so gives it to the next send.
+
+    That step would be taken for a repeat. So a copy is sent, which also keeps threads apart, and `id` only shows it.
+    """
+    chain = celery_private.Chain
+    celerys_run, celerys_id = chain.run, chain.id
+
+    @wraps(celerys_run)
+    def run(self: Any, *args: Any, **options: Any) -> Any:
+        if not hasattr(options.get("app") or self.app, "vega"):
+            return celerys_run(self, *args, **options)
+        copy = dict.__new__(type(self))
+        dict.update(copy, self, options=dict(self.options))
+        vars(copy).update(vars(self))
+        try:
+            return celerys_run(copy, *args, **options)
+        finally:
+            self.last_sent_as = copy.options.get("task_id")
+
+    def read_id(self: Any) -> Any:
+        return self.options.get("task_id") or vars(self).get("last_sent_as")
+
+    chain.run, chain.id = run, property(read_id, celerys_id.fset, doc=celerys_id.__doc__)
+
+
+def _store_revokes() -> None:
+    """Celery's revoke is a message to the workers that are up. It also cancels the rows, so that none need be."""
+    celerys = Control.broadcast
+
+    @wraps(celerys)
+    def broadcast(control: Any, command: str, arguments: Any = None, *args: Any, **options: Any) -> Any:
+        if command in ("revoke", "terminate") and hasattr(control.app, "vega"):
+            try:
+                revoking.cancel(control.app.vega.runtime, maybe_list({**(arguments or {}), **options}.get("task_id")))
+            except Exception as error:
+                time_limits.reraise(error)
+                logger.warning("The revoke could not be stored, so only workers that are up will hear it: %r", error)
+        return celerys(control, command, arguments, *args, **options)
+
+    Control.broadcast = broadcast  # type: ignore[method-assign,assignment]

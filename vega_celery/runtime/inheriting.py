@@ -1,0 +1,65 @@
+"""What is started late, outside its predecessor's context, gets that task's custom headers and its own, and no others.
+
+The process that starts it may be serving another customer, and Celery's overrides and receivers would say so.
+"""
+
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context
+from functools import cache
+from typing import Any
+
+from vega_celery.runtime import ambient, messages, signatures
+
+_MARK = "vega_inherits"
+"""A header that brings the right ones through whatever composes the message."""
+
+
+def _inherited() -> dict[str, Any] | None:
+    predecessor = ambient.current().predecessor
+    return None if predecessor is None else predecessor.headers
+
+
+def marked(options: dict[str, Any]) -> dict[str, Any]:
+    """The options of a call. Routers and overrides see the inherited headers too."""
+    inherited, own = _inherited(), options.get("headers") or {}
+    if inherited is None:
+        return options
+    headers = {**inherited, **own.get(_MARK, own)}
+    return {**options, "headers": {**headers, _MARK: headers}} if headers else options
+
+
+def mark(steps: Any) -> None:
+    """Changes signatures in place. The headers of a group or chain would replace those of its steps."""
+    for node in signatures.nodes(steps) if _inherited() is not None else ():
+        options = node.get("options") or {}
+        if options.get("headers") or node.get("subtask_type") not in signatures.PARTS:
+            node["options"] = marked(options)
+
+
+def has_a_say(headers: dict[str, Any] | None) -> bool:
+    return _inherited() is not None or _MARK in (headers or ())
+
+
+def rewrite(headers: dict[str, Any]) -> None:
+    """Changes the headers of a composed message."""
+    inherited, right = _inherited(), headers.pop(_MARK, None)
+    if inherited is not None:
+        for name in messages.custom_headers(headers):
+            del headers[name]
+        headers.update(inherited if right is None else right)
+
+
+def apart(job: Callable[[], object]) -> None:
+    """Runs `job` where no task or request has left its context: in a thread of the product's own."""
+    if threading.current_thread().name.startswith("vega-"):
+        job()
+    else:
+        _thread(os.getpid()).submit(Context().run, job).result()
+
+
+@cache
+def _thread(pid: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, "vega-late")

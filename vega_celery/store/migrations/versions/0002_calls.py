@@ -1,0 +1,30 @@
+"""Columns for calls that repeat an id, for re-sends and for custom states, and a table of values to forget.
+
+Code for schema 0001 runs on beside it, and passes over all of these. No table is rewritten.
+"""
+
+import sqlalchemy as sa
+from alembic import context, op
+
+revision = "0002"
+down_revision = "0001"
+
+Name = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
+
+
+def upgrade() -> None:
+    schema = context.config.attributes["schema"]
+    for name in ("call", "run", "known_as"):
+        op.add_column("vega_tasks", sa.Column(name, Name), schema=schema)
+    for table in ("vega_tasks", "vega_parcels"):
+        op.add_column(table, sa.Column("backoff", sa.Double), schema=schema)
+    op.add_column("vega_tasks", sa.Column("redelivered", sa.Boolean), schema=schema)
+    op.add_column("vega_tasks", sa.Column("states", sa.LargeBinary), schema=schema)
+    op.create_table(
+        "vega_forgotten",
+        sa.Column("task_id", Name, primary_key=True),
+        sa.Column("asked_at", sa.Double, nullable=False),
+        sa.Column("due_at", sa.Double, nullable=False),
+        schema=schema,
+    )
+    op.create_index("vega_forgotten_due", "vega_forgotten", ["due_at"], schema=schema)

@@ -1,0 +1,42 @@
+"""Gives a finished task another id, in every place that names it."""
+
+from typing import Any
+
+from sqlalchemy import Column, bindparam, case, select, update
+
+from vega_celery.store import tree
+from vega_celery.store.rows import Row
+from vega_celery.store.schema import events, forgotten, tasks, waits
+from vega_celery.store.sql import among
+from vega_celery.store.step import Step
+
+_NAMING = ("id", "parent_id", "root_id", "cause_id", "doom_id", "origin_id", "resumed_id")
+
+
+def _replaced(*columns: Column[Any]) -> dict[str, Any]:
+    return {it.name: case((it == bindparam("old"), bindparam("new", type_=it.type)), else_=it) for it in columns}
+
+
+_WAITERS = select(waits.c.waiter_id).where(waits.c.target_id == bindparam("old"))
+_IN_RELATIVES = [
+    update(tasks).where(among(tasks.c.id)).values(_replaced(*(tasks.c[name] for name in _NAMING))),
+    update(events)
+    .where(among(events.c.task_id), (events.c.task_id == bindparam("old")) | (events.c.cause_id == bindparam("old")))
+    .values(_replaced(events.c.task_id, events.c.cause_id)),
+]
+_IN_OTHER_TABLES = [
+    update(column.table).where(column == bindparam("old")).values(_replaced(column))
+    for column in (waits.c.waiter_id, waits.c.target_id, forgotten.c.task_id)
+]
+
+
+def rename(step: Step, row: Row, new_id: str) -> None:
+    old_id = row.id
+    elsewhere = [*step.execute(_WAITERS, old=old_id).scalars(), *filter(None, (row.origin_id, row.resumed_id))]
+    ids = [old_id, *step.rows(elsewhere), *(found.id for found in tree.descendants(step, row, spared=True))]
+    step.flush_events()
+    for statement in _IN_RELATIVES:
+        step.execute(statement, ids=ids, old=old_id, new=new_id)
+    for statement in _IN_OTHER_TABLES:
+        step.execute(statement, old=old_id, new=new_id)
+    step.was_renamed(old_id, new_id, _NAMING)
