@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from functools import cache, partial, wraps
+from inspect import getattr_static
 from typing import Any
 
 from celery.app.control import Control
@@ -72,7 +73,7 @@ def _forget_ids_of_chains() -> None:
     That step would be taken for a repeat. So a copy is sent, which also keeps threads apart, and `id` only shows it.
     """
     chain = celery_private.Chain
-    celerys_run, celerys_id = chain.run, chain.id
+    celerys_run, celerys_id = chain.run, getattr_static(chain, "id")
 
     @wraps(celerys_run)
     def run(self: Any, *args: Any, **options: Any) -> Any:
@@ -89,7 +90,7 @@ def _forget_ids_of_chains() -> None:
     def read_id(self: Any) -> Any:
         return self.options.get("task_id") or vars(self).get("last_sent_as")
 
-    chain.run, chain.id = run, property(read_id, celerys_id.fset, doc=celerys_id.__doc__)
+    chain.run, chain.id = run, property(read_id, celerys_id.__set__)
 
 
 def _store_revokes() -> None:
