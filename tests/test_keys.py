@@ -293,15 +293,13 @@ def test_any_text_is_a_key(site, key):
     assert (state(same, other), vega.find(key=key)[-1].id) == (["dedupe", "queued"], first.id)
 
 
-def test_second_chain_with_a_shared_first_step_is_refused(site):
+def test_second_chain_with_a_shared_first_step_goes_on_from_it(site):
     def submit(suffix):
         return (gated.s("a").set(key="k", on_conflict="share") | add.s(suffix)).delay()
 
-    first = submit("!")
-    with pytest.raises(KeyHeld):
-        submit("?")
+    first, second = submit("!"), submit("?")
     probe.release("a")
-    assert (first.get(PATIENCE), probe.notes("a")) == ("a!", [1])
+    assert (first.get(PATIENCE), second.get(PATIENCE), probe.notes("a")) == ("a!", "a?", [1])
 
 
 @pytest.mark.parametrize("policy", ["share", "raise"])

@@ -1,5 +1,6 @@
+from unittest import mock
+
 import pytest
-from celery import signals
 
 from tests.edges import bakery
 
@@ -7,13 +8,7 @@ from tests.edges import bakery
 @pytest.fixture
 def log():
     """What the bakery's tasks did. Nothing may have reached its broker."""
-    published = []
-
-    def on_publish(sender, **_):
-        published.append(sender)
-
     bakery.log.clear()
-    signals.before_task_publish.connect(on_publish)
-    yield bakery.log
-    signals.before_task_publish.disconnect(on_publish)
-    assert published == []
+    with mock.patch("kombu.Producer.publish") as publish:
+        yield bakery.log
+    assert publish.call_args_list == []

@@ -117,6 +117,7 @@ class Draft:
     after: tuple[str, ...] = ()
     has_new_id: bool = False  # which need not be looked up
     has_given_id: bool = False  # by the caller, or by Celery's canvas
+    is_frozen: bool = False  # Celery's canvas has handed out a result with its id
     continues: bool = False  # it has links, a chain or a chord
     has_next_step: bool = False  # a chain or a chord
     sequel: str = ""  # stands for all of those

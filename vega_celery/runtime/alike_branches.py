@@ -1,7 +1,7 @@
 """Neighbouring branches of one task with the same options, gathered into runs that one statement writes.
 
-Where nothing but Celery takes part in composing a message, the first one serves them all. Otherwise each is
-composed, and those that come out with the same route still travel together.
+Each is composed, and those that come out with the same route travel together. In a wide join, where nothing but
+Celery takes part in composing a message, one message serves them all.
 """
 
 from collections.abc import Callable, Iterator
@@ -21,23 +21,26 @@ class AlikeBranches:
     def __init__(self, drafter: Drafter, may_ride: bool, add_to_digest: Callable[[bytes], object]) -> None:
         self._drafter, self._add_to_digest = drafter, add_to_digest
         self._may_ride = may_ride and not drafter.task.rate_limit and not drafter.runtime.is_inline
-        self._is_observed = composing.is_observed(drafter.task)
         self._template: Draft | None = None
         self._route: Any = None
         self._run: Run | None = None
         self._digests: list[bytes] = []
-        self._size = 0
+        self._size = self._count = 0
 
     def add(self, name: str | None, args: Any, kwargs: Any) -> Iterator[Entry]:
         if len(self._digests) == _LONGEST_RUN or self._size > _RUN_BYTES:
             yield from self.close()
         drafter = self._drafter
-        if self._is_observed:
+        self._count += 1
+        if self._count == _SHORTEST_RUN and not composing.is_observed(drafter.task):
+            self._template = _as_template(Part(drafter, is_template=True).call(args, kwargs))
+            if self._run is not None:
+                self._run = replace(self._run, template=self._template, ids=[], options=[])
+        if self._template is None:
             digest = drafter.digest(args, kwargs)
             yield from self._add_composed(name, args, kwargs)
         else:
             digest = drafter.payload(args, kwargs)
-            self._template = self._template or _as_template(Part(drafter, is_template=True).call(args, kwargs))
             self._append(self._template, name, digest, drafter.shown(args, kwargs))
         self._digests.append(digest)
         self._size += len(digest)

@@ -17,6 +17,8 @@ class Predecessor(NamedTuple):
 
     run: str
     headers: dict[str, Any] | None = None  # its custom headers, if they start late and so outside its context
+    task_id: str | None = None
+    root_id: str | None = None
 
     @property
     def call(self) -> str:

@@ -51,7 +51,7 @@ class OpenJoin(Block):
             return places[0].task_id
 
         entry = drafter.single(stored_name, branch, name_it)
-        origin, task_id, _ = places[0]
+        origin, task_id = places[0].origin, places[0].task_id
         add = partial(starting.add_branch, join_id=self.id, entry=entry, origin=origin, add_id=task_id)
         stripes = starter.stripes_for(self.id, replace(origin, parent_id=None))
         task_id = starter.fenced(runtime, lambda: runtime.apply(add, stripes))

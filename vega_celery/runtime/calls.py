@@ -3,6 +3,8 @@
 from contextlib import nullcontext
 from typing import Any
 
+from celery.utils.saferepr import saferepr
+
 from vega_celery.runtime import codec, composing, messages, options, parts, routing, starter
 from vega_celery.runtime.composing import Send
 from vega_celery.runtime.context import Attempt
@@ -66,11 +68,13 @@ def _start(drafter: Drafter, send: Send, args: Any, kwargs: Any) -> Any:
 
 def _retry(attempt: Attempt, send: Send, args: Any, kwargs: Any, given: dict[str, Any]) -> Any:
     """`self.retry()` publishes before it raises. Here it is written with the attempt's end instead."""
-    args, request = tuple(args or ()), attempt.task.request
+    args, request = args or (), attempt.task.request
     is_fed = bool(attempt.fed and args and args[0] is attempt.fed[0])
     own = {"serializer": attempt.serializer, **given, "key": None}
-    if args == tuple(request.args or ()) and (kwargs or {}) == (request.kwargs or {}) and not is_fed:
-        own = {"argsrepr": request.get("argsrepr"), "kwargsrepr": request.get("kwargsrepr"), **own}
+    if tuple(args) == tuple(request.args or ()) and (kwargs or {}) == (request.kwargs or {}) and not is_fed:
+        # Celery would show the arguments that the first call had hidden.
+        plain = {"argsrepr": [saferepr(tuple(args)), saferepr(list(args))], "kwargsrepr": [saferepr(kwargs or {})]}
+        own = {**{name: request.get(name) for name in plain if request.get(name) not in plain[name]}, **own}
     drafter = Drafter(attempt.runtime, attempt.task, own, is_fed=is_fed)
 
     def take(message: Message) -> None:

@@ -36,7 +36,11 @@ class Recorder:
 
     serializer = None
 
-    def __init__(self, runtime: Runtime, name: str, task_id: str, take: Callable[[Message], object]) -> None:
+    def __init__(
+        self, runtime: Runtime, name: str, task_id: str, take: Callable[[Message], object], is_part: bool = False
+    ) -> None:
+        """A part of a join may never be sent, so its `task-sent` event waits until it is."""
+        self._is_part = is_part
         self._runtime, self._name, self._task_id = runtime, name, task_id
         self._take: Callable[[Message], object] | None = take
         self.connection = _Unconnected(runtime.app)
@@ -47,10 +51,11 @@ class Recorder:
     def publish(self, body: Any, headers: Any = None, **rest: Any) -> None:
         headers = headers or {}
         if "task" not in headers:
-            self._runtime.publisher.pass_on_event(body, headers=headers, **rest)
+            if not self._is_part:
+                self._runtime.publisher.pass_on_event(body, headers=headers, **rest)
         elif self._take is not None and (headers["id"] == self._task_id or headers["task"] == self._name):
             take, self._take = self._take, None
-            take(Message(body, headers, rest))
+            take(Message(body, headers, rest, self._is_part and self._runtime.app.conf.task_send_sent_event))
         else:
             with self._runtime.app.producer_or_acquire() as producer:
                 producer.publish(body, headers=headers, **rest)
@@ -65,7 +70,8 @@ def compose(
     if drafter.is_fed and not given.get("shadow") and type(task).shadow_name is not Task.shadow_name:
         given["shadow"] = task.name  # it cannot be asked about an argument that is not there
     _leave_subscribing_to_the_waiter(runtime.app.backend)
-    return send(*drafter.whole(args, kwargs), producer=Recorder(runtime, task.name, task_id, take), **given)
+    recorder = Recorder(runtime, task.name, task_id, take, is_part=drafter.is_branch)
+    return send(*drafter.whole(args, kwargs), producer=recorder, **given)
 
 
 def eagerly(task: Any, args: Any, kwargs: Any, *, task_id: str, producer: Any, **given: Any) -> Any:
@@ -90,7 +96,7 @@ def eagerly(task: Any, args: Any, kwargs: Any, *, task_id: str, producer: Any, *
 def is_observed(task: Any) -> bool:
     """Whether any code but Celery's and the product's takes part when a message of the task is composed."""
     app = task.app
-    if app.conf.task_send_sent_event or any(signal.has_listeners(task.name) for signal in _PUBLISH_SIGNALS):
+    if any(signal.has_listeners(task.name) for signal in _PUBLISH_SIGNALS):
         return True
     amqp = app.amqp
     methods = [vars(kind).get(name) for kind in type(task).__mro__ for name in ("apply_async", "apply")]

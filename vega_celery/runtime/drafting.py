@@ -127,7 +127,7 @@ class Drafter:
         self, runtime: "Runtime", task: Any, given: dict[str, Any], is_branch: bool = False, is_fed: bool = False
     ) -> None:
         self.runtime, self.task, self.given, self.is_fed = runtime, task, given, is_fed
-        self._is_branch = is_branch
+        self.is_branch = is_branch
         self._own: TaskOptions = task.vega_options
         self._serializer = given.get("serializer") or task.serializer
         self._node = node_columns(runtime, given)
@@ -182,6 +182,9 @@ class Drafter:
         args, kwargs = self.without_later(message.body[0]), message.body[1]
         serializer = message.options.get("serializer") or self._serializer
         payload = self._encode(args, kwargs, serializer)
+        with codec.trusting(payload):
+            # Pickle gives back what it was given, and loading it can run any code.
+            stored = (args, kwargs) if serializer == "pickle" else codec.decode(payload, runtime.accept, revive=False)
         canvas, priority = messages.canvas_of(message), message.options.get("priority")
         ignores_result = bool(headers.get("ignore_result"))
         reports = runtime.reports_events or (
@@ -192,20 +195,20 @@ class Drafter:
             **{name: value for name, value in self._node.items() if name not in ("delay", "due_at")},
             **self._timing(headers.get("eta")),
             **canvas_columns(runtime, canvas, serializer, self.given_id),
-            **self._key(payload, called_with),
+            **self._key([stored, called_with]),
         }
         return Draft(
             headers["task"],
             headers["id"],
             payload=self._limited(payload) if limited else payload,
-            options=messages.store(runtime.app, message),
+            options=messages.store(runtime.app, message, self.whole(*stored)),
             queue=routing.destination(runtime.app, message.options),
             priority=None if priority is None else min(checks.count("priority", priority), 255),
             shown=self.shown(args, kwargs),
             retries=headers.get("retries") or 0,
             max_recoveries=self._max_recoveries(),
             cascades=self._own.cascade_errors,
-            keeps_result=self._is_branch or not ignores_result or any(canvas[it] for it in _TAKE_THE_RESULT),
+            keeps_result=self.is_branch or not ignores_result or any(canvas[it] for it in _TAKE_THE_RESULT),
             takes_input=self.is_fed,
             ignores_result=ignores_result,
             **columns,
@@ -238,12 +241,10 @@ class Drafter:
         left = max(0.0, due_at - self.runtime.app.now().timestamp())
         return {"delay": delay if abs(left - delay) < 1 else left}
 
-    def _key(self, payload: bytes, called_with: tuple[Any, Any]) -> dict[str, Any]:
+    def _key(self, forms: list[keying.Arguments]) -> dict[str, Any]:
         own, given = self._own, self.given
         key = given.get("key")
         if "key" not in given and own.key is not None:
-            with codec.trusting(payload):
-                forms = [codec.decode(payload, self.runtime.accept), called_with]
             forms = [((keying.Pending(), *args) if self.is_fed else args, kwargs) for args, kwargs in forms]
             key = keying.from_arguments(own.key, self.task, forms, own.as_models)
         policy, limit = given.get("on_conflict"), given.get("key_limit")

@@ -11,6 +11,8 @@ from contextvars import Context
 from functools import cache
 from typing import Any
 
+from kombu.utils import json
+
 from vega_celery.runtime import ambient, messages, signatures
 
 _MARK = "vega_inherits"
@@ -27,8 +29,11 @@ def marked(options: dict[str, Any]) -> dict[str, Any]:
     inherited, own = _inherited(), options.get("headers") or {}
     if inherited is None:
         return options
-    headers = {**inherited, **own.get(_MARK, own)}
-    return {**options, "headers": {**headers, _MARK: headers}} if headers else options
+    if not inherited and not own:
+        return options
+    # As text, since an override may change the values of headers in place.
+    right = json.dumps({**inherited, **(json.loads(own[_MARK]) if _MARK in own else own)})
+    return {**options, "headers": {**json.loads(right), _MARK: right}}
 
 
 def mark(steps: Any) -> None:
@@ -45,11 +50,13 @@ def has_a_say(headers: dict[str, Any] | None) -> bool:
 
 def rewrite(headers: dict[str, Any]) -> None:
     """Changes the headers of a composed message."""
-    inherited, right = _inherited(), headers.pop(_MARK, None)
-    if inherited is not None:
+    after, right = ambient.current().predecessor, headers.pop(_MARK, None)
+    if after is not None and after.headers is not None:
         for name in messages.custom_headers(headers):
             del headers[name]
-        headers.update(inherited if right is None else right)
+        headers.update(after.headers if right is None else json.loads(right))
+        if headers.get("parent_id") is None:  # a chord's body, which Celery gives the running task's
+            headers.update(parent_id=after.task_id, root_id=after.root_id or after.task_id)
 
 
 def apart(job: Callable[[], object]) -> None:

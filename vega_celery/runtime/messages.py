@@ -28,7 +28,7 @@ CONTINUATIONS = {"link": "callbacks", "link_error": "errbacks", "chain": "chain"
 PARCEL_SECONDS = 0.2
 """No branch starts later than this after its parcel was claimed."""
 
-_COMPOSED = "composed"
+_COMPOSED, _IS_LIST, _OWES_EVENT = "composed", "args_are_a_list", "owes_sent_event"
 # Headers that are not stored while they have these values.
 _BLANK: dict[str, Any] = {
     **dict.fromkeys(("shadow", "eta", "expires", "group", "group_index", "parent_id", "stamped_headers")),
@@ -73,6 +73,7 @@ class Message:
     body: tuple[Any, Any, dict[str, Any]]
     headers: dict[str, Any]
     options: dict[str, Any]
+    owes_event: bool = False  # `task-sent` was not published at the call, since it might never be sent
 
     @property
     def has_expired(self) -> bool:
@@ -83,21 +84,27 @@ def custom_headers(headers: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in headers.items() if name not in _CELERYS}
 
 
-def store(app: Any, message: Message) -> bytes:
-    """What belongs to the row is left out, since a retry, a resume or another branch of a join has its own."""
-    task_id = message.headers["id"]
+def store(app: Any, message: Message, stored_arguments: tuple[Any, Any]) -> bytes:
+    """What belongs to the row is left out, since a retry, a resume or another branch of a join has its own.
+
+    So is the text of the arguments, which may be secret, wherever the stored ones give that very text.
+    """
+    task_id, (args, kwargs) = message.headers["id"], stored_arguments
+    is_list = isinstance(message.body[0], list)
+    plain = _reprs(app, list(args) if is_list else tuple(args), kwargs)
+    blank = {**_BLANK, **plain, **({} if message.headers.get("parent_id") else {"root_id": task_id})}
     headers = {
         name: value
         for name, value in message.headers.items()
-        if name not in _NEVER_STORED and (name not in _BLANK or value != _BLANK[name])
+        if name not in _NEVER_STORED and (name not in blank or value != blank[name])
     }
     options = {name: it for name, it in message.options.items() if it is not None and name not in _OF_ONE_SEND}
-    for holder, name in ((headers, "root_id"), (options, "correlation_id")):
-        if holder.get(name) == task_id:
-            del holder[name]
+    if options.get("correlation_id") == task_id:
+        del options["correlation_id"]
     if "expires" in headers:
         options.pop("expiration", None)
-    stored = {**options, **routing.describe(app, message.options), "headers": headers, _COMPOSED: 1}
+    flags = {name: 1 for name, it in ((_COMPOSED, True), (_IS_LIST, is_list), (_OWES_EVENT, message.owes_event)) if it}
+    stored = {**options, **routing.describe(app, message.options), "headers": headers, **flags}
     try:
         return json.dumps(stored, separators=(",", ":")).encode()
     except (TypeError, ValueError) as error:
@@ -105,14 +112,18 @@ def store(app: Any, message: Message) -> bytes:
 
 
 def load(app: Any, stored: bytes | None, **own: Any) -> Message:
-    """With no body. `own` are the row's headers, of which a stored one outranks `parent_id` and `root_id`."""
+    """With an empty body. `own` are the row's headers, of which a stored one outranks `parent_id` and `root_id`."""
     options = json.loads(stored or b"{}")
+    args: Any = [] if options.pop(_IS_LIST, None) else ()
+    owes_event = bool(options.pop(_OWES_EVENT, None))
     if options.pop(_COMPOSED, None):
         headers = options.pop("headers")
         options["declare"] = routing.entities(app, options)
     else:
         headers, options = _from_schema_0001(app, options)
-    message = Message(((), {}, {}), {**_BLANK, **own, **headers}, {"correlation_id": own.get("id"), **options})
+        owes_event = app.conf.task_send_sent_event
+    options = {"correlation_id": own.get("id"), **options}
+    message = Message((args, {}, embedded({})), {**_BLANK, **own, **headers}, options, owes_event)
     if expires := message.headers["expires"]:
         left = routing.moment(app, "expires", expires) - datetime.now(timezone.utc)
         message.options["expiration"] = max(0.0, left.total_seconds())
@@ -123,16 +134,21 @@ def route_of(stored: bytes) -> Any:
     """All but what a parcel can differ in from the branches that it carries."""
     options = json.loads(stored)
     kept = {name: options["headers"].get(name) for name in ("timelimit", "expires", "stamps")}
-    return {**options, "headers": kept}
+    return {**options, "headers": kept, _IS_LIST: None}
 
 
-def with_arguments(app: Any, message: Message, args: Any, kwargs: Any, embedded: dict[str, Any]) -> Message:
-    message.body = (args, kwargs, embedded)
-    if "argsrepr" not in message.headers:
-        message.headers["argsrepr"] = saferepr(args, app.amqp.argsrepr_maxsize)
-    if "kwargsrepr" not in message.headers:
-        message.headers["kwargsrepr"] = saferepr(kwargs, app.amqp.kwargsrepr_maxsize)
-    return message
+def sent_event(message: Message, queue: str | None) -> dict[str, Any]:
+    headers = message.headers
+    return {
+        **{name: headers.get(name) for name in ("root_id", "parent_id", "retries", "eta", "expires")},
+        **{
+            "uuid": headers["id"],
+            "name": headers["task"],
+            "args": headers["argsrepr"],
+            "kwargs": headers["kwargsrepr"],
+        },
+        **{"queue": queue, "exchange": message.options["exchange"], "routing_key": message.options.get("routing_key")},
+    }
 
 
 def for_letter(app: Any, store_id: str, letter: Letter, accept: codec.Accept) -> Message:
@@ -148,7 +164,10 @@ def for_letter(app: Any, store_id: str, letter: Letter, accept: codec.Accept) ->
     route = (letter.queue or "", letter.priority or 0, letter.sent_at)
     marks: dict[str, Any] = {"marked": codec.has_marks(payload), "is_rerun": letter.run is not None}
     message.headers[HEADER] = Stamp(store_id, letter.stripe, letter.epoch, *route, **marks).as_header()
-    return with_arguments(app, message, tuple(args), kwargs, embedded(canvas))
+    message.body = (list(args) if message.body[0] == [] else tuple(args), kwargs, embedded(canvas))
+    message.headers = {**_reprs(app, *message.body[:2]), **message.headers}
+    message.owes_event &= letter.epoch == 0
+    return message
 
 
 def for_parcel(app: Any, store_id: str, parcel: Parcel) -> Message:
@@ -161,7 +180,8 @@ def for_parcel(app: Any, store_id: str, parcel: Parcel) -> Message:
         "timelimit": [limit and limit + PARCEL_SECONDS for limit in message.headers["timelimit"]],
         HEADER: Stamp(store_id, parcel.stripe, 0, *route, carries=parcel.name, join=join_id).as_header(),
     }
-    return with_arguments(app, message, (), {}, embedded({}))
+    message.owes_event = False
+    return message
 
 
 def canvas_of(message: Message) -> dict[str, Any]:
@@ -194,3 +214,8 @@ def _from_schema_0001(app: Any, asked: dict[str, Any]) -> tuple[dict[str, Any], 
     del options["correlation_id"]
     left_out = [*_NEVER_STORED, *({"root_id", "parent_id", "argsrepr", "kwargsrepr"} - set(asked))]
     return {name: value for name, value in options.pop("headers").items() if name not in left_out}, options
+
+
+def _reprs(app: Any, args: Any, kwargs: Any) -> dict[str, str]:
+    amqp = app.amqp
+    return {"argsrepr": saferepr(args, amqp.argsrepr_maxsize), "kwargsrepr": saferepr(kwargs, amqp.kwargsrepr_maxsize)}

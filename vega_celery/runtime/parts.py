@@ -88,8 +88,8 @@ def headers_of_join(runtime: Runtime, name: str, join_id: str, given: dict[str, 
     headers, taken = inheriting.marked(given).get("headers") or {}, list[Message]()
     if runtime.always_eager:
         inheriting.rewrite(headers := dict(headers))
-        return headers
-    recorder = Recorder(runtime, name, join_id, taken.append)
+        return custom_headers(headers)
+    recorder = Recorder(runtime, name, join_id, taken.append, is_part=True)
     runtime.app.send_task(
         name, task_id=join_id, headers=dict(headers), producer=recorder, ignore_result=True, add_to_parent=False
     )

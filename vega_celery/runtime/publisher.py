@@ -71,6 +71,10 @@ class Publisher:
         with self._runtime.app.connection_for_write() as connection:
             return str(connection.transport.driver_type)
 
+    @cached_property
+    def _events(self) -> Any:
+        return self._runtime.app.events.Dispatcher(enabled=False)
+
     @contextmanager
     def producer(self, given: Any = None, confirms: bool = False) -> Iterator[Any]:
         """Raises `BrokerDown` for an outage, and any other error as it is."""
@@ -210,6 +214,9 @@ class Publisher:
             )
             if seconds := _hidden_for(message, self.driver):
                 sending.hidden.setdefault(seconds, []).append(item.id)
+            if message.owes_event:
+                with self._at_best("An event"):
+                    self._events.publish("task-sent", messages.sent_event(message, item.queue), producer)
         sending.left.popleft()
 
     def _message(self, item: Letter | Parcel) -> Message:

@@ -70,7 +70,7 @@ def _report(runtime: "Runtime", row: reads.Found) -> None:
         headers = json.loads(canvas["custom_headers"])
     else:
         headers = messages.custom_headers(json.loads(row.options or b"{}").get("headers") or {})
-    after = Predecessor(row.run or row.id, headers)
+    after = Predecessor(row.run or row.id, headers, row.known_as or row.id, canvas.get("root_id"))
     with ambient.outside_any_task(None, after):
         request = _request(runtime, row, canvas, after)
         inheriting.mark([request.errbacks, request.chord])

@@ -32,6 +32,7 @@ class Place(NamedTuple):
     origin: Origin
     task_id: str
     has_given_id: bool
+    is_frozen: bool
 
 
 def place(
@@ -42,7 +43,8 @@ def place(
     if "parent" in options:
         parent = options["parent"]
         origin = replace(origin, parent_id=None if parent is None else drafting.task_id_of("parent", parent))
-    return Place(origin, task_id, given_id is not None)
+    # `Signature.freeze` sets both.
+    return Place(origin, task_id, given_id is not None, given_id is not None and "reply_to" in options)
 
 
 def start(runtime: Runtime, draft: Draft, at: Place, producer: Any = None, reruns: bool = False) -> str:
@@ -53,7 +55,7 @@ def start(runtime: Runtime, draft: Draft, at: Place, producer: Any = None, rerun
             f"on_conflict={draft.key_policy!r} is answered at the call, "
             "so it works neither with after= nor inside vega.transaction"
         )
-    draft.id = draft.id or at.task_id
+    draft.id, draft.is_frozen = draft.id or at.task_id, at.is_frozen
     draft.has_given_id = at.has_given_id or draft.id != at.task_id
     draft.has_new_id = not draft.has_given_id and origin.claim is None
     if reruns:

@@ -51,8 +51,7 @@ def start(work: Work, draft: Draft, origin: Origin) -> str:
     if draft.key_policy in building.ANSWERED_AT_THE_CALL:
         answer = building.answer_conflict(work, draft, parent)
         if isinstance(answer, Row):
-            # Whoever gave the id, such as Celery's canvas, waits for an outcome under it.
-            if draft.has_given_id or draft.continues:
+            if draft.is_frozen or draft.continues:
                 start(work, stand_ins.follower(draft, answer, draft.id), replace(origin, call=None))
             return answer.id
         draft, parent = answer, None if draft.key_policy == Policy.SHARE else parent
