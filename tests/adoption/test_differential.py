@@ -1,12 +1,16 @@
 """The same workflows on plain Celery and under `vega_track = ["*"]`. Only what the docs list may differ."""
 
 import json
+import pkgutil
 from pathlib import Path
 from unittest.mock import ANY
 
 import pytest
+from celery import Task, contrib
+from celery.app.task import Context
+from celery.result import AsyncResult, GroupResult
 
-from tests.adoption import observing, workflows
+from tests.adoption import observing, surface, workflows
 from tests.adoption.apps import site_with_backend
 from vega_celery import Vega
 
@@ -39,9 +43,6 @@ MEANT = {
             "outcome": ("never ready", ["raises", ANY]),
         },
     },
-    "Several links": {
-        "several links": {"l group": ([True], [False]), "m group": ([True], [False]), "children": (1, 2)},
-    },
     "`self.replace()`": {
         "replace twice": {"a lineage": (["<r>", "<r>"], ["<q>", "<r>"])},
         "replace with a chord": {"t group": ([False], [True])},
@@ -66,11 +67,6 @@ MEANT = {
         "retry from on_failure": {
             "outcome": (["returns", 1], ["raises", DIVIDED]),
             "backend": ([["SUCCESS", 1]], [["FAILURE", DIVIDED]]),
-        },
-    },
-    "`Reject(requeue=True)`": {
-        "Reject with requeue": {
-            "a calls": tuple([ANY, ANY, ["task_postrun", state], *[ANY] * 6] for state in ("REJECTED", "IGNORED")),
         },
     },
     "`Retry` raised by hand": {
@@ -101,27 +97,85 @@ def tracked(request, tmp_path_factory):
     with site_with_backend(request, tmp_path_factory.mktemp("tracked")) as site:
         seen = observing.observe(site, tracked_app)
         assert site.vega.check() == []
-        assert len(site.vega.find(limit=None)) > len(seen)
+        assert len(site.vega.find(limit=None)) > len(seen.workflows)
         return seen
+
+
+def differing(plain, tracked):
+    both = {key: (plain.get(key), tracked.get(key)) for key in sorted({*plain, *tracked})}
+    return {key: pair for key, pair in both.items() if pair[0] != pair[1]}
 
 
 @pytest.mark.parametrize("name", workflows.WORKFLOWS)
 def test_tracking_changes_only_what_is_meant(plain, tracked, name):
-    both = {key: (plain[name].get(key), tracked[name].get(key)) for key in {*plain[name], *tracked[name]}}
-    differences = {key: pair for key, pair in both.items() if pair[0] != pair[1]}
+    differences = differing(plain.workflows[name], tracked.workflows[name])
     meant = next((listed[name] for listed in MEANT.values() if name in listed), {})
     assert differences == meant, json.dumps(differences)
 
 
+DETAILS = [
+    *("before_task_publish", "after_task_publish"),
+    *(f"request.{name}" for name in surface.REQUEST),
+    *(f"Task.{name}" for name in surface.SETTINGS),
+    *(f"AsyncResult.{name}" for name in surface.RESULT),
+    *(f"GroupResult.{name}" for name in surface.GROUP_RESULT),
+]
+
+# A replacement has its own id, and the canvas stays with the replaced task.
+OF_THE_REPLACED = {"id", "correlation_id", "parent_id", "properties", "as_execution_options"}
+OF_THE_REPLACED |= {"group", "group_index", "callbacks", "errbacks", "chain", "chord"}
+
+
+def follows_from_a_meant_difference(name, workflow):
+    if workflow.startswith("replace") and workflow not in MEANT["`self.replace()` and `ignore_result`"]:
+        return name not in {f"request.{it}" for it in surface.REQUEST if it not in OF_THE_REPLACED}
+    return any(workflow in listed for listed in MEANT.values())
+
+
+@pytest.mark.parametrize("name", DETAILS)
+def test_a_name_of_celerys_shows_the_same_in_every_workflow(plain, tracked, name):
+    assert plain.details[name]
+    differences = differing(plain.details[name], tracked.details[name])
+    unmeant = {
+        it: pair for it, pair in differences.items() if not follows_from_a_meant_difference(name, it.split(":")[0])
+    }
+    assert not unmeant, json.dumps(unmeant)
+
+
+PUBLIC = {
+    **{it.__name__: dir(it) for it in (Task, Context, AsyncResult, GroupResult)},
+    "contrib": [module.name for module in pkgutil.iter_modules(contrib.__path__)],
+}
+
+
+@pytest.mark.parametrize("owner", PUBLIC)
+def test_every_public_name_is_compared_or_set_aside_with_a_reason(owner):
+    compared, set_aside = surface.COMPARED[owner], set(surface.NOT_APPLICABLE[owner])
+    assert {name for name in PUBLIC[owner] if not name.startswith("_")} - compared - set_aside == set()
+    assert compared & set_aside == set()
+
+
+def test_every_method_names_a_workflow_that_exists():
+    assert set(surface.METHODS.values()) - set(workflows.WORKFLOWS) == set()
+
+
+def test_the_comparison_sees_requests_publishes_and_results(plain):
+    assert plain.details["request.eta"]["eta and expires:a"] == [workflows.LONG_AGO.isoformat()]
+    assert plain.details["request.replaced_task_nesting"]["replace twice:a"] == [2]
+    assert len(plain.details["after_task_publish"]["retry:a"]) == 3
+    assert plain.details["AsyncResult.info"]["during a retry:"] == "OutOfStock('not yet')"
+    assert plain.details["GroupResult.join"]["group:"] == [1, 2]
+
+
 def test_the_comparison_sees_hooks_signals_and_the_backend(plain):
     calls = ["task_prerun", "before_start", "on_success", "task_success", "after_return", "task_postrun"]
-    assert [call[0] for call in plain["chain"]["b calls"]] == calls
-    assert plain["chain"]["backend"] == [["SUCCESS", 3], ["SUCCESS", 6], ["SUCCESS", [6, "x"]]]
+    assert [call[0] for call in plain.workflows["chain"]["b calls"]] == calls
+    assert plain.workflows["chain"]["backend"] == [["SUCCESS", 3], ["SUCCESS", 6], ["SUCCESS", [6, "x"]]]
 
 
 def test_no_workflow_fails_alike_on_both_by_a_mistake_of_its_own(plain):
     intended = ("OutOfStock", "TaskRevokedError", "EncodeError", "not for us")
-    errors = {name: seen["outcome"][1] for name, seen in plain.items() if seen["outcome"][0] == "raises"}
+    errors = {name: seen["outcome"][1] for name, seen in plain.workflows.items() if seen["outcome"][0] == "raises"}
     assert {name: error for name, error in errors.items() if not any(it in error for it in intended)} == {}
 
 

@@ -1,12 +1,17 @@
 """Ordinary Celery code, which notes all that it can observe. Each call has a `tag`: its workflow and its own name."""
 
+from datetime import datetime, timezone
+
 from celery import Celery, Task, chain, chord, group, signals
 from celery.canvas import StampingVisitor
 from celery.exceptions import Ignore, Reject, Retry
 
+from tests.adoption import surface
 from tests.support import probe
 
 _bodies = []
+LONG_AGO, FAR_OFF = (datetime(year, 1, 1, tzinfo=timezone.utc) for year in (2001, 2099))
+NOBODYS_QUEUE = "aside"
 
 
 class OutOfStock(Exception):
@@ -16,6 +21,12 @@ class OutOfStock(Exception):
 def note(kwargs, task_id, what, *details):
     if "tag" in (kwargs or {}):
         probe.note("calls", [kwargs["tag"], task_id, what, *details])
+
+
+def note_details(kwargs, task_id, details):
+    """By name, what is compared across all workflows."""
+    if "tag" in (kwargs or {}):
+        probe.note("details", [kwargs["tag"], task_id, details])
 
 
 class Observed(Task):
@@ -46,8 +57,37 @@ class RetryingOnFailure(Observed):
         self.retry(countdown=0, throw=False)
 
 
+class Shadowed(Observed):
+    def shadow_name(self, args, kwargs, options):
+        return f"shadow of {args[0]}"
+
+
+class Rerouting(Observed):
+    def on_replace(self, sig):
+        return super().on_replace(sig.set(headers={"tenant": "from on_replace"}))
+
+
+def _attribute(request, name):
+    value = request.get(name)
+    return value() if callable(value) else value
+
+
+def _before_publish(sender, body, headers, exchange, routing_key, properties, declare, retry_policy, **_):
+    route = {"exchange": exchange, "routing_key": routing_key, "declare": [it.name for it in declare or ()]}
+    seen = {"sender": sender, "args": body[0], "headers": headers, "properties": properties, "policy": retry_policy}
+    note_details(body[1], headers["id"], {"before_task_publish": {**seen, **route}})
+
+
+def _after_publish(sender, body, headers, exchange, routing_key, **_):
+    note_details(body[1], headers["id"], {"after_task_publish": [sender, headers["id"], exchange, routing_key]})
+
+
+PUBLISH_RECEIVERS = {signals.before_task_publish: _before_publish, signals.after_task_publish: _after_publish}
+
+
 def _on_prerun(task_id, task, args, kwargs, **_):
     request = task.request
+    note_details(kwargs, task_id, {f"request.{name}": _attribute(request, name) for name in surface.REQUEST})
     kept = {name: request.get(name) for name in ("retries", "shadow", "stamps", "tenant")}
     kept |= {"priority": request.delivery_info["priority"], "limits": any(request.timelimit) and request.timelimit}
     note(kwargs, task_id, "task_prerun", args, {name: value for name, value in kept.items() if value})
@@ -56,6 +96,7 @@ def _on_prerun(task_id, task, args, kwargs, **_):
 
 
 _RECEIVERS = {
+    **PUBLISH_RECEIVERS,
     signals.task_prerun: _on_prerun,
     signals.task_postrun: lambda task_id, kwargs, state, **_: note(kwargs, task_id, "task_postrun", state),
     signals.task_success: lambda sender, **_: note(sender.request.kwargs, sender.request.id, "task_success"),
@@ -73,7 +114,7 @@ def observe_signals(prelude):
 
 def plain_app(conf):
     app = Celery("workflows", set_as_current=False, task_cls=Observed)
-    app.conf.update(conf)
+    app.conf.update(conf, result_extended=True)
     for function, options in _bodies:
         app.task(name=function.__name__, shared=False, **{"bind": True, **options})(function)
     return app
@@ -230,6 +271,63 @@ def widens(self, tag):
     return 1  # the same, since Celery orders these two by their ids
 
 
+@body()
+def retries_elsewhere(self, tag):
+    raise self.retry(exc=OutOfStock("not yet"), countdown=0, queue=NOBODYS_QUEUE)
+
+
+@body(base=Shadowed)
+def shadowed(self, value, tag):
+    return self.request.shadow
+
+
+@body(base=Rerouting)
+def reroutes(self, replacement, tag):
+    return self.replace(self.app.signature(replacement))
+
+
+@body()
+def delays(self, tag):
+    self.app.tasks["add"].delay(1, 2, tag=f"{tag}'s child")
+    self.app.tasks["add"].apply_async([3], {"tag": f"{tag}'s stranger"}, add_to_parent=False)
+    return len(self.request.children)
+
+
+@body(trail=False)
+def leaves_no_trail(self, tag):
+    _inside(self, tag).add("child", 1, 2).delay()
+
+
+@body()
+def calls_in_place(self, tag):
+    add = self.app.tasks["add"]
+    self.push_request(retries=7)
+    pushed = [self.request.retries, len(self.request_stack)]
+    self.pop_request()
+    return [add(1, 2), add.apply([3, 4]).get(disable_sync_subtasks=False), pushed, self.request.retries]
+
+
+@body()
+def sends_its_twin(self, again, tag):
+    if again:
+        self.signature_from_request(args=[False], kwargs={"tag": f"{tag}'s twin"}, task_id=None).delay()
+
+
+@body()
+def sends_an_event(self, tag):
+    self.send_event("task-counted", count=1)
+
+
+@body(track_started=True)
+def started(self, tag):
+    return self.backend.get_state(self.request.id)
+
+
+@body(throws=(OutOfStock,))
+def fails_as_expected(self, tag):
+    raise OutOfStock("expected")
+
+
 @body(bind=False)
 def errback(request, error, traceback, tag):
     note({"tag": tag}, None, "errback", request.id, error, request.args, request.kwargs)
@@ -321,5 +419,26 @@ WORKFLOWS = {
     "update_state": lambda s: s.progresses("a"),
     "update_state, then Ignore": lambda s: s.ends_itself("a"),
     "unserialisable result": lambda s: s.unserialisable("a"),
+    "eta and expires": lambda s: s.add("a", 1).set(eta=LONG_AGO, expires=FAR_OFF),
+    "expires in seconds": lambda s: s.flaky("a", 1).set(expires=3600),
+    "message options": lambda s: s.flaky("a", 1).set(
+        argsrepr="(hidden)", kwargsrepr="{hidden}", compression="zlib", priority=0, app_id="shop"
+    ),
+    "never taken": lambda s: s.add("a", 1).set(queue=NOBODYS_QUEUE),
+    "during a retry": lambda s: s.retries_elsewhere("a"),
+    "unfinished group": lambda s: group(s.add("a", 1), s.add("b", 1).set(queue=NOBODYS_QUEUE)),
+    "si": lambda s: s.add("a", 1) | s.app.tasks["add"].si(5, tag="si:b"),
+    "map": lambda s: s.app.tasks["add"].map([1, 2]),
+    "starmap": lambda s: s.app.tasks["add"].starmap([(1, 2), (3, 4)]),
+    "shadow_name": lambda s: s.add("a", 1) | s.shadowed("b"),
+    "delay in a body": lambda s: s.delays("a"),
+    "no trail": lambda s: s.leaves_no_trail("a"),
+    "called in place": lambda s: s.calls_in_place("a"),
+    "signature_from_request": lambda s: s.sends_its_twin("a", True).set(headers={"tenant": "x"}),
+    "send_event": lambda s: s.sends_an_event("a"),
+    "track_started": lambda s: s.started("a"),
+    "throws": lambda s: s.fails_as_expected("a"),
+    "replace through on_replace": lambda s: s.reroutes("r", s.add("a", 1)),
+    "replace with a group of one": lambda s: s.replaces("r", group([s.add("a", 8, 8)])),
 }
 WAITS_FOR_A_TIMER = ("countdown", "retry with new arguments")
