@@ -1,30 +1,35 @@
-"""A site for each pool on each broker, with the store on PostgreSQL."""
+"""A site for each pool on each broker, and sites that a test sets up itself. The store is on PostgreSQL."""
 
 import json
 import os
 import signal
 import subprocess
 import sys
-from contextlib import ExitStack, closing, suppress
+import uuid
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import pytest
+from celery.app.defaults import DEFAULTS
 
 from tests.conftest import require
-from tests.matrix import rabbitmq
+from tests.matrix import rabbitmq, sqs
 from tests.support import servers, until
 from tests.support.sites import Site, served_conf
 
-PAIRS = [(broker, pool) for broker in ("redis", "rabbitmq") for pool in ("prefork", "threads", "solo", "gevent")]
+CAN_SPAWN = "worker_pool_start_method" in DEFAULTS
+POOLS = ["prefork", "threads", "solo", "gevent", *(["spawn"] if CAN_SPAWN else [])]
+PAIRS = [(broker, pool) for broker in ("redis", "rabbitmq", "sqs") for pool in POOLS]
 
 
 class CommandLineWorker:
     """Started as users start it, since gevent must patch the process before anything else is imported."""
 
-    def __init__(self, site):
+    def __init__(self, site, *arguments):
         self._name = f"{site.pool}{len(site.workers)}"
         self._log = site.folder / f"{self._name}.log"
         options = ["--pool", site.pool, "--concurrency", "3", "--hostname", f"{self._name}@test", "--without-mingle"]
+        options += arguments
         described = json.dumps([str(site.folder), site.modules[1:], site.conf])
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
@@ -57,27 +62,67 @@ class CommandLineWorker:
 
 @pytest.fixture(scope="session")
 def rabbitmq_url():
-    require("rabbitmq-server")
-    with rabbitmq.virtual_host() as url:
-        yield url
+    with rabbitmq.own_server() as server:
+        yield server.url
 
 
-@pytest.fixture(
-    scope="module",
-    params=[pytest.param(pair, id="-".join(pair), marks=pytest.mark.xdist_group("-".join(pair))) for pair in PAIRS],
-)
-def _shared_site(request, tmp_path_factory, databases):
-    broker, pool = request.param
+@pytest.fixture(scope="session")
+def moto():
+    with pytest.MonkeyPatch.context() as patch, closing(sqs.Moto()) as server:
+        for name, value in server.environment.items():
+            patch.setenv(name, value)
+        yield server.start()
+
+
+@contextmanager
+def site_on(broker, request, folder, **conf):
+    """A site with no worker. Its default queue has a new name, since RabbitMQ and SQS outlast it."""
     with ExitStack() as stack:
+        databases, redis = request.getfixturevalue("databases"), None
         stack.callback(databases.drop, database_url := databases.create())
         if broker == "redis":
             require("redis-server")
-            broker_url = stack.enter_context(closing(servers.Redis())).start().url
+            redis = stack.enter_context(closing(servers.Redis())).start()
+            served = served_conf(database_url, redis.url)
+        elif broker == "sqs":
+            served = served_conf(database_url, None) | sqs.conf(request.getfixturevalue("moto").port)
         else:
-            broker_url = request.getfixturevalue("rabbitmq_url")
-        conf = {**served_conf(database_url, broker_url), "vega_lease_seconds": 2, "task_default_queue": pool}
-        site = stack.enter_context(closing(Site(tmp_path_factory.mktemp(pool), [request.module.__name__], conf)))
-        site.pool = pool
+            url = request.getfixturevalue("rabbitmq_url") if broker == "rabbitmq" else broker
+            served = served_conf(database_url, url)
+        queue = f"q{uuid.uuid4().hex}"
+        conf = {**served, "vega_lease_seconds": 2, "task_default_queue": queue, **conf}
+        site = stack.enter_context(closing(Site(folder, [request.module.__name__], conf)))
+        site.redis, site.queue, site.pool = redis, queue, "prefork"
         site.activate()
+        yield site
+        assert site.vega.check() == []
+
+
+def _site_fixture(*brokers):
+    @pytest.fixture(params=brokers)
+    def fixture(request, tmp_path):
+        with site_on(request.param, request, tmp_path) as site:
+            yield site
+
+    return fixture
+
+
+on_redis, on_rabbitmq, on_sqs = _site_fixture("redis"), _site_fixture("rabbitmq"), _site_fixture("sqs")
+on_both = _site_fixture("redis", "rabbitmq")
+
+
+def together(*names, value):
+    """A parameter whose tests run in one process, so that they share its fixture."""
+    name = "-".join(names)
+    return pytest.param(value, id=name, marks=pytest.mark.xdist_group(name))
+
+
+@pytest.fixture(scope="module", params=[together(*pair, value=pair) for pair in PAIRS])
+def _shared_site(request, tmp_path_factory):
+    broker, pool = request.param
+    # A spawned process imports the modules of the tasks, and none of those builds the site.
+    conf = {"worker_pool_start_method": "spawn", "imports": ["tests.matrix.app"]} if pool == "spawn" else {}
+    with site_on(broker, request, tmp_path_factory.mktemp(pool), **conf) as site:
+        site.pool = "prefork" if pool == "spawn" else pool
         CommandLineWorker(site)
         yield site

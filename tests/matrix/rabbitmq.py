@@ -1,24 +1,17 @@
-"""A virtual host of the tests' own, on the RabbitMQ that runs on this machine or else on one that is started."""
+"""RabbitMQ, started from the installed program on free loopback ports."""
 
 import os
 import signal
 import socket
-import subprocess
-import uuid
 from contextlib import closing, contextmanager
 
-from tests.support import servers
-
-_PORT = 5672
+from tests.conftest import require
+from tests.support import servers, until
 
 
 def _listens(port):
     with socket.socket() as client:
         return client.connect_ex(("127.0.0.1", port)) == 0
-
-
-def _control(*arguments):
-    subprocess.run([servers.program("rabbitmqctl"), *arguments], check=True, capture_output=True)
 
 
 class PortMapper(servers.Server):
@@ -32,8 +25,10 @@ class PortMapper(servers.Server):
 
 
 class RabbitMQ(servers.Server):
-    def __init__(self, mapper):
+    def __init__(self, mapper, settings):
         super().__init__()
+        self.url = f"amqp://guest:guest@127.0.0.1:{self.port}//"
+        (self.folder / "rabbitmq.conf").write_text("".join(f"{name} = {value}\n" for name, value in settings.items()))
         self._variables = {
             "HOME": self.folder,
             "ERL_EPMD_PORT": mapper.port,
@@ -45,7 +40,7 @@ class RabbitMQ(servers.Server):
             "RABBITMQ_MNESIA_BASE": self.folder,
             "RABBITMQ_LOG_BASE": self.folder,
             "RABBITMQ_ENABLED_PLUGINS_FILE": self.folder / "plugins",
-            "RABBITMQ_CONFIG_FILE": self.folder / "none",
+            "RABBITMQ_CONFIG_FILE": self.folder / "rabbitmq.conf",
             "RABBITMQ_CONF_ENV_FILE": self.folder / "none",
             "RABBITMQ_ALLOW_INPUT": "",
         }
@@ -57,6 +52,8 @@ class RabbitMQ(servers.Server):
         return ["env", *(f"{name}={value}" for name, value in self._variables.items()), server]
 
     def answers(self):
+        """Waits by itself, since on a busy machine Erlang can take longer to start than other waits allow."""
+        until(lambda: _listens(self.port) or self.process.poll() is not None, "RabbitMQ to start", patience=100)
         return _listens(self.port)
 
     def stop(self, how=signal.SIGTERM):
@@ -65,22 +62,8 @@ class RabbitMQ(servers.Server):
 
 
 @contextmanager
-def own_server():
-    with closing(PortMapper()) as mapper, closing(RabbitMQ(mapper.start())) as server:
-        yield f"amqp://guest:guest@127.0.0.1:{server.start().port}//"
-
-
-@contextmanager
-def virtual_host():
-    """Its URL. Only root may control Debian's running broker."""
-    if not _listens(_PORT) or os.geteuid() != 0:
-        with own_server() as url:
-            yield url
-        return
-    name = f"vega-{uuid.uuid4().hex}"
-    _control("add_vhost", name)
-    try:
-        _control("set_permissions", "--vhost", name, "guest", ".*", ".*", ".*")
-        yield f"amqp://guest:guest@127.0.0.1:{_PORT}/{name}"
-    finally:
-        _control("delete_vhost", name)
+def own_server(**settings):
+    """`settings` are those of rabbitmq.conf."""
+    require("rabbitmq-server")
+    with closing(PortMapper()) as mapper, closing(RabbitMQ(mapper.start(), settings)) as server:
+        yield server.start()
