@@ -218,7 +218,9 @@ def test_a_group_of_one_as_a_replacement_gives_a_list(site, way):
 @needs_backend
 @each_way
 def test_a_chain_that_ends_in_a_group_of_one_as_a_replacement_gives_a_list(site, way):
-    assert either(way, replaces).delay(echo.s(8) | group([add.s(8)])).get(PATIENCE) == [16]
+    replacement = echo.s(8) | add.s(8)
+    replacement.tasks = [echo.s(8), group([add.s(8)])]  # `|` itself would take the group for its one task
+    assert either(way, replaces).delay(replacement).get(PATIENCE) == [16]
 
 
 @each_way

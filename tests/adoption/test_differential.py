@@ -17,7 +17,6 @@ from vega_celery import Vega
 EXPIRED = "TaskRevokedError('expired')"
 CANCELLED = "TaskRevokedError('task <id> was cancelled (abort)')"
 NOT_DELIVERED = {"a backend": (["REVOKED", EXPIRED], None), "a calls": ([["task_revoked", True]], None)}
-DIVIDED = "ZeroDivisionError('division by zero')"
 PENDING, FIVE, SIX = ["PENDING", None], ["SUCCESS", 5], ["SUCCESS", 6]
 ENDS_WITH_NONE = {"outcome": ("never ready", ["returns", None])}
 
@@ -29,14 +28,12 @@ MEANT = {
         "ignore_result at the call": ENDS_WITH_NONE,
         "errors kept under ignore_result": {"outcome": (["returns", None], ["raises", "OutOfStock('unheard')"])},
     },
-    "Expired before it is sent": {
+    "A revoked or expired step": {
         "expired at the call": {
             **NOT_DELIVERED,
             "backend": ([["REVOKED", EXPIRED]], [["REVOKED", CANCELLED]]),
             "outcome": (["raises", EXPIRED], ["raises", "TaskCancelled('abort', '<id>', '<id>')"]),
         },
-    },
-    "A revoked or expired step": {
         "expired in a chain": {
             **NOT_DELIVERED,
             "backend": ([["REVOKED", EXPIRED], PENDING], [["REVOKED", CANCELLED]] * 2),
@@ -46,7 +43,7 @@ MEANT = {
     "`self.replace()`": {
         "replace twice": {"a lineage": (["<r>", "<r>"], ["<q>", "<r>"])},
         "replace with a chord": {"t group": ([False], [True])},
-        "replace in a chord": {"b group": ([True], [False]), "t lineage": (["<r>", "<r>"], ["<id>", "<r>"])},
+        "replace in a chord": {"b group": ([True], [False])},
         "replace with a link": {"children": (1, 0)},
         "replace with a failure": {
             "e calls": tuple(
@@ -54,19 +51,11 @@ MEANT = {
                 for whose in "ar"
             ),
         },
-    },
-    "`self.replace()` and `ignore_result`": {
         "replace under ignore_result": {"r backend": (FIVE, PENDING), "backend": ([FIVE, SIX], [PENDING, SIX])},
         "replace with ignore_result": {
             "r backend": (PENDING, FIVE),
             "a backend": (PENDING, FIVE),
             "backend": ([PENDING, SIX], [FIVE, SIX]),
-        },
-    },
-    "`self.retry()` in a hook, after the end": {
-        "retry from on_failure": {
-            "outcome": (["returns", 1], ["raises", DIVIDED]),
-            "backend": ([["SUCCESS", 1]], [["FAILURE", DIVIDED]]),
         },
     },
     "`Retry` raised by hand": {
@@ -126,8 +115,30 @@ OF_THE_REPLACED = {"id", "correlation_id", "parent_id", "properties", "as_execut
 OF_THE_REPLACED |= {"group", "group_index", "callbacks", "errbacks", "chain", "chord"}
 
 
-def follows_from_a_meant_difference(name, workflow):
-    if workflow.startswith("replace") and workflow not in MEANT["`self.replace()` and `ignore_result`"]:
+# By the row of the docs' table: the names that differ, and where.
+MEANT_NAMES = {
+    "`argsrepr` and `kwargsrepr`": (
+        {"before_task_publish", "request.properties", "request.argsrepr", "request.kwargsrepr"},
+        {"message options:a"},
+    ),
+    "A task that has not ended": (
+        {f"AsyncResult.{name}" for name in ("name", "retries", "queue", "exists")},
+        {"never taken:", "during a retry:"},
+    ),
+    "`forget()`": ({"AsyncResult.forget"}, {"during a retry:"}),
+    "`Reject`": ({"AsyncResult.traceback"}, {"Reject:"}),
+    "`self.replace()`": (
+        {"request.replaced_task_nesting", "request.argsrepr"},
+        {"replace in a chain:a", "replace in a chain:b"},
+    ),
+}
+
+
+def follows_from_a_meant_difference(name, place):
+    workflow = place.split(":")[0]
+    if any(name in names and place in places for names, places in MEANT_NAMES.values()):
+        return True
+    if workflow.startswith("replace") and "ignore_result" not in workflow:
         return name not in {f"request.{it}" for it in surface.REQUEST if it not in OF_THE_REPLACED}
     return any(workflow in listed for listed in MEANT.values())
 
@@ -136,9 +147,7 @@ def follows_from_a_meant_difference(name, workflow):
 def test_a_name_of_celerys_shows_the_same_in_every_workflow(plain, tracked, name):
     assert plain.details[name]
     differences = differing(plain.details[name], tracked.details[name])
-    unmeant = {
-        it: pair for it, pair in differences.items() if not follows_from_a_meant_difference(name, it.split(":")[0])
-    }
+    unmeant = {it: pair for it, pair in differences.items() if not follows_from_a_meant_difference(name, it)}
     assert not unmeant, json.dumps(unmeant)
 
 
@@ -181,4 +190,4 @@ def test_no_workflow_fails_alike_on_both_by_a_mistake_of_its_own(plain):
 
 def test_the_docs_list_every_meant_difference():
     page = (Path(__file__).parents[2] / "docs" / "adopting.md").read_text()
-    assert [row for row in MEANT if f"\n| {row} |" not in page] == []
+    assert [row for row in (*MEANT, *MEANT_NAMES) if f"\n| {row} |" not in page] == []

@@ -55,6 +55,7 @@ def test_forget_reaches_the_backend_even_straight_after_the_end(site):
     handle.forget()
     comes_to_rest(site)
     until(lambda: is_erased(site, handle.id), "the value to go")
+    until(lambda: site.sql("SELECT 1 FROM vega_forgotten") == [], "the last look at it")
     assert in_backend(handle).result is None
 
 

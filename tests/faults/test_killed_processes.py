@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 
 import pytest
 from celery.exceptions import WorkerLostError
@@ -41,9 +40,10 @@ def redelivered_by_celery():
 
 
 @task
-def exits_once():
+def terminated_once():
     if current_context().attempt == 1:
-        sys.exit(1)
+        os.kill(os.getpid(), signal.SIGTERM)
+        probe.hold("never")
     return "stayed"
 
 
@@ -83,8 +83,8 @@ def test_celerys_own_redelivery_does_not_get_round_the_cap(site):
     assert probe.notes("runs") == [1, 2]
 
 
-def test_a_body_that_exits_is_recovered(site):
-    assert exits_once.delay().get(PATIENCE) == "stayed"
+def test_a_body_whose_process_is_told_to_exit_is_recovered(site):
+    assert terminated_once.delay().get(PATIENCE) == "stayed"
 
 
 def test_a_cancelling_task_ends_cancelled(site):

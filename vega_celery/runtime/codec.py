@@ -124,9 +124,9 @@ def _replace(value: Any, change: Any) -> Any:
     return dict(zip(value, new, strict=True)) if isinstance(value, dict) else new
 
 
-def encode_error(error: BaseException, serializer: str) -> bytes:
-    """Never fails: what the serialiser refuses is stored as its `repr`."""
-    remote = "".join(traceback.format_exception(error))
+def encode_error(error: BaseException, serializer: str, raised: BaseException | None = None) -> bytes:
+    """Never fails: what the serialiser refuses is stored as its `repr`. The traceback may be that of `raised`."""
+    remote = "".join(traceback.format_exception(raised or error))
     return values.to_json({**_record(error, serializer), "traceback": remote[-_MAX_TEXT:]})
 
 

@@ -128,11 +128,11 @@ class Attempt(Context):
             info[CUSTOM_STATE] = state or states.STARTED
         self.report_progress((done, info.get("total"), info.get("message", state), info))
 
-    def log_state(self, state: str, meta: Any) -> None:
+    def log_state(self, state: str, meta: Any, raised: BaseException | None = None) -> None:
         if self.state_log is None:
             read = partial(reads.states, self.runtime.database, self.claim.id)
             self.state_log = StateLog(persist(read, in_body=self.in_body) if self.attempt > 1 else None)
-        self.state_log.add(self.attempt, str(state), meta, self.serializer)
+        self.state_log.add(self.attempt, str(state), meta, self.serializer, raised)
 
     def write_states(self, **more: bytes) -> None:
         """One at a time, or the background thread could put an older log over the last."""

@@ -30,7 +30,7 @@ def pass_on(
     runtime: "Runtime", backend: Any, request: Any, result: Any, parent_id: str | None, store: bool, after: Predecessor
 ) -> None:
     """What Celery does after a success. The next steps are the task's siblings, not its children."""
-    lineage = {"parent_id": request.id, "root_id": request.root_id or request.id}
+    lineage = {"parent_id": request.id, "root_id": request.root_id or request.id, "priority": None}
     if runtime.app.conf.task_inherit_parent_priority:
         lineage["priority"] = (request.delivery_info or {}).get("priority")
 

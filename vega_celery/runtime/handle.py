@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from celery import states
 from celery.exceptions import TimeoutError
-from celery.result import AsyncResult
+from celery.result import AsyncResult, ResultSet
 
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.errors import TaskCancelled, UnknownTask
@@ -90,12 +90,14 @@ class Handle(celery_private.Result, _Result[T]):
         """The task's data. Raises its exception, or `TaskCancelled`."""
         if disable_sync_subtasks:
             self._refuse_in_a_task()
+        # A chord's body gets an error of its own when its header has ended.
+        follows = follow_parents and (propagate or not isinstance(self.parent, ResultSet))
         listener = None if on_message is None or self.is_cached else Listener(self._runtime, self.id, on_message)
 
         def look() -> dict[str, Any] | None:
             if on_interval is not None:
                 on_interval()
-            outcome = self._outcome(follow_parents)
+            outcome = self._outcome(follows)
             if listener is not None:
                 listener.catch_up()
             return outcome

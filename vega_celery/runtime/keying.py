@@ -4,7 +4,6 @@ import hashlib
 import inspect
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from string import Formatter
@@ -47,14 +46,18 @@ def check_format(key: Key, function: Callable[..., Any]) -> None:
 
 def from_arguments(key: Key, task: Any, forms: list[Arguments], as_models: AsModels | None) -> str | None:
     """By the first form of the arguments that fits the key. The first ones are the same however the call came."""
-    if as_models is not None:
-        forms = [as_models(task, *forms[0]), *forms]
-    for args, kwargs in forms[:-1]:
+    invalid: ValueError | None = None
+    try:
+        forms = forms if as_models is None else [as_models(task, *forms[0]), *forms]
+    except ValueError as error:
+        invalid = error
+    for args, kwargs in forms:
         try:
             return _applied(key, task.run, args, kwargs)
         except Exception as error:
             time_limits.reraise(error)
-    return _applied(key, task.run, *forms[-1])
+            misfit = error
+    raise invalid or misfit
 
 
 def _applied(key: Key, run: Callable[..., Any], args: Any, kwargs: Any) -> str | None:
@@ -69,7 +72,7 @@ def _applied(key: Key, run: Callable[..., Any], args: Any, kwargs: Any) -> str |
 
 
 def models_for(function: Callable[..., Any], context: dict[str, Any] | None) -> AsModels:
-    """Gives the arguments of a `pydantic=True` task as its body gets them. One that is not valid stays as it is."""
+    """Gives the arguments of a `pydantic=True` task as its body gets them."""
     pydantic = import_module("pydantic")
 
     @cache
@@ -86,8 +89,7 @@ def models_for(function: Callable[..., Any], context: dict[str, Any] | None) -> 
         known = {**(context or {}), "celery_app": task.app, "celery_task_name": task.name}
         for name, model in models().items():
             if type(bound.arguments.get(name)) is dict:
-                with suppress(pydantic.ValidationError):
-                    bound.arguments[name] = model.model_validate(bound.arguments[name], context=known)
+                bound.arguments[name] = model.model_validate(bound.arguments[name], context=known)
         return bound.args, bound.kwargs
 
     return as_models

@@ -28,7 +28,7 @@ CONTINUATIONS = {"link": "callbacks", "link_error": "errbacks", "chain": "chain"
 PARCEL_SECONDS = 0.2
 """No branch starts later than this after its parcel was claimed."""
 
-_COMPOSED, _IS_LIST, _OWES_EVENT = "composed", "args_are_a_list", "owes_sent_event"
+_COMPOSED, _IS_LIST, _ENDS_CHAIN, _OWES_EVENT = "composed", "args_are_a_list", "ends_a_chain", "owes_sent_event"
 # Headers that are not stored while they have these values.
 _BLANK: dict[str, Any] = {
     **dict.fromkeys(("shadow", "eta", "expires", "group", "group_index", "parent_id", "stamped_headers")),
@@ -103,8 +103,9 @@ def store(app: Any, message: Message, stored_arguments: tuple[Any, Any]) -> byte
         del options["correlation_id"]
     if "expires" in headers:
         options.pop("expiration", None)
-    flags = {name: 1 for name, it in ((_COMPOSED, True), (_IS_LIST, is_list), (_OWES_EVENT, message.owes_event)) if it}
-    stored = {**options, **routing.describe(app, message.options), "headers": headers, **flags}
+    flags = {_IS_LIST: is_list, _ENDS_CHAIN: message.body[2].get("chain") == [], _OWES_EVENT: message.owes_event}
+    stored = {**options, **routing.describe(app, message.options), "headers": headers, _COMPOSED: 1}
+    stored |= {name: 1 for name, is_set in flags.items() if is_set}
     try:
         return json.dumps(stored, separators=(",", ":")).encode()
     except (TypeError, ValueError) as error:
@@ -115,6 +116,7 @@ def load(app: Any, stored: bytes | None, **own: Any) -> Message:
     """With an empty body. `own` are the row's headers, of which a stored one outranks `parent_id` and `root_id`."""
     options = json.loads(stored or b"{}")
     args: Any = [] if options.pop(_IS_LIST, None) else ()
+    embedded = {**dict.fromkeys(CONTINUATIONS.values()), "chain": [] if options.pop(_ENDS_CHAIN, None) else None}
     owes_event = bool(options.pop(_OWES_EVENT, None))
     if options.pop(_COMPOSED, None):
         headers = options.pop("headers")
@@ -123,7 +125,7 @@ def load(app: Any, stored: bytes | None, **own: Any) -> Message:
         headers, options = _from_schema_0001(app, options)
         owes_event = app.conf.task_send_sent_event
     options = {"correlation_id": own.get("id"), **options}
-    message = Message((args, {}, embedded({})), {**_BLANK, **own, **headers}, options, owes_event)
+    message = Message((args, {}, embedded), {**_BLANK, **own, **headers}, options, owes_event)
     if expires := message.headers["expires"]:
         left = routing.moment(app, "expires", expires) - datetime.now(timezone.utc)
         message.options["expiration"] = max(0.0, left.total_seconds())
@@ -164,7 +166,11 @@ def for_letter(app: Any, store_id: str, letter: Letter, accept: codec.Accept) ->
     route = (letter.queue or "", letter.priority or 0, letter.sent_at)
     marks: dict[str, Any] = {"marked": codec.has_marks(payload), "is_rerun": letter.run is not None}
     message.headers[HEADER] = Stamp(store_id, letter.stripe, letter.epoch, *route, **marks).as_header()
-    message.body = (list(args) if message.body[0] == [] else tuple(args), kwargs, embedded(canvas))
+    no_args, _, embedded = message.body
+    embedded |= canvas.get("embedded", {}) | {
+        key: canvas[name] for name, key in CONTINUATIONS.items() if name in canvas
+    }
+    message.body = (type(no_args)(args), kwargs, embedded)
     message.headers = {**_reprs(app, *message.body[:2]), **message.headers}
     message.owes_event &= letter.epoch == 0
     return message
@@ -194,10 +200,6 @@ def canvas_of(message: Message) -> dict[str, Any]:
         "headers": custom_headers(message.headers),
         "embedded": {key: value for key, value in body.items() if key not in CONTINUATIONS.values()},
     }
-
-
-def embedded(canvas: dict[str, Any]) -> dict[str, Any]:
-    return {**canvas.get("embedded", {}), **{key: canvas.get(name) for name, key in CONTINUATIONS.items()}}
 
 
 def load_canvas(task_id: str, stored: bytes | None, accept: codec.Accept) -> dict[str, Any]:

@@ -40,19 +40,20 @@ def start(attempt: Attempt, replacement: Any) -> str:
     ):
         # Whatever follows the replaced task needs the value.
         return str(replacement.apply_async(ignore_result=False).id)
+    nesting = {"replaced_task_nesting": replacement.options.get("replaced_task_nesting")}
     if isinstance(replacement, group) and (runtime.is_inline or not drafting.has_backend(app) or not replacement.tasks):
-        return str(app.vega.wait_all(replacement).id)
+        return str(app.vega.wait_all(replacement, **nesting).id)
     place = starter.place(runtime, None, {}, lambda: (stand_ins.REPLACEMENT.encode(), b""))
     stand_in_id = starter.start(runtime, Draft(stand_ins.REPLACEMENT, is_open=True), place)
     try:
-        _with_relay(attempt, replacement, stand_in_id).apply_async()
+        _with_relay(attempt, replacement, stand_in_id, nesting).apply_async()
     except Exception as error:
         _end(runtime, stand_in_id, error=codec.encode_error(error, "json"))
         raise
     return stand_in_id
 
 
-def _with_relay(attempt: Attempt, replacement: Any, stand_in_id: str) -> Any:
+def _with_relay(attempt: Attempt, replacement: Any, stand_in_id: str, nesting: dict[str, Any]) -> Any:
     app = attempt.runtime.app
     queue = (attempt.task.request.delivery_info or {}).get("routing_key")
     serializer = _last_serializer(app, replacement) or attempt.serializer
@@ -61,7 +62,7 @@ def _with_relay(attempt: Attempt, replacement: Any, stand_in_id: str) -> Any:
     steps = replacement.unchain_tasks() if isinstance(replacement, celery_private.Chain) else [replacement]
     # In a chain, Celery takes a group of one for that one task, whose value would come without its list.
     if isinstance(steps[-1], group):
-        whole = chain(*steps[:-1], chord(steps[-1], relay, app=app), app=app)
+        whole = chain(*steps[:-1], chord(steps[-1], relay, app=app).set(**nesting), app=app)
     else:
         whole = chain(replacement, relay, app=app)
     whole.link_error(app.signature(RELAY_ERROR, (stand_in_id,)))

@@ -60,7 +60,7 @@ def start(runtime: Runtime, draft: Draft, at: Place, producer: Any = None, rerun
     draft.has_new_id = not draft.has_given_id and origin.claim is None
     if reruns:
         draft.call = RERUNS + (_name_of_call(runtime, draft, origin) if draft.has_given_id else "")
-    elif draft.has_given_id:
+    else:
         draft.call = draft.sequel
     composing.expect_reply(runtime)
     may_be_staged = not draft.is_open and draft.key_policy not in ANSWERED_AT_THE_CALL

@@ -42,9 +42,9 @@ class StateLog:
         self._entries = deque(load(stored), _MOST_ENTRIES)
         self._lock = threading.Lock()
 
-    def add(self, attempt: int, state: str, meta: Any, serializer: str) -> None:
+    def add(self, attempt: int, state: str, meta: Any, serializer: str, raised: BaseException | None = None) -> None:
         is_error = isinstance(meta, BaseException)
-        error = codec.encode_error(meta, serializer).decode() if is_error else None
+        error = codec.encode_error(meta, serializer, raised).decode() if is_error else None
         text = None if is_error else _as_json(meta)
         with self._lock:
             number = self._entries[-1].number + 1 if self._entries else 1

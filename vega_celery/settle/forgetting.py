@@ -46,13 +46,20 @@ def _is_needed(work: Work, row: Row) -> bool:
     if row.report_at is not None and work.blob(row, "canvas") is not None:
         return True
     takers = [it.waiter_id for it in pruning.waits_on(work, [row.id]) if it.kind in (Why.FEED, Why.RESULT, Why.BRANCH)]
-    if not all(_is_done(work, waiter) for waiter in work.rows(takers).values()):
+    if not all(_is_done(work, it) or _has_compensated(it, row) for it in work.rows(takers).values()):
         return True
     # A body that runs again finds its earlier children, also those in its scopes and joins.
     parent = work.find(row.parent_id)
+    if parent is not None and _has_compensated(parent, row):
+        return False
     while parent is not None and _is_done(work, parent):
         parent = None if parent.kind == Kind.TASK else work.find(parent.parent_id)
     return parent is not None
+
+
+def _has_compensated(join: Row, branch: Row) -> bool:
+    """A resume never reuses a result that was handed to a compensation."""
+    return branch.spent and join.is_final and not join.compensates
 
 
 def _is_done(work: Work, row: Row) -> bool:

@@ -40,8 +40,8 @@ def retire(work: Work, existing: Row, draft: Draft) -> Draft:
 
 
 def follower(draft: Draft, existing: Row) -> Draft | None:
-    """Links are not sent for a row that does not say which call wrote it, since they may be its own."""
-    if not (draft.has_next_step or (draft.continues and existing.call is not None)):
+    """Bare links are not sent for a row that does not say which call wrote it, since they may be its own."""
+    if not (draft.has_next_step or (draft.continues and (draft.is_frozen or existing.call is not None))):
         return None
     return stand_ins.follower(draft, existing, _follower_id(draft), known_as=draft.id)
 

@@ -81,7 +81,7 @@ class Run(Attempt):
                 raise  # the main process knows why, and settles it
             ending = endings.of_exception(self, error)
             if ending.how is How.RETRIES:
-                self.log_state(states.RETRY, error.exc if isinstance(error, Retry) else None)
+                self.log_state(states.RETRY, error.exc if isinstance(error, Retry) else None, error)
             if self._conclude(ending, None) and (ending.how is not How.RETRIES or isinstance(error, Retry)):
                 raise
             value = None
