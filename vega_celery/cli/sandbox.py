@@ -14,6 +14,8 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
+import billiard
+
 from vega_celery.cli import trees
 from vega_celery.cli.screen import Screen
 from vega_celery.inspection import folding, lookup
@@ -96,6 +98,8 @@ def _serve(app: Any, folder: Path, module: str | None) -> None:
         os.dup2(log, stream)
     threading.Thread(target=_die_with_parent, daemon=True).start()
     if module is None:
+        # A spawned pool process would import the script again, and so start a worker of its own.
+        billiard.set_start_method("fork", force=True)
         app.Worker(loglevel="INFO", without_mingle=True, without_gossip=True, without_heartbeat=True).start()
     else:
         command = [sys.executable, "-m", "celery", "-A", module, "--config", _CONFIG, "worker", "--loglevel", "INFO"]

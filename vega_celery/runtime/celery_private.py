@@ -37,6 +37,7 @@ _NAMES = {
         *("Request._already_revoked", "Request._already_cancelled"),
     ],
     "kombu.connection": ["Connection._reraise_as_library_errors"],
+    "kombu.transport.virtual": ["Channel._new_queue"],
 }
 
 
@@ -93,6 +94,14 @@ def as_in_worker_task() -> Any:
 def was_told_to_exit() -> bool:
     """Whether this pool process has had a signal, whose handler raises SystemExit."""
     return bool(_billiard._should_have_exited[0])
+
+
+def sqs_length(channel: Any, queue: str) -> int:
+    """With the messages that a delay still hides, which kombu does not count."""
+    url, counts = channel._new_queue(queue), ["ApproximateNumberOfMessages", "ApproximateNumberOfMessagesDelayed"]
+    client = channel.sqs(queue=channel.canonical_queue_name(queue))
+    found = client.get_queue_attributes(QueueUrl=url, AttributeNames=counts)["Attributes"]
+    return sum(int(found.get(name, 0)) for name in counts)
 
 
 def wrap_task_senders(wrap: Callable[[Any, Any], Any]) -> None:

@@ -116,7 +116,10 @@ def load(app: Any, stored: bytes | None, **own: Any) -> Message:
     """With an empty body. `own` are the row's headers, of which a stored one outranks `parent_id` and `root_id`."""
     options = json.loads(stored or b"{}")
     args: Any = [] if options.pop(_IS_LIST, None) else ()
-    embedded = {**dict.fromkeys(CONTINUATIONS.values()), "chain": [] if options.pop(_ENDS_CHAIN, None) else None}
+    embedded: dict[str, Any] = {
+        **dict.fromkeys(CONTINUATIONS.values()),
+        "chain": [] if options.pop(_ENDS_CHAIN, None) else None,
+    }
     owes_event = bool(options.pop(_OWES_EVENT, None))
     if options.pop(_COMPOSED, None):
         headers = options.pop("headers")

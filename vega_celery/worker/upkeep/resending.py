@@ -11,6 +11,7 @@ from collections import deque
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from vega_celery.runtime import celery_private
 from vega_celery.runtime.publisher import BrokerDown
 from vega_celery.runtime.routing import ANY_QUEUE
 from vega_celery.store import outbox, workers
@@ -79,6 +80,8 @@ class Resender:
 
 
 def _length(connection: Any, queue: str) -> int:
+    if connection.transport.driver_type == "sqs":
+        return celery_private.sqs_length(connection.default_channel, queue)
     if connection.transport.driver_type != "amqp":
         # Not passive: on Redis with `global_keyprefix`, that finds no queue, however full it is.
         return int(connection.default_channel.queue_declare(queue).message_count)
