@@ -136,6 +136,8 @@ MEANT_NAMES = {
 
 def follows_from_a_meant_difference(name, place):
     workflow = place.split(":")[0]
+    if workflow == "retry from on_failure" and name.startswith("AsyncResult."):
+        return True  # Celery's own result keeps whichever of the two ends it hears of first
     if any(name in names and place in places for names, places in MEANT_NAMES.values()):
         return True
     if workflow.startswith("replace") and "ignore_result" not in workflow:

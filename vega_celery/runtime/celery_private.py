@@ -97,11 +97,12 @@ def was_told_to_exit() -> bool:
 
 
 def sqs_length(channel: Any, queue: str) -> int:
-    """With the messages that a delay still hides, which kombu does not count."""
-    url, counts = channel._new_queue(queue), ["ApproximateNumberOfMessages", "ApproximateNumberOfMessagesDelayed"]
+    """kombu does not count the messages that a delay queue still hides."""
+    names = ["ApproximateNumberOfMessages", "ApproximateNumberOfMessagesDelayed", "DelaySeconds"]
     client = channel.sqs(queue=channel.canonical_queue_name(queue))
-    found = client.get_queue_attributes(QueueUrl=url, AttributeNames=counts)["Attributes"]
-    return sum(int(found.get(name, 0)) for name in counts)
+    found = client.get_queue_attributes(QueueUrl=channel._new_queue(queue), AttributeNames=names)["Attributes"]
+    visible, hidden, delay = (int(found.get(name, 0)) for name in names)
+    return visible + hidden if delay else visible
 
 
 def wrap_task_senders(wrap: Callable[[Any, Any], Any]) -> None:
