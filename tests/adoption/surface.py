@@ -3,7 +3,7 @@
 import copy
 import pickle
 
-from celery.result import GroupResult, ResultSet, result_from_tuple
+from celery.result import AsyncResult, GroupResult, ResultSet, result_from_tuple
 
 from tests.support import PATIENCE
 
@@ -109,7 +109,7 @@ RESULT = {
     **_reading("task_id", "state", "status", "result", "info", "ignored", "name", "args", "kwargs", "worker"),
     **_reading("retries", "queue", "TimeoutError"),
     **_calling("as_list"),
-    "exists": lambda result: hasattr(result, "exists") and result.exists(),  # from Celery 5.7 on
+    "exists": lambda result: hasattr(AsyncResult, "exists") and result.exists(),  # from Celery 5.7 on
     "traceback": lambda result: _last_line(result.traceback),
     "date_done": lambda result: result.date_done and result.date_done.utcoffset(),
     **_OF_BOTH,

@@ -5,11 +5,11 @@ from celery import chord, group
 from celery.exceptions import ChordError, TaskRevokedError
 
 from tests.adoption import steps
-from tests.adoption.apps import backend_reaches, site_with_backend, steps_of
+from tests.adoption.apps import backend_reaches, in_backend, site_with_backend, steps_of
 from tests.adoption.steps import delegates, errback, plain_add, plain_record, replaces, total
 from tests.conftest import open_site
 from tests.support import PATIENCE, probe, task, vega
-from tests.support.stock import add, echo, fail, gated, record
+from tests.support.stock import add, echo, fail, gated, record, record_failed
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +55,7 @@ def test_with_no_backend_a_step_that_cannot_be_sent_fails_the_chain(unbacked):
 
 def test_with_no_backend_links_wait_for_a_returned_handle(unbacked):
     joins.apply_async(link=plain_record.s())
-    delegates.apply_async([fail.s()], link_error=record.s(name="errback"), task_id="failing")
+    delegates.apply_async([fail.s()], link_error=record_failed.s(), task_id="failing")
     assert (probe.noted("record"), probe.noted("errback")) == ([3], ["failing"])
 
 
@@ -85,7 +85,8 @@ def test_the_rpc_backend_gets_replies_for_every_kind_of_end(request, tmp_path):
         waiting.cancel()
         assert group(add.s(1, 1), plain_add.s(1, 2), joins.s()).delay().get(PATIENCE) == [2, 3, 3]
         assert (joins.s() | plain_add.s(1)).delay().get(PATIENCE) == 4
-        backend_reaches(waiting, "REVOKED")
+        with pytest.raises(TaskRevokedError):
+            in_backend(waiting).get(PATIENCE)
 
 
 def test_the_database_backend_polls_a_chord_to_its_end(request, tmp_path):

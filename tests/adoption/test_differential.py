@@ -5,6 +5,7 @@ import pkgutil
 from pathlib import Path
 from unittest.mock import ANY
 
+import celery
 import pytest
 from celery import Task, contrib
 from celery.app.task import Context
@@ -66,6 +67,8 @@ MEANT = {
         },
     },
 }
+if celery.VERSION < (5, 7):  # which leaves a rejected task PENDING
+    MEANT["`Reject`"] = {"Reject": {"outcome": ("never ready", ["raises", "reject requeue=False: not for us"])}}
 
 
 def tracked_app(conf):

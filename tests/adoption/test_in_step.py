@@ -10,7 +10,7 @@ from celery.exceptions import ChordError, TimeLimitExceeded, WorkerLostError
 from tests.adoption.apps import backend_reaches, comes_to_rest, in_backend
 from tests.adoption.steps import delegates, errback, plain_add, plain_record, total
 from tests.support import PATIENCE, crashes, faults, probe, reaches, task, until, vega
-from tests.support.stock import add, die, echo, fail, gated, record
+from tests.support.stock import add, die, echo, fail, gated, record, record_failed
 from vega_celery import JoinFailed
 
 CONF = {"vega_lease_seconds": 2, "vega_max_recoveries": 1, "task_send_sent_event": True}
@@ -219,11 +219,11 @@ def test_a_linked_chain_starts_once_when_the_process_dies_after_sending_it(backe
 
 def test_a_tracked_errback_starts_once_when_the_process_dies_after_sending_it(backed):
     crashes.arm("after publish")
-    handle = fail.apply_async(link_error=record.s(name="called"))
+    handle = fail.apply_async(link_error=record_failed.s())
     crashes.happened("after publish")
     reaches(handle, "error")
     comes_to_rest(backed)
-    assert probe.notes("called") == [handle.id]
+    assert probe.notes("errback") == [handle.id]
 
 
 def test_a_chord_fires_when_its_last_members_process_dies_after_the_commit(backed):

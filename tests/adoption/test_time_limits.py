@@ -6,7 +6,6 @@ from datetime import datetime, timedelta, timezone, tzinfo
 from itertools import count, takewhile
 from unittest import mock
 
-import celery
 import pytest
 from celery.exceptions import SoftTimeLimitExceeded
 from kombu import Producer
@@ -102,7 +101,6 @@ def utc_now():
     return datetime.now(timezone.utc)
 
 
-needs_celerys_fix = pytest.mark.skipif(celery.VERSION < (5, 7), reason="Celery itself adds seconds to the wall clock")
 SOON = timedelta(seconds=300)
 
 
@@ -111,7 +109,6 @@ def test_the_app_is_in_the_repeated_hour(site):
     assert (app.now() + SOON).timestamp() < app.now().timestamp()
 
 
-@needs_celerys_fix
 @pytest.mark.parametrize("options", [{}, {"countdown": 0.05}], ids=["at once", "countdown"])
 def test_expires_in_the_repeated_hour_counts_real_seconds(site, options):
     before = utc_now()
@@ -119,7 +116,6 @@ def test_expires_in_the_repeated_hour_counts_real_seconds(site, options):
     assert before + SOON <= datetime.fromisoformat(expires) <= utc_now() + SOON
 
 
-@needs_celerys_fix
 def test_expires_in_the_repeated_hour_holds_for_a_join_and_behind_a_dependency(site):
     join = vega.map(echo, range(faults.WIDE), then=echo.si("then"), expires=300)
     assert echo.apply_async([1], after=join, expires=300).get(PATIENCE) == 1

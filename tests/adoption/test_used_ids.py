@@ -7,7 +7,7 @@ import pytest
 from tests.adoption.apps import comes_to_rest
 from tests.adoption.variants import BY_NAME, shared_site
 from tests.support import PATIENCE, app, crashes, path, probe, reaches, task, until, vega
-from tests.support.stock import echo, record
+from tests.support.stock import echo, record, record_failed
 
 CONF = BY_NAME
 _shared_site = shared_site()
@@ -112,7 +112,7 @@ def test_its_children_and_links_run_again_too(site, used):
 
 def test_its_errbacks_run_again_too(site, used):
     for times in (1, 2):
-        fails.apply_async(task_id=used, link_error=record.s(name="errback"))
+        fails.apply_async(task_id=used, link_error=record_failed.s())
         assert probe.noted("errback", times) == [used] * times
         comes_to_rest(site)
 

@@ -30,6 +30,12 @@ def record(value=None, name="record"):
 
 
 @task
+def record_failed(task_id):
+    """An errback that is sent as a task. Celery 5.6 calls one that could take more arguments in place."""
+    probe.note("errback", task_id)
+
+
+@task
 def gated(name, value=None, heed=True, fails=False):
     """Notes its attempt's number under `name`, and waits for the gate `name`. Then returns `value`, or its name."""
     probe.note(name, current_context().attempt)

@@ -6,11 +6,22 @@ from functools import cache, partial, wraps
 from inspect import getattr_static
 from typing import Any
 
+import celery
+from celery import chord, group
 from celery.app.control import Control
 from celery.utils.functional import maybe_list
 
 from vega_celery.lifecycle.drafts import new_id
-from vega_celery.runtime import ambient, celery_private, inheriting, messages, revoking, time_limits, tracking
+from vega_celery.runtime import (
+    ambient,
+    celery_private,
+    inheriting,
+    messages,
+    revoking,
+    signatures,
+    time_limits,
+    tracking,
+)
 from vega_celery.runtime.composing import Recorder
 
 logger = logging.getLogger("vega_celery")
@@ -26,7 +37,7 @@ def install(app: Any) -> None:
 @cache
 def _patch_classes() -> None:
     celery_private.wrap_task_senders(_sender)
-    _forget_ids_of_chains()
+    _send_copies()
     _store_revokes()
 
 
@@ -67,30 +78,33 @@ def _finish(is_named: bool, headers: dict[str, Any]) -> None:
         headers[messages.CALL_HEADER] = new_id() if predecessor is None else predecessor.call
 
 
-def _forget_ids_of_chains() -> None:
-    """Celery 5.7 keeps the last step's id in the options of a chain that it sends, and so gives it to the next send.
+def _send_copies() -> None:
+    """Celery leaves ids on a canvas that it sends, and the next send would be taken for a repeat.
 
-    That step would be taken for a repeat. So a copy is sent, which also keeps threads apart, and `id` only shows it.
+    5.7 leaves the last step's on a chain, and 5.6 the members' on a chord. So a copy is sent, which also keeps threads
+    apart. A chain's `id` still shows the latest.
     """
     chain = celery_private.Chain
-    celerys_run, celerys_id = chain.run, getattr_static(chain, "id")
+    kinds = [(chain, "run")] + [(chord, "apply_async"), (group, "apply_async")] * (celery.VERSION < (5, 7))
+    for kind, name in kinds:
+        setattr(kind, name, _on_a_copy(getattr(kind, name)))
+    chain.id = property(
+        lambda self: self.options.get("task_id") or vars(self).get("last_sent_as"), getattr_static(chain, "id").__set__
+    )
 
-    @wraps(celerys_run)
-    def run(self: Any, *args: Any, **options: Any) -> Any:
+
+def _on_a_copy(celerys: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(celerys)
+    def send(self: Any, *args: Any, **options: Any) -> Any:
         if not hasattr(options.get("app") or self.app, "vega"):
-            return celerys_run(self, *args, **options)
-        copy = dict.__new__(type(self))
-        dict.update(copy, self, options=dict(self.options))
-        vars(copy).update(vars(self))
+            return celerys(self, *args, **options)
+        copy = signatures.copy_of_structure(self)
         try:
-            return celerys_run(copy, *args, **options)
+            return celerys(copy, *args, **options)
         finally:
             self.last_sent_as = copy.options.get("task_id")
 
-    def read_id(self: Any) -> Any:
-        return self.options.get("task_id") or vars(self).get("last_sent_as")
-
-    chain.run, chain.id = run, property(read_id, celerys_id.__set__)
+    return send
 
 
 def _store_revokes() -> None:

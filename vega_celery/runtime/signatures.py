@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from celery import Signature
 from kombu.utils.encoding import safe_repr
 
 from vega_celery.lifecycle.drafts import call_id
@@ -28,6 +29,19 @@ def with_fixed_ids(given: Any, run: str, place: str) -> Any:
     if kind not in ("chain", "chord") and step["options"].get("task_id") is None:
         step["options"]["task_id"] = call_id(run, 0, place)
     return step
+
+
+def copy_of_structure(given: Any) -> Any:
+    """Copies chains, groups and chords, and shares their tasks. Celery's `clone` shares a chord's list of members."""
+    if type(given) in (list, tuple):
+        return type(given)(map(copy_of_structure, given))
+    if not isinstance(given, Signature) or given.subtask_type not in PARTS:
+        return given
+    parts = {name: copy_of_structure(given.kwargs.get(name)) for name in PARTS[given.subtask_type]}
+    copy = dict.__new__(type(given))
+    dict.update(copy, given, options=dict(given.options), kwargs={**given.kwargs, **parts})
+    vars(copy).update(vars(given))
+    return copy
 
 
 def nodes(given: Any) -> Iterator[Any]:
