@@ -9,7 +9,7 @@ import pytest
 from alembic.script import ScriptDirectory
 from sqlalchemy import NullPool, inspect
 
-from tests.support import PATIENCE, probe, vega
+from tests.support import PATIENCE, probe, until, vega
 from tests.support.sites import Site
 from tests.support.stock import add, echo, gated
 from tests.support.workers import processes
@@ -175,3 +175,22 @@ def test_everything_goes_on_past_two_to_the_thirty_first(bare):
     assert bare.sql("SELECT max(seq) FROM vega_tasks")[0][0] > 2**31
     events = list(vega.subscribe(follow=False))
     assert list(vega.subscribe(events[-3].cursor, follow=False)) == events[-2:]
+
+
+@pytest.mark.parametrize("bare", ["postgres"], indirect=True)
+def test_a_migration_gives_way_to_an_open_transaction_and_lets_writers_by(bare, caplog, monkeypatch):
+    with monkeypatch.context() as first_release:
+        first_release.setattr(migrate, "REVISION", "0001")
+        vega.migrate()
+    with bare.engine(poolclass=NullPool).connect() as reader, ThreadPoolExecutor(1) as thread:
+        reader.exec_driver_sql("SELECT count(*) FROM vega_tasks")
+        migrating = thread.submit(bare.vega.migrate)
+        try:
+            until(lambda: "The migration waits" in caplog.text)
+            with bare.engine(poolclass=NullPool).begin() as writer:
+                writer.exec_driver_sql("UPDATE vega_tasks SET attempt = 0")
+            assert not migrating.done()
+        finally:
+            reader.rollback()
+        migrating.result(PATIENCE)
+    assert echo.delay().snapshot().state == "queued"

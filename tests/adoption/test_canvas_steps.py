@@ -1,6 +1,7 @@
 """No step of a canvas is lost: when it is sent again, answered by an existing task, or is a replacement."""
 
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 from uuid import uuid4
 
 import pytest
@@ -9,7 +10,7 @@ from celery.exceptions import ChordError, ImproperlyConfigured
 
 from tests.adoption.apps import backend_reaches, comes_to_rest
 from tests.adoption.variants import BY_NAME, EVERY_STORE, each_way, either, in_both_ways, needs_backend, shared_site
-from tests.support import PATIENCE, app, current, probe, reaches, task, vega
+from tests.support import PATIENCE, app, crashes, current, probe, reaches, task, vega
 from tests.support.stock import add, echo, gated, record
 
 CONF = BY_NAME
@@ -245,3 +246,52 @@ def test_a_replacement_that_cannot_start_raises_in_the_body_and_leaves_nothing_p
         failing.get(PATIENCE)
     assert catching.get(PATIENCE) == "caught"
     comes_to_rest(site)
+
+
+@task(tracked=False, name="legacy.dies_replacing", bind=True)
+def dies_replacing(self):
+    with mock.patch.object(chain.__base__, "run", lambda *_, **__: crashes.die_once("dies")):
+        return self.replace(echo.s(1) | echo.s())
+
+
+def test_a_task_that_is_lost_while_it_starts_its_replacement_leaves_nothing_parked(site):
+    handle = dies_replacing.delay()
+    reaches(handle, "error")
+    assert [(it.snapshot.name, it.snapshot.reason) for it in handle.tree().children] == [
+        ("vega.replacement", "orphaned-intent")
+    ]
+
+
+def test_a_shared_branch_with_a_link_is_resumed_with_the_task_that_answered_it(site):
+    report.delay("a")
+    probe.noted("a")
+    join = vega.wait_all([report.si("a").set(link=record.s()), echo.s("b")])
+    join.cancel()
+    resumed = join.resume()
+    probe.release("a")
+    assert (resumed.get(PATIENCE), probe.noted("record"), probe.notes("a")) == (["a", "b"], ["a"], [1])
+
+
+@task
+def waits_for_the_callers_lock(request, error, traceback):
+    probe.hold("unlocked", heed=False)
+    probe.note("errback", request.id)
+
+
+def test_a_caller_does_not_wait_for_an_errback_that_needs_its_lock(site):
+    branch = echo.s().set(countdown=3600)
+    handle = branch.freeze()
+    join = vega.wait_all([branch], link_error=waits_for_the_callers_lock.s())
+    handle.cancel()
+    probe.release("unlocked")
+    assert probe.noted("errback") == [join.id]
+
+
+@task(tracked=False, name="legacy.retried_when_lost", retry_on_worker_lost=True)
+def retried_when_lost():
+    crashes.die_once("dies")
+    return "again"
+
+
+def test_by_name_a_step_with_retry_on_worker_lost_runs_again(site):
+    assert (retried_when_lost.s() | echo.s()).delay().get(PATIENCE) == "again"

@@ -1,5 +1,7 @@
 """Under `vega_track`, a call with the id of a task that has ended runs again. A duplicate message still does not."""
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from uuid import uuid4
 
 import pytest
@@ -187,3 +189,51 @@ def test_a_run_that_was_resumed_keeps_its_successor_when_its_id_is_used_again(si
     assert run(2, used).result == 2
     earlier = vega.handle(resumed.snapshot().resumed_from).snapshot()
     assert (earlier.state, earlier.resumed_as, vega.handle(used).snapshot().resumed_as) == ("error", resumed.id, None)
+
+
+def test_from_a_sender_with_no_vega_only_a_redelivery_is_a_duplicate(site, used):
+    message = message_of(site, 1, used, is_plain=True)
+    unnamed = {name: value for name, value in message.headers.items() if name != "vega_call"}
+    for times in (1, 2):
+        site.deliver(message, headers=unnamed)
+        probe.noted("export", times)
+        comes_to_rest(site)
+    with site.app.connection_for_write() as connection:
+        parts = {name: getattr(message, name) for name in ("content_type", "content_encoding")}
+        delivery = {"delivery_info": {"redelivered": True}}
+        connection.Producer().publish(message.body, "celery", headers=unnamed, **parts, **delivery)
+    probe.noted("skipped")
+    assert probe.notes("export") == [1, 1]
+
+
+def test_of_calls_at_the_same_moment_one_takes_the_id(site, used):
+    run(0, used)
+    with ThreadPoolExecutor(6) as threads:
+        call = partial(app.tasks[export.name].apply_async, task_id=used, queue="aside", label=used)
+        assert {handle.id for handle in threads.map(lambda value: call([value]), range(1, 7))} == {used}
+    assert (len(vega.find(label=used)), len(site.take_messages("aside"))) == (1, 1)
+
+
+@task(tracked=False, name="legacy.reschedules", bind=True)
+def reschedules(self, left):
+    probe.note("export", left)
+    if left:
+        self.apply_async([left - 1], task_id=self.request.id)
+
+
+def test_a_task_may_send_itself_again_under_its_own_id(site, used):
+    reschedules.apply_async([2], task_id=used)
+    assert probe.noted("export", 3) == [2, 1, 0]
+
+
+def test_a_repeat_of_an_idempotent_call_sends_its_link_once_and_another_link_is_sent(site, used):
+    for name in ("link", "link", "other"):
+        record.apply_async([1], task_id=used, link=plain_note.s(name)).get(PATIENCE)
+        probe.noted(name)
+        comes_to_rest(site)
+    assert [probe.notes(name) for name in ("record", "link", "other")] == [[1], [1], [1]]
+
+
+@task(tracked=False)
+def plain_note(value, name):
+    probe.note(name, value)

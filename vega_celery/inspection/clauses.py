@@ -9,6 +9,7 @@ from vega_celery.lifecycle.drafts import Kind, Phase, Plan, Role
 from vega_celery.lifecycle.snapshots import Snapshot
 from vega_celery.lifecycle.states import CancelReason, State
 from vega_celery.runtime.core import Runtime
+from vega_celery.settle import stand_ins
 from vega_celery.store import causes
 from vega_celery.store.reads import Found
 from vega_celery.store.waits import Why
@@ -191,6 +192,7 @@ class Reader:
         waits = causes.awaited(self._database, it.task.id)
         if wait := waits.get(Why.RESULT):
             what = "its last step" if it.plan.has_then_steps else "the handle that it returned"
+            what = "the task that answered its call" if it.task.name == stand_ins.FOLLOWER else what
             return Clause(f"waits for {what}, ", wait.target_id)
         if wait := waits.get(Why.FEED):
             return Clause("waits for the step before it, ", wait.target_id)

@@ -75,3 +75,9 @@ def refuse_to_wait_for_own_lock(database: Database) -> None:
 
 def atomic() -> Any:
     return import_module("django.db.transaction").atomic()
+
+
+def close_old_connections() -> None:
+    """What Django does after a request, for a thread that serves none."""
+    if default_connection() is not None:
+        import_module("django.db").close_old_connections()

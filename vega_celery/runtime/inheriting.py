@@ -6,15 +6,16 @@ The process that starts it may be serving another customer, and Celery's overrid
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextvars import Context
 from functools import cache
 from typing import Any
 
 from kombu.utils import json
 
-from vega_celery.runtime import ambient, messages, signatures
+from vega_celery.runtime import ambient, django_link, messages, signatures
 
+_PATIENCE = 1.0
 _MARK = "vega_inherits"
 """A header that brings the right ones through whatever composes the message."""
 
@@ -62,9 +63,19 @@ def rewrite(headers: dict[str, Any]) -> None:
 def apart(job: Callable[[], object]) -> None:
     """Runs `job` where no task or request has left its context: in a thread of the product's own."""
     if threading.current_thread().name.startswith("vega-"):
+        _and_tidy(job)
+        return
+    # An errback may need a lock that this thread's transaction holds, so the wait is short and the job goes on.
+    done, _ = wait([_thread(os.getpid()).submit(Context().run, _and_tidy, job)], _PATIENCE)
+    for finished in done:
+        finished.result()
+
+
+def _and_tidy(job: Callable[[], object]) -> None:
+    try:
         job()
-    else:
-        _thread(os.getpid()).submit(Context().run, job).result()
+    finally:
+        django_link.close_old_connections()
 
 
 @cache

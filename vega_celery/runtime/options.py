@@ -140,7 +140,8 @@ def _refuse_misspelt(owner: str, name: str, known: tuple[str, ...] | frozenset[s
 def _meant(name: str, known: Collection[str]) -> str | None:
     """Only a slip of a letter or two counts, since a transport or an add-on may have options of its own."""
     alike = [it for it in known if abs(len(it) - len(name)) <= 1]
-    return next(iter(get_close_matches(name.lower(), alike, n=1, cutoff=0.8)), None)
+    swapped = [it for it in alike if sorted(it) == sorted(name)]
+    return next(iter(get_close_matches(name.lower(), alike, 1, 0.82) or get_close_matches(name, swapped, 1, 0.6)), None)
 
 
 def _refuse(owner: str, name: str, advice: str) -> NoReturn:

@@ -35,21 +35,28 @@ def report(runtime: "Runtime", ids: list[str]) -> None:
     done = []
     try:
         for row in reads.for_report(runtime.database, ids):
-            try:
-                # A test's tasks stay on its thread, where its transaction is.
-                if row.canvas is None or runtime.is_inline:
-                    _report(runtime, row)
-                else:
-                    inheriting.apart(partial(_report, runtime, row))
-            except continuations.WILL_NEVER_WORK:
-                logger.exception("The end of task %s cannot be passed on to Celery", row.id)
             if row.canvas is None:
+                _report(runtime, row)
                 done.append(row.id)
+            elif runtime.is_inline:
+                _report_and_mark(runtime, row)  # a test's tasks stay on its thread, where its transaction is
             else:
-                outbox.mark_reported(runtime.database, [row.id])
+                inheriting.apart(partial(_report_and_mark, runtime, row))
     finally:
         if done:
             outbox.mark_reported(runtime.database, done)
+
+
+def _report_and_mark(runtime: "Runtime", row: reads.Found) -> None:
+    _report(runtime, row)
+    outbox.mark_reported(runtime.database, [row.id])
+
+
+def _report(runtime: "Runtime", row: reads.Found) -> None:
+    try:
+        _report_as_predecessor(runtime, row)
+    except continuations.WILL_NEVER_WORK:
+        logger.exception("The end of task %s cannot be passed on to Celery", row.id)
 
 
 def forget(runtime: "Runtime", tasks: list[tuple[str, str]]) -> None:
@@ -64,7 +71,7 @@ def forget(runtime: "Runtime", tasks: list[tuple[str, str]]) -> None:
             logger.warning("The result backend could not forget task %s: %r", task_id, error)
 
 
-def _report(runtime: "Runtime", row: reads.Found) -> None:
+def _report_as_predecessor(runtime: "Runtime", row: reads.Found) -> None:
     canvas = messages.load_canvas(row.known_as or row.id, row.canvas, runtime.accept)
     if "custom_headers" in canvas:
         headers = json.loads(canvas["custom_headers"])

@@ -26,6 +26,8 @@ class Settings:
 
     @classmethod
     def of(cls, app: "Celery[Any]") -> "Settings":
+        if app.conf.task_protocol == 1:
+            raise SetupError("vega-celery needs Celery's task_protocol 2")
         try:
             retention, schema = setting(app, "retention"), setting(app, "schema")
             return cls(

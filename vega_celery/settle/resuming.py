@@ -21,7 +21,7 @@ from vega_celery.lifecycle.drafts import (
 )
 from vega_celery.lifecycle.errors import NotResumable
 from vega_celery.lifecycle.states import FINAL, State
-from vega_celery.settle import building, writing
+from vega_celery.settle import building, stand_ins, writing
 from vega_celery.settle.work import Work
 from vega_celery.store import branches, tree, waits
 from vega_celery.store.rows import Row
@@ -192,6 +192,8 @@ def _restore(work: Work, row: Row) -> Draft:
     if row.has_gates:
         targets = work.rows(wait.target_id for wait in waits.of(work, row, [Why.AFTER])).values()
         draft.after = tuple(target.resumed_id or target.id for target in (latest(work, it) for it in targets))
+    if row.name == stand_ins.FOLLOWER:
+        draft.follows = latest(work, work.row(waits.of(work, row, [Why.RESULT])[0].target_id)).id
     if row.kind != Kind.TASK:
         draft.branches = _restore_branches(work, row)
         draft.then = [_restore(work, step) for step in branches.then_steps(work, row)]

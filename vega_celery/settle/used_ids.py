@@ -16,8 +16,9 @@ from vega_celery.store.rows import Row
 def is_another_call(work: Work, draft: Draft, existing: Row, may_repeat: bool) -> bool:
     if not draft.has_given_id or existing.call == draft.call or existing.name == stand_ins.TOMBSTONE:
         return False
-    if existing.call is None and may_repeat:
-        return False  # the row does not say which call wrote it
+    # The row may not say which call wrote it. Before a slash stands a message, and after it one delivery.
+    if may_repeat and (existing.call is None or existing.call.split("/")[0] == (draft.call or "").split("/")[0]):
+        return False
     return not work.rows([retired_id(draft.id or "", draft.call), _follower_id(draft)])
 
 

@@ -74,7 +74,7 @@ def _upgrade(connection: Connection, schema: str | None) -> bool:
             location = str(Path(__file__).with_name("migrations"))
             config.set_main_option("script_location", location.replace("%", "%%"))
             with _alembic_lock(os.getpid()):
-                command.upgrade(config, "head")
+                command.upgrade(config, REVISION)
         connection.exec_driver_sql("COMMIT")
     except BaseException as error:
         if isinstance(error, exc.DBAPIError) and sqlstate(error) in _GAVE_WAY:

@@ -33,7 +33,7 @@ class Adopted:
         return attempts.claim(work, row.id, row.epoch if row.is_new else 0, by)
 
 
-def adopt(runtime: Runtime, task: Any, request: dict[str, Any]) -> Adopted:
+def adopt(runtime: Runtime, task: Any, request: dict[str, Any], delivery: str) -> Adopted:
     message, obstacle = _message(runtime.app, task, request), None
     given = {"task_id": request["id"], **{name: request.get(name) for name in ("argsrepr", "kwargsrepr")}}
     try:
@@ -42,7 +42,7 @@ def adopt(runtime: Runtime, task: Any, request: dict[str, Any]) -> Adopted:
         obstacle = error
         draft = Drafter(runtime, task, {**given, "key": None}).draft(message, message.body[:2], limited=False)
     draft.has_given_id, draft.due_at = True, None  # Celery has waited for its time
-    draft.call = RERUNS + _name_of_call(request, draft) if task.vega_options.by_name else draft.sequel
+    draft.call = RERUNS + _name_of_call(request, draft, delivery) if task.vega_options.by_name else draft.sequel
     if draft.key_policy in ANSWERED_AT_THE_CALL:
         draft.key_policy = Policy.DROP.value  # nobody is there to take the holder's handle, or the error
     return Adopted(draft, starting.Origin(may_repeat=bool(request["delivery_info"].get("redelivered"))), obstacle)
@@ -64,7 +64,9 @@ def _message(app: Any, task: Any, request: dict[str, Any]) -> Message:
     return Message((request["args"], request["kwargs"], embedded), headers, options)
 
 
-def _name_of_call(request: dict[str, Any], draft: Draft) -> str:
-    """A sender with no Vega does not name its calls. Two that are alike to the byte are then taken for one."""
+def _name_of_call(request: dict[str, Any], draft: Draft, delivery: str) -> str:
+    """A sender with no Vega does not name its calls. Each delivery is then a call, unless the broker repeats it."""
+    if named := request.get(CALL_HEADER):
+        return str(named)[:64]
     sent = repr([request.get(name) for name in ("origin", "reply_to", "eta", "retries", "parent_id")]).encode()
-    return str(request.get(CALL_HEADER) or hashlib.sha256(sent + (draft.payload or b"")).hexdigest()[:32])[:64]
+    return f"{hashlib.sha256(sent + (draft.payload or b'')).hexdigest()[:32]}/{delivery}"

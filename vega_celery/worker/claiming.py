@@ -38,7 +38,9 @@ class Tracer:
         runtime, obstacle = runtime_of(self.task.app), None
         watch = Watch(runtime.database, None if runtime.is_inline else by.token)
         if stamp is None:
-            plain = adopting.adopt(runtime, self.task, {**request, "args": args, "kwargs": kwargs})
+            plain = adopting.adopt(
+                runtime, self.task, {**request, "args": args, "kwargs": kwargs}, by.token.partition("/")[0]
+            )
             claim = persist(lambda: runtime.apply(lambda work: plain.claim(work, by), [stripe_of(task_id)]))
             obstacle = plain.obstacle
         elif is_ours(runtime, stamp, task_id):

@@ -100,7 +100,7 @@ class Errands:
         elif not ended and request.stamp is not None:
             self._send_again(request)
         elif not ended:
-            plain = adopting.adopt(runtime, request.task, vars(request.context))
+            plain = adopting.adopt(runtime, request.task, vars(request.context), request.token)
             if plain.obstacle is None:
                 runtime.apply(lambda work: starting.start(work, plain.draft, plain.origin))
 

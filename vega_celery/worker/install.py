@@ -8,7 +8,6 @@ from celery.utils.functional import maybe_list
 from celery.worker import state
 from celery.worker.control import Panel
 
-from vega_celery.lifecycle.errors import SetupError
 from vega_celery.runtime import celery_private, revoking, tracking
 from vega_celery.runtime.drafting import is_tracked
 from vega_celery.runtime.messages import CARRIER
@@ -22,8 +21,6 @@ class Upkeep(bootsteps.StartStopStep):
 
     def __init__(self, worker: Any, **options: Any) -> None:
         super().__init__(worker, **options)
-        if worker.app.conf.task_protocol == 1:
-            raise SetupError("vega-celery needs Celery's task_protocol 2")
         celery_private.check(worker.app)
         tracking.track_registered(worker.app)
         if worker.task_events:

@@ -45,8 +45,6 @@ class TrackedRequest(celery_private.Request, _Request):  # type: ignore[misc]
                 claiming.CLAIMANT: tuple(Claimant(self.token, self.node.id, self.hostname)),
                 SERIALIZER: registry.type_to_name.get(message.content_type),
             }
-        if self.stamp is not None and self.stamp.is_rerun:
-            state.revoked.discard(self.id)  # that was an earlier run. A revoke of this one is in its row.
         self.node.deliveries.receive(self)
         # Celery replaces `on_success` in a subclass of its own, which an instance's attribute outranks.
         self.on_success = self._on_returned
@@ -63,6 +61,11 @@ class TrackedRequest(celery_private.Request, _Request):  # type: ignore[misc]
     @property
     def store_errors(self) -> bool:
         return not self._is_quiet and super().store_errors
+
+    def revoked(self) -> Any:
+        if self.stamp is not None and self.stamp.is_rerun:
+            state.revoked.discard(self.id)  # that may be an earlier run's. A revoke of this one is in its row.
+        return super().revoked()
 
     def on_accepted(self, pid: int, time_accepted: float) -> None:
         self.node.deliveries.begin(self)
