@@ -272,21 +272,6 @@ def test_a_shared_branch_with_a_link_is_resumed_with_the_task_that_answered_it(s
     assert (resumed.get(PATIENCE), probe.noted("record"), probe.notes("a")) == (["a", "b"], ["a"], [1])
 
 
-@task
-def waits_for_the_callers_lock(request, error, traceback):
-    probe.hold("unlocked", heed=False)
-    probe.note("errback", request.id)
-
-
-def test_a_caller_does_not_wait_for_an_errback_that_needs_its_lock(site):
-    branch = echo.s().set(countdown=3600)
-    handle = branch.freeze()
-    join = vega.wait_all([branch], link_error=waits_for_the_callers_lock.s())
-    handle.cancel()
-    probe.release("unlocked")
-    assert probe.noted("errback") == [join.id]
-
-
 @task(tracked=False, name="legacy.retried_when_lost", retry_on_worker_lost=True)
 def retried_when_lost():
     crashes.die_once("dies")

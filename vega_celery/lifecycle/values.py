@@ -27,6 +27,11 @@ def shape(value: bytes | None) -> bytes:
     return (value or NONE)[:1]
 
 
+def is_plain(value: bytes | None) -> bool:
+    """Whether it is one serialiser's output."""
+    return shape(value) in (PLAIN, PLAIN_DICT)
+
+
 def is_dict(value: bytes | None) -> bool:
     return shape(value) in (PLAIN_DICT, DICT, FLAT)
 

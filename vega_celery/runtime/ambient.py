@@ -26,12 +26,20 @@ class Predecessor(NamedTuple):
         return call_id(self.run, 0, "next")
 
 
+class Replacing(NamedTuple):
+    """The running code ends this row, which stands in for that many tasks above it."""
+
+    task_id: str
+    nesting: int
+
+
 class Ambient(NamedTuple):
     attempt: "Attempt | None" = None
     parent_id: str | None = None
     scope: Any = None
     transaction: "CallersWrites | None" = None
     predecessor: Predecessor | None = None
+    replacing: Replacing | None = None
 
 
 _NOTHING = Ambient()

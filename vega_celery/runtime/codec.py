@@ -67,7 +67,7 @@ def decode(stored: bytes | None, accept: Accept, revive: bool = True) -> Any:
     shape = values.shape(stored)
     if stored is None or shape in (values.NONE, values.DROPPED, values.IGNORED):
         return None
-    if shape in (values.PLAIN, values.PLAIN_DICT):
+    if values.is_plain(stored):
         head, _, data = stored.partition(b"\n")
         content_type, _, encoding = head[3:].decode().rpartition(" ")
         body = data.decode("utf-8", "surrogatepass") if head[1:2] == _TEXT else data
@@ -93,6 +93,10 @@ def trusting(*just_encoded: bytes | None) -> Iterator[None]:
         yield
     finally:
         _just_encoded.reset(token)
+
+
+def is_encoded_as(stored: bytes, serializer: str) -> bool:
+    return stored.startswith(f"{serialization.registry.name_to_type.get(serializer)} ".encode(), 3)  # type: ignore[attr-defined]
 
 
 def has_marks(stored: bytes) -> bool:

@@ -18,7 +18,6 @@ from vega_celery.runtime.sandbox import Sandbox, temporary_database
 from vega_celery.runtime.settings import DEFAULT_DATABASE, Settings, configured_database
 from vega_celery.settle import consequences
 from vega_celery.settle.work import Work
-from vega_celery.store import outbox
 from vega_celery.store.database import Database
 from vega_celery.store.engines import Source
 from vega_celery.store.step import Effects
@@ -136,7 +135,7 @@ class Runtime:
                 self.publisher.send([*effects.letters, *effects.parcels], producer)
             self.publisher.send_unsent(effects.unsent)
             if effects.reports and not is_upkeep() and not self.publisher.is_resting:
-                reporter.report(self, outbox.take_these_reports(self.database, effects.reports[: outbox.BATCH]))
+                reporter.report_or_hand_over(self, effects)
         except Exception as error:
             time_limits.reraise(error)
             logger.warning("A follow-up failed, and is left to the workers' upkeep: %r", error, exc_info=True)

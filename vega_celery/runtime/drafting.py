@@ -17,7 +17,7 @@ from kombu.utils import json
 from kombu.utils.encoding import safe_repr
 
 from vega_celery.lifecycle import values
-from vega_celery.lifecycle.drafts import Draft
+from vega_celery.lifecycle.drafts import Draft, new_id
 from vega_celery.lifecycle.errors import PayloadTooLarge
 from vega_celery.runtime import celery_private, checks, codec, keying, messages, options, routing, signatures
 from vega_celery.runtime.messages import CONTINUATIONS, Message
@@ -25,8 +25,8 @@ from vega_celery.runtime.messages import CONTINUATIONS, Message
 if TYPE_CHECKING:
     from vega_celery.runtime.core import Runtime
 
-LATER = "<the previous result>"
-"""The first argument while a message is composed, if a join or a chain gives it later."""
+_LATER = "<the previous result"
+"""Begins the first argument while a message is composed, if a join or a chain gives it later."""
 
 _TAKE_THE_RESULT = ("link", "chain", "chord")
 _FOR_THE_REPORT = ("group_id", "group_index", "reply_to", "root_id")
@@ -128,6 +128,8 @@ class Drafter:
     ) -> None:
         self.runtime, self.task, self.given, self.is_fed = runtime, task, given, is_fed
         self.is_branch = is_branch
+        # No two joins have the same, or an override that locks on the arguments would take one for the other.
+        self._later = f"{_LATER} {new_id()[:13]}>" if is_fed else None
         self._own: TaskOptions = task.vega_options
         self._serializer = given.get("serializer") or task.serializer
         self._node = node_columns(runtime, given)
@@ -157,10 +159,10 @@ class Drafter:
         args, kwargs = args or (), kwargs or {}
         if not isinstance(args, list | tuple) or not isinstance(kwargs, Mapping):
             raise TypeError(f"{self.task.name} needs its args as a list or tuple, and its kwargs as a dict")
-        return ((LATER, *args) if self.is_fed else args), kwargs
+        return ((self._later, *args) if self.is_fed else args), kwargs
 
     def without_later(self, args: Any) -> Any:
-        if self.is_fed and not (args and isinstance(args[0], str) and args[0] == LATER):
+        if self.is_fed and not (args and isinstance(args[0], str) and args[0].startswith(_LATER)):
             raise ValueError(f"{self.task.name} gets its first argument later, so an override cannot move or change it")
         return args[1:] if self.is_fed else args
 

@@ -14,7 +14,7 @@ from vega_celery.lifecycle.errors import TaskCancelled, UnknownTask
 from vega_celery.lifecycle.events import Event
 from vega_celery.lifecycle.snapshots import Node, Snapshot
 from vega_celery.lifecycle.states import FINAL, CancelReason, State
-from vega_celery.runtime import ambient, canvas_results, celery_private, checks, drafting, views, waiting
+from vega_celery.runtime import ambient, canvas_results, celery_private, checks, codec, drafting, views, waiting
 from vega_celery.runtime.core import Runtime, runtime_of
 from vega_celery.runtime.listening import Listener
 from vega_celery.settle import cancelling, forgetting, resuming, stand_ins
@@ -261,19 +261,29 @@ class Handle(celery_private.Result, _Result[T]):
         row = self._row()
         if row is None:
             return self._from_backend() or {"status": states.PENDING, "result": None}
+        if theirs := self._better_in_backend(row):
+            return theirs
         meta = views.celery_meta(self._runtime, row)
-        is_by_name = getattr(getattr(self.app.tasks.get(row.name), "vega_options", None), "by_name", False)
-        only_celery_knows = is_by_name and row.reports and row.result in (values.DROPPED, values.IGNORED)
-        # While sends are plain, a worker that does not track may have run it.
-        may_be_stale = row.state == State.QUEUED and not self._runtime.settings.track_sends
-        if (only_celery_knows or may_be_stale) and (theirs := self._from_backend()):
-            is_on_its_way = row.result == values.DROPPED and row.report_at is not None
-            if theirs["status"] in states.READY_STATES or is_on_its_way:
-                return theirs
         if meta["status"] in states.READY_STATES:
             self.cache(meta)
             self.on_ready(self)
         return meta
+
+    def _better_in_backend(self, row: reads.Found) -> dict[str, Any]:
+        """What the result backend says, where a task that is tracked by name must read as it did before."""
+        task = self.app.tasks.get(row.name)
+        is_by_name = row.reports and getattr(getattr(task, "vega_options", None), "by_name", False)
+        is_only_theirs = is_by_name and (
+            row.result == values.DROPPED
+            # `result_serializer` may keep what the task's own does not, such as a tuple.
+            or (values.is_plain(row.result) and not codec.is_encoded_as(row.result, self.app.conf.result_serializer))
+        )
+        # While sends are plain, a worker that does not track may have run it.
+        may_be_stale = row.state == State.QUEUED and not self._runtime.settings.track_sends
+        may_differ = is_only_theirs or may_be_stale or (is_by_name and row.result == values.IGNORED)
+        theirs = self._from_backend() if may_differ else {}
+        is_on_its_way = is_only_theirs and row.report_at is not None
+        return theirs if theirs.get("status") in states.READY_STATES or is_on_its_way else {}
 
     def _from_backend(self) -> dict[str, Any]:
         if self._runtime.is_inline or not drafting.has_backend(self):

@@ -1,21 +1,15 @@
 """What is started late, outside its predecessor's context, gets that task's custom headers and its own, and no others.
 
-The process that starts it may be serving another customer, and Celery's overrides and receivers would say so.
+Celery's overrides and receivers would give it those of the process that starts it, which knows no customer.
 """
 
-import os
-import threading
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextvars import Context
-from functools import cache
 from typing import Any
 
+from celery import current_task
 from kombu.utils import json
 
-from vega_celery.runtime import ambient, django_link, messages, signatures
+from vega_celery.runtime import ambient, messages, signatures
 
-_PATIENCE = 1.0
 _MARK = "vega_inherits"
 """A header that brings the right ones through whatever composes the message."""
 
@@ -56,28 +50,6 @@ def rewrite(headers: dict[str, Any]) -> None:
         for name in messages.custom_headers(headers):
             del headers[name]
         headers.update(after.headers if right is None else json.loads(right))
-        if headers.get("parent_id") is None:  # a chord's body, which Celery gives the running task's
+        # Celery takes the running task for the parent of a chord's body.
+        if headers.get("parent_id") in (None, current_task.request.id if current_task else None):
             headers.update(parent_id=after.task_id, root_id=after.root_id or after.task_id)
-
-
-def apart(job: Callable[[], object]) -> None:
-    """Runs `job` where no task or request has left its context: in a thread of the product's own."""
-    if threading.current_thread().name.startswith("vega-"):
-        _and_tidy(job)
-        return
-    # An errback may need a lock that this thread's transaction holds, so the wait is short and the job goes on.
-    done, _ = wait([_thread(os.getpid()).submit(Context().run, _and_tidy, job)], _PATIENCE)
-    for finished in done:
-        finished.result()
-
-
-def _and_tidy(job: Callable[[], object]) -> None:
-    try:
-        job()
-    finally:
-        django_link.close_old_connections()
-
-
-@cache
-def _thread(pid: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(1, "vega-late")

@@ -21,7 +21,10 @@ class Answered(ValueError):
     """An override gave a task that exists, in place of sending this one. Only a whole branch can borrow it."""
 
     def __init__(self, name: str, task_id: str) -> None:
-        super().__init__(f"an override answered {name} with task {task_id}, and it is not a branch by itself")
+        super().__init__(
+            f"an override of apply_async answered {name} with task {task_id}, which exists. Only a whole branch can "
+            "borrow a task: for a step, `then` or a compensation, use a task that starts it, or key= in place of a lock"
+        )
         self.task_id = task_id
 
 

@@ -8,9 +8,10 @@ from typing import Any
 
 from celery import Signature, Task, chain, chord, group
 from celery.exceptions import ImproperlyConfigured, TaskRevokedError
+from celery.result import AsyncResult
 
 from vega_celery.lifecycle.drafts import Draft
-from vega_celery.runtime import celery_private, codec, drafting, signatures, starter
+from vega_celery.runtime import ambient, celery_private, codec, drafting, signatures, starter
 from vega_celery.runtime.context import Attempt
 from vega_celery.runtime.core import Runtime, runtime_of
 from vega_celery.runtime.drafting import is_tracked
@@ -39,7 +40,13 @@ def start(attempt: Attempt, replacement: Any) -> str:
         _is_one_tracked_task(app, replacement) and runtime.settings.track_sends
     ):
         # Whatever follows the replaced task needs the value.
-        return str(replacement.apply_async(ignore_result=False).id)
+        earlier = len(attempt.call_of)
+        result = replacement.apply_async(ignore_result=False)
+        # An override of `apply_async` need not return the result.
+        started = [str(result.id)] if isinstance(result, AsyncResult) else list(attempt.call_of)[earlier:]
+        if not started:
+            raise ValueError(f"{replacement.task} cannot replace {attempt.task.name}: an override did not send it")
+        return started[-1]
     nesting = {"replaced_task_nesting": replacement.options.get("replaced_task_nesting")}
     if isinstance(replacement, group) and (runtime.is_inline or not drafting.has_backend(app) or not replacement.tasks):
         return str(app.vega.wait_all(replacement, **nesting).id)
@@ -48,7 +55,7 @@ def start(attempt: Attempt, replacement: Any) -> str:
     try:
         _with_relay(attempt, replacement, stand_in_id, nesting).apply_async()
     except Exception as error:
-        _end(runtime, stand_in_id, error=codec.encode_error(error, "json"))
+        _end(runtime, stand_in_id, None, error=codec.encode_error(error, "json"))
         raise
     return stand_in_id
 
@@ -57,7 +64,7 @@ def _with_relay(attempt: Attempt, replacement: Any, stand_in_id: str, nesting: d
     app = attempt.runtime.app
     queue = (attempt.task.request.delivery_info or {}).get("routing_key")
     serializer = _last_serializer(app, replacement) or attempt.serializer
-    relay = app.signature(RELAY, (stand_in_id, serializer), serializer=serializer)
+    relay = app.signature(RELAY, (stand_in_id, serializer), serializer=serializer, **nesting)
     relay = relay.set(queue=queue) if queue in app.amqp.queues else relay
     steps = replacement.unchain_tasks() if isinstance(replacement, celery_private.Chain) else [replacement]
     # In a chain, Celery takes a group of one for that one task, whose value would come without its list.
@@ -75,17 +82,19 @@ def register(app: Any, tracked: Any) -> None:
     # Celery calls an errback in place, with the error, only if it is unbound and takes these arguments.
     def relay_error(request: Any, error: BaseException, traceback: Any, stand_in_id: str) -> None:
         stored = None if isinstance(error, TaskRevokedError) else codec.encode_error(error, "json")
-        _end(runtime_of(app), stand_in_id, error=stored)
+        _end(runtime_of(app), stand_in_id, None, error=stored)
 
     app.task(name=RELAY_ERROR, base=Task, shared=False)(relay_error)
 
 
-def _relay(task: Any, result: Any, stand_in_id: str, serializer: str) -> None:
-    _end(runtime_of(task.app), stand_in_id, result=codec.encode(result, serializer))
+def _relay(task: Any, result: Any, stand_in_id: str, serializer: str, **added_by_overrides: Any) -> None:
+    _end(runtime_of(task.app), stand_in_id, task.request, result=codec.encode(result, serializer))
 
 
-def _end(runtime: Runtime, stand_in_id: str, **outcome: bytes | None) -> None:
-    persist(lambda: runtime.apply(lambda work: stand_ins.end(work, stand_in_id, **outcome)))
+def _end(runtime: Runtime, stand_in_id: str, relay: Any, **outcome: bytes | None) -> None:
+    replacing = relay and ambient.Replacing(stand_in_id, relay.get("replaced_task_nesting") or 1)
+    with ambient.within(ambient.current()._replace(replacing=replacing)):
+        persist(lambda: runtime.apply(lambda work: stand_ins.end(work, stand_in_id, **outcome)))
 
 
 def _last_serializer(app: Any, replacement: Any) -> Any:

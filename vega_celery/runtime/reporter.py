@@ -4,7 +4,6 @@ It is owed from the commit that ends the task until the row is marked, so a cras
 """
 
 import logging
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from celery import signature, states
@@ -22,7 +21,9 @@ from vega_celery.runtime import ambient, codec, continuations, inheriting, messa
 from vega_celery.runtime.ambient import Predecessor
 from vega_celery.runtime.drafting import has_backend
 from vega_celery.settle import stand_ins
+from vega_celery.signals import bell
 from vega_celery.store import outbox, reads
+from vega_celery.store.step import Effects
 
 if TYPE_CHECKING:
     from vega_celery.runtime.core import Runtime
@@ -35,28 +36,36 @@ def report(runtime: "Runtime", ids: list[str]) -> None:
     done = []
     try:
         for row in reads.for_report(runtime.database, ids):
-            if row.canvas is None:
+            try:
                 _report(runtime, row)
+            except continuations.WILL_NEVER_WORK:
+                logger.exception("The end of task %s cannot be passed on to Celery", row.id)
+            if row.canvas is None:
                 done.append(row.id)
-            elif runtime.is_inline:
-                _report_and_mark(runtime, row)  # a test's tasks stay on its thread, where its transaction is
             else:
-                inheriting.apart(partial(_report_and_mark, runtime, row))
+                outbox.mark_reported(runtime.database, [row.id])
     finally:
         if done:
             outbox.mark_reported(runtime.database, done)
 
 
-def _report_and_mark(runtime: "Runtime", row: reads.Found) -> None:
-    _report(runtime, row)
-    outbox.mark_reported(runtime.database, [row.id])
+def report_or_hand_over(runtime: "Runtime", effects: Effects) -> None:
+    """After a commit. This thread may be serving another customer, so a canvas is left to a worker's own thread.
 
-
-def _report(runtime: "Runtime", row: reads.Found) -> None:
-    try:
-        _report_as_predecessor(runtime, row)
-    except continuations.WILL_NEVER_WORK:
-        logger.exception("The end of task %s cannot be passed on to Celery", row.id)
+    The exception is a task that this one replaces: in Celery too, the replacement starts what follows it.
+    """
+    database, replacing = runtime.database, ambient.current().replacing
+    replaced: list[str] = []
+    if replacing is not None:
+        child: str | None = replacing.task_id
+        while len(replaced) < replacing.nesting and (child := effects.followers.get(child or "")):
+            replaced.append(child)
+    taken = outbox.take_these_reports(database, replaced) if replaced else []
+    taken += outbox.take_these_reports(database, effects.reports[: outbox.BATCH], with_canvas=False)
+    if len(taken) < len(effects.reports):
+        bell.ring(bell.REPORTS)
+    if taken:
+        report(runtime, taken)
 
 
 def forget(runtime: "Runtime", tasks: list[tuple[str, str]]) -> None:
@@ -71,7 +80,7 @@ def forget(runtime: "Runtime", tasks: list[tuple[str, str]]) -> None:
             logger.warning("The result backend could not forget task %s: %r", task_id, error)
 
 
-def _report_as_predecessor(runtime: "Runtime", row: reads.Found) -> None:
+def _report(runtime: "Runtime", row: reads.Found) -> None:
     canvas = messages.load_canvas(row.known_as or row.id, row.canvas, runtime.accept)
     if "custom_headers" in canvas:
         headers = json.loads(canvas["custom_headers"])

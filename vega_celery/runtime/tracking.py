@@ -79,15 +79,22 @@ def track_registered(app: Any) -> None:
 
 
 def is_wanted(app: Any, name: str) -> bool:
-    """Whether `vega_track` names the task."""
-    return not name.startswith(("celery.", "vega.")) and any(fnmatchcase(name, it) for it in _patterns(app))
+    """Whether a pattern of `vega_track` matches the name, and none that begins with `!` does."""
+    if name.startswith(("celery.", "vega.")):
+        return False
+    matches = [it for it in _patterns(app) if fnmatchcase(name, it.removeprefix("!"))]
+    return bool(matches) and not any(it.startswith("!") for it in matches)
 
 
 def _track_if_wanted(app: Any, task: Any) -> None:
     if not is_tracked(task):
-        if not is_wanted(app, task.name):
+        # A strategy of its own may run the body some other way than through Celery's tracer, and so with no claim.
+        is_ordinary = task.Strategy == celery.Task.Strategy
+        if not (is_wanted(app, task.name) and (is_ordinary or task.name in _patterns(app))):
             return
         task.vega_options = TaskOptions(cascade_errors=False, by_name=True)
+    if any(kind.__module__.partition(".")[0] == "celery_batches" for kind in type(task).__mro__):
+        raise SetupError(f"{task.name} cannot be tracked, since celery-batches runs many calls as one")
     task.__class__ = tracked_class(type(task))
 
 

@@ -146,6 +146,8 @@ def _leave_key(work: Work, row: Row) -> None:
 
 def _deliver(work: Work, waiter: Row, wait: Wait, target: Row | None) -> None:
     """`target` is None if it was pruned before the wait was armed."""
+    if wait.kind == Why.RESULT and target is not None and target.parent_id == waiter.id:
+        work.effects.followers[target.id] = waiter.id
     if wait.kind == Why.BRANCH:
         joining.arrive(work, waiter, wait.target_id, target)
     elif wait.kind == Why.STOP:

@@ -5,6 +5,9 @@ import time
 import zlib
 from collections.abc import Callable
 
+REPORTS = "reports"
+"""Rung the other way, by a pool process that has left a report to its worker."""
+
 _SLOTS = 4096
 _POLLS_PER_SECOND = 2
 

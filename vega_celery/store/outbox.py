@@ -8,7 +8,21 @@ from collections.abc import Collection, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Double, Table, Update, bindparam, case, exists, func, or_, select, true, update
+from sqlalchemy import (
+    Boolean,
+    ColumnElement,
+    Double,
+    Table,
+    Update,
+    bindparam,
+    case,
+    exists,
+    func,
+    or_,
+    select,
+    true,
+    update,
+)
 
 from vega_celery.lifecycle.states import State
 from vega_celery.store.database import Database
@@ -109,8 +123,9 @@ _TAKE_REPORTS = (
     .values(report_at=now() + bindparam("lease"))
     .returning(tasks.c.id)
 )
+_is_allowed = bindparam("any", type_=Boolean) | tasks.c.canvas.is_(None)
 _TAKE_THESE_REPORTS = (
-    _unlocked(tasks, among(tasks.c.id), tasks.c.report_at <= now())
+    _unlocked(tasks, among(tasks.c.id), tasks.c.report_at <= now(), _is_allowed)
     .values(report_at=now() + bindparam("lease"))
     .returning(tasks.c.id)
 )
@@ -192,8 +207,8 @@ def take_reports(database: Database) -> list[str]:
     return [row.id for row in database.all(_TAKE_REPORTS, lease=database.lease)]
 
 
-def take_these_reports(database: Database, ids: list[str]) -> list[str]:
-    return [row.id for row in database.all(_TAKE_THESE_REPORTS, ids=ids, lease=database.lease)]
+def take_these_reports(database: Database, ids: list[str], with_canvas: bool = True) -> list[str]:
+    return [row.id for row in database.all(_TAKE_THESE_REPORTS, ids=ids, any=with_canvas, lease=database.lease)]
 
 
 def mark_reported(database: Database, ids: list[str]) -> int:

@@ -33,6 +33,7 @@ class Effects:
     unsent: list[str] = field(default_factory=list)
     parcels: list[Any] = field(default_factory=list)
     reports: list[str] = field(default_factory=list)
+    followers: dict[str, str] = field(default_factory=dict)  # by a child, the parent that has ended as it did
     revokes: list[str] = field(default_factory=list)
     forgets: list[tuple[str, str]] = field(default_factory=list)  # results to take from the backend: (name, id)
 

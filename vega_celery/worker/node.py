@@ -12,10 +12,12 @@ from functools import partial
 from typing import Any
 
 from vega_celery.lifecycle.drafts import new_id
+from vega_celery.runtime import django_link
 from vega_celery.runtime.core import UPKEEP_THREAD, Runtime, runtime_of
 from vega_celery.runtime.drafting import is_tracked
 from vega_celery.runtime.routing import ANY_QUEUE
 from vega_celery.settle.work import Work
+from vega_celery.signals import bell
 from vega_celery.store import workers
 from vega_celery.store.database import is_outage
 from vega_celery.store.forking import ForkGate
@@ -46,6 +48,7 @@ class Node:
         self._holdings, self._reaper, self._resender = Holdings(), Reaper(), Resender()
         self._stopping = threading.Event()
         self._upkeep_wanted, self._reports_wanted = threading.Event(), threading.Event()
+        self._rings_for_reports, self._heard_of_reports = bell.listen(bell.REPORTS), 0
         self._threads: list[threading.Thread] = []
         self._complained_at = float("-inf")
 
@@ -80,6 +83,11 @@ class Node:
             thread.join(5)
         self._guarded(self._leave)
 
+    def hear_of_reports(self) -> None:
+        if (rings := self._rings_for_reports()) != self._heard_of_reports:
+            self._heard_of_reports = rings
+            self._reports_wanted.set()
+
     def wake_upkeep(self) -> None:
         self._upkeep_wanted.set()
 
@@ -109,8 +117,11 @@ class Node:
         return self.tick if agenda.next_wake is None else max(0.005, min(self.tick, agenda.next_wake - agenda.now))
 
     def _reports(self) -> float | None:
-        reports.report_due(self)
-        forgets.erase_due(self)  # here, since it too waits for the result backend
+        try:
+            reports.report_due(self)
+            forgets.erase_due(self)  # here, since it too waits for the result backend
+        finally:
+            django_link.close_old_connections()  # those of errbacks, overrides and the result backend
         return None
 
     def _leave(self) -> None:

@@ -105,6 +105,7 @@ class TrackedRequest(celery_private.Request, _Request):  # type: ignore[misc]
 
     def _on_returned(self, *args: Any, **kwargs: Any) -> Any:
         del self.on_success
+        self.node.hear_of_reports()
         self.node.deliveries.finish(self)
         return self.on_success(*args, **kwargs)
 

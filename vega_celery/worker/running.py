@@ -54,7 +54,9 @@ class Run(Attempt):
             args = [*self.fed, *args]
         if self.claim.redelivered:
             request = {**request, "delivery_info": {**(request.get("delivery_info") or {}), "redelivered": True}}
-        with ambient.within(ambient.Ambient(self, self.claim.id)):
+        nesting = request.get("replaced_task_nesting")
+        replacing = ambient.Replacing(self.claim.id, nesting) if nesting else None
+        with ambient.within(ambient.Ambient(self, self.claim.id, replacing=replacing)):
             traced = tracer(self.claim.id, args, kwargs, request)
             if self._ending is None and traced.info is not None:
                 # `before_start`, or Celery itself, raised before the body.
