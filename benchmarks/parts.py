@@ -16,7 +16,7 @@ def _measure(bench, system, workloads, suffix="", **options):
 
 def speed(bench):
     for _ in range(bench.rounds):
-        _measure(bench, "vega", {"singles": SINGLES, "small_joins": SMALL_JOINS, **FIRST_FOUR})
+        _measure(bench, "vega", {"singles": SINGLES, "small_joins": SMALL_JOINS, **FIRST_FOUR, "observed_map": 20_000})
         _measure(bench, "chord", {"singles": SINGLES, "small_joins": SMALL_JOINS, "join": BRANCHES})
         _measure(bench, "celery_sql", {"singles": SINGLES})
 

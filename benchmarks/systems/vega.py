@@ -8,7 +8,7 @@ import subprocess
 import time
 
 import psutil
-from celery import Celery
+from celery import Celery, signals
 
 from benchmarks import systems
 from vega_celery import Aborted, Vega, current_context
@@ -70,6 +70,19 @@ def workers():
 
 def join(size):
     return systems.rate_of_join(size, lambda: vega.wait_all([item.s(n) for n in range(size)], callback.s()).get(3600))
+
+
+def observed_map(size):
+    """A receiver gives each item a header of its own, as tracing does, so each is composed."""
+
+    def add_header(headers, **_):
+        headers["span"] = headers["id"]
+
+    signals.before_task_publish.connect(add_header)
+    try:
+        return map(size)
+    finally:
+        signals.before_task_publish.disconnect(add_header)
 
 
 def map(size):
