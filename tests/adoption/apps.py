@@ -16,17 +16,7 @@ def site_with_backend(request, folder, **conf):
     with open_site(request, folder, "postgres") as site:
         site.modules.append(steps.__name__)
         site.configure(**{"result_backend": site.conf["broker_url"], **conf})
-        try:
-            yield site
-        finally:
-            stop_listening(site.app)
-
-
-def stop_listening(app):
-    """A result that is collected later would otherwise wait for the Redis that has gone, to unsubscribe."""
-    if consumer := getattr(app.backend, "result_consumer", None):
-        consumer.stop()
-        consumer.cancel_for = lambda task_id: None
+        yield site
 
 
 @contextmanager
@@ -36,10 +26,8 @@ def app_built_by(site, build):
     try:
         yield partial(_swap_app, build)
     finally:
-        stop_listening(site.app)
         if not hasattr(site.app, "vega"):
-            site.app.close()
-            site._app = None
+            site._close_app()
 
 
 def _swap_app(build):

@@ -3,9 +3,10 @@
 import pytest
 from celery import Celery, chain
 
-from tests.adoption.apps import backend_reaches, comes_to_rest, in_backend, stop_listening
+from tests.adoption.apps import backend_reaches, comes_to_rest, in_backend
 from tests.adoption.steps import plain_record
 from tests.support import PATIENCE, app, crashes, path, probe, reaches, task, until, vega
+from tests.support.sites import close_app
 from tests.support.stock import add, die, echo, gated
 from vega_celery import UnknownTask
 
@@ -48,7 +49,7 @@ def stranger(backed):
     with Celery(set_as_current=False) as other:
         other.conf.update(backed.conf)
         yield other
-        stop_listening(other)
+        close_app(other)
 
 
 def test_send_task_is_tracked_on_receipt(backed):

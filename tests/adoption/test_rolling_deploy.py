@@ -11,8 +11,9 @@ import pytest
 from celery import chord
 
 from tests.adoption import shop
-from tests.adoption.apps import app_built_by, in_backend, site_with_backend, stop_listening
+from tests.adoption.apps import app_built_by, in_backend, site_with_backend
 from tests.support import PATIENCE, faults, probe, until
+from tests.support.sites import close_app
 
 CONF = {"vega_lease_seconds": 1, "vega_track_sends": False}
 
@@ -34,9 +35,7 @@ def old_program(site, *arguments, **conf):
 def caller(build, conf):
     with build(conf) as app:
         yield app
-        stop_listening(app)
-        if hasattr(app, "vega"):
-            app.vega.runtime.close()
+        close_app(app)
 
 
 @pytest.fixture(scope="module")

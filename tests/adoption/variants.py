@@ -4,7 +4,6 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.adoption.apps import stop_listening
 from tests.conftest import BACKENDS, open_site
 from tests.support import app, faults, task
 
@@ -32,7 +31,6 @@ def shared_site(prepare=instrumented_worker, params=BACKENDS):
         with open_site(request, tmp_path_factory.mktemp("site"), database) as site, ExitStack() as stack:
             if request.param == WITH_BACKEND:
                 site.configure(result_backend=site.conf["broker_url"])
-                stack.callback(stop_listening, site.app)
             prepare(site, stack)
             yield site
 

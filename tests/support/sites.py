@@ -1,10 +1,12 @@
 """A site is one store and one broker, with the app that uses them and the workers that a test started."""
 
+import gc
 import importlib
 import uuid
 from pathlib import Path
 
 from celery import Celery
+from celery.backends.redis import ResultConsumer
 from sqlalchemy import create_engine, make_url, text
 
 from tests.support import current, probe
@@ -12,6 +14,17 @@ from tests.support.waits import until
 from vega_celery import State, Vega
 
 UNFINISHED = [state for state in State if not state.is_final]
+
+
+def close_app(app):
+    if hasattr(app, "vega"):
+        app.vega.runtime.close()
+    if str(app.conf.result_backend).startswith("redis"):
+        # A result that is collected later would wait for the Redis that has gone. Each thread has its own consumer.
+        for consumer in [it for it in gc.get_objects() if type(it) is ResultConsumer and it.app is app]:
+            consumer.cancel_for = lambda task_id: None
+            consumer.stop()
+    app.close()
 
 
 class Site:
@@ -110,8 +123,7 @@ class Site:
 
     def _close_app(self):
         if self._app is not None:
-            self._app.vega.runtime.close()
-            self._app.close()
+            close_app(self._app)
         self._app = None
 
     def _build(self):
