@@ -162,21 +162,23 @@ def deadline_lateness(times):
 
 
 def hand_over(waiters):
-    """The time to pass a key on with that many waiters, against ten."""
+    """The time to pass a key on with that many waiters, against ten. The two take turns, under one load."""
 
-    def median_seconds(key, size):
-        line = vega.wait_all([item.s(0).set(key=key, queue="nobody") for _ in range(size)], tolerate="all")
-        times = []
-        for _ in range(100):
-            item.apply_async([0], key=key, queue="nobody", parent=line)
-            holder = vega.handle(vega.find(key=key, state="queued", limit=1)[0].id)
-            began = systems.now()
-            holder.cancel()
-            times.append(systems.now() - began)
+    def seconds(key):
+        item.apply_async([0], key=key, queue="nobody", parent=lines[key])
+        holder = vega.handle(vega.find(key=key, state="queued", limit=1)[0].id)
+        began = systems.now()
+        holder.cancel()
+        return systems.now() - began
+
+    lines = {
+        key: vega.wait_all([item.s(0).set(key=key, queue="nobody") for _ in range(size)], tolerate="all")
+        for key, size in (("long", waiters), ("short", 10))
+    }
+    long, short = zip(*((seconds("long"), seconds("short")) for _ in range(100)), strict=True)
+    for line in lines.values():
         line.cancel()
-        return statistics.median(times)
-
-    return median_seconds("long", waiters) / median_seconds("short", 10)
+    return statistics.median(long) / statistics.median(short)
 
 
 def recovery(_):
@@ -193,9 +195,9 @@ def backlog(size):
     join = vega.map(trickles, range(size))
     with app.connection_for_write() as connection:
         redis = connection.default_channel.client
-        before = redis.llen("celery")
         time.sleep(3 * vega.runtime.settings.lease_seconds)
-        gained, began = redis.llen("celery") - before, systems.now()
+        # Against the rows, since the worker may still be sending a batch when `map` returns.
+        gained, began = redis.llen("celery") - join.snapshot().counts.pending, systems.now()
         redis.delete("celery")
         while redis.llen("celery") < join.snapshot().counts.pending - 50:
             time.sleep(0.5)
