@@ -2,11 +2,10 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 import uuid
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import pytest
@@ -16,6 +15,7 @@ from tests.conftest import require
 from tests.matrix import rabbitmq, sqs
 from tests.support import servers, until
 from tests.support.sites import Site, served_conf
+from tests.support.workers import kill_group
 
 CAN_SPAWN = "worker_pool_start_method" in DEFAULTS
 POOLS = ["prefork", "threads", "solo", "gevent", *(["spawn"] if CAN_SPAWN else [])]
@@ -50,10 +50,7 @@ class CommandLineWorker:
         return self._log.read_text(errors="replace")
 
     def teardown(self):
-        if self._process.returncode is None:
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
+        kill_group(self._process)
 
     def _is_ready(self):
         assert self._process.poll() is None, self.logs()

@@ -51,6 +51,14 @@ class Subprocess(CeleryTestContainer):
         self.process.join()
 
 
+def kill_group(process):
+    """For a `Popen` with a session of its own, and any pool that it has."""
+    if process.returncode is None:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.communicate()
+
+
 class Worker(CeleryTestWorker):
     def __init__(self, site, name, options, conf, prelude):
         super().__init__(Subprocess(site, name, options, conf, prelude), site.app)

@@ -3,13 +3,12 @@
 import os
 import pickle
 import shutil
-import signal
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 from tests.support.waits import until
+from tests.support.workers import kill_group
 
 COMMIT = "666021b"
 CHECKOUT = Path(__file__).parents[2]
@@ -74,11 +73,7 @@ class Released:
         return self._log.read_text(errors="replace")
 
     def close(self):
-        """SIGKILL, for the process and any pool."""
-        if self._process.returncode is None:
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.communicate()
+        kill_group(self._process)
 
     def _send(self, value):
         pickle.dump(value, self._process.stdin)

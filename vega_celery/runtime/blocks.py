@@ -43,15 +43,9 @@ class OpenJoin(Block):
         if stored_name in self._names:
             raise ValueError(f"the join already has a branch named {name!r}")
         drafter = JoinDrafter(runtime, self._call)
-        places: list[starter.Place] = []
-
-        def name_it(given_id: str | None) -> str:
-            call = (self._digest, repr(name).encode(), drafter.digest)
-            places.append(starter.place(runtime, given_id, {}, lambda: call))
-            return places[0].task_id
-
-        entry = drafter.single(stored_name, branch, name_it)
-        origin, task_id = places[0].origin, places[0].task_id
+        placer = starter.Placer(runtime, {}, lambda: (self._digest, repr(name).encode(), drafter.digest))
+        entry = drafter.single(stored_name, branch, placer)
+        origin, task_id = placer.place.origin, placer.place.task_id
         add = partial(starting.add_branch, join_id=self.id, entry=entry, origin=origin, add_id=task_id)
         stripes = starter.stripes_for(self.id, replace(origin, parent_id=None))
         task_id = starter.fenced(runtime, lambda: runtime.apply(add, stripes))

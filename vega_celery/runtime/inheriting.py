@@ -22,9 +22,7 @@ def _inherited() -> dict[str, Any] | None:
 def marked(options: dict[str, Any]) -> dict[str, Any]:
     """The options of a call. Routers and overrides see the inherited headers too."""
     inherited, own = _inherited(), options.get("headers") or {}
-    if inherited is None:
-        return options
-    if not inherited and not own:
+    if inherited is None or not (inherited or own):
         return options
     # As text, since an override may change the values of headers in place.
     right = json.dumps({**inherited, **(json.loads(own[_MARK]) if _MARK in own else own)})

@@ -55,14 +55,8 @@ class JoinDrafter:
 
     def placed(self, spool: Spool | None = None, salt: bytes = b"") -> tuple[Draft, Place]:
         """The draft of a join that is not part of another."""
-        places: list[Place] = []
-
-        def name_it(given_id: str | None) -> str:
-            call = (self._name.encode(), self.digest + salt)
-            places.append(starter.place(self._runtime, given_id, self._call.options, lambda: call))
-            return places[0].task_id
-
-        return self.draft(name_it, spool), places[0]
+        placer = starter.Placer(self._runtime, self._call.options, lambda: (self._name.encode(), self.digest + salt))
+        return self.draft(placer, spool), placer.place
 
     def draft(self, name_it: Namer, spool: Spool | None = None) -> Draft:
         call, runtime, options = self._call, self._runtime, self._call.options

@@ -47,6 +47,19 @@ def place(
     return Place(origin, task_id, given_id is not None, given_id is not None and "reply_to" in options)
 
 
+class Placer:
+    """Names a draft once its digest is whole, and keeps the place that goes with that id."""
+
+    place: Place
+
+    def __init__(self, runtime: Runtime, options: Mapping[str, Any], call_parts: Callable[[], Iterable[bytes]]) -> None:
+        self._runtime, self._options, self._call_parts = runtime, options, call_parts
+
+    def __call__(self, given_id: str | None) -> str:
+        self.place = place(self._runtime, given_id, self._options, self._call_parts)
+        return self.place.task_id
+
+
 def start(runtime: Runtime, draft: Draft, at: Place, producer: Any = None, reruns: bool = False) -> str:
     """With `reruns`, another call with this id runs the task again once it has ended."""
     around, origin = ambient.current(), at.origin
