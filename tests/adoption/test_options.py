@@ -154,7 +154,7 @@ def test_a_groups_revoke_takes_effect_with_no_worker_up(site):
     assert [member.state for member in result.results] == ["REVOKED"] * 2
 
 
-def test_a_revoke_of_an_unknown_id_writes_nothing(site):
+def test_a_revoke_of_an_unknown_id_makes_no_task(site):
     app.control.revoke("not ours")
     with pytest.raises(UnknownTask):
         vega.handle("not ours")

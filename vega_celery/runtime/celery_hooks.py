@@ -114,8 +114,9 @@ def _store_revokes() -> None:
     @wraps(celerys)
     def broadcast(control: Any, command: str, arguments: Any = None, *args: Any, **options: Any) -> Any:
         if command in ("revoke", "terminate") and hasattr(control.app, "vega"):
+            ids = maybe_list({**(arguments or {}), **options}.get("task_id"))
             try:
-                revoking.cancel(control.app.vega.runtime, maybe_list({**(arguments or {}), **options}.get("task_id")))
+                revoking.cancel(control.app.vega.runtime, ids, keeps_unknown=True)
             except Exception as error:
                 time_limits.reraise(error)
                 logger.warning("The revoke could not be stored, so only workers that are up will hear it: %r", error)

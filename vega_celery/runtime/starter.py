@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from vega_celery.lifecycle.drafts import RERUNS, Draft, call_id, new_id
 from vega_celery.lifecycle.errors import Aborted, ClaimLost, KeyHeld
 from vega_celery.lifecycle.states import CancelReason
-from vega_celery.runtime import ambient, composing, drafting, time_limits, transaction
+from vega_celery.runtime import ambient, composing, drafting, revoking, time_limits, transaction
 from vega_celery.runtime.context import Attempt, exceptions_behind
 from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.handle import Handle
@@ -76,6 +76,8 @@ def start(runtime: Runtime, draft: Draft, at: Place, producer: Any = None, rerun
     else:
         draft.call = draft.sequel
     composing.expect_reply(runtime)
+    if at.is_frozen and origin.claim is None and (around.predecessor or runtime.app.current_worker_task):
+        fenced(runtime, partial(revoking.bury_if_revoked, runtime, draft.id))
     may_be_staged = not draft.is_open and draft.key_policy not in ANSWERED_AT_THE_CALL
     if writes := around.transaction or (may_be_staged and transaction.implied(runtime)):
         task_id = fenced(runtime, partial(writes.stage, draft, origin), may_wait=False)

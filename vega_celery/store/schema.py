@@ -204,6 +204,16 @@ forgotten = Table(
     Index("vega_forgotten_due", "due_at"),
 )
 
+revokes = Table(
+    "vega_revokes",
+    metadata,
+    Column("seq", Serial, primary_key=True),
+    Column("task_id", Name, nullable=False),
+    Column("at", Double, nullable=False),
+    Index("vega_revokes_task", "task_id"),
+    Index("vega_revokes_at", "at"),
+)
+
 workers = Table(
     "vega_workers",
     metadata,

@@ -1,4 +1,5 @@
-"""Columns for calls that repeat an id, for re-sends and for custom states, and a table of values to forget.
+"""Columns for calls that repeat an id, for re-sends and for custom states, and tables of values to forget
+and of early revokes.
 
 Code for schema 0001 runs on beside it, and passes over all of these. No table is rewritten.
 """
@@ -28,3 +29,12 @@ def upgrade() -> None:
         schema=schema,
     )
     op.create_index("vega_forgotten_due", "vega_forgotten", ["due_at"], schema=schema)
+    op.create_table(
+        "vega_revokes",
+        sa.Column("seq", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
+        sa.Column("task_id", Name, nullable=False),
+        sa.Column("at", sa.Double, nullable=False),
+        schema=schema,
+    )
+    op.create_index("vega_revokes_task", "vega_revokes", ["task_id"], schema=schema)
+    op.create_index("vega_revokes_at", "vega_revokes", ["at"], schema=schema)
