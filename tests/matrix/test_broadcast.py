@@ -60,6 +60,11 @@ def rows():
     return {it.id for it in vega.find(limit=None)}
 
 
+class Aside:
+    def route(self, options, *_):
+        return {**options, "queue": Broadcast("aside")}
+
+
 CALLS = {
     "queue": lambda name: reload.apply_async([name], queue=NEWS),
     "route": lambda name: routed.delay(name),
@@ -70,9 +75,14 @@ CALLS = {
 }
 REFUSED = {
     "key": lambda: reload.apply_async(["refused"], queue=NEWS, key="one"),
+    "key, with a router's own queue": lambda: reload.apply_async(["refused"], router=Aside(), key="one"),
+    "key, with the call's own queue": lambda: reload.apply_async(["refused"], queue=Broadcast("aside"), key="one"),
     "the decorator's key": lambda: keyed.apply_async(queue=NEWS),
     "branch": lambda: vega.wait_all([echo.s(), reload.s("refused").set(queue=NEWS)]),
     "routed branch": lambda: vega.wait_all([echo.s(), routed.s("refused")]),
+    "branch that a router sends to a queue of its own": lambda: vega.wait_all(
+        [reload.s("refused").set(router=Aside())]
+    ),
     "wide map": lambda: vega.map(routed, ["refused"] * 200),
 }
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from celery.utils.saferepr import saferepr
 
-from vega_celery.runtime import codec, composing, messages, options, parts, routing, starter
+from vega_celery.runtime import codec, composing, messages, options, parts, starter
 from vega_celery.runtime.composing import Send
 from vega_celery.runtime.context import Attempt
 from vega_celery.runtime.core import Runtime
@@ -43,8 +43,7 @@ def _start(drafter: Drafter, send: Send, args: Any, kwargs: Any) -> Any:
     started: list[str] = []
 
     def take(message: Message) -> None:
-        known = [given.get("queue"), *(message.options.get("declare") or ())]
-        is_broadcast = routing.is_broadcast(runtime.app, message.options["exchange"], runtime.publisher.driver, known)
+        is_broadcast = composing.is_broadcast(runtime, message)
         if is_broadcast:
             _refuse_on_broadcast(drafter)
         if is_broadcast and not runtime.is_inline:

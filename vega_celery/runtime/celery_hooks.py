@@ -61,6 +61,8 @@ def _sender(app: Any, celerys: Any) -> Any:
         return celerys
 
     def send_task_message(producer: Any, name: str, message: Any, *args: Any, **options: Any) -> Any:
+        if isinstance(producer, Recorder):
+            producer.routed_to = options.get("queue")
         if hasattr(app, "vega"):
             is_named = not isinstance(producer, Recorder) and tracking.is_wanted(app, name)
             if is_named or inheriting.has_a_say(options.get("headers")):

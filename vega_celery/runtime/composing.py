@@ -10,7 +10,7 @@ from celery import Celery, Task, signals
 from celery.app.amqp import AMQP
 from celery.backends.asynchronous import AsyncBackendMixin
 
-from vega_celery.runtime import celery_private, inheriting, options, uncomposed
+from vega_celery.runtime import celery_private, inheriting, options, routing, uncomposed
 from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.drafting import Drafter
 from vega_celery.runtime.messages import Message
@@ -35,6 +35,7 @@ class Recorder:
     """Stands in for a producer. It gives the task's message to `take`, and passes on any other, such as an event."""
 
     serializer = None
+    routed_to: Any = None  # the queue, which Celery does not tell a producer if it is a `Broadcast`
 
     def __init__(
         self, runtime: Runtime, name: str, task_id: str, take: Callable[[Message], object], is_part: bool = False
@@ -55,7 +56,8 @@ class Recorder:
                 self._runtime.publisher.pass_on_event(body, headers=headers, **rest)
         elif self._take is not None and (headers["id"] == self._task_id or headers["task"] == self._name):
             take, self._take = self._take, None
-            take(Message(body, headers, rest, self._is_part and self._runtime.app.conf.task_send_sent_event))
+            owes_event = self._is_part and self._runtime.app.conf.task_send_sent_event
+            take(Message(body, headers, rest, owes_event, self.routed_to))
         else:
             with self._runtime.app.producer_or_acquire() as producer:
                 producer.publish(body, headers=headers, **rest)
@@ -103,6 +105,12 @@ def is_observed(task: Any) -> bool:
     methods += [task.apply_async, app.send_task, amqp.create_task_message, amqp.send_task_message]
     methods.append(getattr(amqp.send_task_message, "celerys", None))
     return type(amqp) is not AMQP or not all(map(_is_stock, filter(None, methods)))
+
+
+def is_broadcast(runtime: Runtime, message: Message) -> bool:
+    """The call or a router may have given a queue that the app does not list."""
+    known = [message.routed_to, *(message.options.get("declare") or ())]
+    return routing.is_broadcast(runtime.app, message.options["exchange"], runtime.publisher.driver, known)
 
 
 def expect_reply(runtime: Runtime) -> None:

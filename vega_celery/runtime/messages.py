@@ -74,6 +74,7 @@ class Message:
     headers: dict[str, Any]
     options: dict[str, Any]
     owes_event: bool = False  # `task-sent` was not published at the call, since it might never be sent
+    routed_to: Any = None  # the queue that the router chose, at the call
 
     @property
     def has_expired(self) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from celery.result import AsyncResult
 
 from vega_celery.lifecycle.drafts import Draft, new_id
-from vega_celery.runtime import composing, inheriting, routing
+from vega_celery.runtime import composing, inheriting
 from vega_celery.runtime.composing import Recorder, Send
 from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.drafting import Drafter
@@ -65,8 +65,7 @@ class Part(Recorder):
         drafter = Drafter(self._runtime, task, {**given, "task_id": None}, is_branch=True, is_fed=is_fed)
 
         def take(message: Message) -> None:
-            app, driver = self._runtime.app, self._runtime.publisher.driver
-            if routing.is_broadcast(app, message.options["exchange"], driver, [given.get("queue")]):
+            if composing.is_broadcast(self._runtime, message):
                 raise ValueError(f"{task.name} goes to a broadcast queue, so it cannot be part of a join")
             if self.is_template:
                 message.headers = {k: v for k, v in message.headers.items() if k in given or k not in _OF_ARGUMENTS}
