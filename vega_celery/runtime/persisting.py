@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from celery.exceptions import SoftTimeLimitExceeded
 
-from vega_celery.store.database import is_outage
+from vega_celery.store.errors import is_outage
 
 T = TypeVar("T")
 

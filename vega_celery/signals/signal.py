@@ -9,7 +9,8 @@ from vega_celery.lifecycle.states import CancelReason
 from vega_celery.signals import bell
 from vega_celery.store import claims
 from vega_celery.store.claims import Claim
-from vega_celery.store.database import Database, is_outage
+from vega_celery.store.database import Database
+from vega_celery.store.errors import is_outage
 
 NAP = 0.005
 

@@ -9,7 +9,6 @@ writer, which amounts to holding them all.
 
 import os
 import random
-import sqlite3
 import threading
 import time
 import weakref
@@ -42,18 +41,6 @@ _PLAN_BY_INDEX = (
 
 def stripe_of(name: str) -> int:
     return zlib.crc32(name.encode()) % STRIPES
-
-
-def is_outage(error: BaseException) -> bool:
-    """Whether the same call may work once the database is back."""
-    if isinstance(error, exc.DBAPIError) and isinstance(error.orig, sqlite3.Error):
-        return any(words in str(error.orig) for words in ("is locked", "unable to open", "disk I/O", "disk is full"))
-    if isinstance(error, exc.DBAPIError):
-        code = sqlstate(error) or ""
-        # Class 54 is a value past one of the server's limits. 25006 is a primary that became a standby.
-        passing = isinstance(error, exc.OperationalError | exc.InterfaceError) and not code.startswith("54")
-        return passing or error.connection_invalidated or code == "25006"
-    return isinstance(error, exc.TimeoutError)
 
 
 class _StripeBusy(Exception):

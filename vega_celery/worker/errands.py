@@ -16,7 +16,7 @@ from vega_celery.runtime.messages import CARRIER, Stamp
 from vega_celery.settle import cancelling, recovery, starting
 from vega_celery.settle.attempts import Ending, How
 from vega_celery.store import outbox, reads, workers
-from vega_celery.store.database import is_outage
+from vega_celery.store.errors import is_outage
 from vega_celery.worker import adopting
 
 if TYPE_CHECKING:

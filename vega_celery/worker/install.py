@@ -12,7 +12,7 @@ from vega_celery.runtime import celery_private, revoking, tracking
 from vega_celery.runtime.drafting import is_tracked
 from vega_celery.runtime.messages import CARRIER
 from vega_celery.signals import bell
-from vega_celery.store.database import is_outage
+from vega_celery.store.errors import is_outage
 from vega_celery.worker import carrying, node, requests
 
 

@@ -19,7 +19,7 @@ from vega_celery.runtime.routing import ANY_QUEUE
 from vega_celery.settle.work import Work
 from vega_celery.signals import bell
 from vega_celery.store import workers
-from vega_celery.store.database import is_outage
+from vega_celery.store.errors import is_outage
 from vega_celery.store.forking import ForkGate
 from vega_celery.worker.deliveries import Deliveries
 from vega_celery.worker.errands import Errands
