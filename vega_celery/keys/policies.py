@@ -10,38 +10,37 @@ from vega_celery.store.rows import Row
 from vega_celery.store.step import Step
 
 
-def rival(step: Step, key: str, newcomer_id: str, parent: Row | None, name: str | None = None) -> Row | None:
+def rival(step: Step, key: str, parent: Row | None, name: str | None = None) -> Row | None:
     """A task that already stands for this work: a holder, or else one that waits."""
     for holder in _rival_holders(step, key, parent):
         if name in (None, holder.name):
             return holder
-    return next(iter(keys.waiters(step, key, newcomer_id, name, limit=1)), None)
+    return step.find(next(iter(keys.waiters(step, key, name, most=1)), None))
 
 
 def contend(step: Step, row: Row, key: str) -> None:
     """Applies the newcomer's policy. `share` and `raise` were answered before it was written."""
     keys.lock(step, key)
     if row.key_policy == Policy.DROP:
-        if other := rival(step, key, row.id, step.find(row.parent_id)):
+        if other := rival(step, key, step.find(row.parent_id)):
             cascade.cancel(step, row, CancelReason.DEDUPE, other.id)
             return
     elif row.key_policy == Policy.REPLACE:
-        for other in _rival_holders(step, key, step.find(row.parent_id)) + keys.waiters(step, key, row.id):
+        for other in _rival_holders(step, key, step.find(row.parent_id)) + _waiters(step, key):
             cascade.cancel(step, other, CancelReason.DEDUPE, row.id)
     elif row.key_policy == Policy.LATEST:
-        for other in keys.waiters(step, key, row.id):
+        for other in _waiters(step, key):
             cascade.cancel(step, other, CancelReason.ORPHANED_INTENT, row.id)
-    row.key_turn = 0
+    row.key_turn = keys.NO_TURN if step.is_due(row) else keys.standing(step, key).turn
 
 
 def take(step: Step, row: Row, key: str) -> bool:
     """Takes a free slot if nobody waits, and otherwise the last place in line."""
-    holders = keys.holders(step, key)
-    last_turn = keys.last_turn(step, key)
-    if last_turn or len(holders) >= (row.key_limit or 1):
-        row.key_turn = last_turn + 1
+    standing = keys.standing(step, key)
+    if standing.first is not None or len(standing.holders) >= (row.key_limit or 1):
+        row.key_turn = standing.turn
         return False
-    _hold(row, holders)
+    _hold(row, standing)
     return True
 
 
@@ -52,22 +51,24 @@ def leave(step: Step, row: Row, key: str) -> None:
 
 def hand_over(step: Step, key: str) -> Row | None:
     """Gives a free slot to the first in line."""
-    first = keys.first_in_line(step, key)
-    if first is None:
+    standing = keys.standing(step, key)
+    if standing.first is None or len(standing.holders) >= standing.first[1]:
         return None
-    holders = keys.holders(step, key)
-    if len(holders) >= first[1]:
-        return None
-    row = step.row(first[0])
-    _hold(row, holders)
+    row = step.row(standing.first[0])
+    _hold(row, standing)
     return row
 
 
-def _hold(row: Row, holders: dict[int, str]) -> None:
-    row.key_slot = next(slot for slot in count() if slot not in holders)
+def _hold(row: Row, standing: keys.Standing) -> None:
+    row.key_slot = next(slot for slot in count(standing.lowest_slot) if slot not in standing.holders)
+    row.key_turn = keys.NO_TURN
+
+
+def _waiters(step: Step, key: str) -> list[Row]:
+    return list(step.rows(keys.waiters(step, key)).values())
 
 
 def _rival_holders(step: Step, key: str, parent: Row | None) -> list[Row]:
     """A holder that is ending, or is the newcomer's ancestor, will not do the newcomer's work."""
-    holders = step.rows(keys.holders(step, key).values()).values()
+    holders = step.rows(keys.standing(step, key).holders.values()).values()
     return [row for row in holders if row.verdict is None and not tree.is_at_or_above(step, row, parent)]
