@@ -4,13 +4,15 @@ from dataclasses import dataclass, field
 
 FINAL = ("success", "error", "cancelled")
 FAILED = "<failure>"
+UNKEPT = "<a value that was thrown away>"
+ALL = float("inf")
 
 
 class Refused(Exception):
     """The call raises, and nothing is written."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Node:
     id: str
     parent: "Node | None" = None
@@ -18,8 +20,13 @@ class Node:
     key: str | None = None
     policy: str = "queue"
     limit: int = 1
-    is_branch: bool = False
+    is_branch: bool = False  # or an earlier step of a chain that is one
+    fed_by: "Node | None" = None
     spared: bool = False
+    keeps: bool = True  # its value
+    is_wanted: bool = False  # what its body returns may become an input
+    expires: bool = False
+    links: bool = False
     # As a join.
     branches: list | None = None
     need: int | None = None
@@ -42,11 +49,29 @@ class Node:
     attempts: int = 0
     recoveries: int = 0
     ended_at: int = 0
-    stragglers: list | None = None
+    rides: bool | None = False  # in a parcel, while it is queued; None if that is the store's choice
+    report: str | None = None  # then: taken, made
+
+    def __repr__(self):
+        def short(value):
+            return [short(it) for it in value] if isinstance(value, list) else getattr(value, "id", value)
+
+        blank = vars(Node(""))
+        return " ".join(f"{name}={short(value)}" for name, value in vars(self).items() if value != blank[name])
 
     @property
     def verdict(self):
         return "cancelled" if self.reason else self.state if self.state in FINAL else None
+
+    @property
+    def owes_undo(self):
+        return self.compensates and self.state in ("error", "cancelled")
+
+    @property
+    def report_standing(self):
+        """A report is due from the end of a task with links, until it is taken."""
+        is_owed = self.links and self.state in FINAL and self.report != "made"
+        return (self.report or "due") if is_owed else None
 
     def is_below(self, other):
         return self.parent is not None and (self.parent is other or self.parent.is_below(other))
@@ -55,6 +80,10 @@ class Node:
 class Model:
     def __init__(self):
         self.nodes, self.line, self.clock, self.calling = [], [], 0, []
+        self.raises_cycles = True
+
+    def __str__(self):
+        return "\n".join(map(repr, self.nodes))
 
     def __getitem__(self, task_id):
         return next(node for node in self.nodes if node.id == task_id)
@@ -67,7 +96,7 @@ class Model:
         return node
 
     def end(self, node, state, value=None):
-        node.state, node.value, node.ended_at = state, value, self.clock
+        node.state, node.value, node.ended_at = state, value if node.keeps else UNKEPT, self.clock
         if state == "error":
             self.doom(node)
 
@@ -91,36 +120,41 @@ class Model:
     def reach_deadline(self, join):
         succeeded = [branch for branch in join.branches if branch.verdict == "success"]
         fires = join.need is None and len(join.branches) - len(succeeded) <= join.tolerate
-        self.decide(join, fires, cancel_rest=True)
+        self.decide(join, fires and (join.tolerate == ALL or not join.is_open), cancel_rest=True)
 
     def settle(self):
         """Applies the first rule that fits the oldest node, until none does."""
-        rules = (self.wind_up, self.hear, self.get_key, self.admit)
+        rules = (self.free_key, self.hear, self.get_key, self.admit, self.compensate)
         while any(rule(node) for rule in rules for node in (self.line if rule == self.get_key else self.nodes)):
             pass
         self.clock += 1
 
-    def wind_up(self, node):
-        if node.state not in FINAL or not (node.contends or node.compensates):
+    def free_key(self, node):
+        if node.state not in FINAL or not node.contends:
             return False
-        owes = node.compensates and node.state != "success"
-        if node.stragglers is None:
-            below = [it for it in self.nodes if it.is_below(node) and not self.is_shielded(it, node)]
-            lent = node.branches if node.stage in ("gathering", "body", "following") else []
-            node.stragglers = below + lent if owes else [it for it in below if it.state == "cancelling"]
-        is_quiet = all(it.state in FINAL for it in node.stragglers)
-        is_winding_down = any(it.state == "cancelling" and it.is_below(node) for it in node.stragglers)
-        if node.contends and not (node.holds_key and is_winding_down):
-            node.contends = node.holds_key = False
-            self.line = [it for it in self.line if it is not node]
-            return True
-        if not is_quiet or not node.compensates:
+        has_cancelled = node.holds_key and (node.doomed or node.branches is not None)
+        if has_cancelled and any(it.state == "cancelling" for it in self.below(node)):
             return False
-        node.compensates = False
-        if owes and any(it.attempts or it.state == "success" for it in node.stragglers):
-            outcomes = [branch.value if branch.state == "success" else FAILED for branch in node.branches]
-            self.nodes.append(Node(f"{node.id}/undo", node, spared=True, input=outcomes))
+        node.contends = node.holds_key = False
+        self.line = [it for it in self.line if it is not node]
         return True
+
+    def compensate(self, join):
+        if not join.owes_undo:
+            return False
+        below = self.below(join)
+        lent = join.branches if join.stage in ("gathering", "body", "following") else []
+        inner_undos = [it for it in self.nodes if it.spared and it.parent in below]
+        if any(it.state not in FINAL for it in below + lent + inner_undos) or any(it.owes_undo for it in below):
+            return False
+        join.compensates = False
+        if any(it.attempts or it.state == "success" for it in below + lent):
+            outcomes = [branch.value if branch.state == "success" else FAILED for branch in join.branches]
+            self.nodes.append(Node(f"{join.id}/undo", join, spared=True, is_wanted=True, input=outcomes))
+        return True
+
+    def below(self, top):
+        return [it for it in self.nodes if it.is_below(top) and not self.is_shielded(it, top)]
 
     def is_shielded(self, node, top):
         return node is not top and (node.spared or self.is_shielded(node.parent, top))
@@ -130,6 +164,8 @@ class Model:
             return False
         if node.stage == "gathering":
             return self.gather(node)
+        if node.stage == "deps" and node.fed_by is not None:
+            return self.feed(node, node.fed_by)
         targets = [node.follows] if node.stage == "following" else node.after
         verdicts = [target.verdict for target in targets]
         if node.stage == "following" and verdicts[0] in ("success", "error"):
@@ -141,6 +177,16 @@ class Model:
         else:
             return False
         return True
+
+    def feed(self, node, step):
+        if step.verdict == "cancelled":
+            self.cancel(node, "dep-failure")
+        elif step.verdict == "error" or step.value == UNKEPT:
+            self.end(node, "error")
+        elif step.verdict == "success":
+            node.input = step.value
+            self.contend(node)
+        return step.verdict is not None
 
     def gather(self, join):
         verdicts = [branch.verdict for branch in join.branches]
@@ -165,6 +211,8 @@ class Model:
             winners = [it for it in enumerate(join.branches) if it[1].verdict == "success"]
             first = sorted(winners, key=lambda it: it[1].ended_at)[: join.need]
             merged = [branch.value for _, branch in sorted(first, key=lambda it: it[0])]
+        if UNKEPT in merged:
+            return self.end(join, "error")
         for branch in self.nodes if cancel_rest else ():
             if branch.parent is join and branch.is_branch and branch.state not in FINAL:
                 self.cancel(branch, "parent")
@@ -182,7 +230,7 @@ class Model:
             going = [it for it in join.branches if it.state not in (*FINAL, "idle")]
             if len(going) >= join.max_parallel:
                 return False
-        if node.after:
+        if node.after or node.fed_by:
             node.state, node.stage = "parked:deps", "deps"
             self.refuse_cycle(node)
         else:
@@ -237,7 +285,7 @@ class Model:
         while more := {it for it in self.nodes if it not in can_end and self.can_end(it, can_end)}:
             can_end |= more
         if node not in can_end:
-            if node in self.calling:
+            if node in self.calling and self.raises_cycles:
                 raise Refused
             self.end(node, "error")
 
@@ -252,5 +300,10 @@ class Model:
             return node.parent.max_parallel is None or len(blocked) < node.parent.max_parallel
         if node.stage == "idle":
             return not node.is_branch or node.parent in can_end
-        needs = {"deps": node.after, "gathering": node.branches, "following": [node.follows]}.get(node.stage, [])
+        steps = [it for it in self.nodes if it.parent is node and it.is_branch]
+        needs = {
+            "deps": [node.fed_by] if node.fed_by else node.after,
+            "gathering": (node.branches or []) + steps,
+            "following": [node.follows],
+        }.get(node.stage, [])
         return all(other in can_end for other in needs)
