@@ -1,77 +1,85 @@
-"""The merged value of a join's branches, or the error that says why there is none."""
+"""The merged value of a join's branches."""
 
 import heapq
-import json
 from collections.abc import Iterable
-from typing import Any
 
+from vega_celery.joins import failures
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.drafts import Merge, Plan
-from vega_celery.lifecycle.errors import DeadlineExceeded, JoinFailed
-from vega_celery.lifecycle.states import CancelReason, State
-from vega_celery.store.branches import Outcome
+from vega_celery.lifecycle.errors import JoinFailed
+from vega_celery.lifecycle.states import State
+from vega_celery.store.outcomes import Outcome, Outcomes, Which
+from vega_celery.store.tree import PAGE
 
-_CAUSE_LENGTH = 500
+MAX_BYTES = 256 << 20
+"""PostgreSQL can send back a value of under 512 MiB, and building one takes several times its size in memory."""
+_BYTES_PER_BRANCH = 8
 
 
-class NotFlat(Exception):
-    def __init__(self, outcome: Outcome) -> None:
-        message = f"merge='flat' needs a dict from each branch, and branch {_branch(outcome)!r} gave none"
+class Unmergeable(Exception):
+    def __init__(self, message: str, task_id: str | None = None) -> None:
         self.error = values.stored_error(JoinFailed, message, failures=[])
-        self.task_id = outcome.task_id
+        self.task_id = task_id
 
 
-def merged(plan: Plan, named: bool, outcomes: Iterable[Outcome]) -> bytes:
-    if plan.need is not None:
-        successes = (outcome for outcome in outcomes if outcome.succeeded)
-        first = heapq.nsmallest(plan.need, successes, key=lambda outcome: outcome.finished_at or 0)
-        outcomes = sorted(first, key=lambda outcome: outcome.branch)
+def merged(plan: Plan, named: bool, outcomes: Outcomes, store_id: str) -> bytes:
+    if plan.need is None:
+        chosen = _all(outcomes)
+    else:
+        successes = outcomes.read(Which.SUCCEEDED, results=True)
+        chosen = winners = sorted(heapq.nsmallest(plan.need, successes, key=lambda it: it.finished_at or 0))
+        _require_size(sum(it.size for it in winners), len(winners))
         if plan.merge == Merge.ONE:
-            return outcomes[0].result or values.NONE
+            return _value(outcomes, winners[0]) or values.NONE
     if plan.merge == Merge.FLAT:
-        return values.pack(values.FLAT, (_flat_part(outcome) for outcome in outcomes if outcome.succeeded))
-    parts = ((outcome.name, outcome.result if outcome.succeeded else _failure(outcome)) for outcome in outcomes)
+        return values.pack(values.FLAT, (_flat_part(it, _value(outcomes, it)) for it in chosen if it.succeeded))
+    parts = ((it.name, _value(outcomes, it) if it.succeeded else failures.as_value(it, store_id)) for it in chosen)
     return values.pack(values.DICT if named else values.LIST, parts)
 
 
-def real_outcomes(named: bool, outcomes: Iterable[Outcome]) -> bytes:
+def real_outcomes(named: bool, outcomes: Outcomes, store_id: str) -> bytes:
     """For a compensation: a branch that finished its work despite a cancel gives its value."""
-    parts = ((it.name, it.result if it.state == State.SUCCESS else _failure(it)) for it in outcomes)
+    parts = (
+        (it.name, outcomes.result_of(it) if it.state == State.SUCCESS else failures.as_value(it, store_id))
+        for it in _all(outcomes)
+    )
     return values.pack(values.DICT if named else values.LIST, parts)
 
 
-def join_failed(outcomes: Iterable[Outcome], total: int, timed_out: bool) -> tuple[bytes, str | None]:
-    """The stored `JoinFailed`, and the task that failed first."""
-    failed = [it for it in outcomes if not it.succeeded and (timed_out or not it.is_pending)]
-    first = min(failed, key=lambda it: (it.is_pending, it.finished_at is None, it.finished_at or 0))
-    record = _record(first)
-    error = record["error"]
-    cause = f"failed with {error['type']}: {error['message']}" if error else f"was cancelled ({record['reason']})"
-    message = (
-        f"branch {record['branch']!r} (task {first.task_id}) {cause[:_CAUSE_LENGTH]}; "
-        f"{len(failed)} of {total} branches did not succeed"
+def why_missing(task_id: str) -> str:
+    return (
+        f"the value of task {task_id} is needed and was not kept: it could not be stored, "
+        "or came from a task that ran with ignore_result"
     )
-    return values.stored_error(JoinFailed, message, failures=[_record(it) for it in failed]), first.task_id
 
 
-def _flat_part(outcome: Outcome) -> tuple[None, bytes | None]:
-    if not values.is_dict(outcome.result):
-        raise NotFlat(outcome)
-    return None, outcome.result
+def _value(outcomes: Outcomes, outcome: Outcome) -> bytes | None:
+    if values.is_missing(outcome.result):
+        raise Unmergeable(why_missing(outcome.task_id), outcome.task_id)
+    return outcomes.result_of(outcome)
 
 
-def _branch(outcome: Outcome) -> Any:
-    return outcome.branch if outcome.name is None else json.loads(outcome.name)
+def _all(outcomes: Outcomes) -> Iterable[Outcome]:
+    """One page is counted as it is read, which saves a statement."""
+    if outcomes.total > PAGE:
+        _require_size(outcomes.size(), outcomes.total)
+        return outcomes.read(errors=True, results=True)
+    page = list(outcomes.read(errors=True, results=True))
+    _require_size(sum(it.size for it in page), len(page))
+    return page
 
 
-def _failure(outcome: Outcome) -> bytes:
-    return values.FAILURE + values.to_json(_record(outcome))
+def _require_size(size: int, count: int) -> None:
+    size += count * _BYTES_PER_BRANCH
+    if size > MAX_BYTES:
+        raise Unmergeable(
+            f"the values of {count:,} branches come to {size:,} bytes, and a join merges at most {MAX_BYTES:,}: "
+            "let the branches store large results themselves, and return where, or use merge='none'"
+        )
 
 
-def _record(outcome: Outcome) -> values.Record:
-    error, reason = json.loads(outcome.error or "null"), outcome.reason
-    if outcome.is_pending:
-        error = values.error_record(DeadlineExceeded, "it had not ended by the join's deadline")
-    elif outcome.state is None:
-        reason = CancelReason.DEP_FAILURE.value
-    return {"branch": _branch(outcome), "task_id": outcome.task_id, "error": error, "reason": reason}
+def _flat_part(outcome: Outcome, result: bytes | None) -> tuple[None, bytes | None]:
+    if not values.is_dict(result):
+        message = f"merge='flat' needs a dict from each branch, and branch {failures.branch_of(outcome)!r} gave none"
+        raise Unmergeable(message, outcome.task_id)
+    return None, result

@@ -15,12 +15,19 @@ def decide(plan: Plan, succeeded: int, failed: int, pending: int, is_open: bool)
     if plan.need is not None:
         if succeeded >= plan.need:
             return Decision.FIRE
-        hopeless = succeeded + pending < plan.need
+        hopeless = not is_open and succeeded + pending < plan.need
     else:
         hopeless = plan.tolerate is not None and failed > plan.tolerate
         if complete and not hopeless:
             return Decision.FIRE
     return Decision.FAIL if hopeless and (complete or plan.cancel_rest) else None
+
+
+def at_deadline(plan: Plan, succeeded: int, total: int, is_open: bool) -> Decision:
+    """Unfinished branches have failed. While a block is open, any number more may be missing."""
+    if is_open and plan.tolerate is not None:
+        return Decision.FAIL
+    return decide(plan, succeeded, total - succeeded, 0, False) or Decision.FAIL
 
 
 def slack(plan: Plan, succeeded: int, pending: int, is_open: bool) -> int:

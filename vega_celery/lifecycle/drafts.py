@@ -28,6 +28,9 @@ class Role(Word):
     UNDO = "undo"  # a step of a compensation
 
 
+LANES = (Role.BRANCH, Role.STEP)
+
+
 class Phase(Word):
     GATED = "gated"
     WAITING = "waiting"
@@ -113,6 +116,8 @@ class Draft:
     run: str | None = None
     known_as: str | None = None
     epoch: int = 0
+    is_wanted: bool | None = None
+    hides_result: bool | None = None
 
     after: tuple[str, ...] = ()
     has_new_id: bool = False  # which need not be looked up

@@ -1,8 +1,9 @@
 """What vega-celery raises."""
 
 import builtins
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from celery import exceptions
@@ -77,7 +78,12 @@ class TaskCancelled(VegaError, exceptions.TaskRevokedError):
 class JoinFailed(VegaError, exceptions.ChordError):
     def __init__(self, message: str, failures: Sequence[Failure] = ()) -> None:
         super().__init__(message)
-        self.failures = list(failures)
+        self.read_failures: Callable[[], list[Failure]] = list(failures).copy
+
+    @cached_property
+    def failures(self) -> list[Failure]:
+        """Those of a very wide or deep join are read from the store, on first use."""
+        return self.read_failures()
 
 
 class DeadlineExceeded(VegaError, exceptions.TimeoutError, builtins.TimeoutError):

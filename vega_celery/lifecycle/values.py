@@ -11,14 +11,15 @@ from typing import Any
 
 NONE = b""
 PLAIN, PLAIN_DICT = b"v", b"d"
-LIST, DICT, FLAT = b"L", b"D", b"F"
+MERGED = LIST, DICT, FLAT = b"L", b"D", b"F"
 FAILURE = b"X"
 # Both read as None. The first is a result that only Celery has; after the second, a chain does not go on.
 DROPPED, IGNORED = b"?", b"!"
 FORGOTTEN = DROPPED + b"forgotten"
+UNKEPT = IGNORED + b"unkept"  # reads as None too: there was a value, and `ignore_result` threw it away
 
 Record = dict[str, Any]
-"""An error: `module`, `type`, `message`, and maybe `traceback`, `state`, `failures` and `members`."""
+"""An error: `module`, `type`, `message`, and maybe `traceback`, `state`, `members`, and what joins/failures.py adds."""
 
 _FRAME = struct.Struct("!II")
 
@@ -34,6 +35,11 @@ def is_plain(value: bytes | None) -> bool:
 
 def is_dict(value: bytes | None) -> bool:
     return shape(value) in (PLAIN_DICT, DICT, FLAT)
+
+
+def is_missing(value: bytes | None) -> bool:
+    """Whether the None that it reads as is not what the task returned."""
+    return value == UNKEPT or shape(value) == DROPPED
 
 
 def pack(container: bytes, parts: Iterable[tuple[str | None, bytes | None]]) -> bytes:
@@ -64,6 +70,17 @@ def error_record(kind: type[BaseException], message: str, **more: Any) -> Record
 
 def stored_error(kind: type[BaseException], message: str, **more: Any) -> bytes:
     return to_json(error_record(kind, message, **more))
+
+
+def without_expiry(options: bytes | None) -> bytes | None:
+    """A message's stored options. Schema 0001 has `expires` among them, and not in the headers."""
+    if options is None or b'"expir' not in options:
+        return options
+    stored = json.loads(options)
+    stored.pop("expiration", None)
+    for holder in (stored, stored.get("headers") or {}):
+        holder.pop("expires", None)
+    return to_json(stored)
 
 
 def from_text(text: str | None) -> bytes | None:

@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any, cast
 
@@ -16,10 +17,12 @@ from kombu.exceptions import EncodeError, SerializationError
 from kombu.utils.encoding import safe_repr
 from kombu.utils.json import register_type
 
+from vega_celery.joins import failures
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.errors import Failure, JoinFailed
 from vega_celery.lifecycle.states import CancelReason
 from vega_celery.runtime import time_limits
+from vega_celery.store import database
 
 Accept = Collection[str] | None
 
@@ -39,6 +42,19 @@ class RemoteTraceback(Exception):
 
 class RemoteError(Exception):
     """The base of stand-ins for exception classes that this process has not loaded."""
+
+
+@dataclass
+class _Referred:
+    """Reads a join's failures from its store. A process that has not opened that gets those that the error holds."""
+
+    record: values.Record
+    accept: Accept
+
+    def __call__(self) -> list[Failure]:
+        store = database.opened(self.record["refers"]["store"])
+        found = self.record["failures"] if store is None else failures.referred_to(store.by_index, self.record)
+        return [_failure(failure, self.accept) for failure in found]
 
 
 def serialise(dumps_or_loads: Any, *arguments: Any) -> Any:
@@ -77,12 +93,34 @@ def decode(stored: bytes | None, accept: Accept, revive: bool = True) -> Any:
         return revive_failures(value, accept) if revive and has_marks(stored) else value
     if shape == values.FAILURE:
         return _failure(json.loads(stored[1:]), accept)
-    parts = values.unpack(stored)
+    return _decode_merged(stored, accept)
+
+
+def _decode_merged(stored: bytes, accept: Accept) -> Any:
+    """Without recursion, since joins nest to any depth. A flat merge is filled once its parts are."""
+    top: list[Any] = []
+    stack: list[tuple[bytes, Any, Iterator[tuple[bytes, bytes]], bytes]] = [
+        (values.LIST, top, iter([(b"", stored)]), b"")
+    ]
+    while True:
+        shape, merged, parts, own_name = stack[-1]
+        for name, part in parts:
+            if (inner := values.shape(part)) in values.MERGED:
+                stack.append((inner, [] if inner == values.LIST else {}, values.unpack(part), name))
+                break
+            _put(shape, merged, name, decode(part, accept))
+        else:
+            stack.pop()
+            if not stack:
+                return top[0]
+            _put(*stack[-1][:2], own_name, merged)
+
+
+def _put(shape: bytes, merged: Any, name: bytes, value: Any) -> None:
     if shape == values.LIST:
-        return [decode(part, accept) for _, part in parts]
-    if shape == values.DICT:
-        return {json.loads(name): decode(part, accept) for name, part in parts}
-    return {name: value for _, part in parts for name, value in decode(part, accept).items()}
+        merged.append(value)
+    else:
+        merged.update({json.loads(name): value} if shape == values.DICT else value)
 
 
 @contextmanager
@@ -152,6 +190,8 @@ def _message(error: BaseException) -> str:
 def _record(error: BaseException, serializer: str, room: int = _MAX_MEMBERS) -> values.Record:
     record = values.error_record(type(error), _message(error))
     if isinstance(error, JoinFailed):
+        if isinstance(error.read_failures, _Referred):
+            return {**record, **{name: error.read_failures.record[name] for name in ("failures", "refers")}}
         return {**record, "failures": [json.loads(_dump_failure(failure)) for failure in error.failures]}
     if members := _members(error)[:room]:
         each = room // max(len(members), 2)
@@ -192,7 +232,9 @@ def _rebuild(record: values.Record, accept: Accept) -> BaseException:
     if error is None:
         error = _stand_in(record, kind)
     vars(error).update(attributes)
-    if isinstance(error, JoinFailed):
+    if isinstance(error, JoinFailed) and "refers" in record:
+        error.read_failures = _Referred(record, accept)
+    elif isinstance(error, JoinFailed):
         error.failures = [_failure(failure, accept) for failure in record.get("failures", ())]
     if record.get("traceback"):
         error.__cause__ = RemoteTraceback(f"\n{record['traceback']}".rstrip())

@@ -2,9 +2,10 @@
 
 import logging
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count
 from typing import Any, ClassVar, TypeVar
 
@@ -16,7 +17,7 @@ from vega_celery.runtime import django_link, reporter, time_limits
 from vega_celery.runtime.publisher import Publisher
 from vega_celery.runtime.sandbox import Sandbox, temporary_database
 from vega_celery.runtime.settings import DEFAULT_DATABASE, Settings, configured_database
-from vega_celery.settle import consequences
+from vega_celery.settle import consequences, jobs
 from vega_celery.settle.work import Work
 from vega_celery.store.database import Database
 from vega_celery.store.engines import Source
@@ -27,6 +28,7 @@ T = TypeVar("T")
 logger = logging.getLogger("vega_celery")
 
 UPKEEP_THREAD = "vega-upkeep"
+_LONGEST_REST = 0.11  # SQLite's own between two tries is 0.1 s at most
 
 
 class Runtime:
@@ -38,6 +40,7 @@ class Runtime:
         self.has_broker = True
         self.is_live_worker = False  # a worker that started with eager mode off
         self.publisher = Publisher(self)
+        self.leave_to_upkeep: Callable[[dict[str, int]], object] = lambda trees: None
         self.source = source
         self._database: Database | None = None
         self._djangos_name: Any = None  # which changes when Django's test runner takes over
@@ -119,12 +122,40 @@ class Runtime:
 
     def apply(self, change: Callable[[Work], T], stripes: Iterable[int] = (), producer: Any = None) -> T:
         django_link.refuse_to_wait_for_own_lock(self.database)
-        result, effects = consequences.apply(self.database, change, stripes, self.has_broker and not self.is_inline)
+        result, effects = self._commit(change, stripes)
         self.follow_up(effects, producer)
         return result
 
     def follow_up(self, effects: Effects, producer: Any = None) -> None:
         """The change is committed, so nothing here may fail the caller. Upkeep does whatever is left undone."""
+        self._tell_others(effects, producer)
+        if effects.trees and is_upkeep():
+            self.leave_to_upkeep(effects.trees)
+            return
+        trees = effects.trees
+        while trees:
+            root_id = next(iter(trees))
+            try:
+                trees |= self.go_on(root_id, trees.pop(root_id))
+            except Exception as error:
+                time_limits.reraise(error)
+                logger.warning("The rest of the work in tree %s is left to the workers' upkeep: %r", root_id, error)
+
+    def go_on(self, root_id: str, stripe: int) -> dict[str, int]:
+        """One step of a tree's deferred jobs. Returns the trees that have more."""
+        began = time.monotonic()
+        _, effects = self._commit(partial(jobs.go_on, root_id=root_id, stripe=stripe), [stripe])
+        took = time.monotonic() - began
+        self._tell_others(effects, None)
+        if effects.trees and not self.database.is_postgres and not self.is_temporary:
+            # SQLite's other writers do not queue. They try again after a rest, and must then find it free.
+            time.sleep(max(0.0, min(took, _LONGEST_REST) - (time.monotonic() - began - took)))
+        return effects.trees
+
+    def _commit(self, change: Callable[[Work], T], stripes: Iterable[int]) -> tuple[T, Effects]:
+        return consequences.apply(self.database, change, stripes, self.has_broker and not self.is_inline)
+
+    def _tell_others(self, effects: Effects, producer: Any) -> None:
         if not self.has_broker or self.is_inline:
             return
         try:

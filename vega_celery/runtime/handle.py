@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Generator, Iterator
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from celery import states
@@ -10,7 +10,7 @@ from celery.exceptions import TimeoutError
 from celery.result import AsyncResult, ResultSet
 
 from vega_celery.lifecycle import values
-from vega_celery.lifecycle.errors import TaskCancelled, UnknownTask
+from vega_celery.lifecycle.errors import NotResumable, TaskCancelled, UnknownTask
 from vega_celery.lifecycle.events import Event
 from vega_celery.lifecycle.snapshots import Node, Snapshot
 from vega_celery.lifecycle.states import FINAL, CancelReason, State
@@ -181,7 +181,9 @@ class Handle(celery_private.Result, _Result[T]):
 
     def resume(self) -> "Handle[T]":
         """A new run that reuses what succeeded in this one. Resuming again gives that same run."""
-        new_id = self._runtime.apply(lambda work: resuming.resume(work, self.id))
+        resume = partial(self._runtime.apply, lambda work: resuming.resume(work, self.id))
+        if (new_id := resume() or resume()) is None:
+            raise NotResumable(f"task {self.id} has not stopped: its tree is still being settled")
         self._runtime.run_if_eager(new_id)
         return existing(self._runtime, new_id)
 

@@ -12,6 +12,7 @@ from typing import Any
 from celery import Signature
 from celery.result import AsyncResult
 
+from vega_celery.lifecycle.batches import Batches
 from vega_celery.lifecycle.drafts import Borrowed, Draft, Entry, Kind, Lane, compensation_id, new_id
 from vega_celery.runtime import ambient, celery_private, checks, drafting, keying, messages, parts, starter
 from vega_celery.runtime.alike_branches import AlikeBranches
@@ -70,7 +71,7 @@ class JoinDrafter:
         is_one_task = len(then) == 1 and not isinstance(then[0], JoinSignature)
         own_then = self._prepared(then[0], "then", is_fed=True) if is_one_task else None
         steps = self.steps(call.then, "then", is_fed=True) if then and not is_one_task else []
-        branches = list(self._entries()) if spool is None else spool.fill(self._entries())
+        branches = Batches.of(self._entries(), list[bytes]() if spool is None else spool)
         if self.plan.need is not None and self._width < self.plan.need:
             raise ValueError(f"{call.kind} needs {self.plan.need} successes, and has only {self._width} branches")
         undoers = self._compensation()

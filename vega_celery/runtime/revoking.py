@@ -1,6 +1,7 @@
 """Celery's own revoke, which may name tasks that are not tracked."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 from uuid import UUID
 
@@ -9,7 +10,7 @@ from vega_celery.runtime import checks
 from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.drafting import has_backend
 from vega_celery.settle import cancelling, stand_ins
-from vega_celery.settle.work import Work
+from vega_celery.settle.work import FEW, Work
 from vega_celery.store import reads, revokes
 from vega_celery.store.database import stripe_of
 
@@ -22,9 +23,11 @@ def cancel(runtime: Runtime, given: Iterable[Any] | None, keeps_unknown: bool = 
     """With `keeps_unknown`, the ids that have no row are kept for `bury_if_revoked`."""
     named = ids_in(given)
     found = reads.stripes(runtime.database, named)
-    if going := [row for row in found if row.reason is None and not State(row.state).is_final]:
-        ids = [row.id for row in going]
-        runtime.apply(lambda work: cancelling.revoke(work, ids), [row.stripe for row in going])
+    going = [row for row in found if row.reason is None and not State(row.state).is_final]
+    # The youngest first: each keeps the reason that was asked for, and not that of an elder's cascade.
+    going.sort(key=lambda row: -row.seq)
+    for some in (going[at : at + FEW] for at in range(0, len(going), FEW)):
+        runtime.apply(partial(cancelling.revoke, ids=[row.id for row in some]), [row.stripe for row in some])
         runtime.run_if_eager()
     if keeps_unknown and (unknown := named - {row.id for row in found}):
         revokes.add(runtime.database, unknown)

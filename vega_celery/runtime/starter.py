@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from vega_celery.lifecycle.drafts import RERUNS, Draft, call_id, new_id
+from vega_celery.lifecycle.drafts import RERUNS, Draft, Role, call_id, new_id
 from vega_celery.lifecycle.errors import Aborted, ClaimLost, KeyHeld
 from vega_celery.lifecycle.states import CancelReason
 from vega_celery.runtime import ambient, composing, drafting, revoking, time_limits, transaction
@@ -133,7 +133,12 @@ def _locate(runtime: Runtime, given_id: str | None, call_parts: Callable[[], Ite
     # Clean-up is counted apart, so that a later attempt does not take it for one of its ordinary calls.
     call = f"id {given_id}" if given_id else attempt.name_call(*call_parts(), b"!" * spared)
     claim = attempt.claim
-    origin = Origin(around.parent_id, claim, call, spared, handling is not None, may_repeat=claim.attempt > 1)
+    origin = Origin(
+        *(around.parent_id, claim, call, spared, handling is not None),
+        may_repeat=claim.attempt > 1,
+        may_follow=not attempt.task.vega_options.by_name,
+        is_wanted=claim.keeps_result and (claim.role != Role.CHILD or attempt.continues),
+    )
     return origin, given_id or call_id(attempt.run, claim.retries, call)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from vega_celery.settle import cycles
-from vega_celery.settle.work import Work
+from vega_celery.settle.work import FEW, Work
 from vega_celery.store import waits
 from vega_celery.store.rows import Row
 from vega_celery.store.waits import Wait, Why
@@ -11,6 +11,10 @@ from vega_celery.store.waits import Wait, Why
 
 def arm(work: Work, row: Row, written: Sequence[Wait]) -> None:
     """Each wait is delivered now if its target has a verdict, and else when it gets one."""
+    if work.is_bounded and len(written) > FEW:
+        for wait in written:
+            work.defer_wait(row, wait)
+        return
     targets = work.rows(wait.target_id for wait in written)
     undecided = {}
     for wait in written:

@@ -1,15 +1,18 @@
 """Writes a join's branches, and lets them start if its gate is open."""
 
+from collections.abc import Container, Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 from vega_celery.keys import policies
+from vega_celery.lifecycle.batches import Batches
 from vega_celery.lifecycle.drafts import Borrowed, Draft, Entry, Kind, Lane, Phase, Policy, Role, Run, new_id
-from vega_celery.lifecycle.errors import KeyHeld
+from vega_celery.lifecycle.errors import KeyHeld, UnknownTask
+from vega_celery.lifecycle.jobs import Job
 from vega_celery.lifecycle.states import State
-from vega_celery.settle import arming, forgetting, joining, stand_ins, writing
+from vega_celery.settle import admission, arming, compensation, joining, stand_ins, writing
 from vega_celery.settle.consequences import drain
-from vega_celery.settle.work import Work
+from vega_celery.settle.work import FEW, Work
 from vega_celery.signals import cascade
 from vega_celery.store import branches, waits
 from vega_celery.store.rows import Row
@@ -22,14 +25,15 @@ def build(work: Work, row: Row, draft: Draft, admit: bool) -> None:
     """Completes a row that was just written. A join is admitted first, so that branches are written queued."""
     work.building.add(row.id)
     if admit:
-        work.to_admit.append(row)
-        drain(work)
+        _admit_now(work, [row])
     if draft.reused is not None:
         for leftover in draft.leftovers:
             row.has_children = True
             build(work, writing.write(work, leftover, row), leftover, admit=True)
     elif draft.kind != Kind.TASK:
-        for entry in draft.branches:
+        # What is held as possible clean-up must not look like an open block.
+        batches = _in_batches(work, row, draft) if admit or row.role != Role.CHILD else None
+        for entry in draft.branches if batches is None else batches.first:
             add(work, row, entry)
         if draft.then:
             for step in draft.then:
@@ -39,14 +43,17 @@ def build(work: Work, row: Row, draft: Draft, admit: bool) -> None:
             _build_nested(work, steps, draft.then)
         if row.doom_id is not None:
             cascade.sweep(work, row, row.doom_id)
-        joining.widen(work, row, row.rule.max_parallel or 0)
+        if batches is None:
+            joining.widen(work, row, row.rule.max_parallel or 0)
+        else:
+            _defer_writing(work, row, batches)
     work.building.discard(row.id)
     joining.evaluate(work, row)
 
 
 def add(work: Work, join: Row, entry: Entry) -> str | None:
     """Adds branches at the end. Returns the id that stands for a single one."""
-    starts = joining.is_waiting(join) and join.rule.max_parallel is None
+    starts = _starts_branches(join)
     if isinstance(entry, Run):
         join.has_children = True
         common = {**writing.position(join.id, join), **_inherited(join), "role": Role.BRANCH.value}
@@ -55,12 +62,12 @@ def add(work: Work, join: Row, entry: Entry) -> str | None:
         return None
     if isinstance(entry, Lane) and (existing := _existing(work, entry.steps[-1])):
         entry = Borrowed(entry.name, existing.id)  # as when a task is started again under its id
-    if isinstance(entry, Lane) and entry.steps[0].key_policy in ANSWERED_AT_THE_CALL:
+    is_answered = isinstance(entry, Lane) and entry.steps[0].key_policy in ANSWERED_AT_THE_CALL
+    if isinstance(entry, Lane) and is_answered:
         entry = _answer(work, join, entry, starts)
     branch, join.total = join.total, join.total + 1
     if isinstance(entry, Borrowed):
-        if forgetting.is_forgotten(work, work.row(entry.task_id, "branch")):
-            raise ValueError(f"task {entry.task_id} cannot be a branch, since its result was forgotten")
+        _require_lenders(work, join, [work.row(entry.task_id, "branch").id])
         join.borrows = True
         wait = waits.add(work, join, Why.BRANCH, entry.task_id, branch, entry.name)
         if join.phase != Phase.GATED:
@@ -72,10 +79,34 @@ def add(work: Work, join: Row, entry: Entry) -> str | None:
         work, entry.steps, join, Role.BRANCH, branch=branch, branch_name=entry.name, **_inherited(join)
     )
     _build_nested(work, rows, entry.steps)
-    if starts:
+    if starts and is_answered:
+        _admit_now(work, rows)  # the next branch's answer depends on it
+    elif starts:
         work.to_admit += rows
     drain(work)
     return rows[-1].id
+
+
+def add_batch(work: Work, join: Row, entries: Iterable[Entry]) -> str | None:
+    """To a join that exists, and may have been decided. Returns the id that stands for the last branch."""
+    task_id, first = None, join.total
+    work.building.add(join.id)
+    for entry in entries:
+        task_id = add(work, join, entry)
+    work.building.discard(join.id)
+    if join.doom_id is not None or (join.phase == Phase.DECIDED and not joining.lets_branches_start(join)):
+        cascade.sweep(work, join, join.doom_id or join.id, losers_only=True, from_branch=first)
+    joining.evaluate(work, join)
+    return task_id
+
+
+def seal(work: Work, join: Row) -> None:
+    """The last batch is written."""
+    join.is_open = False
+    if joining.is_waiting(join):
+        joining.start_clock(work, join)
+        joining.widen(work, join, 0 if join.next_branch else join.rule.max_parallel or 0)
+        joining.evaluate(work, join)
 
 
 def answer_conflict(work: Work, draft: Draft, parent: Row | None) -> Draft | Row:
@@ -90,15 +121,68 @@ def answer_conflict(work: Work, draft: Draft, parent: Row | None) -> Draft | Row
 
 
 def require_dependencies(work: Work, draft: Draft) -> None:
-    known = work.rows(draft.after)
-    for task_id in draft.after:
-        if task_id not in known:
-            work.row(task_id, "dependency")
+    known = work.rows(draft.after) if len(draft.after) <= FEW else branches.lenders(work, draft.after)
+    _require_all(draft.after, known, "dependency")
+
+
+def _require_all(ids: Iterable[str], known: Container[str], role: str) -> None:
+    if unknown := next((task_id for task_id in ids if task_id not in known), None):
+        raise UnknownTask(unknown, role)
+
+
+def _require_lenders(work: Work, join: Row, ids: list[str]) -> None:
+    found = branches.lenders(work, ids)
+    _require_all(ids, found, "branch")
+    for task_id, lender in found.items():
+        if lender.is_forgotten:
+            raise ValueError(f"task {task_id} cannot be a branch, since its result was forgotten")
+        if not lender.keeps_result and (joining.takes_values(work, join) or compensation.takes_values(work, join)):
+            raise ValueError(
+                f"task {task_id} cannot be a branch, since it keeps no result: start it with ignore_result=False, "
+                "give the join its signature, or use merge='none'"
+            )
+
+
+def _admit_now(work: Work, rows: list[Row]) -> None:
+    """Whatever the step has cost so far."""
+    for row in rows:
+        drain(work)
+        admission.admit(work, row)
+    drain(work)
+
+
+def _starts_branches(join: Row) -> bool:
+    return joining.lets_branches_start(join) and join.rule.max_parallel is None
+
+
+def _in_batches(work: Work, join: Row, draft: Draft) -> Batches | None:
+    """None if all branches are to be written now. Raises whatever a later batch would, while nothing has begun."""
+    batches = draft.branches
+    if not (work.is_bounded and isinstance(batches, Batches) and batches.later):
+        return None
+    needs = batches.needs
+    if needs.is_answered_whole or (needs.shares and not _starts_branches(join)):
+        return None
+    _require_all(needs.dependencies, branches.lenders(work, needs.dependencies), "dependency")
+    _require_lenders(work, join, [*needs.lenders, *branches.lenders(work, needs.given_ids)])
+    for task_id in branches.lenders(work, needs.unused_ids):
+        _refuse_used_id(task_id)
+    return batches
+
+
+def _defer_writing(work: Work, join: Row, batches: Batches) -> None:
+    """Until it is sealed it is open, so it neither completes nor is resumed, and its deadline has not begun."""
+    join.is_open = True
+    if joining.is_waiting(join):
+        join.wake_at = None
+    for batch in batches.later:
+        work.defer(Job.WRITE, join, data=batch)
+    work.defer(Job.SEAL, join)
 
 
 def _answer(work: Work, join: Row, lane: Lane, starts: bool) -> Lane | Borrowed:
     draft = lane.steps[0]
-    if len(lane.steps) > 1 or (not starts and join.doom_id is None):
+    if len(lane.steps) > 1 or (not starts and join.doom_id is None and join.phase != Phase.DECIDED):
         raise ValueError(
             f"on_conflict={draft.key_policy!r} is answered at the call, so {draft.name} must be able to start "
             "then: it cannot be in a chain, a nested join, or a join that waits to start"
@@ -127,7 +211,11 @@ def _existing(work: Work, step: Draft) -> Row | None:
 
 def _require_unused_id(work: Work, step: Draft) -> None:
     if _existing(work, step) is not None:
-        raise ValueError(f"task_id {step.id!r} exists, so it cannot be given to a step of a new join")
+        _refuse_used_id(step.id)
+
+
+def _refuse_used_id(task_id: str | None) -> NoReturn:
+    raise ValueError(f"task_id {task_id!r} exists, so it cannot be given to a step of a new join")
 
 
 def _inherited(join: Row) -> dict[str, Any]:

@@ -2,27 +2,34 @@
 
 A task is *stopped* when others can count it: it ended, or its cancel was accepted. It has *ended* when its
 state is final. The two differ only while it is `cancelling`.
+
+A step has a budget. Past it, what is merely late if it waits is committed as jobs, which later steps do.
 """
 
 import heapq
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from itertools import islice
 from typing import TypeVar
 
+from vega_celery.joins import merge
 from vega_celery.keys import policies
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.drafts import Kind, Phase, Role
-from vega_celery.lifecycle.states import FINAL, CancelReason, State
+from vega_celery.lifecycle.jobs import Job
+from vega_celery.lifecycle.states import CancelReason, State
 from vega_celery.settle import admission, compensation, joining, stand_ins
-from vega_celery.settle.work import Work
+from vega_celery.settle.work import FEW, Work
 from vega_celery.signals import cascade
-from vega_celery.store import outbox, tree, waits
+from vega_celery.store import deferred, outbox, tree, waits
 from vega_celery.store.database import Database, Transaction
 from vega_celery.store.rows import Row
 from vega_celery.store.step import Effects
 from vega_celery.store.waits import Wait, Why
 
 T = TypeVar("T")
+
+_OWN = -1  # in place of a branch's number: it is the join's own child, and is counted in the step that ends it
 
 
 def apply(
@@ -31,7 +38,7 @@ def apply(
     """Commits `change` with all that follows from it. It may be called more than once."""
 
     def step(transaction: Transaction) -> tuple[T, Effects]:
-        work = Work(transaction, has_broker)
+        work = Work(transaction, has_broker, is_bounded=True)
         result = change(work)
         drain(work)
         outbox.collect(work)
@@ -50,7 +57,11 @@ def drain(work: Work) -> None:
         elif work.ended:
             _on_ended(work, _all(work.ended))
         elif work.news:
-            _deliver(work, *heapq.heappop(work.news)[2:])
+            waiter, wait, target = heapq.heappop(work.news)[2:]
+            if work.is_spent and wait.branch != _OWN:
+                work.defer_wait(target or waiter, wait)
+            else:
+                deliver(work, waiter, wait, target)
         elif work.freed_keys:
             key = next(iter(work.freed_keys))
             if heir := policies.hand_over(work, key):
@@ -58,13 +69,32 @@ def drain(work: Work) -> None:
             else:
                 del work.freed_keys[key]
         elif work.to_admit:
-            admission.admit(work, work.to_admit.popleft())
+            row = work.to_admit.popleft()
+            if not work.is_spent:
+                admission.admit(work, row)
+            elif row.state is State.IDLE:
+                work.defer(Job.ADMIT, row)
+        elif work.owing:
+            join = heapq.heappop(work.owing)[2]
+            if work.is_spent:
+                work.defer(Job.COMPENSATE, join)
+            else:
+                compensation.start_when_stopped(work, join)
         else:
             return
 
 
-def announce(work: Work, rows: list[Row], kinds: Iterable[Why]) -> None:
-    taken = waits.take(work, rows, kinds)
+def announce(work: Work, rows: list[Row], kinds: Collection[Why]) -> None:
+    # The next attempt arms new waits on its owner, which a job for this attempt must not take.
+    are_all_taken = list(kinds) == [Why.OWNER]
+    taken = waits.take(work, rows, kinds, are_all_taken)
+    if len(taken) >= waits.MOST_TAKEN and not are_all_taken:
+        for row in (row for row in rows if row.watched):
+            work.defer(Job.ANNOUNCE, row, detail=" ".join(kinds))
+    if len(taken) > FEW:
+        for wait in waits.oldest_first(work, taken):
+            work.defer_wait(work.row(wait.target_id), wait)
+        return
     waiters = work.rows(wait.waiter_id for wait in taken)
     for wait in taken:
         if wait.waiter_id in waiters:
@@ -92,7 +122,7 @@ def _on_stopped(work: Work, rows: list[Row]) -> None:
 def _tell_join(work: Work, row: Row, kind: Kind) -> None:
     join = work.find(row.parent_id) if row.role == Role.BRANCH else None
     if join is not None and join.kind == kind:
-        work.tell(join, Wait(join.id, Why.BRANCH, row.id, 0, None, False), row)
+        work.tell(join, Wait(join.id, Why.BRANCH, row.id, _OWN, None, False), row)
 
 
 def _on_ended(work: Work, rows: list[Row]) -> None:
@@ -105,7 +135,9 @@ def _on_ended(work: Work, rows: list[Row]) -> None:
                 compensation.release_arguments(work, row)
             row.payload = row.options = row.input = row.undo = None
         _owe_report(work, row)
-        _await_stragglers(work, row)
+        free_key(work, row)
+        if compensation.is_owed(row):
+            work.look_at_compensation(row)
     announce(work, rows, waits.ON_END)
 
 
@@ -117,34 +149,27 @@ def _owe_report(work: Work, row: Row) -> None:
         work.effects.reports.append(row.id)
 
 
-def _await_stragglers(work: Work, row: Row) -> None:
-    """A key is freed, and a compensation starts, only when the work that they concern has really stopped."""
-    owes = compensation.is_owed(row)
-    has_cancelled = row.key_slot is not None and (row.doom_id is not None or row.kind != Kind.TASK)
-    below = tree.descendants(work, row) if owes or has_cancelled else []
-    # The key waits for nothing that has yet to start, which could be waiting for this very key.
-    cancelling = work.rows(found.id for found in below if has_cancelled and found.state == State.CANCELLING)
-    for straggler in cancelling.values():
-        waits.watch(work, row, Why.RELEASE, straggler)
-    if not cancelling:
-        _leave_key(work, row)
-    if owes:
-        unfinished = work.rows(found.id for found in below if found.state not in FINAL)
-        unfinished |= {it.id: it for it in compensation.borrowed(work, row) if not it.is_final}
-        row.blockers = len(unfinished)
-        for straggler in unfinished.values():
-            waits.watch(work, row, Why.STOP, straggler)
-        if not unfinished:
-            compensation.start(work, row)
+def free_key(work: Work, row: Row) -> None:
+    """Once what the row's end has cancelled has really stopped."""
+    if row.key is None or row.key_turn is None:
+        return
+    if row.key_slot is not None and row.has_children and (row.doom_id is not None or row.kind != Kind.TASK):
+        if waits.is_armed(work, row, Why.RELEASE):
+            return
+        if deferred.in_tree(work, row, up_to=Job.SWEEP):
+            work.defer(Job.FREE_KEY, row)
+            return
+        # The key waits for nothing that has yet to start, which could be waiting for this very key.
+        cancelling = work.rows(found.id for found in islice(tree.cancelling(work, row), tree.PAGE))
+        for straggler in cancelling.values():
+            waits.watch(work, row, Why.RELEASE, straggler)
+        if cancelling:
+            return
+    policies.leave(work, row, row.key)
+    work.freed_keys[row.key] = None
 
 
-def _leave_key(work: Work, row: Row) -> None:
-    if row.key is not None and row.key_turn is not None:
-        policies.leave(work, row, row.key)
-        work.freed_keys[row.key] = None
-
-
-def _deliver(work: Work, waiter: Row, wait: Wait, target: Row | None) -> None:
+def deliver(work: Work, waiter: Row, wait: Wait, target: Row | None) -> None:
     """`target` is None if it was pruned before the wait was armed."""
     if wait.kind == Why.RESULT and target is not None and target.parent_id == waiter.id:
         work.effects.followers[target.id] = waiter.id
@@ -152,11 +177,10 @@ def _deliver(work: Work, waiter: Row, wait: Wait, target: Row | None) -> None:
         joining.arrive(work, waiter, wait.target_id, target)
     elif wait.kind == Why.STOP:
         waiter.blockers -= 1
-        if waiter.blockers == 0:
-            compensation.start(work, waiter)
+        if waiter.blockers <= 0:
+            work.look_at_compensation(waiter)
     elif wait.kind == Why.RELEASE:
-        if not any(other.pending for other in waits.of(work, waiter, [Why.RELEASE])):
-            _leave_key(work, waiter)
+        free_key(work, waiter)
     elif waiter.verdict is not None:
         return
     elif wait.kind == Why.OWNER:
@@ -175,10 +199,15 @@ def _deliver(work: Work, waiter: Row, wait: Wait, target: Row | None) -> None:
 
 def _deliver_success(work: Work, waiter: Row, wait: Wait, target: Row) -> None:
     if wait.kind == Why.RESULT:
-        work.succeed(waiter, work.blob(target, "result") if waiter.keeps_result else None)
+        result = work.blob(target, "result") if target.keeps_result else values.UNKEPT
+        work.succeed(waiter, result if waiter.keeps_result else None)
         return
     if wait.kind == Why.FEED and waiter.takes_input:
-        waiter.input = work.blob(target, "result") or values.NONE
+        result = work.blob(target, "result")
+        if values.is_missing(result):
+            work.fail(waiter, values.stored_error(ValueError, merge.why_missing(target.id)), target.id)
+            return
+        waiter.input = result or values.NONE
     waiter.blockers -= 1
     if waiter.blockers == 0:
         admission.dependencies_met(work, waiter)

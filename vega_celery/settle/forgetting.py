@@ -23,10 +23,6 @@ def look_again(work: Work, ids: list[str]) -> None:
     forgotten.remove(work, [task_id for task_id in ids if task_id not in waiting])
 
 
-def is_forgotten(work: Work, row: Row) -> bool:
-    return row.state is State.SUCCESS and work.blob(row, "result") == values.FORGOTTEN
-
-
 def _erase(work: Work, row: Row) -> bool:
     """False while there is more to do. A report that is under way can still write to the result backend."""
     if not row.is_final or _is_needed(work, row):

@@ -3,32 +3,34 @@
 The decision is the change of `phase` from waiting to decided, under the tree's lock.
 """
 
-from vega_celery.joins import merge, rules
+from vega_celery.joins import failures, merge, rules
 from vega_celery.joins.rules import Decision
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.drafts import Kind, Merge, Phase, Role
 from vega_celery.lifecycle.events import JOIN_REDUNDANT
+from vega_celery.lifecycle.jobs import Job
 from vega_celery.lifecycle.states import CancelReason, State
 from vega_celery.settle import arming, cycles
 from vega_celery.settle.work import Work
 from vega_celery.signals import cascade
-from vega_celery.store import branches, waits
+from vega_celery.store import branches, deferred, outcomes, tree, waits
 from vega_celery.store.rows import Row
+from vega_celery.store.step import BYTES_PER_UNIT
 from vega_celery.store.waits import Why
+
+_FED_BYTES = 8 << 20  # that one statement writes
+_WIDENED_AT_ONCE = 200
+_CATCHING_UP = 0.05
 
 
 def open_gate(work: Work, join: Row) -> None:
-    plan = join.rule
+    if join.is_open and deferred.of_task(work, join, Job.SEAL):
+        work.defer(Job.GATE, join)
+        return
     join.phase = Phase.WAITING.value
-    join.wake_at = None if plan.deadline is None else work.now + plan.deadline
+    start_clock(work, join)
     if join.total:
-        if join.takes_input and (value := work.blob(join, "input")) is not None:
-            branches.feed(work, join, value)
-        if plan.max_parallel is None:
-            for ids in branches.release_riders(work, join):
-                work.to_admit += work.rows(ids).values()
-        else:
-            widen(work, join, plan.max_parallel)
+        release(work, join, work.blob(join, "input") if join.takes_input else None, 0)
     if join.borrows:
         arming.arm(work, join, waits.of(work, join, [Why.BRANCH]))
     if join.key_slot is not None:
@@ -36,16 +38,50 @@ def open_gate(work: Work, join: Row) -> None:
     evaluate(work, join)
 
 
+def start_clock(work: Work, join: Row) -> None:
+    join.wake_at = None if join.rule.deadline is None else work.now + join.rule.deadline
+
+
+def release(work: Work, join: Row, value: bytes | None, low: int) -> None:
+    """Feeds the idle branches from `low` on and lets them start, a page in each step."""
+    places, size = join.rule.max_parallel, max(1, min(tree.PAGE, _FED_BYTES // (len(value or b"") + 1)))
+    if value is not None:
+        branches.feed(work, join, value, low, size)
+    if places is None and lets_branches_start(join):
+        work.to_admit += work.rows(branches.release_riders(work, join, low, size)).values()
+    if low + size < join.total and (value is not None or places is None):
+        work.defer(Job.OPEN, join, position=low + size, data=value)
+    elif places is not None:
+        widen(work, join, places)
+
+
 def widen(work: Work, join: Row, places: int) -> None:
     """Lets that many more branches of a join with `max_parallel` start."""
     while places and join.next_branch < join.total and is_waiting(join):
-        low, join.next_branch = join.next_branch, min(join.next_branch + places, join.total)
+        low, join.next_branch = join.next_branch, min(join.next_branch + min(places, _WIDENED_AT_ONCE), join.total)
         idle = branches.idle_between(work, join, low, join.next_branch)
         work.to_admit += idle
         for row in idle:
             if row.role == Role.BRANCH:
                 row.windowed = True
                 places -= 1
+        if places and work.is_spent:
+            work.defer(Job.WIDEN, join, position=places)
+            return
+
+
+def lets_branches_start(join: Row) -> bool:
+    """Whether its branches may start. Those of a join that has fired run on, unless it cancels the rest."""
+    runs_on = join.phase == Phase.DECIDED and join.rule.need is not None and not join.rule.cancel_rest
+    return is_waiting(join) or (runs_on and join.doom_id is None)
+
+
+def takes_values(work: Work, join: Row) -> bool:
+    """Whether anyone gets the merged value."""
+    plan = join.rule
+    if plan.merge == Merge.NONE or (plan.runs_then and not plan.then_takes_value):
+        return False
+    return all(step.takes_input for step in (branches.then_steps(work, join)[:1] if plan.has_then_steps else ()))
 
 
 def is_waiting(join: Row) -> bool:
@@ -83,23 +119,26 @@ def evaluate(work: Work, join: Row) -> None:
 
 
 def reach_deadline(work: Work, join: Row) -> None:
-    decision = rules.decide(join.rule, join.succeeded, join.total - join.succeeded, 0, False)
-    _decide(work, join, decision or Decision.FAIL, timed_out=True)
+    if join.borrows and deferred.of_task(work, join, Job.WAIT):
+        join.wake_at = work.now + _CATCHING_UP  # a borrowed branch may have ended in time, and not be counted yet
+    else:
+        _decide(work, join, rules.at_deadline(join.rule, join.succeeded, join.total, join.is_open), timed_out=True)
 
 
 def _decide(work: Work, join: Row, decision: Decision, timed_out: bool) -> None:
-    plan = join.rule
+    plan, ended, store_id = join.rule, outcomes.of(work, join), work.transaction.database.id
     join.phase, join.slack, join.wake_at = Phase.DECIDED.value, 0, None
     if decision is Decision.FAIL:
-        work.fail(join, *merge.join_failed(branches.outcomes(work, join, False), join.total, timed_out))
+        work.fail(join, *failures.join_failed(join, ended, store_id, work.now, timed_out))
         return
     value = values.NONE
-    if plan.merge != Merge.NONE:
+    if plan.merge == Merge.FLAT or takes_values(work, join):
         try:
-            value = merge.merged(plan, join.named, branches.outcomes(work, join, True))
-        except merge.NotFlat as not_flat:
-            work.fail(join, not_flat.error, not_flat.task_id)
+            value = merge.merged(plan, join.named, ended, store_id)
+        except merge.Unmergeable as unmergeable:
+            work.fail(join, unmergeable.error, unmergeable.task_id)
             return
+        work.room -= len(value) // BYTES_PER_UNIT
     if (plan.cancel_rest or timed_out) and join.succeeded + join.failed < join.total:
         cascade.sweep(work, join, join.id, losers_only=True)
     _fire(work, join, value)

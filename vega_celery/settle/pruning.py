@@ -9,7 +9,7 @@ from functools import partial
 from vega_celery.lifecycle.drafts import Kind, Role
 from vega_celery.lifecycle.states import State
 from vega_celery.settle import compensation
-from vega_celery.store import pruning
+from vega_celery.store import deferred, pruning
 from vega_celery.store.database import Database, Transaction
 from vega_celery.store.rows import Row
 from vega_celery.store.step import Step
@@ -68,7 +68,8 @@ class _Batch:
         rows = list(step.rows(ids).values())
         step.rows({row.parent_id for row in rows if row.parent_id is not None})
         self._read_waiters(rows)
-        for row in rows:
+        busy = deferred.busy_trees(step, (row.root_id for row in rows))
+        for row in (row for row in rows if row.root_id not in busy):
             if (
                 self._is_unneeded(row)
                 and not self._is_kept_by(step.find(row.parent_id))

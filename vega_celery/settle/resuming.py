@@ -23,7 +23,7 @@ from vega_celery.lifecycle.errors import NotResumable
 from vega_celery.lifecycle.states import FINAL, State
 from vega_celery.settle import building, stand_ins, writing
 from vega_celery.settle.work import Work
-from vega_celery.store import branches, tree, waits
+from vega_celery.store import branches, deferred, tree, waits
 from vega_celery.store.rows import Row
 from vega_celery.store.step import BLOBS
 from vega_celery.store.waits import Why
@@ -31,12 +31,16 @@ from vega_celery.store.waits import Why
 _NOT_CARRIED_OVER = ("id", "origin_id", "retries", "due_at", "is_open", "call", "run", "known_as", "epoch")
 
 
-def resume(work: Work, task_id: str) -> str:
+def resume(work: Work, task_id: str) -> str | None:
+    """None if the tree has deferred jobs, which are to be done first."""
     row = work.row(task_id)
     if row.resumed_id is not None and work.find(row.resumed_id):
         return row.resumed_id
     if row.state not in (State.ERROR, State.CANCELLED):
         raise NotResumable(f"task {task_id} is {row.state}: only a failed or cancelled task can be resumed")
+    if deferred.in_tree(work, row):
+        work.effects.trees[row.root_id] = row.stripe
+        return None
     below = tree.descendants(work, row, spared=True)
     if busy := next((found for found in below if found.state not in FINAL), None):
         raise NotResumable(f"task {task_id} has not stopped: {busy.id} below it is {busy.state}")
@@ -181,7 +185,7 @@ def _restore(work: Work, row: Row) -> Draft:
         for name in COLUMNS
         if name not in _NOT_CARRIED_OVER
     }
-    draft = Draft(**columns)
+    draft = Draft(**{**columns, "options": values.without_expiry(columns["options"])})
     if row.phase == Phase.DECIDED:
         # These now describe the merged value. Unless they are fed anew, the branches keep their own copy.
         draft.takes_input, draft.input = row.rule.is_fed, None

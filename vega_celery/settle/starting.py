@@ -10,7 +10,6 @@ from vega_celery.lifecycle.drafts import (
     Kind,
     Lane,
     Merge,
-    Phase,
     Policy,
     Role,
     call_id,
@@ -18,7 +17,7 @@ from vega_celery.lifecycle.drafts import (
 from vega_celery.lifecycle.errors import ClaimLost
 from vega_celery.lifecycle.states import CancelReason, State
 from vega_celery.settle import building, joining, resuming, stand_ins, used_ids, writing
-from vega_celery.settle.work import Work
+from vega_celery.settle.work import FEW, Work
 from vega_celery.signals import cascade
 from vega_celery.store import tree, waits
 from vega_celery.store.claims import Claim
@@ -37,6 +36,8 @@ class Origin:
     unwinding: bool = False  # an exception is being handled, so this may turn out to be clean-up
     process_id: str | None = None  # keeps an open block alive outside a task
     may_repeat: bool = False  # it comes from a recovered body, a report that is made again, or a redelivery
+    may_follow: bool = False  # the body may return the new task's handle
+    is_wanted: bool = False  # what the body returns goes to a join, or to the next step of a chain
 
 
 def start(work: Work, draft: Draft, origin: Origin) -> str:
@@ -110,14 +111,9 @@ def add_branch(work: Work, join_id: str, entry: Lane | Borrowed, origin: Origin,
     if join.total and join.named != (entry.name is not None) and join.rule.merge != Merge.FLAT:
         raise ValueError("give every branch of an open join a name, or none of them")
     join.named = entry.name is not None
-    work.building.add(join.id)
-    task_id = building.add(work, join, added)
-    work.building.discard(join.id)
+    task_id = building.add_batch(work, join, [added])
     if join.borrows:
         waits.add(work, join, Why.ADDED, add_id, name=task_id)
-    if join.phase == Phase.DECIDED or join.doom_id is not None:
-        cascade.sweep(work, join, join.doom_id or join.id, losers_only=True)
-    joining.evaluate(work, join)
     return task_id or join.id
 
 
@@ -171,7 +167,7 @@ def _follow(
 def _look_up(work: Work, draft: Draft, origin: Origin) -> Row | tuple[Draft, Row | None, Row | None]:
     """The task if it exists; else the draft to write, its parent and the task whose body calls."""
     claim = origin.claim
-    work.rows(filter(None, [draft.id, origin.parent_id, claim and claim.id, *draft.after]))
+    work.rows(filter(None, [draft.id, origin.parent_id, claim and claim.id, *draft.after[:FEW]]))
     starter = _fence(work, origin)
     existing = work.find(draft.id)
     if existing is None:
@@ -184,6 +180,9 @@ def _look_up(work: Work, draft: Draft, origin: Origin) -> Row | tuple[Draft, Row
         origin = replace(origin, parent_id=existing.id) if origin.parent_id == draft.id else origin
     else:
         return existing
+    if starter is not None and origin.may_follow and (origin.is_wanted or starter.is_wanted):
+        # The task may end before its handle is returned, so it keeps its value in case.
+        draft = replace(draft, is_wanted=True, keeps_result=True, hides_result=not draft.keeps_result or None)
     if earlier is not None:
         earlier = resuming.latest(work, earlier)
         # The body goes on to add to an open join, so one that succeeded is itself the answer.

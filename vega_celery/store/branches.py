@@ -1,61 +1,25 @@
 """Statements over a join's own branches."""
 
 import uuid
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator
+from typing import Any
 
-from sqlalchemy import Executable, bindparam, exists, null, select, update
+from sqlalchemy import bindparam, exists, select, update
 
-from vega_celery.lifecycle.drafts import Role, Run, new_id
-from vega_celery.lifecycle.states import FINAL, PARKED, State
+from vega_celery.lifecycle import values
+from vega_celery.lifecycle.drafts import LANES, Role, Run, new_id
+from vega_celery.lifecycle.states import PARKED, State
 from vega_celery.store import parcels
 from vega_celery.store.rows import Row
 from vega_celery.store.schema import tasks, waits
-from vega_celery.store.sql import among, insert_many, one_of
-from vega_celery.store.step import Step
-from vega_celery.store.tree import LANES
+from vega_celery.store.sql import among, flag, insert_many, one_of
+from vega_celery.store.step import BYTES_PER_UNIT, Step
+from vega_celery.store.tree import PAGE
 from vega_celery.store.waits import Why
-
-_PAGE = 5000
-
-
-class Outcome(NamedTuple):
-    branch: int
-    name: str | None
-    task_id: str
-    state: str | None  # None: a borrowed task that no longer exists
-    reason: str | None
-    finished_at: float | None
-    error: bytes | None
-    result: bytes | None
-
-    @property
-    def succeeded(self) -> bool:
-        return self.state == State.SUCCESS and self.reason is None
-
-    @property
-    def is_pending(self) -> bool:
-        return self.state is not None and self.state not in FINAL and self.reason is None
-
-
-def _outcomes(borrowed: bool, with_results: bool) -> Executable:
-    ending = (tasks.c.state, tasks.c.reason, tasks.c.finished_at, tasks.c.error)
-    result = tasks.c.result if with_results else null()
-    if borrowed:
-        return (
-            select(waits.c.branch, waits.c.branch_name, waits.c.target_id, *ending, result)
-            .join_from(waits, tasks, tasks.c.id == waits.c.target_id, isouter=True)
-            .where(waits.c.waiter_id == bindparam("join"), waits.c.kind == Why.BRANCH.value)
-        )
-    return select(tasks.c.branch, tasks.c.branch_name, tasks.c.id, *ending, result).where(
-        _own, tasks.c.role == Role.BRANCH.value, _in_page
-    )
-
 
 _own = tasks.c.parent_id == bindparam("join")
 _in_page = (tasks.c.branch >= bindparam("low")) & (tasks.c.branch < bindparam("high"))
 _idle = tasks.c.state == State.IDLE.value
-_OUTCOMES = {(b, r): _outcomes(b, r) for b in (False, True) for r in (False, True)}
 _IDLE = (
     select(
         tasks.c.id,
@@ -72,10 +36,13 @@ _IDLE = (
 )
 _QUEUE_RIDERS = update(tasks).where(among(tasks.c.id)).values(state=State.QUEUED.value)
 _is_later_step = exists().where(waits.c.waiter_id == tasks.c.id, waits.c.kind == Why.FEED.value)
+# A branch that was cancelled before its page's turn needs the value for a resume.
 _FEED = (
     update(tasks)
-    .where(_own, _idle, tasks.c.takes_input, one_of(tasks.c.role, LANES), ~_is_later_step)
+    .where(_own, _in_page, tasks.c.takes_input, one_of(tasks.c.role, LANES), ~_is_later_step)
+    .where(one_of(tasks.c.state, [State.IDLE, State.CANCELLED]))
     .values(input=bindparam("value"))
+    .returning(tasks.c.id)
 )
 _BLOCKED = select(tasks.c.id).where(_own, one_of(tasks.c.role, LANES), one_of(tasks.c.state, PARKED))
 _LANES = select(tasks.c.id).where(_own, _in_page, one_of(tasks.c.role, LANES)).order_by(tasks.c.branch, tasks.c.seq)
@@ -83,7 +50,7 @@ _THEN = select(tasks.c.id).where(_own, tasks.c.branch.is_(None), tasks.c.role ==
 _handed = tasks.alias("handed").c
 _SPEND = (
     update(tasks)
-    .where(_own, one_of(tasks.c.role, LANES))
+    .where(_own, _in_page, one_of(tasks.c.role, LANES))
     .where(
         exists().where(
             *(_handed.parent_id == tasks.c.parent_id, _handed.branch == tasks.c.branch),
@@ -93,22 +60,13 @@ _SPEND = (
     .values(spent=True)
     .returning(tasks.c.id)
 )
+_LENDERS = select(tasks.c.id, tasks.c.keeps_result, flag(tasks.c.result == values.FORGOTTEN, "is_forgotten")).where(
+    among(tasks.c.id)
+)
 
 
-def pages(join: Row) -> Iterator[dict[str, Any]]:
-    for low in range(0, join.total, _PAGE):
-        yield {"join": join.id, "low": low, "high": low + _PAGE}
-
-
-def outcomes(step: Step, join: Row, with_results: bool) -> Iterator[Outcome]:
-    """Every branch in order, a page at a time."""
-    borrowed: dict[int, list[Outcome]] = {}
-    if join.borrows:
-        for found in step.execute(_OUTCOMES[True, with_results], join=join.id):
-            borrowed.setdefault(found[0] // _PAGE, []).append(Outcome._make(found))
-    for number, page in enumerate(pages(join)):
-        own = [Outcome._make(found) for found in step.execute(_OUTCOMES[False, with_results], **page)]
-        yield from sorted(own + borrowed.get(number, []), key=lambda outcome: outcome.branch)
+def page_of(join_id: str, low: int, size: int = PAGE) -> dict[str, Any]:
+    return {"join": join_id, "low": low, "high": low + size}
 
 
 def write_run(step: Step, join: Row, run: Run, common: dict[str, Any], queued: bool) -> None:
@@ -135,29 +93,24 @@ def write_run(step: Step, join: Row, run: Run, common: dict[str, Any], queued: b
         parcels.add(step, join, run.template, low, low + size)
 
 
-def release_riders(step: Step, join: Row) -> Iterator[list[str]]:
-    """Queues the idle branches that travel together, and yields the ids of the others."""
-    for page in pages(join):
-        idle = list(step.execute(_IDLE, **page))
-        spans: list[list[Any]] = []
-        for found in idle:
-            if found.rides and not step.has_read(found.id):
-                if (
-                    spans
-                    and _parcel_of(spans[-1][-1]) == _parcel_of(found)
-                    and spans[-1][-1].branch + 1 == found.branch
-                ):
-                    spans[-1].append(found)
-                else:
-                    spans.append([found])
-        ids = [found.id for span in spans for found in span]
-        if ids:
-            step.execute(_QUEUE_RIDERS, ids=ids)
-            step.note_many(ids, [0] * len(ids), State.QUEUED)
-        for span in spans:
-            parcels.add(step, join, span[0], span[0].branch, span[-1].branch + 1)
-        riding = set(ids)
-        yield [found.id for found in idle if found.id not in riding]
+def release_riders(step: Step, join: Row, low: int, size: int) -> list[str]:
+    """Queues the page's idle branches that travel together, and returns the ids of the others."""
+    idle = list(step.execute(_IDLE, **page_of(join.id, low, size)))
+    spans: list[list[Any]] = []
+    for found in idle:
+        if found.rides and not step.has_read(found.id):
+            if spans and _parcel_of(spans[-1][-1]) == _parcel_of(found) and spans[-1][-1].branch + 1 == found.branch:
+                spans[-1].append(found)
+            else:
+                spans.append([found])
+    ids = [found.id for span in spans for found in span]
+    if ids:
+        step.execute(_QUEUE_RIDERS, ids=ids)
+        step.note_many(ids, [0] * len(ids), State.QUEUED)
+    for span in spans:
+        parcels.add(step, join, span[0], span[0].branch, span[-1].branch + 1)
+    riding = set(ids)
+    return [found.id for found in idle if found.id not in riding]
 
 
 def _parcel_of(rider: Any) -> tuple[Any, ...]:
@@ -169,9 +122,11 @@ def idle_between(step: Step, join: Row, low: int, high: int) -> list[Row]:
     return list(step.rows(step.execute(_IDLE, join=join.id, low=low, high=high).scalars()).values())
 
 
-def feed(step: Step, join: Row, value: bytes | None) -> None:
-    """Hands a value to the first step of every branch that takes one."""
-    step.was_set(step.execute(_FEED.returning(tasks.c.id), join=join.id, value=value).scalars(), input=value)
+def feed(step: Step, join: Row, value: bytes, low: int, size: int) -> None:
+    """Hands a value to the first step of each of the page's branches that takes one."""
+    ids = list(step.execute(_FEED, **page_of(join.id, low, size), value=value).scalars())
+    step.was_set(ids, input=value)
+    step.room -= len(ids) * (1 + len(value) // BYTES_PER_UNIT)
 
 
 def blocked(step: Step, join: Row) -> list[str]:
@@ -179,8 +134,8 @@ def blocked(step: Step, join: Row) -> list[str]:
 
 
 def lanes(step: Step, join: Row) -> Iterator[Row]:
-    for page in pages(join):
-        rows = step.rows(step.execute(_LANES, **page).scalars()).values()
+    for low in range(0, join.total, PAGE):
+        rows = step.rows(step.execute(_LANES, **page_of(join.id, low)).scalars()).values()
         step.read_blobs(rows)
         yield from rows
 
@@ -193,6 +148,13 @@ def then_steps(step: Step, join: Row) -> list[Row]:
     return list(step.rows(step.execute(_THEN, join=join.id).scalars()).values())
 
 
-def spend(step: Step, join: Row) -> None:
-    """Marks the branches that gave a value, with all the steps that led to it."""
-    step.was_set(step.execute(_SPEND, join=join.id).scalars(), spent=True)
+def spend(step: Step, join: Row, low: int) -> None:
+    """Marks the page's branches that gave a value, with all the steps that led to it."""
+    ids = list(step.execute(_SPEND, **page_of(join.id, low)).scalars())
+    step.was_set(ids, spent=True)
+    step.room -= len(ids)
+
+
+def lenders(step: Step, ids: Collection[str]) -> dict[str, Any]:
+    """Those of the tasks that exist, with `keeps_result` and `is_forgotten`. No tree is locked."""
+    return {found.id: found for found in step.execute(_LENDERS, ids=ids)} if ids else {}

@@ -34,6 +34,7 @@ class Claim(NamedTuple):
     call: str | None
     run: str | None
     redelivered: bool | None
+    hides_result: bool | None
 
 
 CLAIMED = tuple(tasks.c[name] for name in Claim._fields)

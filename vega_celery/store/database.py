@@ -268,6 +268,11 @@ _open_databases: "weakref.WeakSet[Database]" = weakref.WeakSet()
 _inherited: list[object] = []
 
 
+def opened(store_id: str) -> Database | None:
+    """This process's connection to the store with that id."""
+    return next((it for it in list(_open_databases) if it.is_prepared and it.id == store_id), None)
+
+
 def _after_fork() -> None:
     for database in _open_databases:
         database._forget_connections()

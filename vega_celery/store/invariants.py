@@ -7,13 +7,15 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Select, exists, func, or_, select
 
-from vega_celery.lifecycle.drafts import Kind, Phase, Role
+from vega_celery.lifecycle.drafts import LANES, Kind, Phase, Role
 from vega_celery.lifecycle.states import ACTIVE, FINAL, State
 from vega_celery.store.database import Database
-from vega_celery.store.schema import events, parcels, tasks, waits
+from vega_celery.store.schema import deferred, events, parcels, tasks, waits
 from vega_celery.store.sql import one_of
-from vega_celery.store.tree import LANES
 from vega_celery.store.waits import GATES, ON_END, ON_VERDICT, Why
+
+# These hold once the tree's deferred jobs are done.
+_DEFERRABLE = ("delivery", "cascade", "idle", "parked", "wait", "counts", "join", "compensation", "key-held")
 
 
 @dataclass(frozen=True)
@@ -162,7 +164,9 @@ def _rules() -> Iterator[tuple[str, str, Select[Any]]]:
 
 @cache
 def _all_rules() -> list[tuple[str, str, Select[Any]]]:
-    return list(_rules())
+    t, d = tasks.c, deferred.c
+    at_rest = ~exists().where(d.root_id == t.root_id) & ~exists().where(d.task_id == t.id)
+    return [(rule, problem, it.where(at_rest) if rule in _DEFERRABLE else it) for rule, problem, it in _rules()]
 
 
 def check(database: Database) -> list[Finding]:

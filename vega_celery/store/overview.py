@@ -24,10 +24,11 @@ _LARGEST_ERROR = 4 << 20
 _RECENT = 20_000
 
 _t = tasks.c
+_result = reads.shown_result(_t)
 _BRIEF = select(
-    *(column for column in reads._SHOWN if column.name not in ("result", "error")),
-    case((func.length(_t.result) <= BRIEF_BYTES, _t.result)).label("result"),
-    func.length(_t.result).label("result_size"),
+    *(_t[name] for name in reads.SHOWN if name != "error"),
+    case((func.length(_result) <= BRIEF_BYTES, _result)).label("result"),
+    func.length(_result).label("result_size"),
     func.substr(_t.error, 1, BRIEF_BYTES, type_=LargeBinary).label("error"),
 ).where(among(_t.id))
 _NAMES = select(_t.id, _t.name, _t.label).where(among(_t.id))

@@ -3,57 +3,44 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from sqlalchemy import Row, Select, bindparam, func, select
+from sqlalchemy import Row, Select, bindparam, case, func, null, select
 
 from vega_celery.lifecycle.events import KNOWN
 from vega_celery.lifecycle.states import WAITING
 from vega_celery.store.database import Database
 from vega_celery.store.schema import events, tasks
-from vega_celery.store.sql import among, now, one_of
+from vega_celery.store.sql import among, flag, now, one_of
 
 Found = Row[Any]
 
-_SHOWN = tuple(
-    tasks.c[name]
-    for name in (
-        *(
-            "seq",
-            "id",
-            "name",
-            "kind",
-            "role",
-            "label",
-            "meta",
-            "state",
-            "reason",
-            "cause_id",
-            "attempt",
-            "retries",
-        ),
-        *(
-            "parent_id",
-            "root_id",
-            "stripe",
-            "has_children",
-            "branch",
-            "branch_name",
-            "key",
-            "worker",
-            "queue",
-        ),
-        *("total", "succeeded", "failed", "origin_id", "resumed_id", "shown", "progress", "result", "error"),
-        *("created_at", "due_at", "started_at", "finished_at", "reports", "report_at"),
-    )
+SHOWN = (
+    *("seq", "id", "name", "kind", "role", "label", "meta", "state", "reason", "cause_id", "attempt", "retries"),
+    *("parent_id", "root_id", "stripe", "has_children", "branch", "branch_name", "key", "worker", "queue"),
+    *("total", "succeeded", "failed", "origin_id", "resumed_id", "shown", "progress", "error"),
+    *("created_at", "due_at", "started_at", "finished_at", "reports", "report_at"),
 )
-_BY_ID = select(*_SHOWN).where(among(tasks.c.id))
+
+
+def shown_result(c: Any) -> Any:
+    """A value that is kept only for another task reads as `ignore_result` says."""
+    return case((c.hides_result, null()), else_=c.result)
+
+
+def _shown(c: Any) -> list[Any]:
+    return [*(c[name] for name in SHOWN), shown_result(c).label("result")]
+
+
+_BY_ID = select(*_shown(tasks.c)).where(among(tasks.c.id))
 _FOR_REPORT = select(
-    *_SHOWN, *(tasks.c[name] for name in ("canvas", "keeps_result", "payload", "options", "run", "known_as"))
+    *_shown(tasks.c),
+    *(tasks.c[name] for name in ("canvas", "payload", "options", "run", "known_as")),
+    flag(tasks.c.keeps_result & tasks.c.hides_result.is_(None), "keeps_result"),
 ).where(among(tasks.c.id))
 _STATES = select(tasks.c.states).where(tasks.c.id == bindparam("id"))
 _STANDING = select(tasks.c.state, tasks.c.reason, tasks.c.attempt, tasks.c.cause_id, tasks.c.stripe).where(
     tasks.c.id == bindparam("id")
 )
-_STRIPES = select(tasks.c.id, tasks.c.stripe, tasks.c.state, tasks.c.reason).where(among(tasks.c.id))
+_STRIPES = select(tasks.c.id, tasks.c.seq, tasks.c.stripe, tasks.c.state, tasks.c.reason).where(among(tasks.c.id))
 _HISTORY = (
     select(events)
     .where(events.c.task_id == bindparam("id"), events.c.seq > bindparam("after"), one_of(events.c.what, KNOWN))
@@ -70,14 +57,14 @@ _WAITING_IN = (
     .where(tasks.c.queue == bindparam("queue"), one_of(tasks.c.state, WAITING))
     .where(tasks.c.seq > bindparam("after"), tasks.c.seq <= bindparam("until"))
     .order_by(tasks.c.seq)
-    .limit(1000)
+    .limit(100)
 )
 
 
 def _subtree() -> Select[Any]:
-    top = select(*_SHOWN).where(tasks.c.id == bindparam("id")).cte("subtree", recursive=True)
+    top = select(*_shown(tasks.c)).where(tasks.c.id == bindparam("id")).cte("subtree", recursive=True)
     child = tasks.alias("child")
-    below = select(*(child.c[column.name] for column in _SHOWN)).where(child.c.parent_id == top.c.id)
+    below = select(*_shown(child.c)).where(child.c.parent_id == top.c.id)
     return select(top.union_all(below))
 
 
@@ -137,7 +124,7 @@ def find(
     younger_than: float | None = None,
     older_than: float | None = None,
 ) -> list[Found]:
-    statement = select(*_SHOWN).filter_by(**equal).order_by(tasks.c.seq.desc()).limit(limit)
+    statement = select(*_shown(tasks.c)).filter_by(**equal).order_by(tasks.c.seq.desc()).limit(limit)
     if states:
         statement = statement.where(tasks.c.state.in_(states))
     if roots:

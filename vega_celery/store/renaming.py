@@ -6,7 +6,7 @@ from sqlalchemy import Column, bindparam, case, select, update
 
 from vega_celery.store import tree
 from vega_celery.store.rows import Row
-from vega_celery.store.schema import events, forgotten, tasks, waits
+from vega_celery.store.schema import deferred, events, forgotten, tasks, waits
 from vega_celery.store.sql import among
 from vega_celery.store.step import Step
 
@@ -26,7 +26,10 @@ _IN_RELATIVES = [
 ]
 _IN_OTHER_TABLES = [
     update(column.table).where(column == bindparam("old")).values(_replaced(column))
-    for column in (waits.c.waiter_id, waits.c.target_id, forgotten.c.task_id)
+    for column in (
+        *(waits.c.waiter_id, waits.c.target_id, forgotten.c.task_id),
+        *(deferred.c.root_id, deferred.c.task_id, deferred.c.other_id),
+    )
 ]
 
 

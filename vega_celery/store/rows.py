@@ -89,6 +89,8 @@ class Row:
     known_as: str | None = None
     backoff: float | None = None
     redelivered: bool | None = None
+    is_wanted: bool | None = None
+    hides_result: bool | None = None
 
     # Large columns are assigned like the others, and read through `Step.blob`.
     payload: bytes | None

@@ -135,6 +135,9 @@ tasks = Table(
     Column("backoff", Double),  # how much longer its message must be missing before it is sent again
     Column("redelivered", Boolean),
     Column("states", LargeBinary),  # the latest of its custom states and retries
+    # Its value may become another task's input. With `hides_result`, it is kept for that alone.
+    Column("is_wanted", Boolean),
+    Column("hides_result", Boolean),
     Index("vega_tasks_id", "id", unique=True),
     Index("vega_tasks_children", "parent_id", "branch", **_where_set("parent_id")),
     Index("vega_tasks_outbox", "queue", "sent_at", **_where_set("sent_at")),
@@ -202,6 +205,26 @@ forgotten = Table(
     Column("asked_at", Double, nullable=False),
     Column("due_at", Double, nullable=False),
     Index("vega_forgotten_due", "due_at"),
+)
+
+# What a step had no room for. Whoever left it goes on with it, and upkeep does from the tree's last `due_at`.
+deferred = Table(
+    "vega_deferred",
+    metadata,
+    Column("seq", Serial, primary_key=True),
+    Column("root_id", Name, nullable=False),
+    Column("stripe", Integer, nullable=False),
+    Column("job", Integer, nullable=False),
+    Column("task_id", Name, nullable=False),
+    Column("other_id", Name),
+    Column("detail", Name),
+    Column("position", BigInteger),
+    Column("data", LargeBinary),
+    Column("due_at", Double, nullable=False),
+    Index("vega_deferred_tree", "root_id", "job", "seq"),
+    Index("vega_deferred_task", "task_id", "job"),
+    Index("vega_deferred_due", "due_at"),
+    sqlite_autoincrement=True,
 )
 
 revokes = Table(

@@ -1,5 +1,6 @@
 """One transaction's view of the tasks: rows are locked when read, and written back in batches."""
 
+import math
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -9,10 +10,11 @@ from typing import Any
 from sqlalchemy import CursorResult, Executable, LargeBinary, bindparam, insert, select, update
 
 from vega_celery.lifecycle.errors import UnknownTask
+from vega_celery.lifecycle.jobs import Deferred, Job
 from vega_celery.lifecycle.states import FINAL, State, require_transition
 from vega_celery.store.database import Transaction
 from vega_celery.store.rows import UNNUMBERED, Changes, Row
-from vega_celery.store.schema import events, tasks, waits
+from vega_celery.store.schema import deferred, events, tasks, waits
 from vega_celery.store.sql import among, insert_many
 
 BLOBS = tuple(column.name for column in tasks.c if isinstance(column.type, LargeBinary))
@@ -21,7 +23,10 @@ _READ_BLOB = {name: select(tasks.c[name]).where(tasks.c.id == bindparam("id")) f
 _READ_BLOBS = select(tasks.c.id, *(tasks.c[name] for name in BLOBS)).where(among(tasks.c.id))
 _INSERT = insert(tasks).inline()
 _UPDATE = update(tasks).where(among(tasks.c.id))
-_MOST_UNWRITTEN = 2000
+_MOST_UNWRITTEN, _MOST_UNWRITTEN_BYTES = 2000, 4 << 20
+BUDGET = 2000
+"""What a step may cost before it defers the rest. The unit is a row that a statement changes among many."""
+_STATEMENT_COST, _ROW_COST, BYTES_PER_UNIT = 10, 2, 4096
 _EVENT_COLUMNS = ("task_id", "what", "reason", "cause_id", "attempt")
 
 
@@ -36,10 +41,15 @@ class Effects:
     followers: dict[str, str] = field(default_factory=dict)  # by a child, the parent that has ended as it did
     revokes: list[str] = field(default_factory=list)
     forgets: list[tuple[str, str]] = field(default_factory=list)  # results to take from the backend: (name, id)
+    trees: dict[str, int] = field(default_factory=dict)  # those with deferred work: their stripes, by their roots
 
 
 class Step:
-    def __init__(self, transaction: Transaction, has_broker: bool = True) -> None:
+    def __init__(self, transaction: Transaction, has_broker: bool = True, is_bounded: bool = False) -> None:
+        self.is_bounded = is_bounded
+        self.room: float = BUDGET if is_bounded else math.inf
+        self._deferred: list[Deferred] = []
+        self._deferred_bytes = 0
         self.transaction = transaction
         self.now = transaction.now
         self.has_broker = has_broker
@@ -55,6 +65,25 @@ class Step:
         self._changes: Changes = {}
         self._events: list[tuple[Any, ...]] = []
         self._numbers = count(UNNUMBERED)
+
+    @property
+    def is_spent(self) -> bool:
+        return self.room <= 0
+
+    def use_up(self) -> None:
+        """Whatever else can be deferred now is, and so stays behind what has been."""
+        self.room = 0 if self.is_bounded else self.room
+
+    def defer(self, job: Job, row: Row, **details: Any) -> None:
+        self.defer_in(row, job, row.id, **details)
+
+    def defer_in(self, tree: Row, job: Job, task_id: str, **details: Any) -> None:
+        """The job is done with those of the tree of the row `tree`."""
+        self._deferred.append(Deferred(tree.root_id, tree.stripe, job.value, task_id, **details))
+        self.effects.trees[tree.root_id] = tree.stripe
+        self._deferred_bytes += len(details.get("data") or b"")
+        if self._deferred_bytes > _MOST_UNWRITTEN_BYTES:
+            self.flush()
 
     def rows(self, ids: Iterable[str]) -> dict[str, Row]:
         """Those of the rows that exist, each as it is under its tree's lock."""
@@ -104,7 +133,9 @@ class Step:
     def blob(self, row: Row, name: str) -> bytes | None:
         if name not in vars(row):
             vars(row)[name] = self.transaction.connection.scalar(_READ_BLOB[name], {"id": row.id})
+            self.room -= _STATEMENT_COST
         value: bytes | None = vars(row)[name]
+        self.room -= len(value or b"") // BYTES_PER_UNIT
         return value
 
     def create(self, columns: dict[str, Any]) -> Row:
@@ -116,6 +147,7 @@ class Step:
         row = Row(self._changes, {**dict.fromkeys(BLOBS), **columns, "seq": next(self._numbers)})
         self._rows[row.id] = row
         self._new[row.id] = columns
+        self.room -= _ROW_COST
         self.note(row, State.IDLE.value)
         return row
 
@@ -167,11 +199,13 @@ class Step:
     def note_many(self, ids: Sequence[str], attempts: Sequence[int], state: State, **common: Any) -> None:
         self.flush()
         self.flush_events()
+        self.room -= len(ids)
         common = {"what": state.value, "at": self.now, **common}
         insert_many(self.transaction.connection, events, common, {"task_id": ids, "attempt": attempts})
 
     def execute(self, statement: Executable, **parameters: Any) -> CursorResult[Any]:
         self.flush()
+        self.room -= _STATEMENT_COST
         return self.transaction.connection.execute(statement, parameters)
 
     def flush(self) -> None:
@@ -197,10 +231,15 @@ class Step:
             by_columns.setdefault(tuple(name for name, _ in assignments), []).append({**dict(assignments), "ids": ids})
         for updates in by_columns.values():
             connection.execute(_UPDATE, updates)
+            self.room -= _STATEMENT_COST * len(updates)
         if self.new_waits:
             varying = {name: [wait[name] for wait in self.new_waits] for name in self.new_waits[0]}
             insert_many(connection, waits, {}, varying)
             self.new_waits = []
+        if self._deferred:
+            varying = dict(zip(Deferred._fields, map(list, zip(*self._deferred, strict=True)), strict=True))
+            self._deferred, self._deferred_bytes = [], 0
+            insert_many(connection, deferred, {"due_at": self.now + self.transaction.database.lease / 5}, varying)
 
     def flush_events(self) -> None:
         if self._events:
@@ -220,4 +259,6 @@ class Step:
     def _read(self, ids: list[str]) -> list[dict[str, Any]]:
         found = self.transaction.connection.execute(_READ, {"ids": ids})
         names = list(found.keys())
-        return [dict(zip(names, values, strict=True)) for values in found]
+        rows = [dict(zip(names, values, strict=True)) for values in found]
+        self.room -= _STATEMENT_COST + _ROW_COST * len(rows)
+        return rows

@@ -1,55 +1,142 @@
 """Statements over a subtree. A tree shares one lock, so a step that holds a row sees all below it at rest."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Select, bindparam, case, or_, select, true, update
+from sqlalchemy import ColumnElement, Select, bindparam, case, literal_column, or_, select, true, update
 from sqlalchemy import Row as Found
-from sqlalchemy.sql.selectable import FromClause
 
-from vega_celery.lifecycle.drafts import Kind, Role
+from vega_celery.lifecycle.drafts import LANES, Kind, Role
 from vega_celery.lifecycle.states import FINAL, WAITING, CancelReason, State
 from vega_celery.store.rows import Row
 from vega_celery.store.schema import tasks
 from vega_celery.store.sql import among, flag, one_of
 from vega_celery.store.step import Step
 
-LANES = (Role.BRANCH, Role.STEP)
 ARGUMENTS = ("payload", "options", "input", "undo")
-_BATCH = 10_000
+PAGE = 1000
+"""The branches, or the rows of a subtree, that one statement takes."""
+NARROW = 100
+"""A walk enters a join of up to this many branches. A wider one is walked by itself, a page at a time."""
+_UNNUMBERED = -1
+
+Condition = Callable[[Any], ColumnElement[bool]]
 
 
-def _columns(table: FromClause) -> list[ColumnElement[Any]]:
-    c = table.c
+class Span(NamedTuple):
+    """Some of a row's children, with all below them: every child, those that are no branch, or a page."""
+
+    top_id: str
+    position: int | None
+
+    @classmethod
+    def first(cls, top: Any) -> "Span":
+        return cls(top.id, None if top.total <= NARROW else _UNNUMBERED)
+
+    def following(self, step: Step) -> list["Span"]:
+        if self.position is None:
+            return []
+        position = 0 if self.position == _UNNUMBERED else self.position + PAGE
+        return [Span(self.top_id, position)] if position < step.row(self.top_id).total else []
+
+
+def is_wide(found: Any) -> bool:
+    return bool(found.total > NARROW)
+
+
+def _columns(c: Any) -> list[ColumnElement[Any]]:
     # Ending such a row has no consequence but a count on its parent.
     quiet = one_of(c.state, WAITING) & ~c.watched & c.key_turn.is_(None) & (c.kind == Kind.TASK.value)
     names = ("id", "seq", "parent_id", "kind", "role", "state", "attempt", "has_children", "cause_id", "reports")
-    return [*(c[name] for name in names), flag(quiet, "quiet")]
+    return [*(c[name] for name in (*names, "total", "spared", "compensates")), flag(quiet, "quiet")]
 
 
-def _below(
-    top: ColumnElement[bool] | None = None, *, doomed: bool = True, spared: bool = False, children: bool = True
-) -> Select[Any]:
-    def enters(table: FromClause) -> list[ColumnElement[bool]]:
-        return [
-            true() if spared else ~table.c.spared,
-            true() if doomed else table.c.doom_id.is_(None),
-            true() if children else table.c.role != Role.CHILD.value,
-        ]
-
-    first = select(*_columns(tasks)).where(tasks.c.parent_id == bindparam("top"), *enters(tasks))
-    found = (first if top is None else first.where(top)).cte("below", recursive=True)
-    child = tasks.alias("child")
-    deeper = select(*_columns(child)).where(found.c.has_children, child.c.parent_id == found.c.id, *enters(child))
-    return select(found.union_all(deeper))
+def _any(c: Any) -> Any:
+    return true()
 
 
-_unfinished = ~one_of(tasks.c.state, FINAL)
-# Below a doomed row all is doomed already.
-_UNDOOMED = _below(doomed=False)
-_UNDOOMED_LOSERS = _below(one_of(tasks.c.role, LANES) & _unfinished, doomed=False)
-_ALL = {spared: _below(spared=spared) for spared in (False, True)}
-_PARTS = _below(children=False)
+def _unspared(c: Any) -> Any:
+    return ~c.spared
+
+
+def _undoomed(c: Any) -> Any:
+    """Below a doomed row all is doomed, or has a sweep of its own to come."""
+    return _unspared(c) & c.doom_id.is_(None)
+
+
+def _unfinished(c: Any) -> Any:
+    return ~one_of(c.state, FINAL)
+
+
+def _losing(c: Any) -> Any:
+    return one_of(c.role, LANES) & _unfinished(c)
+
+
+def _part(c: Any) -> Any:
+    return _unspared(c) & (c.role != Role.CHILD.value)
+
+
+def _unspared_or_undo(c: Any) -> Any:
+    return _unspared(c) | (c.role == Role.UNDO.value)
+
+
+def _cancelling(c: Any) -> Any:
+    return one_of(c.state, [State.CANCELLING])
+
+
+def _unsettled(c: Any) -> Any:
+    return _unfinished(c) | (c.compensates & one_of(c.state, [State.ERROR, State.CANCELLED]))
+
+
+def _begun(c: Any) -> Any:
+    return or_(c.attempt > 0, c.state == State.SUCCESS.value)
+
+
+@cache
+def _below(position: int | None, enters: Condition, top: Condition, wanted: Condition) -> Select[Any]:
+    """Rows come level by level. It lists wide joins, and does not enter them."""
+    t, child = tasks.c, tasks.alias("child").c
+    page = (t.branch >= bindparam("low")) & (t.branch < bindparam("high"))
+    in_span = true() if position is None else t.branch.is_(None) if position == _UNNUMBERED else page
+    first = select(*_columns(t), literal_column("0").label("depth"))
+    found = first.where(among(t.parent_id), in_span, enters(t), top(t)).cte("below", recursive=True)
+    f = found.c
+    deeper = select(*_columns(child), f.depth + literal_column("1")).where(
+        f.has_children, f.total <= NARROW, f.role != Role.UNDO.value if enters is _unspared_or_undo else true()
+    )
+    walked = found.union_all(deeper.where(child.parent_id == f.id, enters(child)))
+    return select(walked, flag(wanted(walked.c), "matches")).where(wanted(walked.c) | (walked.c.total > NARROW))
+
+
+def _read(
+    step: Step,
+    spans: Sequence[Span],
+    enters: Condition,
+    top: Condition = _any,
+    wanted: Condition = _any,
+    most: int | None = None,
+) -> list[Found[Any]]:
+    """The spans have one position."""
+    position = spans[0].position
+    statement = _below(position and min(position, 0), enters, top, wanted).limit(most)
+    page = {"low": position, "high": (position or 0) + PAGE}
+    return list(step.execute(statement, ids=[span.top_id for span in spans], **page))
+
+
+def _walk(step: Step, top: Row, enters: Condition, wanted: Condition = _any) -> Iterator[Found[Any]]:
+    """Parents come before their children."""
+    spans = [Span.first(top)] if top.has_children else []
+    while spans:
+        span = spans.pop()
+        spans += span.following(step)
+        for found in _read(step, [span], enters, wanted=wanted):
+            if is_wide(found):
+                spans.append(Span.first(found))
+            if found.matches:
+                yield found
+
+
 _DOOM = update(tasks).where(among(tasks.c.id)).values(doom_id=bindparam("cause"))
 _CANCEL = _DOOM.values(
     state=State.CANCELLED.value,
@@ -94,20 +181,31 @@ def _ancestors() -> Select[Any]:
 _IS_ANCESTOR = _ancestors()
 
 
-def undoomed(step: Step, top: Row, losers_only: bool = False) -> list[Found[Any]]:
-    """What a cascade from `top` has still to reach, or only its unfinished branches and all below them."""
-    if not top.has_children:
-        return []
-    return list(step.execute(_UNDOOMED_LOSERS if losers_only else _UNDOOMED, top=top.id))
+def undoomed(step: Step, spans: Sequence[Span], losers_only: bool) -> list[Found[Any]]:
+    """What a cascade has still to reach, or only the unfinished branches and all below them. Past `PAGE`, cut off."""
+    return _read(step, spans, _undoomed, _losing if losers_only else _any, most=PAGE + 1)
+
+
+def parts(step: Step, span: Span) -> list[Found[Any]]:
+    """The rows that were written with the join, and not those that their bodies started."""
+    return _read(step, [span], _part)
 
 
 def descendants(step: Step, top: Row, spared: bool = False) -> list[Found[Any]]:
-    return list(step.execute(_ALL[spared], top=top.id)) if top.has_children else []
+    return list(_walk(step, top, _any if spared else _unspared))
 
 
-def parts(step: Step, join: Row) -> list[str]:
-    """The rows that were written with the join, and not those that their bodies started."""
-    return list(step.execute(_PARTS, top=join.id).scalars()) if join.has_children else []
+def cancelling(step: Step, top: Row) -> Iterator[Found[Any]]:
+    return _walk(step, top, _unspared, _cancelling)
+
+
+def unsettled(step: Step, top: Row) -> Iterator[Found[Any]]:
+    """What has not ended, compensations included, and the joins that have yet to start theirs."""
+    return _walk(step, top, _unspared_or_undo, _unsettled)
+
+
+def has_begun_below(step: Step, top: Row) -> bool:
+    return any(_walk(step, top, _unspared, _begun))
 
 
 def idle_children(step: Step, parent: Row, roles: Sequence[Role]) -> list[Row]:
@@ -133,20 +231,22 @@ def is_at_or_above(step: Step, ancestor: Row, row: Row | None) -> bool:
 
 
 def doom(step: Step, ids: list[str], cause_id: str) -> None:
-    for at in range(0, len(ids), _BATCH):
-        step.execute(_DOOM, ids=ids[at : at + _BATCH], cause=cause_id)
+    _update(step, _DOOM, ids, cause=cause_id)
 
 
 def cancel_quiet(step: Step, quiet: list[Found[Any]], cause_id: str) -> None:
-    for at in range(0, len(quiet), _BATCH):
-        batch = quiet[at : at + _BATCH]
-        ids = [found.id for found in batch]
+    if ids := [found.id for found in quiet]:
         step.execute(_CANCEL, ids=ids, cause=cause_id, at=step.now)
-        step.effects.reports += [found.id for found in batch if found.reports]
-        attempts = [found.attempt for found in batch]
+        step.effects.reports += [found.id for found in quiet if found.reports]
+        attempts = [found.attempt for found in quiet]
         step.note_many(ids, attempts, State.CANCELLED, reason=CancelReason.PARENT.value, cause_id=cause_id)
 
 
 def stop_keeping_arguments(step: Step, ids: list[str]) -> None:
-    for at in range(0, len(ids), _BATCH):
-        step.execute(_ERASE, ids=ids[at : at + _BATCH])
+    _update(step, _ERASE, ids)
+
+
+def _update(step: Step, statement: Any, ids: list[str], **values: str) -> None:
+    if ids:
+        step.execute(statement, ids=ids, **values)
+        step.room -= len(ids)

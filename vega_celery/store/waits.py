@@ -4,15 +4,15 @@ A wait is armed under the lock of its target's tree, and the target ends under t
 arming sees the ending, or the ending sees `watched` and the wait.
 """
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
 
-from sqlalchemy import bindparam, select, update
+from sqlalchemy import bindparam, select, true, update
 
-from vega_celery.lifecycle.states import Word
+from vega_celery.lifecycle.states import FINAL, State, Word
 from vega_celery.store.rows import Row
-from vega_celery.store.schema import waits
-from vega_celery.store.sql import among
+from vega_celery.store.schema import tasks, waits
+from vega_celery.store.sql import among, one_of
 from vega_celery.store.step import Step
 
 
@@ -48,12 +48,28 @@ _ADDED = select(waits.c.branch_name).where(
 )
 _BORROWERS = select(waits.c.waiter_id).where(waits.c.target_id == bindparam("target"), waits.c.kind == Why.BRANCH.value)
 _ARM = update(waits).where(_of_waiter, among(waits.c.target_id)).values(pending=True)
-_TAKE = (
-    update(waits)
-    .where(among(waits.c.target_id), among(waits.c.kind, "kinds"), waits.c.pending)
-    .values(pending=False)
-    .returning(*waits.c)
+_ARM_ONE = _ARM.where(waits.c.branch == bindparam("of_branch"))
+_ANY_ARMED = select(waits.c.target_id).where(_of_waiter, waits.c.pending).limit(1)
+
+
+def _armed_on(c: Any) -> list[Any]:
+    return [among(c.target_id), among(c.kind, "kinds"), c.pending]
+
+
+MOST_TAKEN = 1000
+_TAKE = update(waits).where(*_armed_on(waits.c)).values(pending=False).returning(*waits.c)
+_some = waits.alias("some").c
+# `IS TRUE` has PostgreSQL run the subquery once, and not join it.
+_TAKE_SOME = _TAKE.where(
+    waits.c.waiter_id.in_(select(_some.waiter_id).where(*_armed_on(_some)).limit(MOST_TAKEN)).is_(true())
 )
+_lent = select(tasks.c.id).where(
+    waits.c.waiter_id == bindparam("waiter"), waits.c.kind == Why.BRANCH.value, tasks.c.id == waits.c.target_id
+)
+_LENT_UNFINISHED = _lent.where(~one_of(tasks.c.state, FINAL)).limit(bindparam("most"))
+_LENT_SUCCEEDED = _lent.where(tasks.c.state == State.SUCCESS.value)
+_LENT_BEGUN = _lent.where((tasks.c.attempt > 0) | (tasks.c.state == State.SUCCESS.value)).limit(1)
+_AGES = select(tasks.c.id, tasks.c.seq).where(among(tasks.c.id))
 
 
 def add(
@@ -92,10 +108,38 @@ def arm(step: Step, waiter: Row, kinds: Iterable[Why], targets: list[Row]) -> No
         step.execute(_ARM, waiter=waiter.id, kinds=_words(kinds), ids=[target.id for target in targets])
 
 
-def take(step: Step, targets: Iterable[Row], kinds: Iterable[Why]) -> list[Wait]:
-    """Disarms and returns the armed waits on `targets`, so that each is delivered once."""
+def arm_one(step: Step, wait: Wait, target: Row) -> None:
+    target.watched = True
+    step.execute(_ARM_ONE, waiter=wait.waiter_id, kinds=[wait.kind], ids=[target.id], of_branch=wait.branch)
+
+
+def is_armed(step: Step, waiter: Row, kind: Why) -> bool:
+    return step.execute(_ANY_ARMED, waiter=waiter.id, kinds=[kind.value]).first() is not None
+
+
+def take(step: Step, targets: Iterable[Row], kinds: Collection[Why], are_all_taken: bool) -> list[Wait]:
+    """Disarms and returns armed waits on `targets`, so that each is delivered once. After `MOST_TAKEN`, ask again."""
     ids = [target.id for target in targets if target.watched]
-    return [Wait._make(found) for found in step.execute(_TAKE, ids=ids, kinds=_words(kinds))] if ids else []
+    statement = _TAKE if are_all_taken else _TAKE_SOME
+    return [Wait._make(found) for found in step.execute(statement, ids=ids, kinds=_words(kinds))] if ids else []
+
+
+def oldest_first(step: Step, taken: list[Wait]) -> list[Wait]:
+    ages = {found.id: found.seq for found in step.execute(_AGES, ids=[wait.waiter_id for wait in taken])}
+    return sorted(taken, key=lambda wait: ages.get(wait.waiter_id, 0))
+
+
+def lent_unfinished(step: Step, join: Row, most: int) -> list[str]:
+    """This and the next two lock no tree: what they find of a task that has ended, or begun, stays true."""
+    return list(step.execute(_LENT_UNFINISHED, waiter=join.id, most=most).scalars())
+
+
+def lent_succeeded(step: Step, join: Row) -> list[str]:
+    return list(step.execute(_LENT_SUCCEEDED, waiter=join.id).scalars())
+
+
+def has_lent_begun(step: Step, join: Row) -> bool:
+    return step.execute(_LENT_BEGUN, waiter=join.id).first() is not None
 
 
 def _words(kinds: Iterable[Why]) -> list[str]:

@@ -107,6 +107,8 @@ def _stored_result(attempt: Attempt, value: Any) -> bytes | None:
         stored = codec.encode(value, attempt.serializer)
         return drafting.within_limit(attempt.runtime, f"the result of {task.name}", stored)
     except (EncodeError, PayloadTooLarge) as error:
+        if attempt.claim.hides_result:
+            return values.UNKEPT
         # A task tracked by name fails only where Celery would have failed it.
         if by_name and (is_safe_elsewhere or isinstance(error, PayloadTooLarge)):
             logger.warning("The result of %s[%s] is not stored: %s", task.name, attempt.id, error)

@@ -19,7 +19,8 @@ def upgrade() -> None:
         op.add_column("vega_tasks", sa.Column(name, Name), schema=schema)
     for table in ("vega_tasks", "vega_parcels"):
         op.add_column(table, sa.Column("backoff", sa.Double), schema=schema)
-    op.add_column("vega_tasks", sa.Column("redelivered", sa.Boolean), schema=schema)
+    for name in ("redelivered", "is_wanted", "hides_result"):
+        op.add_column("vega_tasks", sa.Column(name, sa.Boolean), schema=schema)
     op.add_column("vega_tasks", sa.Column("states", sa.LargeBinary), schema=schema)
     op.create_table(
         "vega_forgotten",
@@ -38,3 +39,21 @@ def upgrade() -> None:
     )
     op.create_index("vega_revokes_task", "vega_revokes", ["task_id"], schema=schema)
     op.create_index("vega_revokes_at", "vega_revokes", ["at"], schema=schema)
+    op.create_table(
+        "vega_deferred",
+        sa.Column("seq", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
+        sa.Column("root_id", Name, nullable=False),
+        sa.Column("stripe", sa.Integer, nullable=False),
+        sa.Column("job", sa.Integer, nullable=False),
+        sa.Column("task_id", Name, nullable=False),
+        sa.Column("other_id", Name),
+        sa.Column("detail", Name),
+        sa.Column("position", sa.BigInteger),
+        sa.Column("data", sa.LargeBinary),
+        sa.Column("due_at", sa.Double, nullable=False),
+        schema=schema,
+        sqlite_autoincrement=True,
+    )
+    op.create_index("vega_deferred_tree", "vega_deferred", ["root_id", "job", "seq"], schema=schema)
+    op.create_index("vega_deferred_task", "vega_deferred", ["task_id", "job"], schema=schema)
+    op.create_index("vega_deferred_due", "vega_deferred", ["due_at"], schema=schema)

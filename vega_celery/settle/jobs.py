@@ -1,0 +1,87 @@
+"""Does the jobs that earlier steps had no room for. Each looks at the rows as they are now, which may have moved on."""
+
+from vega_celery.lifecycle import batches
+from vega_celery.lifecycle.drafts import Phase
+from vega_celery.lifecycle.jobs import Deferred, Job
+from vega_celery.settle import admission, building, compensation, consequences, cycles, joining
+from vega_celery.settle.work import FEW, Work
+from vega_celery.signals import cascade
+from vega_celery.store import deferred, tree, waits
+from vega_celery.store.rows import Row
+from vega_celery.store.waits import Wait, Why
+
+_TAKEN_TOGETHER = {Job.SWEEP: tree.NARROW, Job.WAIT: FEW, Job.ADMIT: FEW, Job.SPEND: FEW}
+
+
+def go_on(work: Work, root_id: str, stripe: int) -> None:
+    """Does the tree's next job, and more while the step has room. The effects name the tree if there may be more."""
+    while (first := deferred.first(work, root_id)) is not None:
+        job, most = first[0], _TAKEN_TOGETHER.get(first[0], 1)
+        taken = deferred.take(work, root_id, job, most)
+        rows = work.rows(it.task_id for it in taken)
+        taken = [it for it in taken if it.task_id in rows]
+        # What is taken is done whatever it costs: put back, it would lose its place.
+        if job is Job.SWEEP:
+            _sweep(work, taken, has_more=len(taken) == most)
+        elif job is Job.WAIT:
+            _wait(work, taken)
+        else:
+            for one in taken:
+                _do(work, job, rows[one.task_id], one)
+                consequences.drain(work)
+        consequences.drain(work)
+        if work.is_spent:
+            work.effects.trees[root_id] = stripe
+            return
+    work.effects.trees.pop(root_id, None)
+
+
+def _sweep(work: Work, taken: list[Deferred], has_more: bool) -> None:
+    if taken:
+        cascade.go_on(work, taken)
+    if has_more:
+        work.use_up()  # no waiter hears of these cancels before the cascade has reached it too
+
+
+def _wait(work: Work, taken: list[Deferred]) -> None:
+    targets, armed = work.rows(it.other_id or "" for it in taken), {}
+    for one in taken:
+        waiter, target = work.row(one.task_id), targets.get(one.other_id or "")
+        wait = Wait(waiter.id, one.detail or "", one.other_id or "", one.position or 0, None, False)
+        if target is not None and target.verdict is None and wait.kind in waits.ON_VERDICT:
+            waits.arm_one(work, wait, target)
+            armed[waiter.id] = waiter
+        else:
+            consequences.deliver(work, waiter, wait, target)
+            consequences.drain(work)
+    for waiter in armed.values():
+        cycles.refuse(work, waiter)
+
+
+def _do(work: Work, job: Job, row: Row, one: Deferred) -> None:
+    position = one.position or 0
+    match job:
+        case Job.ANNOUNCE:
+            consequences.announce(work, [row], [Why(kind) for kind in (one.detail or "").split()])
+        case Job.ADMIT:
+            admission.admit(work, row)
+        case Job.OPEN:
+            joining.release(work, row, one.data, position)
+        case Job.WIDEN:
+            joining.widen(work, row, position)
+        case Job.WRITE:
+            building.add_batch(work, row, batches.load(one.data or b""))
+        case Job.SEAL:
+            building.seal(work, row)
+        case Job.GATE if row.phase == Phase.GATED and row.verdict is None:
+            joining.open_gate(work, row)
+        case Job.FREE_KEY:
+            consequences.free_key(work, row)
+        case Job.COMPENSATE:
+            compensation.start_when_stopped(work, row)
+        case Job.SPEND if one.other_id is None:
+            compensation.spend(work, row, position)
+        case Job.SPEND if lent := work.find(one.other_id):
+            lent.spent = True
+        case Job.ERASE:
+            compensation.release_arguments(work, row, one.position)
