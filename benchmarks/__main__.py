@@ -28,6 +28,11 @@ TARGETS = [
     ("seconds until a dead worker's task runs again", "vega recovery", None, "<=", 20),
     ("MB of the caller, map of 1,000,000", "unmerged 1000000 caller", None, "<=", 200),
     ("MB of a worker process, map of 1,000,000", "unmerged 1000000 worker", None, "<=", 200),
+    ("ms of the slowest start beside a keyed map of 12,000", "vega keyed_map", None, "<=", 200),
+    ("the same on SQLite", "vega keyed_map_on_sqlite", None, "<=", 200),
+    ("MB of a worker process, deadline on a map of 300,000", "vega wide_deadline", None, "<=", 200),
+    ("MB of a worker process, 110 branches of 10 MB", "vega large_values", None, "<=", 200),
+    ("kB of the largest error, failure at depth 10,000", "vega deep_failure", None, "<=", 10),
 ]
 
 

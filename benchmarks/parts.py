@@ -81,4 +81,12 @@ def upkeep(bench):
             bench.add(f"backlog of {ITEMS}, {name}", value)
 
 
-PARTS = {part.__name__: part for part in (speed, peers, cancels, million, distance, costs, crowd, upkeep)}
+def isolation(bench):
+    """Each has a trial of its own, since a process's peak memory never falls."""
+    sizes = {"keyed_map": 12_000, "keyed_map_on_sqlite": 12_000, "wide_deadline": 300_000, "large_values": 110}
+    for workload, size in {**sizes, "deep_failure": 10_000}.items():
+        with bench.trial("vega_isolation") as run:
+            bench.add(f"vega {workload}", run(workload, size))
+
+
+PARTS = {part.__name__: part for part in (speed, peers, cancels, million, distance, costs, crowd, upkeep, isolation)}

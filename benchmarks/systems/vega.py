@@ -149,7 +149,7 @@ def unmerged_map(size):
     handle = vega.map(item, range(size), timed.si(0), merge="none")
     seconds = handle.get(3600)[1] - began
     assert handle.snapshot().counts.succeeded == size
-    peaks = [_peak_kilobytes(process.pid) for process in psutil.Process().children(recursive=True)]
+    peaks = [peak_kilobytes(process.pid) for process in psutil.Process().children(recursive=True)]
     caller = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return {"each": 1e6 * seconds / size, "caller": caller / 1024, "worker": max(peaks) / 1024}
 
@@ -208,6 +208,6 @@ def idle(seconds):
     time.sleep(seconds)
 
 
-def _peak_kilobytes(pid):
+def peak_kilobytes(pid):
     with open(f"/proc/{pid}/status") as status:
         return next(int(line.split()[1]) for line in status if line.startswith("VmHWM"))

@@ -26,7 +26,7 @@ _UPDATE = update(tasks).where(among(tasks.c.id))
 _MOST_UNWRITTEN, _MOST_UNWRITTEN_BYTES = 2000, 4 << 20
 BUDGET = 2000
 """What a step may cost before it defers the rest. The unit is a row that a statement changes among many."""
-_STATEMENT_COST, _ROW_COST, BYTES_PER_UNIT = 10, 2, 4096
+_STATEMENT_COST, _ROW_COST, _STRIPE_COST, BYTES_PER_UNIT = 10, 2, 40, 4096
 _EVENT_COLUMNS = ("task_id", "what", "reason", "cause_id", "attempt")
 
 
@@ -50,6 +50,7 @@ class Step:
         self.room: float = BUDGET if is_bounded else math.inf
         self._deferred: list[Deferred] = []
         self._deferred_bytes = 0
+        self._stripes: set[int] = set()
         self.transaction = transaction
         self.now = transaction.now
         self.has_broker = has_broker
@@ -260,5 +261,7 @@ class Step:
         found = self.transaction.connection.execute(_READ, {"ids": ids})
         names = list(found.keys())
         rows = [dict(zip(names, values, strict=True)) for values in found]
-        self.room -= _STATEMENT_COST + _ROW_COST * len(rows)
+        new_trees = {values["stripe"] for values in rows} - self._stripes
+        self._stripes |= new_trees
+        self.room -= _STATEMENT_COST + _ROW_COST * len(rows) + _STRIPE_COST * len(new_trees)
         return rows

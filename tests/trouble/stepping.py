@@ -1,0 +1,54 @@
+"""Ways to see the steps of wide work one by one."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+from tests.support import current, vega
+from vega_celery.runtime.core import Runtime
+from vega_celery.store.database import Database
+
+
+@contextmanager
+def caller_dies():
+    """The block's calls commit their first step, and leave their jobs undone."""
+    with mock.patch.object(Runtime, "go_on", return_value={}):
+        yield
+
+
+def jobs():
+    return current.site.sql("SELECT root_id, stripe FROM vega_deferred ORDER BY seq")
+
+
+def one_step():
+    vega.runtime.go_on(*jobs()[0])
+
+
+def finish():
+    """The store must be whole between any two steps."""
+    while jobs():
+        assert vega.check() == []
+        one_step()
+
+
+@contextmanager
+def largest_step():
+    """Gives a dict that ends up with the most `events` that one step wrote, and the most `stripes` that one held."""
+    most, once = {"stripes": 0}, Database._once
+    first = current.site.sql("SELECT coalesce(max(seq), 0) FROM vega_events")[0][0]
+
+    def counting(database, connection, work, stripes, shared):
+        try:
+            return once(database, connection, work, stripes, shared)
+        finally:
+            most["stripes"] = max(most["stripes"], len(stripes))
+
+    with mock.patch.object(Database, "_once", counting):
+        yield most
+    steps = current.site.sql("SELECT count(*) FROM vega_events WHERE seq > :first GROUP BY at", first=first)
+    most["events"] = max(count for (count,) in steps)
+
+
+def tally(handle):
+    """How many of its children are in each state."""
+    found = current.site.sql("SELECT state, count(*) FROM vega_tasks WHERE parent_id = :id GROUP BY 1", id=handle.id)
+    return dict(map(tuple, found))
