@@ -57,7 +57,7 @@ class Attempts(Base):
     @rule(pick=picks, how=endings, to=picks, celery_reports=st.booleans())
     def finish(self, pick, how, to, celery_reports):
         attempt = choose(self.live, pick)
-        node, claim, target = self.model[attempt[0]], attempt[1], choose(self.model.nodes, to)
+        node, claim, target = self.model[attempt[0]], attempt[1], self.any_node(to)
         how = How.RETURNED if how is How.HALTED and not node.reason else how
         value, has_outcome = f"{node.id}#{claim.epoch}", how in (How.RETURNED, How.RAISED)
         stored = ERROR if how is How.RAISED else codec.encode(value, "json") if claim.keeps_result else None

@@ -75,6 +75,11 @@ class Base(RuleBasedStateMachine):
     def real(self, node):
         return self.rows()[node.id].id if node.id.endswith("/undo") else node.id
 
+    def any_node(self, pick):
+        """Mostly one that has not failed, since whatever hangs on one that has is over at once."""
+        sound = [node for node in self.model.nodes if node.verdict in (None, "success")]
+        return choose(sound if sound and pick % 4 != 3 else self.model.nodes, pick)
+
     def claimant(self, worker="x"):
         return Claimant(f"t{next(self.numbers)}", worker, worker)
 

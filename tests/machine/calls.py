@@ -16,7 +16,7 @@ queueing = st.sampled_from([{}, {}, {}, {"key": "a"}, {"key": "a"}, {"key": "b",
 keys = queueing | st.fixed_dictionaries(
     {"key": st.just("a"), "on_conflict": st.sampled_from(["queue", "drop", "replace", "latest"])}
 )
-places = st.fixed_dictionaries({"parent": st.none() | picks, "after": st.lists(picks, max_size=2) | st.just([])})
+places = st.just(NOWHERE) | st.fixed_dictionaries({"parent": st.none() | picks, "after": st.lists(picks, max_size=2)})
 extras = st.fixed_dictionaries({"ignore_result": sometimes, "expires": sometimes, "link": sometimes})
 flags = st.fixed_dictionaries({"cancel_rest": sometimes, "has_then": st.booleans(), "compensates": st.booleans()})
 own_branches = st.fixed_dictionaries(
@@ -45,8 +45,8 @@ class Calls(Base):
     def draft(self, place, key, extras, **more):
         """A new node, and the options that ask for it."""
         nodes = self.model.nodes
-        parent = choose(nodes, place["parent"]) if nodes and place["parent"] is not None else None
-        after = [choose(nodes, pick) for pick in place["after"]] if nodes else []
+        parent = self.any_node(place["parent"]) if nodes and place["parent"] is not None else None
+        after = [self.any_node(pick) for pick in place["after"]] if nodes else []
         policy, limit = key.get("on_conflict", "queue"), key.get("key_limit", 1)
         node = Node(f"n{next(self.numbers)}", parent, after, key.get("key"), policy, limit, **more)
         node.expires, node.links = extras.get("expires", False), extras.get("link", False)
@@ -132,7 +132,7 @@ class Calls(Base):
             for item in items:
                 self.add_branch(join, item, [item])
             self.model.settle()
-            for item in items if rides and join.stage != "gathering" else ():
+            for item in items if rides and (join.expires or join.stage != "gathering") else ():
                 item.rides = None
 
         def make():
@@ -151,7 +151,7 @@ class Calls(Base):
     def branch(self, join, given):
         """The node that counts, the nodes that are new, and what the call is given."""
         if not isinstance(given, dict):
-            borrowed = choose(self.model.nodes, given)
+            borrowed = self.any_node(given)
             return borrowed, [], vega.handle(self.real(borrowed))
         as_join = {"branches": [], **given["flags"]} if given["shape"] == "join" else {}
         node, options = self.part(join, given["key"], given["extras"], given["after"], **as_join)
@@ -215,7 +215,7 @@ class Calls(Base):
     @precondition(lambda self: self.model.nodes)
     @rule(pick=picks)
     def cancel(self, pick):
-        node = choose(self.model.nodes, pick)
+        node = self.any_node(pick)
         is_active = node.state in ("running", "cancelling")
         expected = "too-late" if node.state in FINAL else "requested" if is_active else "cancelled"
         assert vega.handle(self.real(node)).cancel() == expected
