@@ -193,7 +193,7 @@ def deliver(work: Work, waiter: Row, wait: Wait, target: Row | None) -> None:
         _deliver_success(work, waiter, wait, target)
     elif target is not None and target.verdict is State.ERROR and wait.kind != Why.AFTER:
         work.fail(waiter, work.blob(target, "error"), target.id)
-    else:
+    elif not deferred.will_be_swept(work, waiter):  # `parent` outranks `dep-failure`
         cascade.cancel(work, waiter, CancelReason.DEP_FAILURE, wait.target_id)
 
 

@@ -16,13 +16,13 @@ _TAKEN_TOGETHER = {Job.SWEEP: tree.NARROW, Job.WAIT: FEW, Job.ADMIT: FEW, Job.SP
 def go_on(work: Work, root_id: str, stripe: int) -> None:
     """Does the tree's next job, and more while the step has room. The effects name the tree if there may be more."""
     while (first := deferred.first(work, root_id)) is not None:
-        job, most = first[0], _TAKEN_TOGETHER.get(first[0], 1)
-        taken = deferred.take(work, root_id, job, most)
+        job = first[0]
+        taken = deferred.take(work, root_id, job, _TAKEN_TOGETHER.get(job, 1))
         rows = work.rows(it.task_id for it in taken)
         taken = [it for it in taken if it.task_id in rows]
         # What is taken is done whatever it costs: put back, it would lose its place.
         if job is Job.SWEEP:
-            _sweep(work, taken, has_more=len(taken) == most)
+            cascade.go_on(work, taken)
         elif job is Job.WAIT:
             _wait(work, taken)
         else:
@@ -34,13 +34,6 @@ def go_on(work: Work, root_id: str, stripe: int) -> None:
             work.effects.trees[root_id] = stripe
             return
     work.effects.trees.pop(root_id, None)
-
-
-def _sweep(work: Work, taken: list[Deferred], has_more: bool) -> None:
-    if taken:
-        cascade.go_on(work, taken)
-    if has_more:
-        work.use_up()  # no waiter hears of these cancels before the cascade has reached it too
 
 
 def _wait(work: Work, taken: list[Deferred]) -> None:

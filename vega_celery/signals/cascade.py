@@ -55,10 +55,9 @@ def sweep(step: Step, top: Row, cause_id: str, losers_only: bool = False, from_b
 
 def go_on(step: Step, jobs: list[Deferred]) -> None:
     """With sweeps that were deferred."""
-    in_tree = step.row(jobs[0].task_id)
     for cause_id in dict.fromkeys(job.other_id or "" for job in jobs):
         own = [(Span(job.task_id, job.position), job.detail == _LOSERS) for job in jobs if job.other_id == cause_id]
-        _sweep(step, in_tree, cause_id, own)
+        _sweep(step, step.row(jobs[0].task_id), cause_id, own)
 
 
 def _sweep(step: Step, in_tree: Row, cause_id: str, spans: Iterable[tuple[Span, bool]]) -> None:
@@ -66,10 +65,8 @@ def _sweep(step: Step, in_tree: Row, cause_id: str, spans: Iterable[tuple[Span, 
     left = deque(spans)
     while left:
         span, losers_only = left.popleft()
-        together = [span]
-        while (
-            left and len(together) < tree.NARROW and (left[0][0].position, left[0][1]) == (span.position, losers_only)
-        ):
+        together, kind = [span], (span.position, losers_only)
+        while left and len(together) < tree.NARROW and (left[0][0].position, left[0][1]) == kind:
             together.append(left.popleft()[0])
         found = tree.undoomed(step, together, losers_only)
         reached = _affordable(step, found)
@@ -82,8 +79,6 @@ def _sweep(step: Step, in_tree: Row, cause_id: str, spans: Iterable[tuple[Span, 
         open_from = reached[-1].depth - 1 if is_cut else float("inf")
         parents = (it for it in reached if it.has_children and (tree.is_wide(it) or it.depth >= open_from))
         left.extend((Span.first(it), False) for it in parents)
-        if is_cut:
-            step.use_up()
         if step.is_spent:
             break
     _defer(step, in_tree, cause_id, left)

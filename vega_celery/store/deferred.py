@@ -52,11 +52,20 @@ def busy_trees(step: Step, root_ids: Iterable[str]) -> Collection[str]:
     return set(step.execute(_BUSY, ids=set(root_ids)).scalars())
 
 
-def will_be_swept(step: Step, parent_id: str | None, role: str, root_id: str) -> bool:
-    """Whether a cancel that is on its way down will reach an unfinished child that is not spared."""
+def will_be_swept(step: Step, row: Row) -> bool:
+    """Whether a cancel that is on its way down will reach this unfinished row."""
+    return not row.spared and _is_coming(step, row.root_id, row.parent_id, row.role in LANES)
+
+
+def will_branches_be_swept(step: Step, join_id: str) -> bool:
+    """The same for a join's unfinished branches."""
+    join = step.find(join_id)
+    return join is not None and _is_coming(step, join.root_id, join.id, is_lane=True)
+
+
+def _is_coming(step: Step, root_id: str, parent_id: str | None, is_lane: bool) -> bool:
     if parent_id is None or not _finds(step, _IN_TREE, root=root_id, of_job=Job.SWEEP.value):
         return False
-    is_lane = role in LANES
     while parent := step.find(parent_id):
         # A join that is not doomed sweeps only its unfinished branches.
         if parent.doom_id is not None or (is_lane and parent.plan is not None and of_task(step, parent, Job.SWEEP)):

@@ -71,10 +71,6 @@ class Step:
     def is_spent(self) -> bool:
         return self.room <= 0
 
-    def use_up(self) -> None:
-        """Whatever else can be deferred now is, and so stays behind what has been."""
-        self.room = 0 if self.is_bounded else self.room
-
     def defer(self, job: Job, row: Row, **details: Any) -> None:
         self.defer_in(row, job, row.id, **details)
 
