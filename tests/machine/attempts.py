@@ -1,10 +1,10 @@
 """What workers do with a task: claim it, end it in every way, lose it, and come too late."""
 
 from hypothesis import strategies as st
-from hypothesis.stateful import precondition, rule
 
 from tests.machine.base import ERROR, MAX_RECOVERIES, Base, choose, has, picks, work
 from tests.machine.model import Node
+from tests.machine.moves import move
 from tests.support import by_hand
 from vega_celery.lifecycle.drafts import Draft
 from vega_celery.runtime import codec
@@ -21,15 +21,13 @@ class Attempts(Base):
     def with_messages(self):
         return [node for node in self.model.nodes if node.state == "queued" and not node.rides]
 
-    @precondition(with_messages)
-    @rule(pick=picks, worker=st.sampled_from("xy"))
+    @move(3, when=with_messages, pick=picks, worker=st.sampled_from("xy"))
     def claim(self, pick, worker):
         node = choose(self.with_messages(), pick)
         row, by = self.rows()[node.id], self.claimant(worker)
         self.begin(node, self.deliver(row, row.epoch, by), by)
 
-    @precondition(with_messages)
-    @rule(pick=picks, how=endings, to=picks, celery_reports=st.booleans())
+    @move(7, when=with_messages, pick=picks, how=endings, to=picks, celery_reports=st.booleans())
     def run(self, pick, how, to, celery_reports):
         """Two steps in one, so that more joins come to their end."""
         self.claim(pick, "x")
@@ -38,8 +36,7 @@ class Attempts(Base):
     def expiring(self):
         return [node for node in self.with_messages() if node.expires]
 
-    @precondition(expiring)
-    @rule(pick=picks)
+    @move(when=expiring, pick=picks)
     def expire(self, pick):
         node = choose(self.expiring(), pick)
         row = self.rows()[node.id]
@@ -47,14 +44,12 @@ class Attempts(Base):
         self.model.cancel(node, "abort")
         self.model.settle()
 
-    @precondition(lambda self: self.live or self.stale)
-    @rule(pick=picks)
+    @move(when=lambda self: self.live or self.stale, pick=picks)
     def deliver_a_duplicate(self, pick):
         node_id, claim, _ = choose(self.live + self.stale, pick)
         assert self.deliver(self.rows()[node_id], claim.epoch - 1, Claimant("duplicate", "x", "x")) is None
 
-    @precondition(lambda self: self.live)
-    @rule(pick=picks, how=endings, to=picks, celery_reports=st.booleans())
+    @move(6, when=lambda self: self.live, pick=picks, how=endings, to=picks, celery_reports=st.booleans())
     def finish(self, pick, how, to, celery_reports):
         attempt = choose(self.live, pick)
         node, claim, target = self.model[attempt[0]], attempt[1], self.any_node(to)
@@ -81,8 +76,7 @@ class Attempts(Base):
     def in_their_bodies(self):
         return [it for it in self.live if self.model[it[0]].state == "running"]
 
-    @precondition(in_their_bodies)
-    @rule(pick=picks, ignore_result=st.booleans(), returns_it=st.booleans())
+    @move(2, when=in_their_bodies, pick=picks, ignore_result=st.booleans(), returns_it=st.booleans())
     def start_a_child(self, pick, ignore_result, returns_it):
         """Its value is kept, whatever its options, if it may become that of a branch."""
         attempt = choose(self.in_their_bodies(), pick)
@@ -98,14 +92,12 @@ class Attempts(Base):
         if returns_it:
             self.finish(len(self.live) - 1 - self.live.index(attempt), How.FOLLOWS, 0, False)
 
-    @precondition(lambda self: self.stale)
-    @rule(pick=picks, how=st.sampled_from([How.RETURNED, How.RAISED, How.RETRIES]))
+    @move(when=lambda self: self.stale, pick=picks, how=st.sampled_from([How.RETURNED, How.RAISED, How.RETRIES]))
     def finish_again_or_too_late(self, pick, how):
         ending = Ending(how, ERROR if how is How.RAISED else codec.encode("stale", "json"), retry=Draft(work.name))
         running.commit(self.runtime, choose(self.stale, pick)[1], ending)
 
-    @precondition(lambda self: self.stale)
-    @rule(pick=picks)
+    @move(when=lambda self: self.stale, pick=picks)
     def start_a_child_too_late(self, pick):
         claim = choose(self.stale, pick)[1]
         try:
@@ -116,8 +108,7 @@ class Attempts(Base):
             return
         raise AssertionError("an attempt with no claim started a child")
 
-    @precondition(lambda self: self.live)
-    @rule(pick=picks)
+    @move(2, when=lambda self: self.live, pick=picks)
     def lapse(self, pick):
         """Branches that were claimed together are lost together, and at no cost."""
         by = choose(self.live, pick)[2]
@@ -135,8 +126,7 @@ class Attempts(Base):
                     self.model.end(node, "error")
             self.model.settle()
 
-    @has("running")
-    @rule(pick=picks)
+    @move(when=has("running"), pick=picks)
     def back_up(self, pick):
         node = choose([node for node in self.model.nodes if node.state == "running"], pick)
         task_id, by = self.real(node), self.claimant("z")

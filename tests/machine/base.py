@@ -1,4 +1,4 @@
-"""What every rule of the machine needs: the store, the model, and the comparison of the two."""
+"""What every move of the machine needs: the store, the model, and the comparison of the two."""
 
 import copy
 import sys
@@ -6,8 +6,9 @@ from itertools import count
 
 from hypothesis import note
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
+from tests.machine import moves
 from tests.machine.model import FAILED, FINAL, UNKEPT, Model, Refused
 from tests.support import current, task, vega
 from vega_celery import Failure, NotResumable, WaitCycle
@@ -21,6 +22,8 @@ from vega_celery.worker import claiming, running
 MAX_RECOVERIES = 1
 HOUR = 3600
 ERROR = codec.encode_error(ValueError("it broke"), "json")
+_READ = """id, parent_id, origin_id, role, branch, stripe, state, reason, epoch, attempt, rides, key, key_slot,
+    finished_at, report_at, options, result"""
 
 picks = st.integers(0, 50)
 sometimes = st.sampled_from([False, False, True])
@@ -43,7 +46,7 @@ def choose(candidates, pick):
 
 
 def has(state):
-    return precondition(lambda self: any(node.state == state for node in self.model.nodes))
+    return lambda self: any(node.state == state for node in self.model.nodes)
 
 
 def expires(row):
@@ -57,12 +60,16 @@ class Base(RuleBasedStateMachine):
         for table in ("tasks", "waits", "parcels", "events", "deferred"):
             self.site.sql(f"DELETE FROM vega_{table}")
         self.model, self.numbers, self.blocks = Model(), count(), {}
-        self.last_agreed = ""
+        self.last_agreed = []
         self.live, self.stale = [], []  # attempts, as (model id, claim, claimant)
         self.spent_parcels, self.batches = [], []  # a batch is the attempts of one claim on a parcel
 
+    @rule(data=st.data())
+    def step(self, data):
+        moves.make_one(self, data)
+
     def rows(self):
-        found = self.site.sql("SELECT * FROM vega_tasks ORDER BY seq")
+        found = self.site.sql(f"SELECT {_READ} FROM vega_tasks ORDER BY seq")
         return {f"{row.parent_id}/undo" if row.role == "undo" else row.id: row for row in found}
 
     def parcels(self):
@@ -145,7 +152,7 @@ class Base(RuleBasedStateMachine):
         assert real == expected, str(
             [(it, real.get(it), expected.get(it)) for it in real | expected if real.get(it) != expected.get(it)]
         )
-        self.last_agreed = str(self.model)
+        self.last_agreed = [copy.copy(node) for node in self.model.nodes]
         if riders := {(row.parent_id, row.branch) for row in rows.values() if row.state == "queued" and row.rides}:
             assert riders <= {(it.task_id, branch) for it in self.parcels() for branch in range(it.low, it.high)}
 
@@ -156,7 +163,7 @@ class Base(RuleBasedStateMachine):
         for opened, _ in self.blocks.values():
             opened.__exit__(None, None, None)
         if sys.exc_info()[1] is not None:
-            note(f"Before the last step:\n{self.last_agreed}\nAfter it, in the model:\n{self.model}")
+            note("\n".join(map(str, ["Before the last step:", *self.last_agreed, "After it:", *self.model.nodes])))
             return
         assert findings == []
         self.run_to_the_end([claim for _, claim, _ in self.live])

@@ -1,10 +1,10 @@
 """What callers do: start tasks and joins with every option, add branches, and cancel."""
 
 from hypothesis import strategies as st
-from hypothesis.stateful import precondition, rule
 
 from tests.machine.base import HOUR, Base, choose, picks, sometimes, work
 from tests.machine.model import ALL, FINAL, Node, Refused
+from tests.machine.moves import move
 from tests.support import vega
 from vega_celery import KeyHeld
 from vega_celery.settle import timers
@@ -42,6 +42,10 @@ def as_join_options(join):
 
 
 class Calls(Base):
+    def has_room(self):
+        """With more under way, few tasks would come to their end."""
+        return sum(node.state not in FINAL for node in self.model.nodes) < 12
+
     def draft(self, place, key, extras, **more):
         """A new node, and the options that ask for it."""
         nodes = self.model.nodes
@@ -55,12 +59,12 @@ class Calls(Base):
         options = {"task_id": node.id, "after": [self.real(it) for it in after], **key, **as_options(extras)}
         return node, options | ({"parent": self.real(parent)} if parent else {})
 
-    @rule(place=places, key=keys, extras=extras)
+    @move(when=has_room, place=places, key=keys, extras=extras)
     def start(self, place, key, extras):
         node, options = self.draft(place, key, extras)
         self.call(lambda: self.model.add(node), lambda: work.apply_async(**options))
 
-    @rule(policy=st.sampled_from(["share", "raise"]))
+    @move(when=has_room, policy=st.sampled_from(["share", "raise"]))
     def start_unless_held(self, policy):
         node, options = self.draft(NOWHERE, {"key": "a"}, {})
         rivals = [
@@ -85,7 +89,9 @@ class Calls(Base):
             options |= {"tolerate": "all" if tolerate == ALL else tolerate, "backup_after": HOUR}
         return join, options | as_join_options(join)
 
-    @rule(
+    @move(
+        4,
+        when=has_room,
         place=places,
         key=keys,
         extras=extras,
@@ -111,14 +117,16 @@ class Calls(Base):
         start = (lambda *it, **more: vega.wait_n(join.need, *it, **more)) if join.need else vega.wait_all
         self.call(predict, lambda: start([it[2] for it in made], **options))
 
-    @rule(
+    @move(
+        3,
+        when=has_room,
         place=places,
         key=keys,
         extras=extras,
         flags=flags,
-        size=st.integers(0, 6),
+        size=st.sampled_from([4, 6, 3, 5, 0, 1, 2]),
         max_parallel=st.sampled_from([None, None, 1, 2]),
-        own_key=queueing,
+        own_key=st.just({}) | queueing,
         tolerate=st.sampled_from([0, 1, ALL]),
     )
     def map(self, place, key, extras, flags, size, max_parallel, own_key, tolerate):
@@ -172,7 +180,7 @@ class Calls(Base):
         for node in nodes:
             self.model.add(node)
 
-    @rule(place=places, key=keys, extras=extras, flags=flags, tolerate=st.sampled_from([0, 1, ALL]))
+    @move(2, when=has_room, place=places, key=keys, extras=extras, flags=flags, tolerate=st.sampled_from([0, 1, ALL]))
     def open_join(self, place, key, extras, flags, tolerate):
         join, options = self.draft_join(place, key, extras, flags, tolerate)
         join.is_open = True
@@ -186,8 +194,7 @@ class Calls(Base):
     def open_joins(self):
         return [node for node in self.model.nodes if node.is_open]
 
-    @precondition(open_joins)
-    @rule(pick=picks, given=branches)
+    @move(4, when=open_joins, pick=picks, given=branches)
     def add_to_open_join(self, pick, given):
         join = choose(self.open_joins(), pick)
         branch, nodes, signature = self.branch(join, given)
@@ -202,8 +209,7 @@ class Calls(Base):
 
         self.call(predict, lambda: self.blocks[join.id][1].add(signature))
 
-    @precondition(open_joins)
-    @rule(pick=picks, raises=sometimes)
+    @move(when=open_joins, pick=picks, raises=sometimes)
     def close(self, pick, raises):
         join = choose(self.open_joins(), pick)
         self.blocks.pop(join.id)[0].__exit__(*((KeyError, KeyError(), None) if raises else (None, None, None)))
@@ -212,8 +218,7 @@ class Calls(Base):
             self.model.cancel(join, "orphaned-intent")
         self.model.settle()
 
-    @precondition(lambda self: self.model.nodes)
-    @rule(pick=picks)
+    @move(when=lambda self: self.model.nodes, pick=picks)
     def cancel(self, pick):
         node = self.any_node(pick)
         is_active = node.state in ("running", "cancelling")
@@ -225,8 +230,7 @@ class Calls(Base):
     def gathering(self):
         return [node for node in self.model.nodes if node.stage == "gathering" and node.verdict is None]
 
-    @precondition(gathering)
-    @rule(pick=picks)
+    @move(when=gathering, pick=picks)
     def reach_deadline(self, pick):
         join = choose(self.gathering(), pick)
         self.runtime.apply(lambda step: timers.wake(step, [join.id], early=True))

@@ -82,9 +82,6 @@ class Model:
         self.nodes, self.line, self.clock, self.calling = [], [], 0, []
         self.raises_cycles = True
 
-    def __str__(self):
-        return "\n".join(map(repr, self.nodes))
-
     def __getitem__(self, task_id):
         return next(node for node in self.nodes if node.id == task_id)
 
@@ -101,10 +98,15 @@ class Model:
             self.doom(node)
 
     def cancel(self, node, reason):
-        if node.verdict is None:
-            node.reason, node.ended_at = reason, self.clock
-            node.state = "cancelling" if node.state == "running" else "cancelled"
-        self.doom(node)
+        self.cancel_together([node], reason)
+
+    def cancel_together(self, nodes, reason):
+        for node in nodes:
+            if node.verdict is None:
+                node.reason, node.ended_at = reason, self.clock
+                node.state = "cancelling" if node.state == "running" else "cancelled"
+        for node in nodes:
+            self.doom(node)
 
     def doom(self, node):
         if not node.doomed:
@@ -249,11 +251,10 @@ class Model:
         rivals = self.rivals(node.key, node.parent, node)
         if node.policy == "drop" and rivals:
             return self.cancel(node, "dedupe")
-        for rival in rivals:
-            if node.policy == "replace":
-                self.cancel(rival, "dedupe")
-            elif node.policy == "latest" and not rival.holds_key:
-                self.cancel(rival, "orphaned-intent")
+        if node.policy == "replace":
+            self.cancel_together(rivals, "dedupe")
+        elif node.policy == "latest":
+            self.cancel_together([rival for rival in rivals if not rival.holds_key], "orphaned-intent")
         if node.verdict is None:
             node.contends, node.stage, node.state = True, "key", "parked:coordinator"
             self.line.append(node)

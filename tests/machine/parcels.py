@@ -1,9 +1,9 @@
 """What becomes of a parcel: part of it is claimed, some of that is given back, it comes twice, or it is dropped."""
 
 from hypothesis import strategies as st
-from hypothesis.stateful import precondition, rule
 
 from tests.machine.base import ERROR, Base, choose, picks
+from tests.machine.moves import move
 from vega_celery.settle import cancelling, recovery
 from vega_celery.store.parcels import Address
 
@@ -20,18 +20,16 @@ class Parcels(Base):
         self.spent_parcels.append(parcel)
         return parcel, [it for it in join.branches[parcel.low : parcel.high][:most] if it in self.riding()]
 
-    @precondition(riding)
-    @rule(pick=picks, most=st.integers(1, 4))
+    @move(7, when=riding, pick=picks, most=st.integers(1, 4))
     def claim_part_of_a_parcel(self, pick, most):
         (parcel, expected), by = self.open_parcel(pick, most), self.claimant()
         claims = self.carry(parcel, most, by)
         assert [claim.id for claim in claims] == [node.id for node in expected]
         for node, claim in zip(expected, claims, strict=True):
             self.begin(node, claim, by)
-        self.batches.append([(node.id, claim, by) for node, claim in zip(expected, claims, strict=True)])
+        self.batches.append([it for it in self.live if it[2] is by])
 
-    @precondition(lambda self: self.batches)
-    @rule(pick=picks, started=st.integers(0, 2))
+    @move(3, when=lambda self: self.batches, pick=picks, started=st.integers(0, 2))
     def give_back(self, pick, started):
         """Some may have been cancelled, backed up or taken for lost meanwhile."""
         batch = choose(self.batches, pick)
@@ -45,19 +43,16 @@ class Parcels(Base):
                 node.attempts -= not node.reason
         self.model.settle()
 
-    @precondition(lambda self: self.spent_parcels)
-    @rule(pick=picks)
+    @move(when=lambda self: self.spent_parcels, pick=picks)
     def deliver_a_parcel_again(self, pick):
         assert self.carry(choose(self.spent_parcels, pick), 10, self.claimant()) == []
 
-    @precondition(riding)
-    @rule(pick=picks)
+    @move(when=riding, pick=picks)
     def deliver_a_rider_alone(self, pick):
         row = self.rows()[choose(self.riding(), pick).id]
         assert self.deliver(row, row.epoch, self.claimant()) is None
 
-    @precondition(riding)
-    @rule(pick=picks, is_unreadable=st.booleans())
+    @move(when=riding, pick=picks, is_unreadable=st.booleans())
     def drop_a_parcel(self, pick, is_unreadable):
         parcel, riders = self.open_parcel(pick)
         self.runtime.apply(lambda step: cancelling.drop_parcel(step, parcel.id, ERROR if is_unreadable else None))

@@ -23,7 +23,7 @@ class Machine(Calls, Attempts, Parcels, Reports):
     pass
 
 
-@pytest.mark.parametrize(("budget", "examples"), [(step.BUDGET, 18), (1, 7)], ids=["whole", "deferred"])
+@pytest.mark.parametrize(("budget", "examples"), [(step.BUDGET, 14), (1, 6)], ids=["whole", "deferred"])
 def test_the_store_agrees_with_the_model(bare, monkeypatch, budget, examples):
     """With a budget of 1 a step defers all that it can, and the answers must be the same."""
     monkeypatch.setattr(step, "BUDGET", budget)

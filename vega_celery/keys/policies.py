@@ -26,11 +26,10 @@ def contend(step: Step, row: Row, key: str) -> None:
             cascade.cancel(step, row, CancelReason.DEDUPE, other.id)
             return
     elif row.key_policy == Policy.REPLACE:
-        for other in _rival_holders(step, key, step.find(row.parent_id)) + _waiters(step, key):
-            cascade.cancel(step, other, CancelReason.DEDUPE, row.id)
+        others = _rival_holders(step, key, step.find(row.parent_id)) + _waiters(step, key)
+        _supersede(step, row, others, CancelReason.DEDUPE)
     elif row.key_policy == Policy.LATEST:
-        for other in _waiters(step, key):
-            cascade.cancel(step, other, CancelReason.ORPHANED_INTENT, row.id)
+        _supersede(step, row, _waiters(step, key), CancelReason.ORPHANED_INTENT)
     row.key_turn = keys.NO_TURN if step.is_due(row) else keys.standing(step, key).turn
 
 
@@ -62,6 +61,14 @@ def hand_over(step: Step, key: str) -> Row | None:
 def _hold(row: Row, standing: keys.Standing) -> None:
     row.key_slot = next(slot for slot in count(standing.lowest_slot) if slot not in standing.holders)
     row.key_turn = keys.NO_TURN
+
+
+def _supersede(step: Step, row: Row, others: list[Row], reason: CancelReason) -> None:
+    # All are stopped before any cascade, so that one below another has this reason however far a cascade gets.
+    for other in others:
+        cascade.stop(step, other, reason, row.id)
+    for other in others:
+        cascade.doom(step, other, other.id)
 
 
 def _waiters(step: Step, key: str) -> list[Row]:
