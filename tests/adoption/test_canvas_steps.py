@@ -280,3 +280,16 @@ def retried_when_lost():
 
 def test_by_name_a_step_with_retry_on_worker_lost_runs_again(site):
     assert (retried_when_lost.s() | echo.s()).delay().get(PATIENCE) == "again"
+
+
+@needs_backend
+def test_a_chord_whose_send_broke_off_ends_when_it_is_sent_again(site):
+    first, last, body = (str(uuid4()) for _ in range(3))
+
+    def canvas():
+        return chord([record.s(1).set(task_id=first), echo.s(2).set(task_id=last)], echo.s().set(task_id=body))
+
+    with mock.patch.object(app.tasks[echo.name], "apply_async", side_effect=OSError), pytest.raises(OSError):
+        canvas().delay()
+    assert canvas().delay().get(PATIENCE) == [1, 2]
+    assert probe.notes("record") == [1]

@@ -98,7 +98,8 @@ def canvas_columns(
     canvas |= {name: maybe_list(canvas[name]) for name in ("link", "link_error") if name in canvas}
     columns: dict[str, Any] = {}
     if canvas:
-        sequel = signatures.digest(canvas, given.get("group_index"))
+        # A chord counts its members by their group, so one that is sent under a new group is another call.
+        sequel = signatures.digest(canvas, [given.get("group_index"), "chord" in canvas and given.get("group_id")])
         columns = {"continues": True, "has_next_step": "chain" in canvas or "chord" in canvas, "sequel": sequel}
         canvas["custom_headers"] = json.dumps(given.get("headers") or {})
     if given.get("embedded"):

@@ -59,14 +59,14 @@ def leaves(given: Any) -> Iterator[Any]:
     return (node for node in nodes(given) if node.get("subtask_type") not in PARTS)
 
 
-def digest(canvas: dict[str, Any], group_index: int | None) -> str:
+def digest(canvas: dict[str, Any], place: object) -> str:
     """The same for every repeat of one call, whichever process makes it."""
     steps = [
         [name, leaf["task"], (leaf.get("options") or {}).get("task_id") or _arguments(leaf)]
         for name, given in sorted(canvas.items())
         for leaf in leaves(given)
     ]
-    return hashlib.sha256(json.dumps([group_index, steps], default=safe_repr).encode()).hexdigest()[:32]
+    return hashlib.sha256(json.dumps([place, steps], default=safe_repr).encode()).hexdigest()[:32]
 
 
 def _arguments(leaf: Any) -> list[str]:
