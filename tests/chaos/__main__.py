@@ -20,9 +20,10 @@ def main(without, **size):
     print(f"{report.states.total()} tasks in {report.seconds:.0f} s: {dict(report.states)}")
     print(f"{report.faults.total()} faults: {dict(report.faults)}")
     print(f"{report.runs} runs, {report.recovered} recoveries, {report.cancels} cancels, {report.resumes} resumes")
-    print(*report.problems[:30], f"{len(report.problems)} problems", sep="\n")
+    print(", ".join(f"{count} {name}" for name, count in report.work.items()))
+    print(report.summary())
     if report.problems:
-        sys.exit(f"The workers' logs and the bodies' record are in {folder}")
+        sys.exit(f"The workers' logs, faults.txt, tasks.txt and problems.txt are in {folder}")
     shutil.rmtree(folder)
 
 

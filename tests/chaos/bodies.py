@@ -4,13 +4,24 @@ import json
 import os
 import time
 from contextlib import contextmanager
+from functools import cached_property
 
-from celery import current_task
+from celery import Task, chain, chord, current_task, group
+from celery.backends.base import DisabledBackend
 
 from tests.support import current, task, vega
-from vega_celery import Failure, current_context
+from vega_celery import Failure, State, current_context
+from vega_celery.runtime.persisting import persist
 
 RECOVERIES = 100
+
+
+class WithoutBackend(Task):
+    """The app has a result backend for its chords. A task with none is settled and cancelled by other statements."""
+
+    @cached_property
+    def backend(self):
+        return DisabledBackend(self.app)
 
 
 def write(what, **details):
@@ -38,13 +49,25 @@ def signature(spec):
     return signature(spec["first"]) | own if "first" in spec else own
 
 
+def native_canvas(spec):
+    """All its ids are fixed, so that the caller can send it again after an outage."""
+    stages = [
+        [step.s(*([] if at else [None]), it).set(task_id=it["path"], **it["options"]) for it in stage]
+        for at, stage in enumerate(spec["stages"])
+    ]
+    if spec["shape"] == "chain":
+        return chain(*(only for (only,) in stages))
+    *before, header, (body,) = stages
+    joined = chord(group(header).set(task_id=f"{spec['path']}.header"), body)
+    return chain(before[0][0], joined) if before else joined
+
+
 def shown(value):
     return {"failure": value.task_id} if isinstance(value, Failure) else value
 
 
-@task(bind=True, max_recoveries=RECOVERIES)
-def work(self, spec):
-    with recorded(spec["path"], key=spec.get("options", {}).get("key")):
+def act(self, spec, **details):
+    with recorded(spec["path"], **details):
         context = current_context()
         (context.signal.sleep if spec["heeds"] else time.sleep)(spec["seconds"])
         if self.request.retries < spec["retries"]:
@@ -54,7 +77,22 @@ def work(self, spec):
         return [spec["path"], context.id, context.attempt]
 
 
-@task(max_recoveries=RECOVERIES)
+@task(bind=True, base=WithoutBackend, max_recoveries=RECOVERIES)
+def work(self, spec):
+    return act(self, spec, key=spec.get("options", {}).get("key"))
+
+
+@task(bind=True, base=WithoutBackend, max_recoveries=RECOVERIES, key="limit1-domain-{spec[domain]}")
+def sync(self, spec):
+    return act(self, spec, key=f"limit1-domain-{spec['domain']}")
+
+
+@task(bind=True, max_recoveries=RECOVERIES)
+def step(self, given, spec):
+    return act(self, spec, given=given)
+
+
+@task(base=WithoutBackend, max_recoveries=RECOVERIES)
 def fan_out(spec):
     with recorded(spec["path"]):
         if spec["aside"]:
@@ -65,16 +103,24 @@ def fan_out(spec):
         kind, path = spec["kind"], spec["path"]
         options = {**spec["rule"], "then": gather.s(path), "compensate": undo.s(path) if spec["compensates"] else None}
         if kind == "map":
-            return vega.map(work, spec["branches"], **options)
+            each = sync if "domain" in spec["branches"][0] else work
+            return vega.map(each.s().set(**spec["limits"]), spec["branches"], **options)
         branches = [signature(branch) for branch in spec["branches"]]
         if kind == "open":
-            with vega.open_join(**options) as join:
-                for branch in branches:
-                    join.add(branch)
-            return join
+            return add_one_by_one(branches, spec.get("waits_after"), options)
         if kind == "n":
             return vega.wait_n(spec["need"], branches, **options)
         return (vega.wait_one if kind == "one" else vega.wait_all)(branches, **options)
+
+
+def add_one_by_one(branches, waits_after, options):
+    with vega.open_join(**options) as join:
+        for index, branch in enumerate(branches):
+            while index == waits_after and persist(join.snapshot).state in (State.IDLE, State.PARKED_DEPS):
+                time.sleep(0.1)
+            join.add(branch)
+            write("added", join=join.id, index=index)
+    return join
 
 
 @task(max_recoveries=RECOVERIES)

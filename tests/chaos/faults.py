@@ -10,8 +10,16 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import psutil
+import psycopg
 
-WORKERS, PROCESSES = 3, 3
+from tests.chaos.fleet import PLACES, PLAIN, PROXIED, SOFT, Fleet, Silence, is_ready, is_up, log_stacks, lost_its_broker
+
+KINDS = (
+    *("kill_worker", "kill_process", "freeze", "warm_deploy", "cold_deploy", "soft_deploy"),
+    *("duplicate", "drop", "empty_redis", "restart_redis", "restart_postgres", "stall", "silence"),
+)
+PATIENCE = 15
+"""The leases that a worker has to exit when it is told to, or to get over silent connections."""
 
 
 class Fault(NamedTuple):
@@ -22,79 +30,132 @@ class Fault(NamedTuple):
 
 
 class Saboteur(threading.Thread):
-    def __init__(self, site, random, pause, prelude):
+    """Each kind of fault is a method. It returns the worker that it hit, None, or False if it cannot be done now."""
+
+    def __init__(self, site, proxy, random, pause, prelude):
         super().__init__(daemon=True)
-        self.site, self.random, self.pause, self.prelude = site, random, pause, prelude
+        self.site, self.proxy, self.random, self.pause = site, proxy, random, pause
         self.lease = site.conf["vega_lease_seconds"]
-        self.faults, self.done, self.error = [], threading.Event(), None
-        self.workers = [self._new_worker() for _ in range(WORKERS)]
-        self.exits, self._frozen = [], None
-        for worker in self.workers:
-            worker.wait_until_ready()
+        self.faults, self.exits, self.problems = [], [], []
+        self.done, self.error, self.unmet = threading.Event(), None, set(KINDS)
+        self.fleet = Fleet(site, proxy, prelude)
+        self._thawing = self._frozen = self._silence = None
 
     def run(self):
-        kinds = [self.kill_worker, self.kill_process, self.freeze, self.duplicate, self.drop]
-        kinds += [self.restart_postgres, self.empty_redis, self.restart_redis, self.kill_process, self.freeze]
+        kinds, coming = [*KINDS, "kill_process", "freeze"], []
         try:
-            while True:
-                for kind in self.random.sample(kinds, len(kinds)):
-                    if self.done.wait(self.random.uniform(0.3, 1.7) * self.pause):
-                        return
-                    self.replace_exited()
-                    began, worker = time.time(), kind()
-                    if worker is not False:
-                        self.faults.append(Fault(kind.__name__, worker and worker.hostname(), began, time.time()))
+            while not self.done.wait(self.random.uniform(0.3, 1.7) * self.pause):
+                self.supervise()
+                coming = coming or self.random.sample(kinds, len(kinds))
+                kind, began = coming.pop(0), time.time()
+                if (worker := getattr(self, kind)()) is not False:
+                    self.unmet.discard(kind)
+                    if kind != "freeze":
+                        self._note(kind, worker, began)
+                elif kind in self.unmet:
+                    coming.append(kind)
         except BaseException as error:
             self.error = error
 
-    def replace_exited(self):
-        """Celery 5.7 exits if Redis goes while it holds a message. A supervisor would restart it."""
-        for worker in [it for it in self.workers if it.container.status != "running"]:
-            assert "restore_unacked" in worker.logs(), f"{worker.hostname()} died by itself"
+    def supervise(self):
+        for worker in [it for it in self.fleet.workers if not is_up(it)]:
+            if not self._note_if_broker_lost(worker):
+                self._give_up(worker, "died by itself")
             worker.kill()
-            self.workers[self.workers.index(worker)] = self._new_worker()
-            broker_went = max(fault.began for fault in self.faults if fault.kind == "restart_redis")
-            self.exits.append(Fault("exit", worker.hostname(), broker_went, time.time()))
+            self.fleet.replace(worker)
+        if (silence := self._silence) is None:
+            return
+        if silence.worker not in self.fleet.workers or not (stuck := silence.what_is_stuck()):
+            self._silence = None
+        elif time.time() - silence.began > PATIENCE * self.lease:
+            self._give_up(silence.worker, f"{stuck}, {PATIENCE} leases after its connections went silent")
+            self.fleet.replace(silence.worker)
+            self._silence = None
 
     def finish(self):
         self.done.set()
         self.join()
-        if self._frozen is not None:
-            self._frozen.join()
+        if self._thawing is not None:
+            self._thawing.join()
         if self.error is not None:
             raise self.error
+        while self._silence is not None:
+            time.sleep(0.5)
+            self.supervise()
 
-    def _new_worker(self):
-        return self.site.start_worker("--loglevel", "INFO", concurrency=PROCESSES, prelude=self.prelude, wait=False)
+    def _note(self, kind, worker, began):
+        self.faults.append(Fault(kind, worker and worker.hostname(), began, time.time()))
+
+    def _note_if_broker_lost(self, worker):
+        restarts = [fault.began for fault in self.faults if fault.kind == "restart_redis"]
+        if has_lost := bool(restarts) and lost_its_broker(worker):
+            self.exits.append(Fault("exit", worker.hostname(), max(restarts), time.time()))
+        return has_lost
+
+    def _give_up(self, worker, problem):
+        began = time.time()
+        self.problems.append(f"workers: {worker.hostname()} {problem}; see the end of {worker.name()}.log")
+        log_stacks(worker)
+        worker.kill()
+        self.exits.append(Fault("exit", worker.hostname(), began, time.time()))
+
+    def _pick(self, places=PLACES, must_serve=False):
+        """Never a worker with silent connections, which has to get over them by itself."""
+        workers = [self.fleet.workers[place] for place in self.random.sample(places, len(places))]
+        workers = [it for it in workers if self._silence is None or it is not self._silence.worker]
+        return next((it for it in workers if not must_serve or (it is not self._frozen and is_ready(it))), False)
 
     def kill_worker(self):
-        worker = self.workers.pop(self.random.randrange(len(self.workers)))
+        worker = self._pick()
         worker.kill()
-        self.workers.append(self._new_worker())
+        self.fleet.replace(worker)
         return worker
 
     def kill_process(self):
-        worker = self.random.choice(self.workers)
-        pids = worker.pool_pids() if worker.ready() else []
-        if not pids:
-            return False
+        worker = self._pick()
         with suppress(ProcessLookupError, psutil.NoSuchProcess):
-            os.kill(self.random.choice(pids), signal.SIGKILL)
-        return worker
+            if is_ready(worker) and (pids := worker.pool_pids()):
+                os.kill(self.random.choice(pids), signal.SIGKILL)
+                return worker
+        return False
 
     def freeze(self):
-        if self._frozen is not None and self._frozen.is_alive():
+        """Other faults go on meanwhile, so it is noted at the thaw."""
+        if self._frozen is not None:
             return False
-        worker, began = self.random.choice(self.workers), time.time()
+        worker, began = self._pick(), time.time()
 
         def thaw():
             worker.thaw()
-            self.faults.append(Fault("freeze", worker.hostname(), began, time.time()))
+            self._note("freeze", worker, began)
+            self._frozen = None
 
         worker.freeze()
-        self._frozen = threading.Timer(self.lease * self.random.uniform(0.5, 2.2), thaw)
-        self._frozen.start()
-        return False
+        self._frozen, self._thawing = worker, threading.Timer(self.lease * self.random.uniform(0.5, 2.2), thaw)
+        self._thawing.start()
+        return worker
+
+    def warm_deploy(self):
+        return self._deploy(PLACES, signal.SIGTERM)
+
+    def cold_deploy(self):
+        return self._deploy([PROXIED, PLAIN], signal.SIGQUIT)
+
+    def soft_deploy(self):
+        return self._deploy([SOFT], signal.SIGQUIT)
+
+    def _deploy(self, places, how):
+        """No other fault begins until the worker has left, so it can always reach the store."""
+        if worker := self._pick(places, must_serve=True):
+            os.kill(worker.pid, how)
+            self.fleet.replace(worker)
+            give_up = time.monotonic() + PATIENCE * self.lease
+            while is_up(worker) and time.monotonic() < give_up:
+                time.sleep(0.05)
+            if is_up(worker):
+                self._give_up(worker, f"had not exited {PATIENCE} leases after {how.name}")
+            self._note_if_broker_lost(worker)
+        return worker
 
     def _messages(self, redis):
         """Those in the queue, and those that workers hold."""
@@ -116,11 +177,6 @@ class Saboteur(threading.Thread):
             dropped = sum(redis.lrem("celery", 1, raw) for raw in self.random.sample(found, min(len(found), 20)))
         return None if dropped else False
 
-    def restart_postgres(self):
-        self.site.postgres.stop()
-        time.sleep(self.random.choice([0, 0, 0.5, self.lease * 1.2]))
-        self.site.postgres.start()
-
     def empty_redis(self):
         with self.site.redis.client() as redis:
             redis.flushall()
@@ -129,3 +185,27 @@ class Saboteur(threading.Thread):
         self.site.redis.stop()
         time.sleep(self.random.choice([0, 1]))
         self.site.redis.start()
+
+    def restart_postgres(self):
+        self.site.postgres.stop()
+        time.sleep(self.random.choice([0, 0, 0.5, self.lease * 1.2]))
+        self.site.postgres.start()
+
+    def stall(self):
+        """Reads go on, and every other time so do heartbeats. A wait for the lock holds up writers too."""
+        until = time.monotonic() + self.lease * self.random.choice([0.9, 0.9, 1.3, 3])
+        spared = self.random.choice(["", "vega_workers"])
+        listing = "SELECT tablename FROM pg_tables WHERE starts_with(tablename, 'vega_') AND tablename <> %s"
+        tables = ", ".join(name for (name,) in self.site.postgres.execute(listing, spared))
+        while (left := until - time.monotonic()) > 0:
+            refusals = psycopg.errors.DeadlockDetected, psycopg.errors.QueryCanceled
+            with suppress(*refusals), psycopg.connect(self.site.postgres.url) as session:
+                session.execute(f"SET statement_timeout = {int(left * 1000) + 1}")
+                session.execute(f"LOCK TABLE {tables} IN EXCLUSIVE MODE")
+                time.sleep(max(0, until - time.monotonic()))
+
+    def silence(self):
+        if worker := self._pick([PROXIED], must_serve=True):
+            self.proxy.silence()
+            self._silence = Silence(self.site, worker)
+        return worker

@@ -1,13 +1,15 @@
 import pytest
 
+from tests.chaos.faults import KINDS
 from tests.chaos.run import run
 from tests.conftest import require
 
 
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(500)
 def test_a_short_chaos_run_ends_clean(tmp_path):
     require("initdb")
     require("redis-server")
-    report = run(tmp_path, seed=1, tasks=1500, faults=10, pause=0.8, limit=200)
-    assert report.problems == []
-    assert {"kill_worker", "restart_postgres", "empty_redis"} <= set(report.faults)
+    report = run(tmp_path, seed=1, tasks=6000, faults=len(KINDS), pause=0.8, limit=300)
+    assert not report.problems, report.summary()
+    assert set(report.faults) == set(KINDS)
+    assert all(report.work.values()), report.work

@@ -1,0 +1,67 @@
+"""Starts, cancels and resumes the work."""
+
+import time
+from contextlib import suppress
+
+from celery.result import denied_join_result
+
+from tests.chaos import bodies, workload
+from vega_celery import NotResumable, UnknownTask
+from vega_celery.runtime.persisting import persist
+
+UNFINISHED = "finished_at IS NULL"
+OWING = f"{UNFINISHED} OR report_at IS NOT NULL OR (compensates AND state <> 'success')"
+
+
+class Caller:
+    """Like an application: it tries again, under the same id, when the database is down."""
+
+    def __init__(self, site, random, lease):
+        self.site, self.random, self.lease = site, random, lease
+        self.roots, self.canvases, self.resumed = {}, {}, set()
+        self.cancels = {}  # by id, when the call had returned
+        self._to_cancel_midway = []
+
+    def look(self, open_if=UNFINISHED):
+        """How many tasks there are, and how many of them are open."""
+        return self._sql(f"SELECT count(*), count(*) FILTER (WHERE {open_if}) FROM vega_tasks")[0]
+
+    def act(self):
+        for _ in range(20):
+            self._start(workload.root(self.random, len(self.roots) + len(self.canvases), self.lease))
+        for task_id in self.random.sample(list(self.roots)[-60:], 2):
+            self._cancel(task_id)
+        if self.random.random() < 0.5:
+            stages = self.random.choice(list(self.canvases.values())[-6:])["stages"]
+            with suppress(UnknownTask):
+                self._cancel(self.random.choice(self.random.choice(stages))["path"])
+        for task_id in self.random.sample(list(self.roots)[-300:], 5):
+            with suppress(NotResumable):
+                persist(lambda task_id=task_id: self.site.vega.handle(task_id).resume())
+                self.resumed.add(task_id)
+
+    def cancel_midway(self):
+        """Cancels the large maps that ask for it, as soon as their join is seen."""
+        for task_id in list(self._to_cancel_midway):
+            if self._sql("SELECT 1 FROM vega_tasks WHERE parent_id = :id", id=task_id):
+                self._cancel(task_id)
+                self._to_cancel_midway.remove(task_id)
+
+    def _start(self, spec):
+        path = spec["path"]
+        # This keeps Celery from subscribing to each result, which nobody would read.
+        with denied_join_result():
+            if "stages" in spec:
+                persist(lambda: bodies.native_canvas(spec).apply_async())
+            else:
+                persist(lambda: bodies.signature(spec).apply_async(task_id=path))
+        (self.canvases if "stages" in spec else self.roots)[path] = spec
+        if spec.get("is_cancelled_midway"):
+            self._to_cancel_midway.append(path)
+
+    def _cancel(self, task_id):
+        persist(lambda: self.site.vega.handle(task_id).cancel())
+        self.cancels.setdefault(task_id, time.time())
+
+    def _sql(self, statement, **parameters):
+        return persist(lambda: self.site.sql(statement, **parameters))
