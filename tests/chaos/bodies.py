@@ -33,7 +33,8 @@ def write(what, **details):
 
 @contextmanager
 def recorded(path, **details):
-    write("begin", path=path, worker=current_task.request.hostname, **details)
+    request = current_task.request
+    write("begin", path=path, worker=request.hostname, is_limited=any(request.timelimit or ()), **details)
     try:
         yield
     except BaseException as error:
@@ -58,7 +59,8 @@ def native_canvas(spec):
     if spec["shape"] == "chain":
         return chain(*(only for (only,) in stages))
     *before, header, (body,) = stages
-    joined = chord(group(header).set(task_id=f"{spec['path']}.header"), body)
+    joined = chord(header, body)
+    joined.tasks = group(header).set(task_id=f"{spec['path']}.header")  # `chord()` drops a group's options
     return chain(before[0][0], joined) if before else joined
 
 

@@ -26,6 +26,9 @@ class Caller:
         """How many tasks there are, and how many of them are open."""
         return self._sql(f"SELECT count(*), count(*) FILTER (WHERE {open_if}) FROM vega_tasks")[0]
 
+    def unstarted_roots(self):
+        return self._sql("SELECT count(*) FROM vega_tasks WHERE sent_at IS NOT NULL AND parent_id IS NULL")[0][0]
+
     def act(self):
         for _ in range(20):
             self._start(workload.root(self.random, len(self.roots) + len(self.canvases), self.lease))

@@ -12,7 +12,20 @@ from typing import NamedTuple
 import psutil
 import psycopg
 
-from tests.chaos.fleet import PLACES, PLAIN, PROXIED, SOFT, Fleet, Silence, is_ready, is_up, log_stacks, lost_its_broker
+from tests.chaos.fleet import (
+    PLACES,
+    PLAIN,
+    PROXIED,
+    SOFT,
+    Fleet,
+    Silence,
+    exits_within,
+    hangs_in_celery,
+    is_ready,
+    is_up,
+    log_stacks,
+    lost_its_broker,
+)
 
 KINDS = (
     *("kill_worker", "kill_process", "freeze", "warm_deploy", "cold_deploy", "soft_deploy"),
@@ -93,9 +106,13 @@ class Saboteur(threading.Thread):
         return has_lost
 
     def _give_up(self, worker, problem):
-        began = time.time()
         self.problems.append(f"workers: {worker.hostname()} {problem}; see the end of {worker.name()}.log")
-        log_stacks(worker)
+        if is_up(worker):
+            log_stacks(worker)
+        self._end(worker)
+
+    def _end(self, worker):
+        began = time.time()
         worker.kill()
         self.exits.append(Fault("exit", worker.hostname(), began, time.time()))
 
@@ -149,10 +166,9 @@ class Saboteur(threading.Thread):
         if worker := self._pick(places, must_serve=True):
             os.kill(worker.pid, how)
             self.fleet.replace(worker)
-            give_up = time.monotonic() + PATIENCE * self.lease
-            while is_up(worker) and time.monotonic() < give_up:
-                time.sleep(0.05)
-            if is_up(worker):
+            if how == signal.SIGQUIT and not exits_within(worker, 3 * self.lease) and hangs_in_celery(worker):
+                self._end(worker)
+            elif not exits_within(worker, PATIENCE * self.lease):
                 self._give_up(worker, f"had not exited {PATIENCE} leases after {how.name}")
             self._note_if_broker_lost(worker)
         return worker

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from contextlib import suppress
 
 from sqlalchemy import make_url
 
@@ -39,6 +40,11 @@ def is_up(worker):
     return worker.container.status == "running"
 
 
+def exits_within(worker, seconds):
+    worker.container.process.join(seconds)
+    return not is_up(worker)
+
+
 def is_ready(worker):
     return is_up(worker) and " ready." in worker.logs()
 
@@ -49,10 +55,21 @@ def lost_its_broker(worker):
 
 
 def log_stacks(worker):
-    """On SIGUSR1 Celery prints the stack of each thread."""
-    if is_up(worker):
+    """Has Celery print the stack of each thread, and returns the main one's."""
+    before, give_up = len(worker.logs()), time.monotonic() + 5
+    with suppress(ProcessLookupError):
         os.kill(worker.pid, signal.SIGUSR1)
-        time.sleep(1)
+    while "LOCAL VARIABLES" not in (main := worker.logs()[before:].partition("\nMainThread\n")[2]):
+        if not is_up(worker) or time.monotonic() > give_up:
+            break
+        time.sleep(0.1)
+    return main.partition("LOCAL VARIABLES")[0]
+
+
+def hangs_in_celery(worker):
+    """A cold shutdown waits for the pool inside the signal handler, also for a job that it has cut off half sent."""
+    stack = log_stacks(worker)
+    return "in on_cold_shutdown" in stack and "in on_stop_not_started" in stack
 
 
 class Silence:

@@ -86,12 +86,13 @@ class Record:
         )
 
     def story(self, task_id):
-        """The task's events and runs, with the faults from its first claim on, one to a line."""
+        """The task's events and runs, with the faults around its claims, one to a line."""
         lines = self._history(task_id)
-        if claims := [it.at for it in self.events[task_id] if it.what == "running"]:
-            since, until = claims[0] - self.lease / 2, max(at for at, _ in lines)
-            near = [it for it in self.faults if it.began <= until and it.ended >= since]
-            lines += [(it.began, f"FAULT {described(it)}") for it in near[:12]]
+        moves = [it for it in self.events[task_id] if ":" not in it.what or it.what.startswith("parked")]
+        ends = [*(it.at for it in moves[1:]), float("inf")]
+        spans = [(move.at, end) for move, end in zip(moves, ends, strict=False) if move.what == "running"]
+        near = [it for it in self.faults if any(it.began <= b + 1 and it.ended >= a - self.lease for a, b in spans)]
+        lines += [(it.began, f"FAULT {described(it)}") for it in near[:12]]
         return "".join(f"\n    {clock(at)} {text}" for at, text in sorted(lines, key=lambda line: line[0]))
 
     def _history(self, task_id):

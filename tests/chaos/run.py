@@ -16,6 +16,8 @@ from tests.support.proxy import Proxy
 from tests.support.sites import Site, served_conf
 
 MOST_OPEN_TASKS = 4000
+MOST_UNSTARTED_ROOTS = 150
+"""Each stands for tens of tasks that are not yet counted."""
 
 
 @dataclass
@@ -56,7 +58,7 @@ def run(folder, *, seed, tasks, faults, pause=1.5, lease=4, limit=3600, quiet_li
                 if time.monotonic() - began > limit:
                     break
                 written, unfinished = caller.look()
-                if unfinished < min(MOST_OPEN_TASKS, tasks / 3):
+                if unfinished < min(MOST_OPEN_TASKS, tasks / 3) and caller.unstarted_roots() < MOST_UNSTARTED_ROOTS:
                     caller.act()
                 caller.cancel_midway()
                 time.sleep(0.3)

@@ -48,7 +48,7 @@ def leaf(random, path, lease, keyed=False, may_fail=True):
         options = {"key": f"limit{limit}-{policy}-{random.randrange(8)}", "key_limit": limit, "on_conflict": policy}
     elif random.random() < 0.03:
         options = {"countdown": random.random()}
-    if random.random() < 0.25 and spec["seconds"] < lease:
+    if random.random() < 0.5 and spec["seconds"] < lease:
         options |= time_limits(random, lease)
     return spec | {"options": options}
 
@@ -72,7 +72,7 @@ def parent(random, path, lease, depth):
             rule["backup_after"] = lease / 4
     if random.random() < 0.1:
         rule["deadline"] = random.uniform(0.2, 2 * lease)
-    limits = time_limits(random, lease) if kind == "map" and random.random() < 0.25 else {}
+    limits = time_limits(random, lease) if kind == "map" and random.random() < 0.5 else {}
 
     def branch(index):
         below, roll = f"{path}.{index}", random.random()
@@ -95,15 +95,18 @@ def large_map(random, path, lease, widths):
     ending = random.choice(["whole", "whole", "deadline", "cancel", "failure"])
     if ending == "deadline":
         rule["deadline"] = random.choice([0.2, lease, 4 * lease]) * random.uniform(0.5, 1.5)
+    limits = time_limits(random, lease) if random.random() < 0.5 else {}
 
     def item(below):
-        spec = bare_leaf(random, below, lease, rule["tolerate"] == "all") if random.random() < 0.1 else instant(below)
+        spec = instant(below)
+        if random.random() < 0.1:
+            spec = bare_leaf(random, below, lease, rule["tolerate"] == "all", may_be_slow=not limits)
         return spec | ({"domain": random.randrange(3000)} if widths == KEYED else {})
 
     items = [item(f"{path}.{index}") for index in range(random.randint(*widths))]
     if ending == "failure":
         random.choice(items)["fails"], rule["tolerate"] = True, 0
-    more = {"limits": {}, "is_cancelled_midway": ending == "cancel"}
+    more = {"limits": limits, "is_cancelled_midway": ending == "cancel"}
     return join(path, "map", rule, items, random.random() < 0.6, **more)
 
 

@@ -22,7 +22,6 @@ def work_met(record):
     maps = [spec["branches"] for _, spec in made if spec["kind"] == "map"]
     late = [join for join, spec in made if "waits_after" in spec]
     shapes = [spec["shape"] for spec in record.canvases.values()]
-    ran = [record.specs.get(runs[0]["path"], {}) for runs in record.runs.values()]
     return {
         "keyed maps": sum("domain" in items[0] for items in maps),
         "huge maps": sum(len(items) >= workload.HUGE[0] for items in maps),
@@ -31,5 +30,5 @@ def work_met(record):
         "open joins that fired at a deadline": sum(join.id in record.runs for join in late),
         "open joins that failed at a deadline": sum(join.state == "error" for join in late),
         "nested compensations": sum(1 for _ in joins.nested_compensations(record)),
-        "tasks with a time limit": sum("time_limit" in spec.get("options", {}) for spec in ran),
+        "tasks with a time limit": sum(runs[0]["is_limited"] for runs in record.runs.values()),
     }
