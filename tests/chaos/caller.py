@@ -32,7 +32,9 @@ class Caller:
     def act(self):
         for _ in range(20):
             self._start(workload.root(self.random, len(self.roots) + len(self.canvases), self.lease))
-        for task_id in self.random.sample(list(self.roots)[-60:], 2):
+        # A large map that is cancelled at once is never written.
+        recent = [it for it in list(self.roots)[-60:] if "is_cancelled_midway" not in self.roots[it]]
+        for task_id in self.random.sample(recent, 2):
             self._cancel(task_id)
         if self.random.random() < 0.5:
             stages = self.random.choice(list(self.canvases.values())[-6:])["stages"]
