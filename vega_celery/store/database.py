@@ -108,6 +108,7 @@ class Database:
         self._id: str | None = None
         self._engine: Engine | None = None
         self._spare: list[Connection] = []
+        self._reserved: Database | None = None
         self._opening = threading.RLock()
         _open_databases.add(self)
 
@@ -139,6 +140,14 @@ class Database:
     def is_prepared(self) -> bool:
         return self._id is not None
 
+    def reserved(self) -> "Database":
+        """The same store, for the one thread that must never wait for the pool. It keeps a connection of its own."""
+        if self._reserved is None:
+            twin = Database(self._target, schema=self.schema, auto_migrate=self._auto_migrate, lease=self.lease)
+            twin._id = self._id
+            self._reserved = twin
+        return self._reserved
+
     def migrate(self) -> None:
         self._id = self._connected(lambda connection: migrate.prepare(connection, self.schema, True))
 
@@ -149,6 +158,8 @@ class Database:
         self._id = self._connected(lambda connection: migrate.prepare(connection, self.schema, False))
 
     def close(self) -> None:
+        if self._reserved is not None:
+            self._reserved.close()
         while spare := self._take_spare():
             spare.close()
         if self._engine is not None:
