@@ -124,3 +124,26 @@ class Postgres(Server, Databases):
     def stop(self, how=signal.SIGQUIT):
         """By default as in a crash: there is no checkpoint, and the next start recovers from the log."""
         super().stop(how)
+
+    def require_passwords(self):
+        """Of every user but the owner. Call before `start`."""
+        rules = ["host all vega 127.0.0.1/32 trust", "host replication vega 127.0.0.1/32 trust"]
+        (self.folder / "data" / "pg_hba.conf").write_text("\n".join([*rules, "host all all 127.0.0.1/32 md5\n"]))
+        return self
+
+
+class Standby(Postgres):
+    """A hot standby that streams from `primary`."""
+
+    def __init__(self, primary):
+        Server.__init__(self)
+        Databases.__init__(self, f"postgresql://vega@127.0.0.1:{self.port}/postgres")
+        self._primary, self._settings = primary, {**primary._settings, "port": self.port}
+        copy = [program("pg_basebackup"), "-d", primary.url, "-D", "data", "-R", "--checkpoint=fast", "--no-sync"]
+        subprocess.run(copy, user=self.user, cwd=self.folder, check=True, capture_output=True)
+
+    def catch_up(self):
+        # A commit writes out the log, and with it what open transactions have done so far.
+        self._primary.execute("SELECT pg_logical_emit_message(true, 'flush', '')")
+        [(position,)] = self._primary.execute("SELECT pg_current_wal_lsn()::text")
+        until(lambda: self.execute("SELECT pg_last_wal_replay_lsn() >= %s::pg_lsn", position)[0][0], "the standby")

@@ -59,9 +59,6 @@ def store(*, acts: bool = False, creates: bool = False) -> Iterator[Vega]:
         try:
             vega = _without_app(target) if target.app is None else _of_app(target, acts)
             database = vega.runtime.database
-            if "@" in (database.url.host or ""):
-                # Every message would show the rest of the password, as the host's name.
-                fail("the database URL has more than one @: write those in the password as %40")
             if target.app is None:
                 stack.callback(database.close)
             try:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from sqlalchemy import Connection, exc, inspect, select
 
 from vega_celery.lifecycle.errors import SetupError
+from vega_celery.store import errors
 from vega_celery.store.database import CallersTransaction, Database
 from vega_celery.store.schema import identity
 
@@ -48,6 +49,8 @@ def write(database: Database, connection: Connection, work: Callable[[CallersTra
                 return work(CallersTransaction(database, connection))
         except exc.DBAPIError as error:
             error.hide_parameters = True  # the caller's engine would show the task's arguments
+            if refusal := errors.too_long_to_wait(error):
+                raise refusal from error.orig
             # Another transaction has just committed a task with this id, which the next try finds.
             if is_last_try or not isinstance(error, exc.IntegrityError):
                 raise
@@ -84,7 +87,7 @@ def require_same_store(database: Database, connection: Connection) -> None:
     if getattr(connection.connection.dbapi_connection, "autocommit", False) is True:
         raise SetupError("this connection is in autocommit, so it has no transaction for tasks to join")
     if connection.dialect.name == database.url.get_backend_name():
-        if not database.is_prepared and not database.is_postgres and _is_writing(connection):
+        if not database.is_prepared and not database.is_postgres and _holds_a_lock(connection):
             # Creating the tables would wait for the lock that this very transaction holds.
             database.require_existing()
         store_id = database.id
@@ -108,6 +111,17 @@ def _take_write_lock(connection: Connection) -> None:
 
 def _another_database(database: Database) -> SetupError:
     return SetupError(f"this connection is not to vega's database, {database}, so the two cannot commit together")
+
+
+def _holds_a_lock(connection: Connection) -> bool:
+    """With `autocommit=False` a transaction is always open. SQLite refuses a checkpoint once it has read or written."""
+    if not _is_writing(connection):
+        return False
+    try:
+        connection.exec_driver_sql("PRAGMA wal_checkpoint").all()
+    except exc.OperationalError:
+        return True
+    return False
 
 
 def _is_writing(connection: Connection) -> bool:

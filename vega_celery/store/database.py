@@ -14,21 +14,24 @@ import time
 import weakref
 import zlib
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count
 from typing import Any, TypeVar
 
 from sqlalchemy import URL, Connection, Engine, Executable, Row, exc, select
 
 from vega_celery.lifecycle.errors import SetupError
-from vega_celery.store import engines, migrate
+from vega_celery.store import engines, errors, migrate, sessions, timeouts, urls
+from vega_celery.store.connections import Connections
+from vega_celery.store.contact import Contact
 from vega_celery.store.forking import at_fork, sqlite_gate
-from vega_celery.store.raw import script_result
 from vega_celery.store.sql import POSTGRES_NOW, SQLITE_NOW, now, sqlstate
 
 T = TypeVar("T")
 
 STRIPES = 1024
-_RETRIED_SQLSTATES = ("40001", "40P01", "23505")  # serialisation, deadlock, two inserts of one id
+_RETRIED = (*errors.CONFLICTS, errors.LOCK_TIMED_OUT)
+_RETRIED_IN_A_STEP = (*_RETRIED, "23505")  # two inserts of one id
 _CONFLICT_TRIES = 8
 # Every statement of a step goes by an index. Statistics skewed by one wide join would say otherwise.
 _PLAN_BY_INDEX = (
@@ -45,6 +48,19 @@ def stripe_of(name: str) -> int:
 
 class _StripeBusy(Exception):
     pass
+
+
+@dataclass
+class _Try:
+    is_first: bool = True
+    brief_wait: str | None = None  # set after a statement timeout: see `timeouts`
+    is_on_trial: bool = False
+
+    def limit_waits(self, connection: Connection) -> None:
+        """Call once the stripes are held, since the wait for those is never the work's fault."""
+        if self.brief_wait:
+            connection.exec_driver_sql(self.brief_wait)
+            self.is_on_trial = True
 
 
 class Transaction:
@@ -99,41 +115,32 @@ class Database:
         lease: float = 15,
     ) -> None:
         self._target = engines.resolve(source)
-        self.url: URL = self._target.url if isinstance(self._target, Engine) else self._target
+        self.url: URL = engines.url_of(self._target)
         self.is_postgres = self.url.get_backend_name() == "postgresql"
         self.schema = schema if self.is_postgres else None
         self.lease = lease
         self.lock_space = zlib.crc32(f"vega:{self.schema}".encode()) >> 1
         self._auto_migrate = auto_migrate
         self._id: str | None = None
-        self._engine: Engine | None = None
-        self._spare: list[Connection] = []
+        self._contact = Contact()
+        self._opened: Connections | None = None
         self._reserved: Database | None = None
         self._opening = threading.RLock()
         _open_databases.add(self)
 
     def __str__(self) -> str:
-        return self.url.difference_update_query(["password", "sslpassword"]).render_as_string()
+        return urls.shown(self.url)
 
     @property
     def engine(self) -> Engine:
-        if self._engine is None:
-            with self._opening:
-                if self._engine is None:
-                    engine = engines.open_engine(self._target)
-                    if self.schema:
-                        engine.update_execution_options(schema_translate_map={None: self.schema})
-                    self._engine = engine
-        return self._engine
+        return self._connections.engine
 
     @property
     def id(self) -> str:
         """Tells this store from any other. Reading it first creates or checks the schema."""
         if self._id is None:
             with self._opening:
-                self._id = self._id or self._connected(
-                    lambda connection: migrate.prepare(connection, self.schema, self._auto_migrate)
-                )
+                self._id = self._id or self._prepare(self._auto_migrate)
         return self._id
 
     @property
@@ -144,40 +151,39 @@ class Database:
         """The same store, for the one thread that must never wait for the pool. It keeps a connection of its own."""
         if self._reserved is None:
             twin = Database(self._target, schema=self.schema, auto_migrate=self._auto_migrate, lease=self.lease)
-            twin._id = self._id
+            twin._id, twin._contact = self._id, self._contact
             self._reserved = twin
         return self._reserved
 
     def migrate(self) -> None:
-        self._id = self._connected(lambda connection: migrate.prepare(connection, self.schema, True))
+        self._id = self._prepare(True)
 
     def require_existing(self) -> None:
         """For readers, which must not create a store at a mistyped address."""
-        if not self.is_postgres and not os.path.exists(self.url.database or ""):
-            raise SetupError(f"there is no database at {self.url.database}")
-        self._id = self._connected(lambda connection: migrate.prepare(connection, self.schema, False))
+        if not self.is_postgres and not os.path.exists(file := urls.file_of(self.url)):
+            raise SetupError(f"there is no database at {file}")
+        self._id = self._prepare(False)
+
+    def require_writable(self) -> None:
+        """For a worker, which would otherwise find out with a task in its hands."""
+        self.transact(lambda transaction: migrate.try_privileges(transaction.connection, self.schema))
 
     def close(self) -> None:
         if self._reserved is not None:
             self._reserved.close()
-        while spare := self._take_spare():
-            spare.close()
-        if self._engine is not None:
-            self._engine.dispose()
+        if self._opened is not None:
+            self._opened.close()
 
     def run(self, work: Callable[[Connection], T]) -> T:
-        """Runs statements in autocommit. `work` must be safe to repeat."""
-        _ = self.id
-        return self._connected(work)
+        """Runs statements that need no transaction. `work` must be safe to repeat."""
+        return self._run(work)
 
     def all(self, statement: Executable, **parameters: Any) -> list[Row[Any]]:
         return self.run(lambda connection: list(connection.execute(statement, parameters)))
 
     def by_index(self, statement: Executable, **parameters: Any) -> list[Row[Any]]:
         """For a read that walks a tree, which PostgreSQL must plan as it does in a step."""
-        if not self.is_postgres:
-            return self.all(statement, **parameters)
-        return self.transact(lambda transaction: list(transaction.connection.execute(statement, parameters)))
+        return self._run(lambda connection: list(connection.execute(statement, parameters)), _PLAN_BY_INDEX)
 
     def write(self, statement: Executable, **parameters: Any) -> int:
         return self.run(lambda connection: connection.execute(statement, parameters).rowcount)
@@ -185,94 +191,78 @@ class Database:
     def transact(self, work: Callable[[Transaction], T], stripes: Iterable[int] = (), shared: bool = False) -> T:
         """Runs `work` in a transaction that holds `stripes`, again if it met another writer."""
         wanted = set(stripes)
-        conflicts = 0
+
+        def once(connection: Connection, this: _Try) -> T:
+            with sessions.committing(connection):
+                transaction = Transaction(self, connection, wanted, self._begin(connection, wanted, shared))
+                this.limit_waits(connection)
+                return work(transaction)
+
         while True:
             try:
-                return self.run(lambda connection: self._once(connection, work, wanted, shared))
+                return self._repeat(once, _RETRIED_IN_A_STEP)
             except _StripeBusy:
                 continue
-            except exc.DBAPIError as error:
-                conflicts += 1
-                if sqlstate(error) not in _RETRIED_SQLSTATES or conflicts == _CONFLICT_TRIES:
-                    raise
-                time.sleep(random.uniform(0, 0.005 * conflicts))
 
     def locking(self, function: str, stripes: Iterable[int]) -> str:
         ordered = ",".join(str(int(stripe)) for stripe in sorted(stripes))
         return f"SELECT {function}({self.lock_space}, stripe) FROM unnest('{{{ordered}}}'::int[]) stripe"
 
-    def _once(self, connection: Connection, work: Callable[[Transaction], T], stripes: set[int], shared: bool) -> T:
-        try:
-            result = work(Transaction(self, connection, stripes, self._begin(connection, stripes, shared)))
-            connection.exec_driver_sql("COMMIT")
-        except BaseException:
-            _roll_back(connection)
-            raise
-        return result
+    def _run(self, work: Callable[[Connection], T], settings: str = "") -> T:
+        def once(connection: Connection, this: _Try) -> T:
+            if not self.is_postgres or (this.is_first and not (settings or sessions.of(connection).needs_transaction)):
+                return work(connection)
+            with sessions.transaction(connection, settings):
+                this.limit_waits(connection)
+                return work(connection)
+
+        return self._repeat(once, _RETRIED)
+
+    def _repeat(self, once: Callable[[Connection, _Try], T], retried: tuple[str, ...]) -> T:
+        _ = self.id
+        this = _Try()
+        for tries in count(1):
+            try:
+                return self._connections.lend(lambda connection: once(connection, this))
+            except exc.DBAPIError as error:
+                if sqlstate(error) == errors.TIMED_OUT:
+                    brief_wait = self._connections.lend(timeouts.brief_wait_if_healthy)
+                    if brief_wait and this.is_on_trial:
+                        errors.blame_the_work(error)
+                    if not brief_wait or this.brief_wait:
+                        raise
+                    this.brief_wait = brief_wait
+                elif sqlstate(error) not in retried or tries >= _CONFLICT_TRIES:
+                    raise
+                this.is_first = this.is_on_trial = False
+                time.sleep(random.uniform(0, 0.005 * tries))
+        raise AssertionError("unreachable")
 
     def _begin(self, connection: Connection, stripes: set[int], shared: bool) -> float:
         if not self.is_postgres:
             connection.exec_driver_sql("BEGIN IMMEDIATE")
             return float(connection.exec_driver_sql(f"SELECT {SQLITE_NOW}").scalar_one())
         locks = self.locking("pg_advisory_xact_lock_shared" if shared else "pg_advisory_xact_lock", stripes)
-        # A frozen client must not keep its locks. The transaction id is taken before any event number,
-        # which the event stream relies on.
-        script = (
-            f"BEGIN ISOLATION LEVEL READ COMMITTED; {_PLAN_BY_INDEX}"
-            f"SET LOCAL idle_in_transaction_session_timeout = {int(max(self.lease, 5) * 1000)}; "
-            f"{locks}; SELECT {POSTGRES_NOW}, txid_current()"
+        # The transaction id is taken before any event number, which the event stream relies on.
+        return float(
+            sessions.begin(connection, f"{_PLAN_BY_INDEX}{locks}; SELECT {POSTGRES_NOW}, txid_current()")[0][0]
         )
-        return float(script_result(connection, script)[0][0])
 
-    def _connected(self, work: Callable[[Connection], T]) -> T:
-        for last_try in (False, True):
-            try:
-                if self.is_postgres:
-                    return self._on_spare(work)
-                with sqlite_gate.passage(), self.engine.connect() as connection:
-                    return work(connection)
-            except exc.DBAPIError as error:
-                # The server may have closed a pooled connection while it was idle.
-                if last_try or not error.connection_invalidated:
-                    raise
-        raise AssertionError("unreachable")
+    def _prepare(self, upgrade: bool) -> str:
+        return self._connections.lend(lambda connection: migrate.prepare(connection, self.schema, upgrade))
 
-    def _on_spare(self, work: Callable[[Connection], T]) -> T:
-        """One connection stays out of the pool, since a check-out costs a third as much as a claim."""
-        connection = self._take_spare() or self.engine.connect()
-        try:
-            result = work(connection)
-        except BaseException as error:
-            if isinstance(error, exc.DBAPIError) and sqlstate(error) == "25006":
-                connection.invalidate()
-            connection.close()
-            raise
-        if self._spare:
-            connection.close()
-        else:
-            self._spare.append(connection)
-        return result
-
-    def _take_spare(self) -> Connection | None:
-        try:
-            return self._spare.pop()
-        except IndexError:
-            return None
+    @property
+    def _connections(self) -> Connections:
+        if self._opened is None:
+            with self._opening:
+                self._opened = self._opened or Connections(self._target, self.schema, self.lease, self._contact)
+        return self._opened
 
     def _forget_connections(self) -> None:
         # The parent still uses these connections, so they are kept from being closed or collected.
-        _inherited.append((self._engine, self._spare))
-        self._engine, self._spare = None, []
+        _inherited.append(self._opened)
+        self._opened = None
         self._opening = threading.RLock()
-
-
-def _roll_back(connection: Connection) -> None:
-    if not connection.invalidated:
-        try:
-            connection.exec_driver_sql("ROLLBACK")
-        except exc.DBAPIError:
-            with suppress(exc.SQLAlchemyError):
-                connection.invalidate()
 
 
 _open_databases: "weakref.WeakSet[Database]" = weakref.WeakSet()

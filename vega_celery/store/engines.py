@@ -1,22 +1,29 @@
 """From what a user gave to an engine that is the store's own."""
 
+import contextvars
 import os
+import queue
 import sqlite3
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import URL, Engine, create_engine, event, make_url
-from sqlalchemy.exc import ArgumentError
+from celery.exceptions import SoftTimeLimitExceeded
+from sqlalchemy import URL, Engine, create_engine, event
 
 from vega_celery.lifecycle.errors import SetupError
+from vega_celery.store import sessions, urls
+from vega_celery.store.contact import Contact
+from vega_celery.store.silence import Watcher
 
-Source = str | URL | Engine | Callable[[], "Engine | str"]
-
+_OLDEST_SQLITE = (3, 35)  # for RETURNING
 _SQLITE_BUSY_SECONDS = 30
+_CONNECT_SECONDS = 5
 # Without these, a server that vanished without closing its sockets would block a worker for hours.
 _POSTGRES_TIMEOUTS = {
-    "connect_timeout": 5,
+    "connect_timeout": _CONNECT_SECONDS,
     "keepalives_idle": 10,
     "keepalives_interval": 3,
     "keepalives_count": 3,
@@ -24,45 +31,37 @@ _POSTGRES_TIMEOUTS = {
 }
 
 
-def resolve(source: Source) -> URL | Engine:
+@dataclass(frozen=True)
+class Login:
+    """A PostgreSQL database whose libpq parameters are asked for at each connect, since credentials rotate."""
+
+    url: URL
+    parameters: Callable[[], Mapping[str, str]]
+    role: str | None
+
+
+Target = URL | Engine | Login
+Source = str | Target | Callable[[], "Engine | str"]
+
+
+def resolve(source: Source) -> Target:
     """Checks the kind of database and pins a relative SQLite path. Opens nothing."""
     given = source() if callable(source) else source
-    try:
-        url = given.url if isinstance(given, Engine) else make_url(given)
-    except (ArgumentError, ValueError):
-        # The text is not repeated, since it may hold a password.
-        raise SetupError(
-            "the database must be a URL such as postgresql://host/name or sqlite:///file.sqlite3, or an engine"
-        ) from None
-    if url.drivername in ("postgres", "postgresql") and not isinstance(given, Engine):
-        url = url.set(drivername="postgresql+psycopg")
-    backend, _, driver = url.drivername.partition("+")
-    if backend not in ("postgresql", "sqlite"):
-        raise SetupError(f"unsupported database {backend!r}: vega-celery runs on PostgreSQL and SQLite")
-    if driver not in ("", "psycopg", "psycopg2", "pysqlite"):
-        raise SetupError(f"unsupported driver {driver!r}: use postgresql:// (psycopg) or sqlite:///")
-    if backend == "sqlite":
-        if url.database in (None, "", ":memory:") or url.query.get("mode") == "memory":
-            raise SetupError("an in-memory SQLite database cannot be shared with workers: name a file")
-        if "uri" not in url.query:
-            url = url.set(database=os.path.abspath(os.path.expanduser(url.database or "")))
-    return given if isinstance(given, Engine) else url
+    if isinstance(given, Engine | Login):
+        urls.check(given.url)
+        return given
+    return urls.parse(given)
 
 
-def open_engine(target: URL | Engine) -> Engine:
+def url_of(target: Target) -> URL:
+    return target if isinstance(target, URL) else target.url
+
+
+def open_engine(target: Target, lease: float, contact: Contact) -> Engine:
     """An engine in autocommit, since the store says BEGIN itself and many of its statements need none."""
-    url = target.url if isinstance(target, Engine) else target
-    is_sqlite = url.get_backend_name() == "sqlite"
-    options: dict[str, Any] = {}
-    if is_sqlite and "uri" not in url.query and not os.path.isdir(os.path.dirname(url.database or "") or "."):
-        raise SetupError(f"the folder of the database {url.database} does not exist")
-    if isinstance(target, Engine):
-        options["creator"] = _borrow_connections(target)
-    elif not is_sqlite:
-        options["connect_args"] = {k: v for k, v in _POSTGRES_TIMEOUTS.items() if k not in url.query}
     try:
         engine = create_engine(
-            url,
+            url_of(target),
             isolation_level="AUTOCOMMIT",
             pool_size=4,
             max_overflow=12,
@@ -70,14 +69,55 @@ def open_engine(target: URL | Engine) -> Engine:
             pool_use_lifo=True,
             pool_reset_on_return=None,
             hide_parameters=True,
-            **options,
         )
     except ImportError as error:
         raise SetupError(
             f"the PostgreSQL driver is missing ({error}): install the extra, vega-celery[postgres]"
         ) from error
-    event.listen(engine, "connect", _prepare_sqlite if is_sqlite else _prepare_postgres)
+    if engine.dialect.name == "sqlite":
+        _set_up_sqlite(engine, target)
+    else:
+        _set_up_postgres(engine, target, lease, contact)
     return engine
+
+
+def _set_up_postgres(engine: Engine, target: Target, lease: float, contact: Contact) -> None:
+    driver = engine.dialect.loaded_dbapi
+    if isinstance(target, Engine):
+        connect = _in_time(_borrow_connections(target), driver.OperationalError)
+    else:
+        connect = _own_connections(engine, target)
+    watcher = Watcher(connect, lease, contact)
+    role = target.role if isinstance(target, Login) else None
+
+    @event.listens_for(engine, "do_connect")
+    def open_session(_dialect: object, record: Any, *_: object) -> Any:
+        try:
+            raw = connect()
+        except Exception as error:
+            if not contact.has_logged_in or isinstance(error, driver.Error | SoftTimeLimitExceeded):
+                raise
+            # The user's code that fetches credentials has an outage of its own.
+            raise driver.OperationalError(f"connecting raised {type(error).__name__}") from error
+        try:
+            record.info[sessions.KEY] = sessions.start(raw, role, watcher, contact)
+        except BaseException:
+            raw.close()
+            raise
+        return raw
+
+
+def _own_connections(engine: Engine, target: URL | Login) -> Callable[[], Any]:
+    dialect = engine.dialect
+    from_url = dialect.create_connect_args(engine.url)[1]
+
+    def connect() -> Any:
+        given = {**_POSTGRES_TIMEOUTS, **(target.parameters() if isinstance(target, Login) else from_url)}
+        if "," in str(given.get("host")) and "PGTARGETSESSIONATTRS" not in os.environ:
+            given.setdefault("target_session_attrs", "read-write")  # or libpq takes a standby that is listed first
+        return dialect.connect(**given)
+
+    return connect
 
 
 def _borrow_connections(engine: Engine) -> Callable[[], Any]:
@@ -86,29 +126,62 @@ def _borrow_connections(engine: Engine) -> Callable[[], Any]:
 
     def connect() -> Any:
         pooled = pool.connect()
-        connection = pooled.dbapi_connection
+        connection: Any = pooled.dbapi_connection
         pooled.detach()
+        connection.commit()  # what its hooks have set
         return connection
 
     return connect
 
 
-def _prepare_postgres(connection: Any, _record: object) -> None:
-    """Keeps plans and settings on the connection only if it is a server's own, and so not behind a pooler.
+def _in_time(connect: Callable[[], Any], failure: type[Exception]) -> Callable[[], Any]:
+    """A user's engine may have no `connect_timeout`. The limit doubles at each miss, for one that is only slow."""
+    limit = _CONNECT_SECONDS
 
-    A pooler such as PgBouncer has to invent the process id that it announces, as its client has no one server.
-    """
-    connection.autocommit = True
-    if not hasattr(connection, "prepare_threshold"):
-        return
-    connection.prepare_threshold = None
-    if connection.execute("SELECT pg_backend_pid()").fetchone()[0] == connection.info.backend_pid:
-        # A kept plan must not be one that suited the table while it was small.
-        connection.execute("SET jit = off; SET enable_seqscan = off")
-        connection.prepare_threshold = 1
+    def timed() -> Any:
+        nonlocal limit
+        outcomes: queue.Queue[Any] = queue.Queue()
+
+        def attempt() -> None:
+            try:
+                outcomes.put(connect())
+            except Exception as error:
+                outcomes.put(error)
+
+        try:
+            threading.Thread(target=contextvars.copy_context().run, args=[attempt], daemon=True).start()
+        except RuntimeError:  # Python starts no thread while it exits
+            return connect()
+        try:
+            outcome = outcomes.get(timeout=limit)
+        except queue.Empty:
+            limit = min(2 * limit, 120)
+            raise failure("connection timeout expired") from None
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    return timed
+
+
+def _set_up_sqlite(engine: Engine, target: Target) -> None:
+    if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+        raise SetupError(
+            f"SQLite {'.'.join(map(str, sqlite3.sqlite_version_info))} is too old: "
+            "use a Python that has SQLite 3.35 or later, or PostgreSQL"
+        )
+    if not os.path.isdir(os.path.dirname(file := urls.file_of(engine.url)) or "."):
+        raise SetupError(f"the folder of the database {file} does not exist")
+    if isinstance(target, Engine):
+        connect = _borrow_connections(target)
+        event.listen(engine, "do_connect", lambda *_: connect())
+    event.listen(engine, "connect", _prepare_sqlite)
 
 
 def _prepare_sqlite(connection: sqlite3.Connection, _record: object) -> None:
+    if getattr(connection, "autocommit", None) is False:
+        # Python 3.12 then keeps a transaction open at all times, whatever `isolation_level` says.
+        setattr(connection, "autocommit", True)  # noqa: B010
     connection.execute(f"PRAGMA busy_timeout = {_SQLITE_BUSY_SECONDS * 1000}")
     # Erased arguments must not linger in the file's free pages.
     connection.execute("PRAGMA secure_delete = FAST")

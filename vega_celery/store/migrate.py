@@ -4,14 +4,17 @@ import logging
 import os
 import threading
 import time
+from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
+from typing import Any
 
-from sqlalchemy import Connection, column, exc, inspect, select, table
+from sqlalchemy import Connection, column, delete, exc, false, insert, inspect, select, table, text, update
 from sqlalchemy.schema import CreateSchema
 
 from vega_celery.lifecycle.errors import SetupError
-from vega_celery.store.schema import identity
+from vega_celery.store import sessions
+from vega_celery.store.schema import identity, metadata
 from vega_celery.store.sql import sqlstate
 
 logger = logging.getLogger("vega_celery")
@@ -23,23 +26,58 @@ VERSION_TABLE = "vega_version"
 _MIGRATION_LOCK = 0x76656761
 # Every writer queues behind an ALTER TABLE that waits for its lock, so it gives way and tries again.
 _LOCK_WAIT, _PAUSE = "300ms", 0.5
+_WHILE_IDLE = "SET LOCAL idle_in_transaction_session_timeout = '1min'"
 _GAVE_WAY = ("55P03", "40P01")  # the lock's timeout, a deadlock
+# A write of no row draws no number, so this gets the server's own error for a sequence.
+_DRAW_IF_FORBIDDEN = text(
+    "SELECT nextval(numbers) FROM unnest(ARRAY['vega_tasks', 'vega_events']) name, "
+    "pg_get_serial_sequence(concat(quote_ident(CAST(:schema AS text)) || '.', name), 'seq') numbers "
+    "WHERE NOT has_sequence_privilege(numbers, 'USAGE, UPDATE')"
+)
 
 
 def prepare(connection: Connection, schema: str | None, upgrade: bool) -> str:
     """The store's id, once its schema is one that this code can use."""
-    found = _revision(connection, schema)
+    reading = nullcontext if connection.dialect.name == "sqlite" else sessions.transaction
+    with reading(connection):
+        found = _revision(connection, schema)
     if found is None or found < REVISION:
         if not upgrade:
             state = "has no vega tables" if found is None else f"has schema {found}, not {REVISION}"
             raise SetupError(f"the database {state}: run `vega migrate`")
+        if found is None:
+            _require_unicode(connection)
         while not _upgrade(connection, schema):
             logger.warning("The migration waits for a transaction that uses vega's tables")
             time.sleep(_PAUSE)
-    store = connection.execute(select(identity)).one()
+    with reading(connection):
+        store = connection.execute(select(identity)).one()
     if store.oldest_code > REVISION:
         raise SetupError(f"the database has schema {found}, which needs a newer vega-celery")
     return str(store.id)
+
+
+def try_privileges(connection: Connection, schema: str | None) -> None:
+    """Makes each kind of write to each table, on no row."""
+    for written in metadata.tables.values():
+        if written is not identity:
+            last = list(written.c)[-1]
+            connection.execute(insert(written).from_select([last], select(last).where(false())).inline())
+            connection.execute(update(written).values({last: last}).where(false()))
+            connection.execute(delete(written).where(false()))
+    if connection.dialect.name != "sqlite":
+        connection.execute(_DRAW_IF_FORBIDDEN, {"schema": schema})
+
+
+def _require_unicode(connection: Connection) -> None:
+    """SQL_ASCII stores the bytes that it is given, so it holds any text."""
+    if connection.dialect.name != "sqlite":
+        raw: Any = connection.connection.dbapi_connection
+        if (encoding := raw.info.parameter_status("server_encoding")) not in ("UTF8", "SQL_ASCII"):
+            raise SetupError(
+                f"the database's encoding is {encoding}, which cannot hold every id and key: "
+                "use one made by CREATE DATABASE ... ENCODING 'UTF8' TEMPLATE template0"
+            )
 
 
 @cache
@@ -62,9 +100,12 @@ def _upgrade(connection: Connection, schema: str | None) -> bool:
     from alembic.config import Config
 
     is_sqlite = connection.dialect.name == "sqlite"
-    connection.exec_driver_sql("BEGIN IMMEDIATE" if is_sqlite else "BEGIN ISOLATION LEVEL READ COMMITTED")
     try:
-        if not is_sqlite:
+        if is_sqlite:
+            connection.exec_driver_sql("BEGIN IMMEDIATE")
+        else:
+            # Alembic takes its time between statements, and other processes wait here meanwhile.
+            sessions.begin(connection, "SET LOCAL statement_timeout = 0; " + _WHILE_IDLE)
             connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
             connection.exec_driver_sql(f"SET LOCAL lock_timeout = '{_LOCK_WAIT}'")
             if schema and not inspect(connection).has_schema(schema):

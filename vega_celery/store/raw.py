@@ -5,6 +5,15 @@ from typing import Any
 from sqlalchemy import Connection, exc
 
 
+def last_result(cursor: Any, script: str, parameters: Any = None) -> list[Any]:
+    cursor.execute(script, parameters)
+    if not hasattr(cursor, "pgresult"):  # psycopg2 keeps only the last
+        return list(cursor.fetchall()) if cursor.description else []
+    while cursor.nextset():
+        pass
+    return list(cursor.fetchall()) if cursor.pgresult.nfields else []
+
+
 def script_result(connection: Connection, script: str, parameters: Any = None) -> list[Any]:
     """The last result of PostgreSQL statements sent in one round trip, without SQLAlchemy's cost per call."""
     raw: Any = connection.connection.dbapi_connection
@@ -16,10 +25,7 @@ def script_result(connection: Connection, script: str, parameters: Any = None) -
             # A cursor that runs the same statement again keeps its adapters.
             kept = connection.connection.info
             cursor = kept.get(script) or kept.setdefault(script, raw.cursor())
-        cursor.execute(script, parameters)
-        while connection.dialect.driver == "psycopg" and cursor.nextset():
-            pass
-        return list(cursor.fetchall())
+        return last_result(cursor, script, parameters)
     except driver.Error as error:
         lost = bool(raw.closed)
         if lost:

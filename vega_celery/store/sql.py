@@ -30,6 +30,8 @@ from sqlalchemy.sql.functions import FunctionElement
 from sqlalchemy.types import TypeEngine
 
 POSTGRES_NOW = "date_part('epoch', clock_timestamp())"
+POSTGRES_STARTED = "date_part('epoch', pg_postmaster_start_time())"
+READ_COMMITTED = "SET LOCAL transaction_isolation = 'read committed'"
 SQLITE_NOW = "((julianday('now') - 2440587.5) * 86400.0)"
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from sqlalchemy import Row, bindparam, func, or_, select
+from sqlalchemy import Row, bindparam, func, or_, select, text
 
 from vega_celery.lifecycle.events import KNOWN
 from vega_celery.store.database import Database
@@ -19,7 +19,11 @@ from vega_celery.store.schema import events
 _PAGE = 1000
 _AFTER = select(events).where(events.c.seq > bindparam("last")).order_by(events.c.seq).limit(_PAGE)
 _OLDEST_RUNNING = select(func.txid_snapshot_xmin(func.txid_current_snapshot()))
-_FRESH_TRANSACTION = select(func.txid_current())
+# A hot standby gives out no ids. There `age` counts up to the one after the last that it has replayed.
+_NEWEST_TRANSACTION = text(
+    "SELECT CASE WHEN pg_is_in_recovery() THEN ended + age(mod(ended, 4294967296)::text::xid) - 1 "
+    "ELSE txid_current() END FROM txid_snapshot_xmax(txid_current_snapshot()) ended"
+)
 _CURSOR = re.compile(r"\d{1,18}(,\d{1,18}-\d{1,18}@\d{1,18})*")
 
 
@@ -70,7 +74,7 @@ class Reader:
             yield from self._fill_gaps()
             page = self._database.all(_AFTER, last=self.cursor.last)
             has_gaps = self._database.is_postgres and page and page[-1].seq != self.cursor.last + len(page)
-            horizon = self._database.all(_FRESH_TRANSACTION)[0][0] if has_gaps else None
+            horizon = newest_transaction(self._database) if has_gaps else None
             if has_gaps or self.cursor.gaps:
                 # An event that committed since the gaps were read must still come before its task's next.
                 page = self._late_events() + page
@@ -96,6 +100,11 @@ class Reader:
             within = or_(*(events.c.seq.between(gap.low, gap.high) for gap in self.cursor.gaps[at : at + 200]))
             late += self._database.all(select(events).where(within).order_by(events.c.seq))
         return late
+
+
+def newest_transaction(database: Database) -> int:
+    """An id that no PostgreSQL transaction which has drawn an event number so far exceeds."""
+    return int(database.all(_NEWEST_TRANSACTION)[0][0])
 
 
 def recent(database: Database, most: int) -> Cursor:

@@ -1,0 +1,224 @@
+"""Finds PostgreSQL connections that have gone silent, as when a proxy stops forwarding and still answers keepalives.
+
+The length of a wait proves nothing, since a statement may be long or wait for a lock. So a thread looks at the
+process's connections, and when one has waited for a while it asks the server over a new one. If the server is
+not at work on that statement, its session is ended, which frees its locks, and the socket is shut, which makes
+the driver raise. The statement itself pays nothing for this.
+"""
+
+import _socket
+import os
+import sys
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from vega_celery.store.contact import Contact
+from vega_celery.store.raw import last_result
+from vega_celery.store.sql import POSTGRES_STARTED, READ_COMMITTED
+
+_ACTIVE = 1  # libpq's status between a statement and the end of its reply
+_LOOKS = 4  # in each period of patience
+_LONGEST_PATIENCE, _SHORTEST_PATIENCE = 5.0, 0.2
+_PROBE_SECONDS = 5
+# Fields of Linux's tcp_info: tcpi_bytes_acked with tcpi_bytes_received, and tcpi_notsent_bytes.
+_MOVED, _UNSENT = slice(120, 136), slice(144, 148)
+# Sessions are shown only to the role that logged in.
+_ASK = READ_COMMITTED + "; SET LOCAL ROLE NONE; SELECT {} FROM pg_stat_activity WHERE {}"
+
+
+class Backend(NamedTuple):
+    pid: int
+    server_start: float
+    seen_at: float  # a session that began later has only been given the same pid
+
+
+class Line:
+    """One connection, as the watcher knows it."""
+
+    def __init__(self, raw: Any, contact: Contact) -> None:
+        self.raw = weakref.ref(raw)
+        self._contact, self._silences = contact, contact.silences
+        self.tag = f"/* vega {os.urandom(8).hex()} */ "
+        self.backend: Backend | None = None  # None behind a pooler
+        self.uses = 0
+        self.was_cut = False
+        self.mark: tuple[int, bytes] | None = None
+        self.same_looks = 0
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether it was open when one went silent."""
+        return self._silences != self._contact.silences
+
+    def waiting_mark(self) -> tuple[int, bytes] | None:
+        """None unless it waits for the server. Two marks differ if it got anywhere in between."""
+        with self._socket() as own:
+            if own is None:
+                return None
+            with suppress(BlockingIOError):
+                own.recv(1, _socket.MSG_PEEK)
+                return None  # the reply is here, and its reader is slow
+            counters = b""
+            if sys.platform == "linux" and own.family != _socket.AF_UNIX:
+                counters = own.getsockopt(_socket.IPPROTO_TCP, _socket.TCP_INFO, _UNSENT.stop)
+            raw = self.raw()
+            if (
+                raw is not None
+                and not raw.closed
+                and (raw.info.transaction_status == _ACTIVE or any(counters[_UNSENT]))
+            ):
+                return self.uses, counters[_MOVED]
+        return None
+
+    def cut(self) -> None:
+        self.was_cut = True
+        with self._socket() as own:
+            if own is not None:
+                own.shutdown(_socket.SHUT_RDWR)
+
+    def session(self) -> str:
+        """Its row of pg_stat_activity."""
+        if self.backend is None:
+            return f"starts_with(query, '{self.tag}') AND state <> 'idle'"
+        pid, server_start, seen_at = self.backend
+        return (
+            f"pid = {pid} AND abs({POSTGRES_STARTED} - {server_start!r}) < 0.001 "
+            f"AND date_part('epoch', backend_start) <= {seen_at!r}"
+        )
+
+    def work(self) -> str:
+        """The rows that show the server at work for it."""
+        # With track_activities off no text is shown, so any busy session may be this one.
+        own = (
+            self.session() if self.backend else f"({self.session()} OR state = 'disabled' AND pid <> pg_backend_pid())"
+        )
+        if self.mark and self.mark[1]:
+            return f"{own} AND wait_event_type IS DISTINCT FROM 'Client'"
+        # With no count of bytes, a slow transfer looks the same as one that has stopped.
+        return f"{own} AND (wait_event_type IS DISTINCT FROM 'Client' OR state = 'active')"
+
+    @contextmanager
+    def _socket(self) -> Iterator[Any]:
+        """A duplicate, since the owner may close the descriptor and another file may get its number."""
+        raw, own = self.raw(), None
+        if raw is not None:
+            with suppress(Exception):  # each driver has an error of its own for a closed connection
+                own = _socket.socket(fileno=_socket.dup(raw.fileno()))
+        if raw is None or own is None:
+            yield None
+            return
+        with closing(own), suppress(OSError):
+            if not raw.closed:
+                own.setblocking(False)  # as libpq has it already
+            yield None if raw.closed else own
+
+
+class Watcher:
+    """Watches the connections of one engine, for as long as it has any."""
+
+    def __init__(self, connect: Callable[[], Any], lease: float, contact: Contact) -> None:
+        self.lease = lease
+        self._connect, self._contact = connect, contact
+        self._pause = min(max(lease / 5, _SHORTEST_PATIENCE), _LONGEST_PATIENCE) / _LOOKS
+        self._lines: list[Line] = []
+        self._is_looking = False
+        self._changing = _unpatched("_thread", "allocate_lock")()
+        self._probe: _Probe | None = None
+
+    def watch(self, raw: Any) -> Line:
+        line = Line(raw, self._contact)
+        with self._changing:
+            self._lines.append(line)
+            if not self._is_looking:
+                with suppress(RuntimeError):  # Python starts no thread while it exits
+                    _in_thread(self._keep_looking)
+                    self._is_looking = True
+        return line
+
+    def _keep_looking(self) -> None:
+        while True:
+            _unpatched("time", "sleep")(self._pause)
+            with self._changing:
+                lines = self._lines = [line for line in self._lines if not getattr(line.raw(), "closed", True)]
+                if not lines:
+                    self._is_looking = False
+                    return
+            with suppress(Exception):  # a connection closed under it, or no thread could be started
+                self._look(list(lines))
+
+    def _look(self, lines: list[Line]) -> None:
+        for line in lines:
+            mark = line.waiting_mark()
+            line.same_looks = line.same_looks + 1 if mark is not None and mark == line.mark else 0
+            line.mark = mark
+        # Once one has gone silent, the others are not given as long.
+        suspects = [line for line in lines if line.same_looks >= (1 if line.is_stale else _LOOKS)]
+        if suspects and (self._probe is None or self._probe.is_over()):
+            self._probe = _Probe(self._connect, self._pause, suspects, self._contact)
+            _in_thread(self._probe.run)
+
+
+class _Probe:
+    """One question to the server. It has a thread of its own, since its connection can go silent too."""
+
+    def __init__(self, connect: Callable[[], Any], pause: float, suspects: list[Line], contact: Contact) -> None:
+        self._connect, self._pause, self._contact = connect, pause, contact
+        self._marks = {line: line.mark for line in suspects}
+        self._own: Line | None = None
+        self._give_up = time.monotonic() + _PROBE_SECONDS + 2 * pause
+
+    def is_over(self) -> bool:
+        if time.monotonic() < self._give_up:
+            return False
+        if self._own is not None:
+            self._own.cut()
+        return True
+
+    def run(self) -> None:
+        # A server that cannot be asked has proved nothing: it may only be out of connections.
+        with suppress(Exception), closing(self._connect()) as raw:
+            self._own = Line(raw, self._contact)
+            raw.autocommit = True
+            self._judge(raw)
+        for line in self._marks:
+            line.same_looks = 1 - _LOOKS if line.is_stale else 0
+        self._own, self._give_up = None, 0
+
+    def _judge(self, raw: Any) -> None:
+        idle = [line for line in self._marks if not last_result(raw.cursor(), _ASK.format("1", line.work()))]
+        if idle:
+            _unpatched("time", "sleep")(self._pause)  # a statement or its reply may be on its way
+        for line in idle:
+            if last_result(raw.cursor(), _ASK.format("1", line.work())) or line.waiting_mark() != self._marks[line]:
+                continue
+            if not line.is_stale:
+                self._contact.silences += 1
+            line.was_cut = True
+            try:
+                last_result(raw.cursor(), _ASK.format("pg_terminate_backend(pid)", line.session()))
+            finally:
+                line.cut()
+
+
+def _unpatched(module: str, name: str) -> Any:
+    """psycopg2 blocks every greenlet while it waits, so the watcher cannot be one."""
+    if "gevent.monkey" in sys.modules:
+        return sys.modules["gevent.monkey"].get_original(module, name)
+    if "eventlet.patcher" in sys.modules:
+        return getattr(sys.modules["eventlet.patcher"].original(module), name)
+    return getattr(import_module(module), name)
+
+
+def _in_thread(job: Callable[[], None]) -> None:
+    def run() -> None:
+        try:
+            job()
+        finally:
+            if "gevent.monkey" in sys.modules:
+                sys.modules["gevent"].get_hub().destroy(destroy_loop=True)  # this thread's, which holds descriptors
+
+    _unpatched("_thread", "start_new_thread")(run, ())

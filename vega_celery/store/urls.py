@@ -1,0 +1,97 @@
+"""Reads the address of a database. Opens nothing."""
+
+import os
+import re
+from urllib.parse import quote, unquote, urlsplit
+
+from sqlalchemy import URL, make_url
+from sqlalchemy.exc import ArgumentError
+
+from vega_celery.lifecycle.errors import SetupError
+
+_HOSTS = re.compile(r"(postgres[\w+]*://(?:[^:/@]*(?::[^@]*)?@)?)([^/?@]*,[^/?@]*)((?:[/?].*)?)", re.DOTALL)
+_HOST = re.compile(r"(?:\[([^\]]*)\]|([^:]*))(?::(\d*))?")
+_YES = ("1", "t", "true", "y", "yes", "on")
+
+
+def parse(given: object) -> URL:
+    """A URL that means the same in any folder, and that names its driver."""
+    try:
+        url = _with_hosts_apart(given) if isinstance(given, str) else make_url(given)  # type: ignore[arg-type]
+    except (ArgumentError, ValueError):
+        # The text is not repeated, since it may hold a password.
+        raise SetupError(
+            "the database must be a URL such as postgresql://host/name or sqlite:///file.sqlite3, or an engine"
+        ) from None
+    if url.drivername in ("postgres", "postgresql"):
+        url = url.set(drivername="postgresql+psycopg")
+    check(url)
+    return _pinned(url) if url.get_backend_name() == "sqlite" else _with_a_port_each(url)
+
+
+def check(url: URL) -> None:
+    backend, _, driver = url.drivername.partition("+")
+    if backend not in ("postgresql", "sqlite"):
+        raise SetupError(f"unsupported database {backend!r}: vega-celery runs on PostgreSQL and SQLite")
+    if driver not in ("", "psycopg", "psycopg2", "pysqlite"):
+        raise SetupError(f"unsupported driver {driver!r}: use postgresql:// (psycopg) or sqlite:///")
+    if "@" in (url.host or ""):
+        # Every message would show the rest of the password, as the host's name.
+        raise SetupError("the database URL has more than one @: write those in the password as %40")
+    if backend == "sqlite":
+        if file_of(url) in ("", ":memory:") or url.query.get("mode") == "memory" or url.query.get("vfs") == "memdb":
+            raise SetupError("an in-memory SQLite database cannot be shared with workers: name a file")
+        for option in ("nolock", "immutable"):
+            if _is_on(url, option):
+                raise SetupError(f"SQLite's {option} turns off the locks that workers rely on: take it out of the URL")
+
+
+def shown(url: URL) -> str:
+    return url.difference_update_query(["password", "sslpassword"]).render_as_string()
+
+
+def file_of(url: URL) -> str:
+    """The path of a SQLite database."""
+    name = url.database or ""
+    if not _is_uri(url):
+        return name
+    path = unquote(urlsplit(name).path)
+    return path.removeprefix("/") if os.name == "nt" and path[2:3] == ":" else path
+
+
+def _is_on(url: URL, option: str) -> bool:
+    return str(url.query.get(option)).lower() in _YES
+
+
+def _is_uri(url: URL) -> bool:
+    return _is_on(url, "uri") and (url.database or "").startswith("file:")
+
+
+def _pinned(url: URL) -> URL:
+    path = os.path.abspath(os.path.expanduser(file_of(url)))
+    if not _is_uri(url):
+        return url.set(database=path).difference_update_query(["uri"])
+    # Connections that share a cache fail at once where others wait for a lock.
+    return url.set(database=f"file:{quote(path)}").difference_update_query(["cache"])
+
+
+def _with_hosts_apart(text: str) -> URL:
+    """SQLAlchemy reads libpq's `one:5432,two:5433` only from the query."""
+    if (several := _HOSTS.fullmatch(text)) is None:
+        return make_url(text)
+    hosts, ports = [], []
+    for address in several[2].split(","):
+        if (parts := _HOST.fullmatch(address)) is None:
+            raise ValueError
+        hosts.append(unquote(parts[1] or parts[2] or ""))
+        ports.append(parts[3] or "")
+    listed = {"host": ",".join(hosts)} | ({"port": ",".join(ports)} if any(ports) else {})
+    return make_url(several[1] + several[3]).update_query_dict(listed)
+
+
+def _with_a_port_each(url: URL) -> URL:
+    """libpq takes one port for all hosts, and SQLAlchemy does not."""
+    hosts, port = url.query.get("host"), url.query.get("port")
+    if isinstance(hosts, str) and isinstance(port, str) and "," not in port:
+        return url.update_query_dict({"port": ",".join([port] * len(hosts.split(",")))})
+    return url
