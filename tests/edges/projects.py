@@ -38,8 +38,8 @@ class Project:
         """The command's output."""
         return self._finish(*self._start(_manage, arguments), status)
 
-    def scenario(self, name):
-        self._finish(*self._start(_scenario, name), 0)
+    def scenario(self, name, module="live"):
+        self._finish(*self._start(_scenario, (module, name)), 0)
 
     @contextmanager
     def worker(self):
@@ -97,9 +97,10 @@ def _manage(arguments):
     import_module("django.core.management").execute_from_command_line(["manage.py", *arguments])
 
 
-def _scenario(name):
+def _scenario(place):
+    module, name = place
     import_module("django").setup()
-    getattr(import_module("orders.live"), name)()
+    getattr(import_module(f"orders.{module}"), name)()
 
 
 def _worker(options):

@@ -1,14 +1,15 @@
 """Django's default database, where the process is a Django one. Django is never imported otherwise."""
 
 import os
-import re
 import sys
 from importlib import import_module
 from typing import Any
+from urllib.parse import parse_qsl
 
 from sqlalchemy import URL
 
 from vega_celery.lifecycle.errors import SetupError
+from vega_celery.store import engines, urls
 from vega_celery.store.database import Database
 
 _NOT_FOR_LIBPQ = ("context", "cursor_factory", "connection_factory", "row_factory", "prepare_threshold")
@@ -27,33 +28,68 @@ def is_in_memory(connection: Any) -> bool:
     return bool(connection.vendor == "sqlite" and connection.is_in_memory_db())
 
 
-def source(connection: Any) -> URL:
+def source(connection: Any) -> URL | engines.Login:
     """Connects as Django does: with its driver, its options and its role."""
     if connection.vendor == "sqlite":
-        return URL.create("sqlite", database=os.path.abspath(connection.settings_dict["NAME"]))
+        name = str(connection.settings_dict["NAME"])
+        if not name.startswith("file:"):
+            return URL.create("sqlite", database=os.path.abspath(name))
+        name, _, options = name.partition("?")
+        return urls.parse(URL.create("sqlite", database=name, query={**dict(parse_qsl(options)), "uri": "true"}))
     if connection.vendor != "postgresql":
         raise SetupError(
             f"unsupported database {connection.vendor!r} in Django's settings: vega-celery runs on PostgreSQL and "
             "SQLite, so name one in vega_database_url"
         )
-    given = {
+    given = _parameters(connection)
+    user, name = given.get("user"), given.get("dbname")
+    address: dict[str, str] = {part: given[part] for part in ("host", "port", "service") if part in given}
+    url = urls.parse(URL.create(f"postgresql+{connection.Database.__name__}", user, database=name, query=address))
+    # Django's test runner changes the name, and that is another store.
+    pinned = {"dbname": name} if name else {}
+    role = connection.settings_dict["OPTIONS"].get("assume_role")
+    return engines.Login(url, lambda: _parameters(connection) | pinned, role)
+
+
+def _parameters(connection: Any) -> dict[str, str]:
+    return {
         name: str(value)
         for name, value in connection.get_connection_params().items()
         if name not in _NOT_FOR_LIBPQ and value is not None
     }
-    if role := connection.settings_dict["OPTIONS"].get("assume_role"):
-        escaped = re.sub(r"[\s\\]", r"\\\g<0>", role)
-        given["options"] = f"{given.get('options', '')} -c role={escaped}".strip()
-    user, password, name = (given.pop(part, None) for part in ("user", "password", "dbname"))
-    return URL.create(f"postgresql+{connection.Database.__name__}", user, password, database=name, query=given)
 
 
 def holds(database: Database) -> bool:
     """Whether the store was opened from Django's default database."""
     connection = default_connection()
-    if connection is None or connection.vendor != database.url.get_backend_name():
+    if connection is None or connection.vendor != database.url.get_backend_name() or is_in_memory(connection):
         return False
-    return database.url == source(connection)
+    return database.url.set(username="") == engines.url_of(source(connection)).set(username="")
+
+
+def is_connection(given: Any) -> bool:
+    return default_connection() is not None and hasattr(given, "in_atomic_block")
+
+
+def refuse_other_transactions() -> None:
+    """A task that commits with `default` would outlive the rollback of an `atomic()` on another database."""
+    for other in import_module("django.db").connections.all(initialized_only=True):
+        if other.alias == "default":
+            continue
+        # A test case, or ATOMIC_REQUESTS, opens a block on each database and says nothing about this one.
+        blocks = [block for block in other.atomic_blocks if not block._from_testcase]
+        if len(blocks) > _is_a_requests(other):
+            raise SetupError(
+                f'vega.transaction() commits with the database "default", and would outlive a rollback of the '
+                f'atomic(using="{other.alias}") around it: start the tasks from transaction.on_commit(..., '
+                f'using="{other.alias}"), or name the store\'s database, as in vega.transaction(connections["default"])'
+            )
+
+
+def _is_a_requests(other: Any) -> bool:
+    """Whether its outermost block can be a request's, which ends together with that of `default`."""
+    default = default_connection()
+    return default.in_atomic_block and all(it.settings_dict["ATOMIC_REQUESTS"] for it in (default, other))
 
 
 def locking_connection(database: Database) -> Any:
@@ -73,8 +109,8 @@ def refuse_to_wait_for_own_lock(database: Database) -> None:
         )
 
 
-def atomic() -> Any:
-    return import_module("django.db.transaction").atomic()
+def atomic(connection: Any) -> Any:
+    return import_module("django.db.transaction").atomic(using=connection.alias)
 
 
 def close_old_connections() -> None:

@@ -1,5 +1,6 @@
 """`vega.transaction`: tasks that are written with the application's own data, and run only if it commits."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -10,12 +11,14 @@ from sqlalchemy import Connection, event
 from sqlalchemy.orm import Session, scoped_session
 
 from vega_celery.lifecycle.drafts import Draft
-from vega_celery.runtime import ambient, background, checks, django_link
+from vega_celery.runtime import ambient, background, checks, django_link, time_limits
 from vega_celery.runtime.core import Runtime
 from vega_celery.settle import starting, timers
 from vega_celery.settle.starting import Origin
 from vega_celery.settle.work import Work
 from vega_celery.store import callers, reads
+
+logger = logging.getLogger("vega_celery")
 
 # SQLAlchemy tells of a commit just before it happens. These are the pauses before each look for the rows;
 # whatever is missed, a worker's timer finds.
@@ -63,7 +66,7 @@ class _DjangosWrites(CallersWrites):
         return callers.around(self._runtime.database, self._target.connection, self._target.vendor)
 
     def _on_commit(self, task_id: str) -> None:
-        self._target.on_commit(partial(activate, self._runtime, [task_id]), robust=True)
+        self._target.on_commit(partial(_activate_if_possible, self._runtime, [task_id]))
 
     def _call_on_commit(self, call: Callable[[], object]) -> None:
         self._target.on_commit(call)
@@ -109,6 +112,15 @@ def _look(runtime: Runtime, ids: list[str], pauses: tuple[float, ...]) -> None:
         background.call_later(pauses[0], partial(_look, runtime, ids, pauses[1:]))
 
 
+def _activate_if_possible(runtime: Runtime, ids: list[str]) -> None:
+    """The commit has happened, so nothing here may fail the caller, or keep Django from its other callbacks."""
+    try:
+        activate(runtime, ids)
+    except Exception as error:
+        time_limits.reraise(error)
+        logger.warning("A committed task could not be started, and is left to the workers' upkeep: %r", error)
+
+
 def activate(runtime: Runtime, ids: list[str]) -> bool:
     """Starts those of the tasks that were committed. False if none was."""
     committed = reads.stripes(runtime.database, ids)
@@ -126,10 +138,12 @@ def implied(runtime: Runtime) -> CallersWrites | None:
 @contextmanager
 def transaction(runtime: Runtime, target: Any) -> Iterator[None]:
     target = target() if isinstance(target, scoped_session) else target
-    django = django_link.default_connection() if target is None else None
+    django = target if django_link.is_connection(target) else None
+    if target is None and (django := django_link.default_connection()) is not None:
+        django_link.refuse_other_transactions()
     if django is None and not isinstance(target, Session | Connection):
         raise TypeError(f"vega.transaction takes a SQLAlchemy session or connection, not {checks.brief(target)}")
-    with nullcontext() if django is None or django.in_atomic_block else django_link.atomic():
+    with nullcontext() if django is None or django.in_atomic_block else django_link.atomic(django):
         if runtime.is_eager:
             yield  # a test's transaction never commits, so eager tasks run at once
             return
