@@ -9,6 +9,7 @@ from urllib.parse import parse_qsl
 from sqlalchemy import URL
 
 from vega_celery.lifecycle.errors import SetupError
+from vega_celery.runtime import time_limits
 from vega_celery.store import engines, urls
 from vega_celery.store.database import Database
 
@@ -42,13 +43,19 @@ def source(connection: Any) -> URL | engines.Login:
             "SQLite, so name one in vega_database_url"
         )
     given = _parameters(connection)
-    user, name = given.get("user"), given.get("dbname")
+    user, dbname = given.get("user"), given.get("dbname")
     address: dict[str, str] = {part: given[part] for part in ("host", "port", "service") if part in given}
-    url = urls.parse(URL.create(f"postgresql+{connection.Database.__name__}", user, database=name, query=address))
-    # Django's test runner changes the name, and that is another store.
-    pinned = {"dbname": name} if name else {}
-    role = connection.settings_dict["OPTIONS"].get("assume_role")
-    return engines.Login(url, lambda: _parameters(connection) | pinned, role)
+    url = urls.parse(URL.create(f"postgresql+{connection.Database.__name__}", user, database=dbname, query=address))
+
+    def fresh() -> dict[str, str]:
+        try:
+            # Django's test runner changes the name, and that is another store.
+            return _parameters(connection) | ({"dbname": dbname} if dbname else {})
+        except Exception as error:
+            time_limits.reraise(error)
+            raise engines.HookError from error
+
+    return engines.Login(url, fresh, connection.settings_dict["OPTIONS"].get("assume_role"))
 
 
 def _parameters(connection: Any) -> dict[str, str]:

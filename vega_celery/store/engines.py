@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from celery.exceptions import SoftTimeLimitExceeded
 from sqlalchemy import URL, Engine, create_engine, event
 
 from vega_celery.lifecycle.errors import SetupError
@@ -29,6 +28,10 @@ _POSTGRES_TIMEOUTS = {
     "keepalives_count": 3,
     "tcp_user_timeout": 20_000,
 }
+
+
+class HookError(Exception):
+    """The user's code raised while it made a connection, or fetched its credentials. The cause is what it raised."""
 
 
 @dataclass(frozen=True)
@@ -94,10 +97,11 @@ def _set_up_postgres(engine: Engine, target: Target, lease: float, contact: Cont
     def open_session(_dialect: object, record: Any, *_: object) -> Any:
         try:
             raw = connect()
-        except Exception as error:
-            if not contact.has_logged_in or isinstance(error, driver.Error | SoftTimeLimitExceeded):
-                raise
-            # The user's code that fetches credentials has an outage of its own.
+        except HookError as failed:
+            error = failed.__cause__ or failed
+            if not contact.has_logged_in or isinstance(error, driver.Error):
+                raise error from error.__cause__
+            # It has worked before, so whatever it depends on has an outage of its own.
             raise driver.OperationalError(f"connecting raised {type(error).__name__}") from error
         try:
             record.info[sessions.KEY] = sessions.start(raw, role, watcher, contact)
@@ -158,7 +162,7 @@ def _in_time(connect: Callable[[], Any], failure: type[Exception]) -> Callable[[
             limit = min(2 * limit, 120)
             raise failure("connection timeout expired") from None
         if isinstance(outcome, Exception):
-            raise outcome
+            raise HookError from outcome
         return outcome
 
     return timed
