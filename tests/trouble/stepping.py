@@ -33,17 +33,16 @@ def finish():
 @contextmanager
 def largest_step():
     """Gives a dict that ends up with the most `events` that one step wrote, and the most `stripes` that one held."""
-    most, once = {"stripes": 0}, Database._once
+    most, begin, held = {}, Database._begin, []
     first = current.site.sql("SELECT coalesce(max(seq), 0) FROM vega_events")[0][0]
 
-    def counting(database, connection, work, stripes, shared):
-        try:
-            return once(database, connection, work, stripes, shared)
-        finally:
-            most["stripes"] = max(most["stripes"], len(stripes))
+    def noting(database, connection, stripes, shared):
+        held.append(stripes)  # the step adds to this very set
+        return begin(database, connection, stripes, shared)
 
-    with mock.patch.object(Database, "_once", counting):
+    with mock.patch.object(Database, "_begin", noting):
         yield most
+    most["stripes"] = max(map(len, held))
     steps = current.site.sql("SELECT count(*) FROM vega_events WHERE seq > :first GROUP BY at", first=first)
     most["events"] = max(count for (count,) in steps)
 

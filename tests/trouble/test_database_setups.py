@@ -11,7 +11,7 @@ from sqlalchemy import create_engine, event, make_url, text
 from starlette.testclient import TestClient
 
 from tests.conftest import open_site, require
-from tests.support import PATIENCE, commands, reaches, servers, task, vega
+from tests.support import PATIENCE, by_hand, commands, reaches, servers, task, vega
 from tests.support.stock import echo
 from tests.trouble.postgres import changed, does_all_kinds_of_work, on_postgres, set_default, through
 from vega_celery import SetupError
@@ -256,3 +256,17 @@ def test_two_ids_that_are_too_long_together_work_or_are_refused_at_the_call(bare
     assert echo.apply_async(task_id=chinese(350), after=first).snapshot().state == "parked:deps"
     returning = reaches(hands_over.apply_async([first.id], task_id=chinese()), "error", "parked:deps")
     assert "shorter task_id" in str(returning.error) if bare.is_postgres else returning.state == "parked:deps"
+
+
+@pytest.mark.parametrize("waits_for_it", [{"key": "order"}, {"compensate": "echo"}], ids=list)
+def test_long_ids_never_make_a_cancel_fail(bare, waits_for_it):
+    by_hand.report_for_duty()
+    options = {name: echo.s() if name == "compensate" else value for name, value in waits_for_it.items()}
+    branch_id = chinese()
+    try:
+        join = vega.wait_all([echo.s().set(task_id=branch_id)], task_id=chinese(), **options)
+    except ValueError as refusal:
+        assert bare.is_postgres and "shorter task_id" in str(refusal)
+    else:
+        by_hand.claim(vega.handle(branch_id))
+        assert join.cancel() == "cancelled"

@@ -10,6 +10,8 @@ from vega_celery.store.database import stripe_of
 from vega_celery.store.rows import Row
 from vega_celery.store.waits import Why
 
+_LONG_ID = 512  # bytes. Up to that, an id can be indexed together with any other.
+
 
 def position(task_id: str, parent: Row | None) -> dict[str, Any]:
     if parent is None:
@@ -20,6 +22,8 @@ def position(task_id: str, parent: Row | None) -> dict[str, Any]:
 def write(work: Work, draft: Draft, parent: Row | None, fed_by: Row | None = None, **columns: Any) -> Row:
     task_id = draft.id or new_id()
     row = work.create({**draft.columns(), "id": task_id, **position(task_id, parent), **columns})
+    if len(task_id.encode()) > _LONG_ID:
+        _reserve_waits(work, row, parent)
     if draft.reused is not None:
         work.succeed(row, draft.reused, "reused")
         row.finished_at = draft.reused_from
@@ -35,6 +39,14 @@ def write(work: Work, draft: Draft, parent: Row | None, fed_by: Row | None = Non
         waits.add(work, row, Why.RESULT, draft.follows)
     row.has_gates = bool(draft.after) or fed_by is not None or draft.follows is not None
     return row
+
+
+def _reserve_waits(work: Work, row: Row, ancestor: Row | None) -> None:
+    """PostgreSQL cannot index a wait between two very long ids. It must refuse this call, and not a later cancel."""
+    while ancestor is not None:
+        if ancestor.key is not None or ancestor.compensates:
+            waits.add(work, ancestor, Why.RELEASE, row.id, branch=-1)  # never armed
+        ancestor = work.find(ancestor.parent_id)
 
 
 def write_chain(work: Work, steps: Sequence[Draft], parent: Row, role: Role, **columns: Any) -> list[Row]:

@@ -123,8 +123,8 @@ def write_new_tree(database: Database, rows: list[dict[str, Any]], events: list[
     """Writes rows with random ids, all or none. Returns the time, or None if an earlier try had written them."""
     names = sorted({name for row in rows for name in row} - {"created_at", "sent_at"})
     defaults = {name: getattr(Row, name, None) for name in names}
-    stored = json.dumps([defaults | row for row in rows], default=lambda blob: f"\\x{blob.hex()}")
-    found = _run(database, _NEW_TREE, {"rows": stored, "events": json.dumps(events)}, tuple(names))
+    stored = json.dumps([defaults | row for row in rows], ensure_ascii=False, default=lambda blob: f"\\x{blob.hex()}")
+    found = _run(database, _NEW_TREE, {"rows": stored, "events": json.dumps(events, ensure_ascii=False)}, tuple(names))
     return float(found[0][0]) if found else None
 
 

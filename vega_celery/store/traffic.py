@@ -10,6 +10,7 @@ from vega_celery.store.database import Database
 from vega_celery.store.reads import Found
 from vega_celery.store.schema import events, tasks
 from vega_celery.store.sql import now, one_of
+from vega_celery.store.stream import newest_transaction
 
 BOUNDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0, 1800.0, 3600.0, 21600.0)
 """The upper ends of the buckets, in seconds."""
@@ -71,7 +72,7 @@ _NEXT = select(func.min(_e.seq)).where(_e.seq > bindparam("after"))
 
 def mark(database: Database) -> Mark:
     seq, at = list(database.all(select(func.max(_e.seq), now()))[0])
-    return Mark(seq or 0, database.all(select(func.txid_current()))[0][0] if database.is_postgres else 0, at)
+    return Mark(seq or 0, newest_transaction(database) if database.is_postgres else 0, at)
 
 
 def settled(database: Database, marks: list[Mark]) -> int:
