@@ -8,7 +8,7 @@ from hypothesis import note
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from tests.machine import moves
+from tests.machine import moves, orders
 from tests.machine.model import FAILED, FINAL, UNKEPT, Model, Refused
 from tests.support import current, task, vega
 from vega_celery import Failure, NotResumable, WaitCycle
@@ -60,13 +60,17 @@ class Base(RuleBasedStateMachine):
         for table in ("tasks", "waits", "parcels", "events", "deferred"):
             self.site.sql(f"DELETE FROM vega_{table}")
         self.model, self.numbers, self.blocks = Model(), count(), {}
-        self.last_agreed = []
+        self.last_agreed, self.unsettled, self.has_forked = [], [], False
+        if step.BUDGET == 1:
+            self.model.before_settling = lambda model: self.unsettled.append(copy.deepcopy(model))
         self.live, self.stale = [], []  # attempts, as (model id, claim, claimant)
         self.spent_parcels, self.batches = [], []  # a batch is the attempts of one claim on a parcel
 
     @rule(data=st.data())
-    def step(self, data):
-        moves.make_one(self, data)
+    def make_a_move(self, data):
+        self.unsettled.clear()
+        if not self.has_forked:
+            moves.make_one(self, data)
 
     def rows(self):
         found = self.site.sql(f"SELECT {_READ} FROM vega_tasks ORDER BY seq")
@@ -143,15 +147,18 @@ class Base(RuleBasedStateMachine):
             waiting = node.state == "queued" and (node.rides, node.expires)
             return node.state, node.reason, plain(node.value), node.report_standing, waiting
 
+        if self.has_forked:
+            return
         rows = self.rows()
         for node in self.model.nodes:
             if node.rides is None and node.state == "queued":
-                node.rides = bool(rows[node.id].rides)
+                node.rides = bool(node.id in rows and rows[node.id].rides)
         real = {node_id: stored(row) for node_id, row in rows.items()}
         expected = {node.id: modelled(node) for node in self.model.nodes}
-        assert real == expected, str(
-            [(it, real.get(it), expected.get(it)) for it in real | expected if real.get(it) != expected.get(it)]
-        )
+        differ = {it: (real.get(it), expected.get(it)) for it in real | expected if real.get(it) != expected.get(it)}
+        # If the store has taken another order that is as right, only `teardown` has more to check.
+        self.has_forked = bool(differ) and set(differ) <= set().union(*map(orders.left_to_chance, self.unsettled))
+        assert self.has_forked or not differ, str(differ)
         self.last_agreed = [copy.copy(node) for node in self.model.nodes]
         if riders := {(row.parent_id, row.branch) for row in rows.values() if row.state == "queued" and row.rides}:
             assert riders <= {(it.task_id, branch) for it in self.parcels() for branch in range(it.low, it.high)}

@@ -81,6 +81,9 @@ class Model:
     def __init__(self):
         self.nodes, self.line, self.clock, self.calling = [], [], 0, []
         self.raises_cycles = True
+        self.coming = []  # those that a cascade has yet to reach
+        self.before_settling = lambda model: None
+        self.cascades_at_once = False
 
     def __getitem__(self, task_id):
         return next(node for node in self.nodes if node.id == task_id)
@@ -111,9 +114,12 @@ class Model:
     def doom(self, node):
         if not node.doomed:
             node.doomed = True
-            for child in self.nodes:
-                if child.parent is node and not child.spared:
-                    self.cancel(child, "parent")
+            self.cascade([it for it in self.nodes if it.parent is node and not it.spared])
+
+    def cascade(self, nodes):
+        self.coming += nodes
+        while self.cascades_at_once and self.coming:
+            self.cancel(self.coming.pop(), "parent")
 
     def follow(self, node, target):
         node.state, node.stage, node.follows = "parked:deps", "following", target
@@ -126,10 +132,13 @@ class Model:
 
     def settle(self):
         """Applies the first rule that fits the oldest node, until none does."""
+        self.before_settling(self)
+        self.cascades_at_once = True
+        self.cascade([])
         rules = (self.free_key, self.hear, self.get_key, self.admit, self.compensate)
         while any(rule(node) for rule in rules for node in (self.line if rule == self.get_key else self.nodes)):
             pass
-        self.clock += 1
+        self.clock, self.cascades_at_once = self.clock + 1, False
 
     def free_key(self, node):
         if node.state not in FINAL or not node.contends:
@@ -173,17 +182,24 @@ class Model:
         if node.stage == "following" and verdicts[0] in ("success", "error"):
             self.end(node, verdicts[0], node.follows.value)
         elif any(verdict not in (None, "success") for verdict in verdicts):
-            self.cancel(node, "dep-failure")
+            return self.lose_dependency(node)
         elif all(verdicts):
             self.contend(node)
         else:
             return False
         return True
 
+    def lose_dependency(self, node):
+        """`parent` outranks `dep-failure`."""
+        if any(node is it or (node.is_below(it) and not self.is_shielded(node, it)) for it in self.coming):
+            return False
+        self.cancel(node, "dep-failure")
+        return True
+
     def feed(self, node, step):
         if step.verdict == "cancelled":
-            self.cancel(node, "dep-failure")
-        elif step.verdict == "error" or step.value == UNKEPT:
+            return self.lose_dependency(node)
+        if step.verdict == "error" or step.value == UNKEPT:
             self.end(node, "error")
         elif step.verdict == "success":
             node.input = step.value
@@ -215,9 +231,8 @@ class Model:
             merged = [branch.value for _, branch in sorted(first, key=lambda it: it[0])]
         if UNKEPT in merged:
             return self.end(join, "error")
-        for branch in self.nodes if cancel_rest else ():
-            if branch.parent is join and branch.is_branch and branch.state not in FINAL:
-                self.cancel(branch, "parent")
+        if cancel_rest:
+            self.cascade([it for it in self.nodes if it.parent is join and it.is_branch and it.state not in FINAL])
         join.input = merged
         if join.has_then:
             join.state = "queued"

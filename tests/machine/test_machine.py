@@ -25,7 +25,7 @@ class Machine(Calls, Attempts, Parcels, Reports):
 
 @pytest.mark.parametrize(("budget", "examples"), [(step.BUDGET, 14), (1, 6)], ids=["whole", "deferred"])
 def test_the_store_agrees_with_the_model(bare, monkeypatch, budget, examples):
-    """With a budget of 1 a step defers all that it can, and the answers must be the same."""
+    """With a budget of 1 a step defers all that it can, and no answer may change that its order does not decide."""
     monkeypatch.setattr(step, "BUDGET", budget)
     monkeypatch.setattr(alike_branches, "_SHORTEST_RUN", SHORTEST_PARCEL)
     monkeypatch.setattr(floors, "_ONE_IN", 2)

@@ -9,13 +9,12 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from vega_celery.lifecycle import values
-from vega_celery.lifecycle.drafts import Kind, Phase, Role
+from vega_celery.lifecycle.drafts import LANES, Kind, Phase, Role
 from vega_celery.lifecycle.errors import WaitCycle
 from vega_celery.lifecycle.states import PARKED, State
 from vega_celery.settle.work import Work
 from vega_celery.store import branches, keys, wait_graph, waits
 from vega_celery.store.rows import Row
-from vega_celery.store.tree import LANES
 from vega_celery.store.waits import Why
 
 _NAMED = 8

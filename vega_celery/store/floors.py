@@ -26,9 +26,10 @@ _BATCH = 2000
 # The states of a contender that does not hold the key: in line, or not yet due.
 COLUMNS = {State.PARKED_COORDINATOR: "line_from", State.QUEUED: "queued_from", State.PARKED_DEPS: "gated_from"}
 
-_f, _key = key_floors.c, bindparam("of_key")
+_f = key_floors.c
+KEY = bindparam("of_key", type_=key_floors.c.key.type)
 # The newest entry is the live one, so this reads no dead ones.
-_floor = select(key_floors).where(_f.key == _key).order_by(_f.number.desc()).limit(1).cte("floor")
+_floor = select(key_floors).where(_f.key == KEY).order_by(_f.number.desc()).limit(1).cte("floor")
 
 
 def stored(name: str) -> ColumnElement[int]:
@@ -42,7 +43,7 @@ def ranges(column: ColumnElement[int], name: str) -> list[ColumnElement[bool]]:
 
 def waiting(state: State) -> list[ColumnElement[bool]]:
     c = tasks.c
-    return [(c.key == _key) & (c.state == state.value) & it for it in ranges(c.key_turn, COLUMNS[state])]
+    return [(c.key == KEY) & (c.state == state.value) & it for it in ranges(c.key_turn, COLUMNS[state])]
 
 
 def next_number() -> ColumnElement[int]:
@@ -57,8 +58,8 @@ def _first_turn(state: State) -> ColumnElement[int]:
 
 
 _values = {"number": bindparam("new"), **{name: _first_turn(state) for state, name in COLUMNS.items()}}
-_ADD = insert(key_floors).values(key=_key, **_values).inline()
-_MOVE = update(key_floors).where(_f.key == _key, _f.number == bindparam("old")).values(_values)
+_ADD = insert(key_floors).values(key=KEY, **_values).inline()
+_MOVE = update(key_floors).where(_f.key == KEY, _f.number == bindparam("old")).values(_values)
 _old = select(_f.key, _f.number).where(_f.at <= bindparam("cutoff")).limit(_BATCH).with_for_update(skip_locked=True)
 _PRUNE = delete(key_floors).where(tuple_(_f.key, _f.number).in_(_old))
 

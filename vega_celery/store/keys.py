@@ -28,7 +28,7 @@ NO_TURN = -1
 """The turn of a contender that does not wait. No look-up reads the index entries that it leaves."""
 
 _t = tasks.c
-_has_key = _t.key == bindparam("of_key")
+_has_key = _t.key == floors.KEY
 _ALL = (1 << 31) - 1
 
 
@@ -93,7 +93,7 @@ def _standing(is_postgres: bool) -> Executable:
 
 @cache
 def _waiters(by_name: bool, in_line: bool) -> Executable:
-    rows, most = select(_t.id).where(_t.key_slot.is_(None)), bindparam("most")
+    rows, most = select(_t.id).where(_t.key_slot.is_(None)), bindparam("most", type_=BigInteger)
     rows = rows.where(_t.name == bindparam("name")) if by_name else rows
     states = [State.PARKED_COORDINATOR] if in_line else floors.COLUMNS
     return union_all(*(_earliest(rows, it, most) for state in states for it in floors.waiting(state))).limit(most)
