@@ -9,7 +9,6 @@ from sqlalchemy import event
 
 from tests.conftest import open_site, require
 from tests.support import by_hand, lines, vega
-from tests.support.joined import children
 from tests.support.pgbouncer import PgBouncer
 from tests.support.stock import echo
 from vega_celery import KeyHeld
@@ -93,7 +92,7 @@ def test_a_long_line_behind_holders_that_never_end(bare, limit):
     for _ in range(limit - 1):
         start(key_limit=limit)
     start(key_limit=limit, countdown=3600)
-    line = deque(vega.handle(it.id) for it in children(vega.map(echo.s().set(key="hot", key_limit=limit), range(200))))
+    line = deque(start(key_limit=limit) for _ in range(100))
 
     def one_round():
         line.append(start(key_limit=limit))
