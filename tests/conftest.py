@@ -1,6 +1,9 @@
 """Sites for tests. Each fixture runs its test twice: on SQLite with the embedded broker, and on PostgreSQL with Redis.
 
 A test module's `CONF` is added to the settings of its sites, and its `WORKER` to the shared worker's arguments.
+
+With `site` and `bare`, a test fails if upkeep had to rescue a task. One that causes faults says so with
+`@pytest.mark.faults`, and a module with `pytestmark = pytest.mark.faults`.
 """
 
 import os
@@ -13,6 +16,15 @@ from tests.support.sites import Site, embedded_conf, served_conf
 
 BACKENDS = ["sqlite", "postgres"]
 POSTGRES_URL, REDIS_URL = os.environ.get("VEGA_TEST_POSTGRES_URL"), os.environ.get("VEGA_TEST_REDIS_URL")
+WITH_FAULTS = {"faults", "trouble", "chaos", "upgrade"}
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "faults: the test causes faults, so upkeep may have to rescue its tasks")
+
+
+def declares_faults(request):
+    return request.path.parent.name in WITH_FAULTS or request.node.get_closest_marker("faults") is not None
 
 
 def require(program):
@@ -59,11 +71,15 @@ def _shared_site(request, tmp_path_factory):
 
 
 @pytest.fixture
-def site(_shared_site):
+def site(request, _shared_site):
     """The module's site, with one worker of eight processes. The store is checked after each test."""
     _shared_site.activate()
     yield _shared_site
     _shared_site.settle_down()
+    rescues = [] if declares_faults(request) else _shared_site.rescues()
+    if rescues or request.node.get_closest_marker("faults"):
+        _shared_site.excuse()
+    assert rescues == []
 
 
 @pytest.fixture(params=BACKENDS)
@@ -73,6 +89,7 @@ def bare(request, tmp_path):
         site.is_damaged = False
         yield site
         assert site.is_damaged or site.vega.check() == []
+        assert declares_faults(request) or site.rescues() == []
 
 
 @pytest.fixture

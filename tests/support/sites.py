@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import re
 import uuid
 from pathlib import Path
 
@@ -32,7 +33,7 @@ class Site:
         """`conf` is Celery's configuration, with `vega_database_url`. `modules` define the tasks."""
         self.folder, self.modules, self.conf = Path(folder), ["tests.support.stock", *modules], dict(conf)
         self.workers = []
-        self._app = None
+        self._app, self._excused = None, set()
         (self.folder / "probe").mkdir(parents=True, exist_ok=True)
 
     @property
@@ -116,6 +117,16 @@ class Site:
         probe.empty()
         assert findings == []
 
+    def rescues(self):
+        """What the workers' upkeep has rescued, as each task's id and the reason, but for what was excused."""
+        found = (it for worker in self.workers for it in re.findall(r"Rescued task (.*): (.*)", worker.logs()))
+        return [it for it in found if it[0] not in self._excused]
+
+    def excuse(self):
+        """Leaves the tasks so far out of `rescues`, also if they are rescued during a later test."""
+        self._excused |= {task_id for task_id, _ in self.rescues()}
+        self._excused |= {task_id for (task_id,) in self.sql("SELECT id FROM vega_tasks")}
+
     def close(self):
         for worker in self.workers:
             worker.teardown()
@@ -129,7 +140,7 @@ class Site:
     def _build(self):
         for module in self.modules:
             importlib.import_module(module)
-        app = Celery("site", set_as_current=False)
+        app = Celery(self.conf.get("app_name", "site"), set_as_current=False)
         app.conf.update(self.conf)
         vega = Vega(app)
         for function, tracked, options in current.definitions:

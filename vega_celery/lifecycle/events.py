@@ -8,6 +8,8 @@ from vega_celery.lifecycle.states import PARKED, State
 JOIN_REDUNDANT = "join:redundant"
 BACKUP_STARTED = "task:backup"
 ATTEMPT_DROPPED = "task:attempt-dropped"
+GIVEN_UP = "task:given-up"
+_GIVEN_UP_REASON = "given-up:"
 
 
 @dataclass(frozen=True)
@@ -27,8 +29,15 @@ KNOWN = frozenset({JOIN_REDUNDANT, BACKUP_STARTED, ATTEMPT_DROPPED, *(state.valu
 """A later release may store others, which readers pass over."""
 
 
+def given_up(job: str) -> tuple[str, str]:
+    """The `what` and reason to store. Code for schema 0001 fails on a `what` that it does not know."""
+    return ATTEMPT_DROPPED, _GIVEN_UP_REASON + job
+
+
 def describe(what: str, reason: str | None) -> tuple[str, State | None, str | None]:
     """The type, state and reason of a stored event, whose `what` is a state or another event's type."""
+    if what == ATTEMPT_DROPPED and reason is not None and reason.startswith(_GIVEN_UP_REASON):
+        return GIVEN_UP, None, reason.removeprefix(_GIVEN_UP_REASON)
     if what in (JOIN_REDUNDANT, BACKUP_STARTED, ATTEMPT_DROPPED):
         return what, None, reason
     state = State(what)

@@ -3,18 +3,19 @@
 Each step gets the same id however often it is sent, so the tracked ones start once.
 """
 
+import copy
 import logging
+import traceback
 from typing import TYPE_CHECKING, Any
 
-from celery import signature, states
+from celery import Signature, signature, states
 from celery.app.task import Context
-from kombu.exceptions import ContentDisallowed, SerializationError
 
 from vega_celery.lifecycle.drafts import call_id
-from vega_celery.lifecycle.errors import KeyHeld
-from vega_celery.runtime import ambient, codec, inheriting
+from vega_celery.runtime import ambient, codec, inheriting, outages
 from vega_celery.runtime.ambient import Predecessor
 from vega_celery.runtime.drafting import is_tracked
+from vega_celery.runtime.messages import RELAY_ERROR
 from vega_celery.runtime.signatures import PARTS, leaves, with_fixed_ids
 from vega_celery.settle import stand_ins
 
@@ -23,13 +24,23 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("vega_celery")
 
-WILL_NEVER_WORK = (SerializationError, ContentDisallowed, TypeError, ValueError, LookupError, NotImplementedError)
-
 
 def pass_on(
-    runtime: "Runtime", backend: Any, request: Any, result: Any, parent_id: str | None, store: bool, after: Predecessor
+    runtime: "Runtime",
+    backend: Any,
+    request: Any,
+    result: Any,
+    parent_id: str | None,
+    store: bool,
+    after: Predecessor,
+    is_last_try: bool = False,
 ) -> None:
-    """What Celery does after a success. The next steps are the task's siblings, not its children."""
+    """What Celery does after a success. The next steps are the task's siblings, not its children.
+
+    What has been passed on is taken off the request. On the last try, a step that cannot be started for any reason
+    but an outage is failed, and its error is raised once the others have gone.
+    """
+    given_up: list[Exception] = []
     lineage = {"parent_id": request.id, "root_id": request.root_id or request.id, "priority": None}
     if runtime.app.conf.task_inherit_parent_priority:
         lineage["priority"] = (request.delivery_info or {}).get("priority")
@@ -38,11 +49,13 @@ def pass_on(
         inheriting.mark(step)
         try:
             return signature(step, app=runtime.app).apply_async((result,), **rest, **lineage)
-        except (*WILL_NEVER_WORK, KeyHeld) as error:
-            if runtime.is_eager:
-                raise  # the step has run, and this is its own error
+        except Exception as error:
+            # An eager step has run, and this is its own error.
+            if runtime.is_eager or not _is_hopeless(error, backend, is_last_try):
+                raise
             logger.exception("%s, which follows task %s, cannot be started", step["task"], request.id)
-            _fail_unstarted(runtime, backend, request, step, rest.get("chain", []), error)
+            fail_unstarted(runtime, backend, request, step, rest.get("chain", []), error)
+            given_up.extend([error] * is_last_try)
             return None
 
     with ambient.outside_any_task(parent_id, after):
@@ -56,9 +69,53 @@ def pass_on(
         started = [start(it, group_id=group_id, group_index=at, add_to_parent=False) for at, it in enumerate(grouped)]
         if started and (caller := runtime.app.current_worker_task):
             caller.add_trail(runtime.app.GroupResult(group_id, [it for it in started if it is not None]))
+        request.callbacks = None
         if request.chain:
             start(with_fixed_ids(request.chain[-1], after.run, "chain"), chain=request.chain[:-1])
+            request.chain = None
         backend.mark_as_done(request.id, result, request, store)
+        request.chord = None
+    if given_up:
+        raise given_up[0]
+
+
+def fail(
+    runtime: "Runtime",
+    backend: Any,
+    request: Any,
+    error: BaseException,
+    trace: str | None,
+    store: bool,
+    is_last_try: bool = False,
+) -> None:
+    """What Celery does after a failure. Each errback goes by itself, so that one which fails stops no other."""
+    backend.mark_as_failure(request.id, error, trace, request, store_result=store, call_errbacks=False)
+    request.chain = request.chord = None
+    given_up: list[Exception] = []
+    for errback in request.errbacks or ():
+        alone = copy.copy(request)
+        alone.errbacks = [errback]
+        try:
+            backend.mark_as_failure(request.id, error, trace, alone, store_result=False)
+        except Exception as failed:
+            is_own = _came_from_body(failed) and errback["task"] != RELAY_ERROR
+            if runtime.is_eager or not (is_own or _is_hopeless(failed, backend, is_last_try)):
+                raise
+            logger.exception("The errback %s of task %s failed", errback["task"], request.id)
+            if not is_own:
+                _refuse(runtime, errback, failed)
+                given_up.extend([failed] * is_last_try)
+    if given_up:
+        raise given_up[0]
+
+
+def _is_hopeless(error: Exception, backend: Any, is_last_try: bool) -> bool:
+    return isinstance(error, outages.WILL_NEVER_WORK) or (is_last_try and not outages.is_outage(error, backend))
+
+
+def _came_from_body(error: Exception) -> bool:
+    """Celery 5.7 logs the error of an errback that it calls in place, and 5.6 raises it."""
+    return any(frame.f_code is Signature.__call__.__code__ for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def end_steps(backend: Any, request: Any, steps: list[Any], error: BaseException, state: str) -> None:
@@ -78,7 +135,7 @@ def chord_reads_stored_results(backend: Any) -> bool:
     return not isinstance(backend, RedisBackend)
 
 
-def _fail_unstarted(
+def fail_unstarted(
     runtime: "Runtime", backend: Any, request: Any, step: Any, rest: list[Any], error: Exception
 ) -> None:
     end_steps(backend, request, [*rest, step], error, states.FAILURE)
@@ -87,9 +144,7 @@ def _fail_unstarted(
         given = node["options"].get("link_error") or ()
         errbacks += [it for it in ([given] if isinstance(given, dict) else given) if it not in errbacks]
     step_id = step["options"].get("task_id") or request.id
-    if step.get("subtask_type") not in PARTS and is_tracked(runtime.app.tasks.get(step["task"])):
-        stored, parent_id = codec.encode_error(error, "json"), ambient.current().parent_id
-        runtime.apply(lambda work: stand_ins.refuse(work, step_id, step["task"], stored, parent_id))
+    _refuse(runtime, step, error)
     failed = Context(
         id=step_id,
         task=step["task"],
@@ -97,4 +152,12 @@ def _fail_unstarted(
         delivery_info=request.delivery_info or {},
         errbacks=with_fixed_ids(errbacks, step_id, "errback"),
     )
-    backend.mark_as_failure(step_id, error, None, failed, store_result=False)
+    fail(runtime, backend, failed, error, None, store=False)
+
+
+def _refuse(runtime: "Runtime", step: Any, error: Exception) -> None:
+    """Gives a tracked step that could not be started a row, which has the error."""
+    step_id = step["options"].get("task_id")
+    if step_id and step.get("subtask_type") not in PARTS and is_tracked(runtime.app.tasks.get(step["task"])):
+        stored, parent_id = codec.encode_error(error, "json"), ambient.current().parent_id
+        runtime.apply(lambda work: stand_ins.refuse(work, step_id, step["task"], stored, parent_id))

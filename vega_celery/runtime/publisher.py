@@ -8,16 +8,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kombu import serialization
 from kombu.pools import ProducerPool
 
-from vega_celery.runtime import broker_errors, codec, messages, time_limits
+from vega_celery.runtime import broker_errors, codec, messages, setbacks, time_limits
 from vega_celery.runtime.broker_errors import Meaning
 from vega_celery.runtime.messages import Message
 from vega_celery.settle import cancelling
-from vega_celery.store import outbox
+from vega_celery.settle.work import Work
+from vega_celery.store import agenda, outbox
 from vega_celery.store.outbox import Letter
 from vega_celery.store.parcels import Parcel
 
@@ -25,6 +26,9 @@ if TYPE_CHECKING:
     from vega_celery.runtime.core import Runtime
 
 logger = logging.getLogger("vega_celery")
+
+SENDER = "app"
+"""In the `vega` header: the app that published the message."""
 
 _REST_SECONDS = 1.0
 _CONFIRM_SECONDS = 10
@@ -37,6 +41,11 @@ _TIMEOUTS = {
 
 class BrokerDown(Exception):
     pass
+
+
+class _Owner(NamedTuple):
+    id: str
+    stripe: int
 
 
 @dataclass
@@ -133,7 +142,7 @@ class Publisher:
             # A worker that does not track may run these, and the row would never hear of it.
             outbox.never_again(database, [item.id for item in mail])
         for item, error in sending.dropped:
-            self._drop(item, error)
+            self.drop(item, error)
 
     def send_unsent(self, ids: list[str]) -> None:
         for at in range(0, len(ids), outbox.BATCH):
@@ -222,14 +231,23 @@ class Publisher:
     def _message(self, item: Letter | Parcel) -> Message:
         runtime = self._runtime
         if isinstance(item, Letter):
-            return messages.for_letter(runtime.app, runtime.database.id, item, runtime.accept)
-        return messages.for_parcel(runtime.app, runtime.database.id, item)
-
-    def _drop(self, item: Letter | Parcel, error: bytes | None) -> None:
-        if isinstance(item, Letter):
-            self._runtime.apply(lambda work: cancelling.drop(work, item.id, item.epoch, error), [item.stripe])
+            message = messages.for_letter(runtime.app, runtime.database.id, item, runtime.accept)
         else:
-            self._runtime.apply(lambda work: cancelling.drop_parcel(work, item.id, error), [item.stripe])
+            message = messages.for_parcel(runtime.app, runtime.database.id, item)
+        message.headers[messages.HEADER][SENDER] = runtime.database.app.id or ""
+        return message
+
+    def drop(self, item: Letter | Parcel, error: bytes | None) -> None:
+        """Ends the rows of a message that will never run: with the error, or without one as cancelled."""
+
+        def end(work: Work, _: object) -> None:
+            if isinstance(item, Letter):
+                cancelling.drop(work, item.id, item.epoch, error)
+            else:
+                cancelling.drop_parcel(work, item.id, error)
+
+        owner = _Owner(item.id if isinstance(item, Letter) else item.task_id, item.stripe)
+        setbacks.attempt(self._runtime, agenda.MESSAGE, [owner], end)
 
 
 def _at_once(retries: int) -> dict[str, int]:

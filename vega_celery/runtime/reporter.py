@@ -4,49 +4,149 @@ It is owed from the commit that ends the task until the row is marked, so a cras
 """
 
 import logging
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from celery import signature, states
-from celery.app.task import Context
+from celery import states
 from celery.backends.base import DisabledBackend
-from celery.exceptions import TaskRevokedError, WorkerLostError
-from celery.utils.saferepr import saferepr
-from kombu.utils import json
-from kombu.utils.encoding import safe_repr
 
-from vega_celery.lifecycle import values
-from vega_celery.lifecycle.errors import TaskCancelled
+from vega_celery.lifecycle.errors import VegaError
 from vega_celery.lifecycle.states import State
-from vega_celery.runtime import ambient, codec, continuations, inheriting, messages, signatures, time_limits
-from vega_celery.runtime.ambient import Predecessor
+from vega_celery.runtime import (
+    ambient,
+    continuations,
+    messages,
+    outages,
+    outcomes,
+    setbacks,
+    signatures,
+    time_limits,
+)
 from vega_celery.runtime.drafting import has_backend
-from vega_celery.settle import stand_ins
+from vega_celery.runtime.outcomes import backend_for, for_backend
 from vega_celery.signals import bell
 from vega_celery.store import outbox, reads
+from vega_celery.store import setbacks as counted
+from vega_celery.store.agenda import REPORT
 from vega_celery.store.step import Effects
 
 if TYPE_CHECKING:
     from vega_celery.runtime.core import Runtime
+
+__all__ = ["backend_for", "backend_needed", "for_backend", "forget", "report", "report_or_hand_over", "report_rows"]
 
 logger = logging.getLogger("vega_celery")
 
 
 def report(runtime: "Runtime", ids: list[str]) -> None:
     """Reports rows that this process has taken."""
-    done = []
+    report_rows(runtime, reads.for_report(runtime.database, ids), is_first_try=True)
+
+
+def report_rows(
+    runtime: "Runtime",
+    rows: Sequence[reads.Found],
+    may_go_on: Callable[[], bool] = lambda: True,
+    is_first_try: bool = False,
+) -> None:
+    """A row that meets an outage, or that `may_go_on` stops short of, is due again a lease after it was taken."""
+    database, done = runtime.database, []
+    earlier = {} if is_first_try else counted.read(database, REPORT, [row.id for row in rows])
     try:
-        for row in reads.for_report(runtime.database, ids):
-            try:
-                _report(runtime, row)
-            except continuations.WILL_NEVER_WORK:
-                logger.exception("The end of task %s cannot be passed on to Celery", row.id)
+        for row in rows:
+            if not may_go_on():
+                return
+            is_last_try = earlier.get(row.id, counted.Setback()).failures + 1 >= setbacks.MOST_FAILURES
+            if not _try(runtime, row, is_last_try):
+                continue
             if row.canvas is None:
                 done.append(row.id)
             else:
-                outbox.mark_reported(runtime.database, [row.id])
+                outbox.mark_reported(database, [row.id])
+            if row.id in earlier:
+                counted.clear(database, REPORT, [row.id])
     finally:
         if done:
-            outbox.mark_reported(runtime.database, done)
+            outbox.mark_reported(database, done)
+
+
+def backend_needed(runtime: "Runtime", row: reads.Found) -> Hashable:
+    """None if the row's report needs no result backend. Else it is equal for rows that need the same."""
+    try:
+        task = runtime.app.tasks.get(row.name)
+        backend = backend_for(runtime, task)
+        canvas = messages.load_canvas(row.known_as or row.id, row.canvas, runtime.accept)
+        stores = row.keeps_result and not canvas.get("ignore_result")
+        if row.state == State.SUCCESS:
+            # Celery subscribes to the result of each step that it sends.
+            steps = signatures.leaves([*canvas.get("link", ()), *canvas.get("chain", ())[-1:]])
+            stores |= not all(_ignores_result(runtime, step) for step in steps)
+        else:
+            stores |= any(map(canvas.get, ("chain", "link_error"))) or bool(task and task.store_errors_even_if_ignored)
+        if isinstance(backend, DisabledBackend) or not (stores or canvas.get("chord")):
+            return None
+        return "" if backend is runtime.app.backend else row.name
+    except Exception:
+        return ""  # the report meets the same error
+
+
+def _ignores_result(runtime: "Runtime", step: Any) -> bool:
+    task = runtime.app.tasks.get(step["task"])
+    return bool(step["options"].get("ignore_result", task is not None and task.ignore_result))
+
+
+def _try(runtime: "Runtime", row: reads.Found, is_last_try: bool) -> bool:
+    """True if the report is owed no longer: it was made, or given up."""
+    backend = request = None
+    try:
+        backend = backend_for(runtime, runtime.app.tasks.get(row.name))
+        canvas, after = outcomes.canvas_of(runtime, row)
+        request = outcomes.request_for(runtime, row, canvas, after)
+        outcomes.pass_on(runtime, row, canvas, request, after, is_last_try)
+    except Exception as error:
+        time_limits.reraise(error)
+        is_hopeless = isinstance(error, outages.WILL_NEVER_WORK)
+        if runtime.is_inline and not is_hopeless:
+            raise
+        if backend is None or outages.is_outage(error, backend):
+            logger.warning("The end of task %s waits to be passed on to Celery: %r", row.id, error)
+            return False
+        if is_last := is_hopeless or is_last_try:
+            _fail_what_waits(runtime, row, backend, request, error)
+        pause = setbacks.count(runtime, REPORT, row.id, error, lambda *_: None, is_last)
+        if not is_last and pause is not None:
+            outbox.put_off_report(runtime.database, row.id, pause)
+            return False
+    return True
+
+
+def _fail_what_waits(runtime: "Runtime", row: reads.Found, backend: Any, request: Any, cause: Exception) -> None:
+    """Fails the links, chain and chord that are still on the request, and a result that was never stored."""
+    task_id = row.known_as or row.id
+    error = VegaError(f"the end of task {task_id} could not be passed on: {cause!r}"[:1000])
+
+    def fail_result() -> None:
+        is_stored = row.known_as is None and row.keeps_result and not isinstance(backend, DisabledBackend)
+        if is_stored and (runtime.replies_by_message or backend.get_state(task_id) not in states.READY_STATES):
+            backend.store_result(task_id, error, states.FAILURE, request=request)
+
+    jobs: list[Callable[[], object]] = [fail_result]
+    if request is not None:
+        links = signatures.with_fixed_ids(request.callbacks, row.run or row.id, "link") or []
+        lines = [*([link] for link in links if row.state == State.SUCCESS), *filter(None, [request.chain])]
+        unstarted = partial(continuations.fail_unstarted, runtime, backend, request)
+        jobs += [partial(unstarted, line[-1], line[:-1], error) for line in lines]
+        jobs += [partial(backend.on_chord_part_return, request, states.FAILURE, error)] * bool(request.chord)
+        jobs += [partial(outcomes.end_replacement, runtime.app, request, error)] * (row.state != State.SUCCESS)
+    for job in jobs:
+        try:
+            with ambient.outside_any_task(row.parent_id, request and outcomes.canvas_of(runtime, row)[1]):
+                job()
+        except Exception as failed:
+            if outages.is_outage(failed, backend):
+                raise
+            logger.exception("What waits for task %s cannot be failed", row.id)
 
 
 def report_or_hand_over(runtime: "Runtime", effects: Effects) -> None:
@@ -78,108 +178,3 @@ def forget(runtime: "Runtime", tasks: list[tuple[str, str]]) -> None:
         except Exception as error:
             time_limits.reraise(error)
             logger.warning("The result backend could not forget task %s: %r", task_id, error)
-
-
-def _report(runtime: "Runtime", row: reads.Found) -> None:
-    canvas = messages.load_canvas(row.known_as or row.id, row.canvas, runtime.accept)
-    if "custom_headers" in canvas:
-        headers = json.loads(canvas["custom_headers"])
-    else:
-        headers = messages.custom_headers(json.loads(row.options or b"{}").get("headers") or {})
-    after = Predecessor(row.run or row.id, headers, row.known_as or row.id, canvas.get("root_id"))
-    with ambient.outside_any_task(None, after):
-        request = _request(runtime, row, canvas, after)
-        inheriting.mark([request.errbacks, request.chord])
-        # The place of an ended run in the backend belongs to the run that has its id now.
-        has_place = row.known_as is None or row.name == stand_ins.FOLLOWER
-        stores = has_place and row.keeps_result and not canvas.get("ignore_result")
-        _tell(runtime, row, request, after, stores, has_place)
-
-
-def _request(runtime: "Runtime", row: reads.Found, canvas: dict[str, Any], after: Predecessor) -> Any:
-    args, kwargs = (), {}
-    if row.payload is not None and (canvas.get("link_error") or runtime.app.conf.result_extended):
-        args, kwargs = codec.decode(row.payload, runtime.accept)
-    return Context(
-        id=row.known_as or row.id,
-        task=row.name,
-        correlation_id=row.known_as or row.id,
-        called_directly=False,
-        delivery_info={"routing_key": row.queue, "is_eager": runtime.is_inline},
-        callbacks=canvas.get("link"),
-        errbacks=signatures.with_fixed_ids(canvas.get("link_error"), after.run, "errback"),
-        group=canvas.get("group_id"),
-        **{name: canvas.get(name) for name in ("chain", "chord", "group_index", "reply_to", "root_id")},
-        **{"args": args, "kwargs": kwargs, "retries": row.retries, "hostname": row.worker},
-        headers=dict(after.headers or {}),
-    )
-
-
-def _tell(
-    runtime: "Runtime", row: reads.Found, request: Any, after: Predecessor, stores: bool, has_place: bool
-) -> None:
-    task = runtime.app.tasks.get(row.name)
-    backend = backend_for(runtime, task)
-    stores_errors = stores or bool(has_place and task and task.store_errors_even_if_ignored)
-    if row.reason is not None:
-        hides_outcome = has_place and bool(request.chord) and continuations.chord_reads_stored_results(backend)
-        is_stored = hides_outcome or (stores_errors and row.state == State.CANCELLED)
-        _report_cancel(runtime.app, backend, request, row, is_stored)
-        stores, stores_errors = stores and not hides_outcome, stores_errors and not hides_outcome
-    if row.state == State.SUCCESS:
-        result = codec.decode(row.result, runtime.accept)
-        if values.shape(row.result) == values.DROPPED:
-            _report_dropped(backend, request)
-        elif row.result == values.IGNORED and task and task.vega_options.by_name:
-            return  # as in Celery, nothing is recorded and nothing follows
-        else:
-            if row.result == values.IGNORED:
-                request.callbacks = request.chain = None
-            continuations.pass_on(runtime, backend, request, for_backend(backend, result), row.parent_id, stores, after)
-        _send_event(runtime, "task-succeeded", row, result=saferepr(result, 1024), runtime=_runtime(row))
-    elif row.state == State.ERROR:
-        error, traceback = codec.decode_error(row.error, runtime.accept), codec.traceback_of(row.error)
-        backend.mark_as_failure(request.id, error, traceback, request, store_result=stores_errors)
-        _send_event(runtime, "task-failed", row, exception=safe_repr(error), traceback=traceback)
-    else:
-        _send_event(runtime, "task-revoked", row, terminated=False, signum=None, expired=False)
-
-
-def _report_dropped(backend: Any, request: Any) -> None:
-    """The store does not have the result, and nobody has passed it on. What was to follow must not get None."""
-    if request.callbacks or request.chain or request.chord:
-        backend.mark_as_failure(request.id, WorkerLostError("its result was not stored, and is lost"), None, request)
-
-
-def _report_cancel(app: Any, backend: Any, request: Any, row: reads.Found, stores: bool) -> None:
-    """An accepted cancel ends the chain and fails the chord, even if the body went on to finish."""
-    revoked = TaskRevokedError(str(TaskCancelled(row.reason, request.id, row.cause_id)))
-    rest, request.chain = request.chain, None
-    backend.mark_as_failure(request.id, revoked, None, request, stores, call_errbacks=False, state=states.REVOKED)
-    if rest:
-        continuations.end_steps(backend, request, rest, revoked, states.REVOKED)
-    for errback in request.errbacks or ():
-        if errback["task"] == messages.RELAY_ERROR:
-            signature(errback, app=app)(request, revoked, None)
-    request.callbacks = request.errbacks = request.chord = None
-
-
-def backend_for(runtime: "Runtime", task: Any) -> Any:
-    """Tasks that run inline leave the result backend alone, as Celery's eager ones do."""
-    if runtime.is_inline and not (task and task.store_eager_result):
-        return DisabledBackend(runtime.app)
-    return (task or runtime.app).backend
-
-
-def for_backend(backend: Any, result: Any) -> Any:
-    return result if backend.serializer in ("json", "pickle") else codec.mark_failures(result)
-
-
-def _runtime(row: reads.Found) -> float:
-    return float(row.finished_at - (row.started_at or row.created_at))
-
-
-def _send_event(runtime: "Runtime", kind: str, row: reads.Found, /, **fields: Any) -> None:
-    if runtime.reports_events and not runtime.is_inline and row.known_as is None:
-        with runtime.app.events.default_dispatcher(hostname=row.worker) as dispatcher:
-            dispatcher.send(kind, uuid=row.id, name=row.name, **fields)

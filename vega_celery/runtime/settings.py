@@ -23,6 +23,7 @@ class Settings:
     auto_migrate: bool
     schema: str | None
     track_sends: bool
+    adopts: tuple[str, ...]
 
     @classmethod
     def of(cls, app: "Celery[Any]") -> "Settings":
@@ -41,9 +42,19 @@ class Settings:
                 auto_migrate=checks.flag("vega_auto_migrate", setting(app, "auto_migrate", True)),
                 schema=checks.identifier("vega_schema", schema) if schema else None,
                 track_sends=checks.flag("vega_track_sends", setting(app, "track_sends", True)),
+                adopts=_app_ids(setting(app, "adopts", ())),
             )
         except (TypeError, ValueError) as error:
             raise SetupError(str(error)) from None
+
+
+def _app_ids(given: Any) -> tuple[str, ...]:
+    ids = [given] if isinstance(given, str) else given
+    if not isinstance(ids, list | tuple | set) or not all(isinstance(it, str) and it.count(".") == 3 for it in ids):
+        raise ValueError(
+            f"vega_adopts must be a list of apps' ids, as `vega check` prints them, not {checks.brief(given)}"
+        )
+    return tuple(ids)
 
 
 def setting(app: "Celery[Any]", name: str, default: Any = None) -> Any:

@@ -2,7 +2,7 @@
 
 from vega_celery.lifecycle.drafts import Phase
 from vega_celery.lifecycle.states import State
-from vega_celery.settle import admission, joining, starting
+from vega_celery.settle import admission, giving_up, joining, starting
 from vega_celery.settle.consequences import drain
 from vega_celery.settle.work import Work
 from vega_celery.store import parcels
@@ -18,6 +18,16 @@ def wake(work: Work, ids: list[str], early: bool = False) -> None:
             row.wake_at = None
             _wake(work, row)
             drain(work)
+
+
+def give_up(work: Work, row: Row, error: bytes) -> None:
+    """A task that only waits for its backup runs on without one."""
+    if row.wake_at is None or row.wake_at > work.now:
+        return
+    if row.state is State.RUNNING:
+        row.wake_at = row.backup_after = None
+    else:
+        giving_up.fail(work, row, error)
 
 
 def _wake(work: Work, row: Row) -> None:

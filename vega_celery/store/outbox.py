@@ -4,7 +4,7 @@ A message is marked as sent just before it is published. If the publish fails it
 dies in between, it is a lost message like any other.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from sqlalchemy import (
     Boolean,
     ColumnElement,
     Double,
+    Integer,
     Table,
     Update,
     bindparam,
@@ -21,10 +22,12 @@ from sqlalchemy import (
     or_,
     select,
     true,
+    union,
     update,
 )
 
 from vega_celery.lifecycle.states import State
+from vega_celery.store.apps import is_of_own_task, is_own
 from vega_celery.store.database import Database
 from vega_celery.store.parcels import Parcel
 from vega_celery.store.schema import parcels, tasks
@@ -32,6 +35,8 @@ from vega_celery.store.sql import among, now
 from vega_celery.store.step import Step
 
 BATCH = 200
+PASSED_OVER = 0.5
+"""The `sent_at` of a message that came to a worker which does not know its task. To older code it is a lost one."""
 _LONGEST_BACKOFF = 3600.0
 
 
@@ -61,19 +66,25 @@ _LETTERS = select(*_LETTER).where(among(tasks.c.id))
 def _unlocked(table: Table, *conditions: ColumnElement[bool], first: Any = None) -> Update:
     other = select(table.c.id).where(*conditions).with_for_update(skip_locked=True).correlate(None)
     if first is not None:
-        other = other.order_by(first).limit(BATCH)
+        other = other.order_by(first).limit(bindparam("most", BATCH, type_=Integer))
     # Materialised, since a subquery that is run again would pass its limit.
     chosen = other.cte("chosen").prefix_with("MATERIALIZED")
     return update(table).where(table.c.id.in_(select(chosen.c.id)))
 
 
+def is_own_message(table: Table) -> ColumnElement[bool]:
+    return is_own() if table is tasks else is_of_own_task(table.c.task_id)
+
+
 def _overdue(table: Table) -> list[ColumnElement[bool]]:
     return [
         table.c.queue == bindparam("in_queue"),
+        table.c.sent_at >= bindparam("since"),
         table.c.sent_at < bindparam("before"),
-        (table.c.sent_at == 0) | (table.c.sent_at + func.coalesce(table.c.backoff, 0) < bindparam("before")),
+        (table.c.sent_at < 1) | (table.c.sent_at + func.coalesce(table.c.backoff, 0) < bindparam("before")),
         table.c.worker_id.is_(None),
         among(table.c.name, "names"),
+        is_own_message(table),
         or_(bindparam("any_priority"), func.coalesce(table.c.priority, 0) == bindparam("of_priority")),
     ]
 
@@ -82,13 +93,15 @@ def _sent_again(table: Table) -> dict[str, Any]:
     """Each time that a message is taken for lost, the next time takes twice as long."""
     doubled = func.coalesce(table.c.backoff * 2, bindparam("lease", type_=Double))
     backoff = case(
-        (table.c.sent_at == 0, table.c.backoff), (doubled > _LONGEST_BACKOFF, _LONGEST_BACKOFF), else_=doubled
+        (table.c.sent_at < 1, table.c.backoff), (doubled > _LONGEST_BACKOFF, _LONGEST_BACKOFF), else_=doubled
     )
     return {"sent_at": now(), "backoff": backoff}
 
 
 _TAKE_UNSENT = (
-    _unlocked(tasks, among(tasks.c.id), tasks.c.sent_at == 0).values(sent_at=now()).returning(tasks.c.seq, *_LETTER)
+    _unlocked(tasks, among(tasks.c.id), tasks.c.sent_at == 0, is_own())
+    .values(sent_at=now())
+    .returning(tasks.c.seq, *_LETTER)
 )
 _TAKE_LETTERS = (
     _unlocked(tasks, *_overdue(tasks), first=tasks.c.sent_at)
@@ -103,6 +116,27 @@ _DELAY = [
     _unlocked(table, among(table.c.id), table.c.sent_at > 0).values(sent_at=now() + bindparam("seconds", type_=Double))
     for table in (tasks, parcels)
 ]
+_passed = {"sent_at": PASSED_OVER, "worker_id": None}
+_PASS_OVER = [
+    _unlocked(tasks, among(tasks.c.id), tasks.c.sent_at > 0, tasks.c.epoch == bindparam("at_epoch")).values(_passed),
+    _unlocked(parcels, among(parcels.c.id)).values(_passed),
+]
+_NAMES_PASSED_OVER = union(
+    *(
+        select(it.c.queue, it.c.name).where(
+            among(it.c.queue, "queues"), it.c.sent_at == PASSED_OVER, is_own_message(it)
+        )
+        for it in (tasks, parcels)
+    )
+)
+_PASSED_OVER = [
+    select(*columns)
+    .where(it.c.queue == bindparam("queue"), it.c.sent_at == PASSED_OVER, it.c.name == bindparam("name"))
+    .where(is_own_message(it))
+    .limit(BATCH)
+    for it, columns in ((tasks, _LETTER), (parcels, tuple(parcels.c)))
+]
+_UNSEND_PARCELS = update(parcels).where(among(parcels.c.id)).values(sent_at=0)
 _NEVER_AGAIN = update(tasks).where(among(tasks.c.id), tasks.c.sent_at > 0).values(sent_at=1e300)
 _HOLD = [
     _unlocked(table, among(table.c.id), table.c.sent_at.is_not(None)).values(worker_id=bindparam("holder"))
@@ -118,10 +152,22 @@ _LET_GO = [
         (parcels, true()),
     )
 ]
-_TAKE_REPORTS = (
-    _unlocked(tasks, tasks.c.report_at <= select(now()).scalar_subquery(), first=tasks.c.report_at)
+# A process that ends a task has a lease in which to report it. A row that was born ended has no such process.
+_is_late = (tasks.c.report_at > tasks.c.finished_at) & (tasks.c.finished_at > tasks.c.created_at)
+_TAKE_REPORTS = [
+    _unlocked(
+        tasks,
+        *(tasks.c.report_at <= select(now()).scalar_subquery(), is_own(), ~among(tasks.c.name, "names"), condition),
+        first=tasks.c.report_at,
+    )
     .values(report_at=now() + bindparam("lease"))
     .returning(tasks.c.id)
+    for condition in (~_is_late, _is_late)
+]
+_PUT_OFF_REPORT = (
+    update(tasks)
+    .where(among(tasks.c.id), tasks.c.report_at.is_not(None))
+    .values(report_at=now() + bindparam("seconds", type_=Double))
 )
 _is_allowed = bindparam("any", type_=Boolean) | tasks.c.canvas.is_(None)
 _TAKE_THESE_REPORTS = (
@@ -136,6 +182,7 @@ _REPORTED_MANY = _unlocked(tasks, among(tasks.c.id), tasks.c.report_at.is_not(No
 
 def collect(step: Step) -> None:
     """Ends a step: a few messages are taken at once, which saves a statement; many wait in the outbox."""
+    _leave_to_other_apps(step)
     rows = list(step.outgoing.values())
     if not step.has_broker or len(rows) > BATCH:
         step.effects.unsent += [row.id for row in rows]
@@ -151,13 +198,30 @@ def collect(step: Step) -> None:
         step.effects.letters += [Letter._make(found) for found in step.execute(_LETTERS, ids=stored)]
 
 
+def _leave_to_other_apps(step: Step) -> None:
+    """Their messages and reports need their own broker and backend, and wait in the rows for their workers."""
+    transaction, effects = step.transaction, step.effects
+
+    def is_others(task_id: str) -> bool:
+        row, database = step.find(task_id), transaction.database
+        if row is None or row.app == database.app.id:
+            return False
+        return not database.app.covers(row.app, transaction.connection, database.lease)
+
+    step.outgoing = {task_id: row for task_id, row in step.outgoing.items() if not is_others(task_id)}
+    effects.reports = [it for it in effects.reports if not (step.has_read(it) and is_others(it))]
+    if others := [parcel.id for parcel in effects.parcels if is_others(parcel.task_id)]:
+        step.execute(_UNSEND_PARCELS, ids=others)
+        effects.parcels = [parcel for parcel in effects.parcels if parcel.id not in others]
+
+
 def letter(database: Database, task_id: str) -> Letter | None:
     found = database.all(_LETTERS, ids=[task_id])
     return Letter._make(found[0]) if found else None
 
 
 def take_unsent(database: Database, ids: list[str]) -> list[Letter]:
-    return _in_order(database.all(_TAKE_UNSENT, ids=ids))
+    return _in_order(database.all(_TAKE_UNSENT, ids=ids, apps=database.app.ids))
 
 
 def _in_order(taken: list[Any]) -> list[Letter]:
@@ -165,15 +229,41 @@ def _in_order(taken: list[Any]) -> list[Letter]:
 
 
 def take_overdue(
-    database: Database, queue: str, names: Collection[str], before: float, priority: int | None = None
+    database: Database,
+    queue: str,
+    names: Collection[str],
+    sent: tuple[float, float],
+    priority: int | None = None,
+    most: int = BATCH,
 ) -> tuple[list[Letter], list[Parcel]]:
-    """A batch of the queue's messages that were last sent before `before` and that no worker holds."""
-    where = {"in_queue": queue, "names": names, "before": before}
+    """A batch of the queue's messages that no worker holds, and whose `sent_at` is in the half-open range `sent`."""
+    where = {"in_queue": queue, "names": names, "since": sent[0], "before": sent[1], "apps": database.app.ids}
+    where["most"] = most
     where |= {"any_priority": priority is None, "of_priority": priority or 0, "lease": float(database.lease)}
     return (
         _in_order(database.all(_TAKE_LETTERS, **where)),
         [Parcel._make(found) for found in database.all(_TAKE_PARCELS, **where)],
     )
+
+
+def pass_over(database: Database, messages: Iterable[tuple[str, int]]) -> None:
+    """Takes each message's id and epoch."""
+    by_epoch: dict[int, list[str]] = {}
+    for task_id, epoch in messages:
+        by_epoch.setdefault(epoch, []).append(task_id)
+    for epoch, ids in by_epoch.items():
+        if database.write(_PASS_OVER[0], ids=ids, at_epoch=epoch) < len(ids):
+            database.write(_PASS_OVER[1], ids=ids)
+
+
+def names_passed_over(database: Database, queues: Collection[str]) -> list[tuple[str, str]]:
+    """Each with its queue."""
+    return [(queue, name) for queue, name in database.all(_NAMES_PASSED_OVER, queues=queues, apps=database.app.ids)]
+
+
+def passed_over(database: Database, queue: str, name: str) -> list[Letter | Parcel]:
+    letters, packed = (database.all(it, queue=queue, name=name, apps=database.app.ids) for it in _PASSED_OVER)
+    return [*map(Letter._make, letters), *map(Parcel._make, packed)]
 
 
 def put_back(database: Database, ids: list[str]) -> None:
@@ -203,8 +293,15 @@ def let_go(database: Database, worker_id: str, ids: list[str], lost: bool) -> No
         database.write(statement, ids=ids, holder=worker_id, keep=0.0 if lost else 1.0)
 
 
-def take_reports(database: Database) -> list[str]:
-    return [row.id for row in database.all(_TAKE_REPORTS, lease=database.lease)]
+def take_reports(database: Database, but: Collection[str]) -> tuple[list[str], list[str]]:
+    """Those that were left to upkeep, and those that another process took and never made. `but` are tasks' names."""
+    where = {"lease": database.lease, "names": but, "apps": database.app.ids}
+    due, late = ([row.id for row in database.all(statement, **where)] for statement in _TAKE_REPORTS)
+    return due, late
+
+
+def put_off_report(database: Database, task_id: str, seconds: float) -> None:
+    database.write(_PUT_OFF_REPORT, ids=[task_id], seconds=seconds)
 
 
 def take_these_reports(database: Database, ids: list[str], with_canvas: bool = True) -> list[str]:
@@ -221,10 +318,12 @@ def with_overdue(database: Database, queues: Sequence[str], before: float) -> li
     tests = (
         or_(
             *(
-                exists().where(t.c.queue == queue, t.c.sent_at < before, t.c.worker_id.is_(None))
+                exists().where(
+                    t.c.queue == queue, t.c.sent_at.between(1, before), t.c.worker_id.is_(None), is_own_message(t)
+                )
                 for t in (tasks, parcels)
             )
         )
         for queue in queues
     )
-    return list(compress(queues, database.all(select(*tests))[0]))
+    return list(compress(queues, database.all(select(*tests), apps=database.app.ids)[0]))

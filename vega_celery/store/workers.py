@@ -8,6 +8,7 @@ from sqlalchemy import (
     Connection,
     Row,
     bindparam,
+    case,
     delete,
     exists,
     func,
@@ -18,8 +19,9 @@ from sqlalchemy import (
     update,
 )
 
+from vega_celery.store.apps import is_own
 from vega_celery.store.database import Database
-from vega_celery.store.schema import forgotten, parcels, tasks, workers
+from vega_celery.store.schema import parcels, tasks, workers
 from vega_celery.store.sql import among, now
 
 
@@ -43,13 +45,13 @@ class Holding(NamedTuple):
         return int((self.token or "").partition("/")[2])
 
 
-class Agenda(NamedTuple):
-    now: float
-    next_wake: float | None
-    next_report: float | None
-    next_expiry: float | None
-    next_forget: float | None
-    has_unsent: bool
+class Peer(NamedTuple):
+    id: str
+    queues: list[str]
+    tasks: frozenset[str] | None  # None: code for schema 0001, which does not say
+
+    def may_run(self, queue: str, name: str) -> bool:
+        return (not queue or queue in self.queues) and (self.tasks is None or name in self.tasks)
 
 
 def _holdings(condition: Any) -> Any:
@@ -71,36 +73,37 @@ def _is_silent(worker_id: Any) -> Any:
 _beat = {"queues": bindparam("serves"), "seen_at": now(), "expires_at": now() + bindparam("lease")}
 _RENEW = update(workers).where(workers.c.id == bindparam("worker")).values(_beat).returning(workers.c.seen_at)
 _ENTER = (
-    insert(workers).values(id=bindparam("worker"), hostname=bindparam("host"), **_beat).returning(workers.c.seen_at)
+    insert(workers)
+    .values(id=bindparam("worker"), hostname=bindparam("host"), app=bindparam("of"), tasks=bindparam("knows"), **_beat)
+    .returning(workers.c.seen_at)
 )
 _LEAVE = update(workers).where(workers.c.id == bindparam("worker")).values(expires_at=now())
 _FORGET = delete(workers).where(workers.c.expires_at <= bindparam("at"), ~among(workers.c.id))
-_ALIVE = select(workers).where(workers.c.expires_at > now()).order_by(workers.c.hostname)
+_ALIVE = (
+    select(*(column for column in workers.c if column.name != "tasks"))
+    .where(workers.c.expires_at > now())
+    .order_by(workers.c.hostname)
+)
+_PEERS = select(workers.c.id, workers.c.queues, case((~among(workers.c.id), workers.c.tasks))).where(
+    workers.c.expires_at > now(), workers.c.queues != "[]", is_own(workers.c.app)
+)
 _IS_ALIVE = select(workers.c.id).where(workers.c.id == bindparam("worker"), workers.c.expires_at > now())
 _HELD_BY = _holdings(lambda worker_id: worker_id == bindparam("worker"))
 _HELD_BY_SILENT = _holdings(_is_silent)
-_DUE = select(tasks.c.id, tasks.c.stripe).where(tasks.c.wake_at <= bindparam("at")).order_by(tasks.c.wake_at).limit(200)
-_AGENDA = select(
-    now(),
-    *(
-        select(func.min(column)).where(column.is_not(None)).scalar_subquery()
-        for column in (tasks.c.wake_at, tasks.c.report_at, workers.c.expires_at, forgotten.c.due_at)
-    ),
-    *(exists().where(among(table.c.queue, "queues"), table.c.sent_at == 0) for table in (tasks, parcels)),
-)
 
 
-def beat(database: Database, worker_id: str, hostname: str, queues: Iterable[str]) -> float:
-    """Renews the lease, and returns the database's time."""
+def beat(database: Database, worker_id: str, hostname: str, queues: Iterable[str], names: Iterable[str] = ()) -> float:
+    """Renews the lease, and returns the database's time. `names` are the tasks that the worker tracks."""
     values = {"worker": worker_id, "serves": json.dumps(sorted(queues)), "lease": float(database.lease)}
 
     def work(connection: Connection) -> float:
-        seen = (
-            connection.execute(_RENEW, values).all() or connection.execute(_ENTER, {**values, "host": hostname}).all()
-        )
+        seen = connection.execute(_RENEW, values).all()
+        if not seen:
+            own = {"host": hostname, "of": database.app.id, "knows": json.dumps(sorted(names))}
+            seen = connection.execute(_ENTER, values | own).all()
         return float(seen[0][0])
 
-    return database.run(work)
+    return database.reserved().run(work)
 
 
 def leave(database: Database, worker_id: str) -> None:
@@ -115,6 +118,15 @@ def alive(database: Database) -> list[Row[Any]]:
     return database.all(_ALIVE)
 
 
+def peers(database: Database, earlier: Iterable[Peer]) -> list[Peer]:
+    """The app's live workers. The tasks of those that were read before are not read again."""
+    known = {peer.id: peer.tasks for peer in earlier}
+    return [
+        Peer(worker_id, json.loads(queues), known.get(worker_id) if names is None else frozenset(json.loads(names)))
+        for worker_id, queues, names in database.all(_PEERS, ids=list(known), apps=database.app.ids)
+    ]
+
+
 def is_alive(connection: Connection, worker_id: str) -> bool:
     return connection.execute(_IS_ALIVE, {"worker": worker_id}).first() is not None
 
@@ -127,18 +139,10 @@ def held_by_silent(database: Database, at: float) -> list[Holding]:
     return [Holding._make(found) for found in database.all(_HELD_BY_SILENT, at=at)]
 
 
-def due(database: Database, at: float) -> list[Row[Any]]:
-    return database.all(_DUE, at=at)
-
-
-def agenda(database: Database, queues: Collection[str]) -> Agenda:
-    """The one statement that an idle worker repeats."""
-    at, wake, report, expiry, forget, letters, parcels_unsent = list(database.all(_AGENDA, queues=queues)[0])
-    return Agenda(at, wake, report, expiry, forget, bool(letters or parcels_unsent))
-
-
 def uptime(database: Database) -> float | None:
     """Seconds since the server started. SQLite has none."""
     if not database.is_postgres:
         return None
-    return float(database.all(select(now() - func.date_part("epoch", func.pg_postmaster_start_time())))[0][0])
+    return float(
+        database.reserved().all(select(now() - func.date_part("epoch", func.pg_postmaster_start_time())))[0][0]
+    )

@@ -1,16 +1,18 @@
 """Hooks the product into ordinary Celery workers."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from celery import bootsteps, platforms, signals
-from celery.exceptions import NotRegistered
 from celery.utils.functional import maybe_list
 from celery.worker import state
 from celery.worker.control import Panel
 
 from vega_celery.runtime import celery_private, revoking, tracking
 from vega_celery.runtime.drafting import is_tracked
-from vega_celery.runtime.messages import CARRIER
+from vega_celery.runtime.messages import CARRIER, HEADER, Stamp
+from vega_celery.runtime.publisher import SENDER
 from vega_celery.signals import bell
 from vega_celery.store.errors import is_outage
 from vega_celery.worker import carrying, node, requests
@@ -46,6 +48,19 @@ class Dropped(bootsteps.StartStopStep):
     def __init__(self, consumer: Any, **options: Any) -> None:
         super().__init__(consumer, **options)
         on_decode_error, celerys_update = consumer.on_decode_error, consumer.update_strategies
+        on_unknown_task = consumer.on_unknown_task
+
+        def unknown(body: Any, message: Any, error: Exception) -> Any:
+            """Celery would tell the result backend that the task has failed."""
+            own, headers = node.of(consumer.app), message.headers or {}
+            stamp, name = Stamp.of(headers), headers.get("task")
+            if not isinstance(name, str) or not isinstance(headers.get("id"), str):
+                return on_unknown_task(body, message, error)
+            if stamp is None:
+                refuse = partial(on_unknown_task, body, message, error)
+                return own.unknown_tasks.hold_plain(consumer, message, name, refuse)
+            own.roster.hear(headers[HEADER].get(SENDER))
+            return own.unknown_tasks.pass_over(consumer, message, name, stamp)
 
         def undecodable(message: Any, error: Exception) -> Any:
             node.of(consumer.app).errands.drop(message, error)
@@ -56,11 +71,35 @@ class Dropped(bootsteps.StartStopStep):
             for name, handle in consumer.strategies.items():
                 if name != CARRIER and not is_tracked(consumer.app.tasks.get(name)):
                     consumer.strategies[name] = requests.leaving_stamped(handle, consumer.app)
+                else:
+                    consumer.strategies[name] = _screened(handle, consumer)
 
         consumer.on_decode_error, consumer.update_strategies = undecodable, update_strategies
+        consumer.on_unknown_task = unknown
+
+    def start(self, parent: Any) -> None:
+        node.of(parent.app).consumer = parent
 
     def stop(self, parent: Any) -> None:
-        node.of(parent.app).deliveries.drop_waiting()
+        own = node.of(parent.app)
+        own.consumer = None
+        own.deliveries.drop_waiting()
+
+
+def _screened(handle: Callable[..., Any], consumer: Any) -> Callable[..., Any]:
+    """Notes which app a message came from, and passes over a parcel of a task that this worker does not track."""
+    own = node.of(consumer.app)
+
+    def screen(message: Any, *rest: Any) -> Any:
+        header = (message.headers or {}).get(HEADER)
+        if isinstance(header, dict):
+            own.roster.hear(header.get(SENDER))
+            stamp = Stamp.of(message.headers) if header.get("carries") else None
+            if stamp is not None and not is_tracked(consumer.app.tasks.get(stamp.carries)):
+                return own.unknown_tasks.pass_over(consumer, message, stamp.carries, stamp)
+        return handle(message, *rest)
+
+    return screen
 
 
 def into(app: Any) -> None:
@@ -102,12 +141,6 @@ def _hear_revokes() -> None:
 
     revoke.is_vegas = True  # type: ignore[attr-defined]
     commands["revoke"] = revoke
-
-
-@signals.task_unknown.connect
-def _on_unknown(sender: Any, message: Any, name: str, **_: Any) -> None:
-    if own := _node_of(sender):
-        own.errands.drop(message, NotRegistered(name))
 
 
 @signals.task_rejected.connect

@@ -1,18 +1,48 @@
 """Acts on rows whose time has come: countdowns, deadlines, backups, and tasks written in a caller's transaction."""
 
-from functools import partial
-from typing import TYPE_CHECKING
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
+from vega_celery.runtime import setbacks
 from vega_celery.settle import timers
-from vega_celery.store import workers
+from vega_celery.settle.work import Work
+from vega_celery.store import agenda
+from vega_celery.store.agenda import TIMER, Agenda
 
 if TYPE_CHECKING:
     from vega_celery.worker.node import Node
 
+_BATCH = 16  # a transaction holds a stripe for each
 
-def wake_due(node: "Node", agenda: workers.Agenda) -> None:
-    if agenda.next_wake is not None and agenda.next_wake <= agenda.now:
-        due = workers.due(node.runtime.database, agenda.now)
-        if due and not node.apply_alone(partial(timers.wake, ids=[it.id for it in due]), [it.stripe for it in due]):
-            for row in due:
-                node.apply_alone(partial(timers.wake, ids=[row.id]), [row.stripe])
+
+class Alarms:
+    """A timer can take long to fail, as under a `statement_timeout`, and nothing tells it from others beforehand.
+
+    So after a failure timers go one at a time, in turn from both ends of the line, and in larger batches as they work.
+    """
+
+    def __init__(self) -> None:
+        self._size, self._newest_first = _BATCH, False
+
+    def wake_due(self, node: "Node", due: Agenda) -> None:
+        if due.next_wake is None or due.next_wake > due.now:
+            return
+        runtime, until = node.runtime, time.monotonic() + node.tick
+        while rows := agenda.due_timers(runtime.database, self._size, self._newest_first):
+            error, is_all = setbacks.commit(runtime, rows, _wake), len(rows) < self._size
+            if error is not None and len(rows) == 1:
+                setbacks.count(runtime, TIMER, rows[0].id, error, timers.give_up)
+            self._size = 1 if error is not None else min(self._size * 2, _BATCH)
+            self._newest_first = self._size < _BATCH and not self._newest_first
+            if (is_all and error is None) or time.monotonic() > until:
+                return
+
+
+def retry_failed(node: "Node") -> None:
+    """In a thread of its own, so that a timer holds up the others only the first time that it fails."""
+    setbacks.attempt(node.runtime, TIMER, agenda.timers_to_retry(node.runtime.database, _BATCH), _wake, timers.give_up)
+
+
+def _wake(work: Work, rows: Sequence[Any]) -> None:
+    timers.wake(work, [row.id for row in rows])

@@ -3,7 +3,7 @@
 import time
 from typing import TYPE_CHECKING
 
-from vega_celery.runtime.presence import BEATS_PER_LEASE
+from vega_celery.runtime.presence import BEATS_PER_LEASE, warn
 from vega_celery.store import workers
 
 if TYPE_CHECKING:
@@ -15,24 +15,26 @@ class Heartbeat:
         self._node = node
         self.lease = node.runtime.settings.lease_seconds
         self.interval = self.lease / BEATS_PER_LEASE
-        self._next_beat = 0.0
         self._has_failed = False
         self._seen: tuple[float, float] | None = None  # the last beat, and since when there has been no gap
 
-    def beat_if_due(self) -> None:
-        if time.monotonic() < self._next_beat:
-            return
+    def beat(self) -> float:
+        """Returns the seconds until the next."""
+        began = time.monotonic()
         node, database = self._node, self._node.runtime.database
         self._has_failed, had_failed = True, self._has_failed
         uptime = workers.uptime(database) if self._seen is None else None
-        at = workers.beat(database, node.id, node.hostname, filter(None, node.queues))
+        at = workers.beat(database, node.id, node.hostname, filter(None, node.queues), node.task_names)
         if self._seen is None:
             # A new worker cannot have seen an outage. With no sign of one it gives the others two beats.
             after_outage = had_failed or (uptime is not None and uptime < self.lease)
             steady_since = at if after_outage else at - self.lease + 2 * self.interval
         else:
             steady_since = at if at - self._seen[0] > self.lease / 2 else self._seen[1]
-        self._seen, self._next_beat = (at, steady_since), time.monotonic() + self.interval
+            if (silence := at - self._seen[0]) > self.lease:
+                warn("This worker's lease had run out: it was silent for %.1f s, so its tasks may run twice", silence)
+        self._seen = (at, steady_since)
+        return max(0.0, began + self.interval - time.monotonic())
 
     def is_steady(self, now: float) -> bool:
         return self._seen is not None and now - self._seen[0] <= self.lease / 2

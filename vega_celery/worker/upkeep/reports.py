@@ -1,14 +1,83 @@
-"""Tells Celery of the endings that nobody has told it of."""
+"""Tells Celery of the endings that nobody has told it of.
 
+Each result backend has a thread of its own, so one that hangs holds up only the reports that need it.
+"""
+
+import time
+from collections import deque
+from collections.abc import Hashable
+from functools import partial
 from typing import TYPE_CHECKING
 
-from vega_celery.runtime import reporter
-from vega_celery.store import outbox
+from vega_celery.runtime import django_link, reporter, rescues
+from vega_celery.store import outbox, reads
 
 if TYPE_CHECKING:
     from vega_celery.worker.node import Node
 
+_STALLED_SECONDS = 0.5
 
-def report_due(node: "Node") -> None:
-    while ids := outbox.take_reports(node.runtime.database):
-        reporter.report(node.runtime, ids)
+
+class Reports:
+    def __init__(self) -> None:
+        self._lanes: dict[Hashable, _Lane] = {}
+
+    def report_due(self, node: "Node") -> float | None:
+        """Returns 0 if there may be more."""
+        runtime = node.runtime
+        until = time.monotonic() + node.heartbeat.lease
+        in_hand = {task_id for lane in self._lanes.values() for task_id in lane.ids}  # so not to be made twice
+        due, late = outbox.take_reports(runtime.database, but=node.roster.known_only_to_others())
+        by_backend: dict[Hashable, list[reads.Found]] = {}
+        taken = [task_id for task_id in due + late if task_id not in in_hand]
+        for row in reads.for_report(runtime.database, taken) if taken else ():
+            by_backend.setdefault(reporter.backend_needed(runtime, row), []).append(row)
+        for backend, rows in sorted(by_backend.items(), key=lambda it: it[0] is not None):
+            if backend not in self._lanes:
+                self._lanes[backend] = _Lane(node)
+            if self._lanes[backend].offer(rows, until):
+                rescues.note(rescues.LATE_REPORT, (row.id for row in rows if row.id in late))
+        return 0 if max(len(due), len(late)) == outbox.BATCH else None
+
+
+class _Lane:
+    """Makes reports in order. One that it does not come to within a lease is due again, for any worker."""
+
+    def __init__(self, node: "Node") -> None:
+        self._node = node
+        self._batches: deque[tuple[list[reads.Found], float]] = deque()
+        self._moved_at = 0.0
+        self._wanted = node.start_thread("vega-reporting", self._work)
+
+    def offer(self, rows: list[reads.Found], until: float) -> bool:
+        """Waits for room, unless the lane has stalled."""
+        while self._is_full and time.monotonic() < self._moved_at + _STALLED_SECONDS:
+            time.sleep(0.01)
+        if self._is_full:
+            return False
+        self._moved_at = self._moved_at if self._batches else time.monotonic()
+        self._batches.append((rows, until))
+        self._wanted.set()
+        return True
+
+    @property
+    def ids(self) -> list[str]:
+        return [row.id for rows, _ in self._batches.copy() for row in rows]
+
+    @property
+    def _is_full(self) -> bool:
+        return len(self.ids) >= outbox.BATCH
+
+    def _work(self) -> float | None:
+        if self._batches:
+            rows, until = self._batches[0]
+            try:
+                reporter.report_rows(self._node.runtime, rows, partial(self._may_go_on, until))
+            finally:
+                self._batches.popleft()
+                django_link.close_old_connections()  # those of errbacks, overrides and the result backend
+        return 0 if self._batches else None
+
+    def _may_go_on(self, until: float) -> bool:
+        self._moved_at = time.monotonic()
+        return self._moved_at < until

@@ -7,22 +7,28 @@ then left to ripen, so that a worker which has the message in memory has had tim
 A broker can hide a message in ways that nobody here knows of, so each row's re-sends also back off.
 """
 
+import logging
 from collections import deque
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from vega_celery.runtime import celery_private
+from celery.worker import state
+
+from vega_celery.runtime import broker_errors, celery_private, rescues
 from vega_celery.runtime.publisher import BrokerDown
 from vega_celery.runtime.routing import ANY_QUEUE
-from vega_celery.store import outbox, workers
+from vega_celery.store import outbox
+from vega_celery.store.agenda import Agenda
 
 if TYPE_CHECKING:
     from vega_celery.worker.node import Node
 
+logger = logging.getLogger("vega_celery")
+
 Evidence = dict[tuple[str, int | None], float]
 """By queue and priority (None for all): whatever was sent before this time has left the broker."""
 
-_UNSENT = 1.0
+_UNSENT, _PASSED_OVER = (0.0, outbox.PASSED_OVER), (outbox.PASSED_OVER, 1.0)
 _BATCHES_PER_TICK = 5
 _SQS_DISORDER = 900.0  # it keeps no order, and may hide a message for this long
 
@@ -32,13 +38,17 @@ class Resender:
         self._next_look = 0.0
         self._ripening: deque[tuple[float, Evidence]] = deque()
         self._ripe: Evidence = {}
+        self._next_offer, self._begun = 0.0, 0
 
-    def resend(self, node: "Node", agenda: workers.Agenda) -> None:
+    def resend(self, node: "Node", agenda: Agenda) -> None:
         if node.runtime.publisher.is_resting:
             return
         if agenda.has_unsent:
             for queue in node.queues:
                 self._send(node, queue, None, _UNSENT)
+        if agenda.has_passed_over and agenda.now >= self._next_offer:
+            self._next_offer = agenda.now + node.tick
+            self._offer_again(node)
         if agenda.now >= self._next_look:
             self._next_look = agenda.now + node.heartbeat.interval
             if evidence := self._gather(node, agenda.now):
@@ -47,7 +57,21 @@ class Resender:
             self._ripening.clear()  # holders could not speak up
         while self._ripening and self._ripening[0][0] <= agenda.now:
             self._ripe |= self._ripening.popleft()[1]
-        self._ripe = {line: before for line, before in self._ripe.items() if self._send(node, *line, before)}
+        self._ripe = {line: before for line, before in self._ripe.items() if self._send(node, *line, (1.0, before))}
+
+    def _offer_again(self, node: "Node") -> None:
+        """While this worker is busy, the one that does not know these tasks would get them all again.
+
+        So it then sends only in step with the tasks that it begins.
+        """
+        begun, self._begun = state.all_total_count[0] - self._begun, state.all_total_count[0]
+        most = outbox.BATCH if node.has_room else min(2 * begun, outbox.BATCH)
+        for queue in node.queues if most else ():
+            letters, parcels = outbox.take_overdue(
+                node.runtime.database, queue, node.task_names, _PASSED_OVER, most=most
+            )
+            if letters or parcels:
+                node.runtime.publisher.send([*letters, *parcels], is_final=True)
 
     def _gather(self, node: "Node", now: float) -> Evidence:
         # A message is marked as sent a moment before it is published.
@@ -62,21 +86,34 @@ class Resender:
             with suppress(BrokerDown), node.runtime.publisher.producer() as producer:
                 for queue in overdue:
                     feeds = list(node.runtime.app.amqp.queues) if queue == ANY_QUEUE else [queue]
-                    if not any(_length(producer.connection, name) for name in feeds):
+                    if _are_empty(producer.connection, feeds):
                         evidence[queue, None] = now - margin
         return evidence
 
-    def _send(self, node: "Node", queue: str, priority: int | None, before: float) -> bool:
+    def _send(self, node: "Node", queue: str, priority: int | None, sent: tuple[float, float]) -> bool:
         """True if there may be more. The work is cut short so that timers are not kept waiting."""
         runtime, names = node.runtime, node.task_names
         for _ in range(_BATCHES_PER_TICK):
-            letters, parcels = outbox.take_overdue(runtime.database, queue, names, before, priority)
+            letters, parcels = outbox.take_overdue(runtime.database, queue, names, sent, priority)
+            if sent != _UNSENT:
+                rescues.note(rescues.LOST_MESSAGE, [*(it.id for it in letters), *(it.task_id for it in parcels)])
             if letters or parcels:
                 runtime.publisher.send([*letters, *parcels], is_final=True)
             if max(len(letters), len(parcels)) < outbox.BATCH or runtime.publisher.is_resting:
                 return False
         node.wake_upkeep()
         return True
+
+
+def _are_empty(connection: Any, queues: list[str]) -> bool:
+    """A queue that this user may not look at is no evidence, and must not keep the others from being looked at."""
+    try:
+        return not any(_length(connection, name) for name in queues)
+    except Exception as error:
+        if broker_errors.of(error, connection) is broker_errors.Meaning.OUTAGE:
+            raise
+        logger.warning("The broker does not say how long the queue %s is: %r", ", ".join(queues), error)
+        return False
 
 
 def _length(connection: Any, queue: str) -> int:

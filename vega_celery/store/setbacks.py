@@ -1,0 +1,66 @@
+"""How often a job of upkeep has failed on a task's row, and when it may try again."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from sqlalchemy import ColumnElement, Double, bindparam, delete, exists, select
+from sqlalchemy.dialects import postgresql, sqlite
+
+from vega_celery.store.database import Database
+from vega_celery.store.schema import setbacks
+from vega_celery.store.sql import among, now
+from vega_celery.store.step import Step
+
+_KEPT_SECONDS = 7 * 86400  # for one whose row was dealt with in some other way
+
+_s = setbacks.c
+_of_job = (_s.job == bindparam("of_job")) & among(_s.task_id)
+_READ = select(_s.task_id, _s.failures, _s.retry_at > now()).where(_of_job)
+_CLEAR = delete(setbacks).where(_of_job)
+_SWEEP = delete(setbacks).where(_s.retry_at < now() - _KEPT_SECONDS)
+_counted = {"failures": bindparam("count"), "retry_at": now() + bindparam("pause", type_=Double)}
+_WRITE = {
+    is_postgres: dialect.insert(setbacks)
+    .values(task_id=bindparam("task"), job=bindparam("of_job"), **_counted)
+    .on_conflict_do_update(index_elements=["task_id", "job"], set_=_counted)
+    for is_postgres, dialect in ((True, postgresql), (False, sqlite))
+}
+
+
+class Setback(NamedTuple):
+    failures: int = 0
+    is_resting: bool = False
+
+
+def has_failed(job: str, task_id: Any) -> ColumnElement[bool]:
+    return exists().where(_s.task_id == task_id, _s.job == job)
+
+
+def is_resting(job: str, task_id: Any) -> ColumnElement[bool]:
+    """For the statement that finds a job's rows, so that those which are backed off do not fill its batch."""
+    return exists().where(_s.task_id == task_id, _s.job == job, _s.retry_at > now())
+
+
+def read(database: Database, job: str, ids: Collection[str]) -> dict[str, Setback]:
+    return {it[0]: Setback(it[1], bool(it[2])) for it in database.all(_READ, of_job=job, ids=ids)}
+
+
+def write(database: Database, job: str, task_id: str, failures: int, pause: float) -> None:
+    database.write(_WRITE[database.is_postgres], task=task_id, of_job=job, count=failures, pause=pause)
+    if failures == 1:
+        database.write(_SWEEP)
+
+
+def clear(database: Database, job: str, ids: Collection[str]) -> None:
+    if ids:
+        database.write(_CLEAR, of_job=job, ids=ids)
+
+
+def take(step: Step, job: str, task_id: str) -> bool:
+    """True for only one of the workers that give the row up together.
+
+    The step also loses the server's time limit, which may be what the row failed on.
+    """
+    if step.transaction.database.is_postgres:
+        step.transaction.connection.exec_driver_sql("SET LOCAL statement_timeout = 0")
+    return step.execute(_CLEAR, of_job=job, ids=[task_id]).rowcount > 0

@@ -1,0 +1,64 @@
+"""The other apps in the store, and the tasks that the live workers of this one know."""
+
+import logging
+import time
+from typing import TYPE_CHECKING
+
+from vega_celery.lifecycle.apps import long_beside
+from vega_celery.store import apps, workers
+from vega_celery.store.workers import Peer
+
+if TYPE_CHECKING:
+    from vega_celery.worker.node import Node
+
+logger = logging.getLogger("vega_celery")
+
+_MOST_HEARD = 1000
+
+
+class Roster:
+    def __init__(self, node: "Node") -> None:
+        self._node = node
+        self._heard: set[str] = set()
+        self._strangers: set[str] = set()
+        self._next_look = 0.0
+        self._peers: list[Peer] = []
+        self._peers_at = float("-inf")
+
+    def hear(self, app_id: object) -> None:
+        """A message that this app published has arrived, so it has this worker's broker."""
+        if isinstance(app_id, str) and app_id not in self._heard and len(self._heard) < _MOST_HEARD:
+            self._heard.add(app_id)
+            self._next_look = 0.0
+
+    def look_at_apps(self) -> None:
+        node, database = self._node, self._node.runtime.database
+        if time.monotonic() < self._next_look or (own_id := database.app.id) is None:
+            return
+        self._next_look = time.monotonic() + node.heartbeat.interval
+        apps.serve(database, own_id)
+        at, known = database.run(apps.read)
+        own, heard = known[own_id], self._heard - {own_id}
+        new = {*apps.unlisted(database, node.queues, at), *heard} - set(known)
+        for app_id in new:
+            apps.add(database, app_id)
+        hears, beside = own.hears | heard, own.beside | long_beside(own, known.values(), at, database.lease)
+        if has_news := (hears, beside) != (own.hears, own.beside):
+            apps.relate(database, own_id, hears, beside)
+        if new or has_news:
+            at, known = database.run(apps.read)
+        database.app.judge(at, known, database.lease)
+        for app_id in set(known) - database.app.ids - self._strangers:
+            self._strangers.add(app_id)
+            logger.info("The app %s uses this database too, and its tasks are left to its own workers", app_id)
+
+    def peers(self, max_age: float = 0) -> list[Peer]:
+        """This app's other live workers."""
+        if time.monotonic() - self._peers_at >= max_age:
+            asked_at, found = time.monotonic(), workers.peers(self._node.runtime.database, self._peers)
+            self._peers, self._peers_at = [it for it in found if it.id != self._node.id], asked_at
+        return self._peers
+
+    def known_only_to_others(self) -> set[str]:
+        known = {name for peer in self.peers(self._node.tick) for name in peer.tasks or ()}
+        return known - set(self._node.task_names)
