@@ -32,7 +32,7 @@ def another(bare):
 
 
 def same_broker(site):
-    return {name: site.conf.get(name) for name in ("broker_url", "broker_transport", "broker_transport_options")}
+    return {"broker_transport": None} | {name: it for name, it in site.conf.items() if name.startswith("broker")}
 
 
 def leave_work_for_upkeep(site):

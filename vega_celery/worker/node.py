@@ -125,7 +125,8 @@ class Node:
         return self.tick
 
     def _upkeep(self) -> float:
-        for chore in (self.errands.run, self.unknown_tasks.record, self.roster.look_at_apps):
+        unknown = self.unknown_tasks
+        for chore in (self.errands.run, unknown.record, unknown.send_held_again, self.roster.look_at_apps):
             self._guarded(chore)
         try:
             due = agenda.read(self.runtime.database, self.queues)
@@ -140,7 +141,7 @@ class Node:
             if is_due:
                 wanted.set()
         jobs = (self._alarms.wake_due, self._holdings.reconcile, self._reaper.reap, self._resender.resend)
-        for job in (*jobs, self.unknown_tasks.fail_unregistered):
+        for job in (*jobs, unknown.fail_unregistered):
             self._guarded(partial(job, self, due))
         return self.tick if due.next_wake is None else max(0.005, min(self.tick, due.next_wake - due.now))
 

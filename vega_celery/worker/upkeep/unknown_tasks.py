@@ -4,9 +4,11 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from celery.contrib.migrate import republish
 from celery.exceptions import NotRegistered
 
 from vega_celery.runtime import codec
@@ -22,11 +24,19 @@ logger = logging.getLogger("vega_celery")
 LEASES_UNTIL_UNREGISTERED = 4
 
 
+@dataclass
+class _Held:
+    message: Any
+    name: str
+    since: float
+    is_sent_again: bool | None = None
+
+
 class UnknownTasks:
     def __init__(self, node: "Node") -> None:
         self._node = node
         self._received: deque[tuple[str, Stamp]] = deque()
-        self._questions: deque[tuple[str, list[bool]]] = deque()
+        self._held: deque[_Held] = deque()
         self._unknown_since: dict[tuple[str, str], float] = {}  # by queue and task
         self._told: set[str] = set()
         self._next_look = 0.0
@@ -43,17 +53,19 @@ class UnknownTasks:
     def hold_plain(self, consumer: Any, message: Any, name: str, refuse: Callable[[], object]) -> None:
         """In the consumer, for a message with no row, such as a link sent by a worker that does not know its task.
 
-        It goes back to the broker if another worker tracks that task. Else it is Celery's to refuse.
+        It goes back to the broker if another worker of its queue tracks that task. Else it is Celery's to refuse.
         """
-        answer: list[bool] = []
-        self._questions.append((name, answer))
-        self._node.wake_upkeep()
-        give_up_at = time.monotonic() + self._node.heartbeat.lease
+        if (message.delivery_info or {}).get("exchange"):
+            refuse()  # sent again, it would reach the exchange's other queues twice
+            return
+        held = _Held(message, name, time.monotonic())
+        self._held.append(held)
 
         def look() -> None:
-            if answer == [True]:
-                message.reject_log_error(logger, consumer.connection_errors, requeue=True)
-            elif answer or time.monotonic() > give_up_at:
+            if held.is_sent_again:
+                message.ack_log_error(logger, consumer.connection_errors)
+            elif held.is_sent_again is not None or time.monotonic() > held.since + self._node.heartbeat.lease:
+                held.is_sent_again = False
                 refuse()
             else:
                 later()
@@ -69,10 +81,19 @@ class UnknownTasks:
             outbox.pass_over(database, own)
             for _ in some:
                 self._received.popleft()
-        if asked := len(self._questions):
-            known = {name for peer in self._node.roster.peers() for name in peer.tasks or ()}
-            for name, answer in (self._questions.popleft() for _ in range(asked)):
-                answer.append(name in known)
+
+    def send_held_again(self) -> None:
+        """After a pause, and not from the consumer, which would be the first to ask the broker for it."""
+        node, began = self._node, time.monotonic()
+        while self._held and self._held[0].since + node.tick <= began:
+            held = self._held[0]
+            queue, peers = held.message.delivery_info.get("routing_key"), node.roster.peers(time.monotonic() - began)
+            is_known = any(peer.tasks and peer.may_run(queue, held.name) for peer in peers)
+            if is_known and held.is_sent_again is None:
+                with node.runtime.publisher.producer(confirms=True) as producer:
+                    republish(producer, held.message)
+            held.is_sent_again = bool(held.is_sent_again is None and is_known)
+            self._held.popleft()
 
     def fail_unregistered(self, node: "Node", agenda: Agenda) -> None:
         if not agenda.has_passed_over or not node.heartbeat.is_steady(agenda.now):
