@@ -32,7 +32,7 @@ class Upkeep(bootsteps.StartStopStep):
         self.node = node.create(worker.app, worker.hostname)
         self.node.runtime.is_live_worker = not worker.app.conf.task_always_eager
         try:
-            _ = self.node.runtime.database.id
+            self.node.runtime.database.require_writable()
         except Exception as error:
             # A database that is down is waited for. One that cannot be used stops the worker now.
             if not is_outage(error):
