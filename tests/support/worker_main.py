@@ -26,5 +26,4 @@ def run_worker(folder, modules, conf, name, options, prelude):
     if prelude is not None:
         prelude()
     quiet = ["--without-mingle", "--without-gossip", "--without-heartbeat"]
-    code = site.app.worker_main(["worker", "--hostname", f"{name}@test", "--loglevel", "INFO", *quiet, *options])
-    sys.exit(code)
+    site.app.worker_main(["worker", "--hostname", f"{name}@test", "--loglevel", "INFO", *quiet, *options])

@@ -14,10 +14,10 @@ CONF = {"vega_lease_seconds": 1}
 
 
 def take_every_connection(stack):
-    database = current.site.vega.runtime.database
-    pool = database.engine.pool
-    while pool.checkedout() < pool.size() + pool._max_overflow or database._spare:
-        stack.enter_context(database._take_spare() or database.engine.connect())
+    connections = current.site.vega.runtime.database._connections
+    pool = connections.engine.pool
+    while pool.checkedout() < pool.size() + pool._max_overflow or connections._spare:
+        stack.enter_context(connections._take_spare() or connections.engine.connect())
 
 
 def hold_up_all_else():

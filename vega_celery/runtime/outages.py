@@ -1,7 +1,7 @@
 """Whether a report failed because the database, the broker or the result backend is down."""
 
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 from celery import states
 from celery.backends.base import DisabledBackend
@@ -30,7 +30,7 @@ def _is_down(backend: Any, error: Exception) -> bool:
     if backend is None or isinstance(backend, DisabledBackend):
         return False
     if isinstance(backend, RPCBackend):
-        with backend.app.connection_for_write() as connection:
+        with cast(Any, backend).app.connection_for_write() as connection:
             return isinstance(error, connection.connection_errors)
     probe = f"vega-probe-{new_id()}"
     try:

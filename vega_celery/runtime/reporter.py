@@ -109,6 +109,9 @@ def _try(runtime: "Runtime", row: reads.Found, is_last_try: bool) -> bool:
         is_hopeless = isinstance(error, outages.WILL_NEVER_WORK)
         if runtime.is_inline and not is_hopeless:
             raise
+        if runtime.is_eager:  # what follows has run in place, and the error is its own
+            logger.exception("The end of task %s cannot be passed on to Celery", row.id)
+            return True
         if backend is None or outages.is_outage(error, backend):
             logger.warning("The end of task %s waits to be passed on to Celery: %r", row.id, error)
             return False

@@ -258,7 +258,7 @@ def pass_over(database: Database, messages: Iterable[tuple[str, int]]) -> None:
 
 def names_passed_over(database: Database, queues: Collection[str]) -> list[tuple[str, str]]:
     """Each with its queue."""
-    return [(queue, name) for queue, name in database.all(_NAMES_PASSED_OVER, queues=queues, apps=database.app.ids)]
+    return [(it.queue, it.name) for it in database.all(_NAMES_PASSED_OVER, queues=queues, apps=database.app.ids)]
 
 
 def passed_over(database: Database, queue: str, name: str) -> list[Letter | Parcel]:

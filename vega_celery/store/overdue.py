@@ -2,9 +2,8 @@
 
 import time
 from collections.abc import Iterator
-from typing import Any
 
-from sqlalchemy import Select, bindparam, case, exists, func, select
+from sqlalchemy import Executable, bindparam, case, exists, func, select
 
 from vega_celery.lifecycle.apps import ids_of
 from vega_celery.lifecycle.drafts import Kind
@@ -22,7 +21,7 @@ _MOST_FINDINGS = 1000
 
 _t, _sibling = tasks.c, tasks.alias("sibling").c
 _before = bindparam("before", type_=_t.wake_at.type)
-_LIVE = select(now(), func.max(workers.c.expires_at - workers.c.seen_at)).where(
+_LIVE = select(now(), func.max(workers.c.expires_at - workers.c.seen_at).label("lease")).where(
     workers.c.expires_at > now(), workers.c.queues != "[]"
 )
 # On a placeholder, `named` says that each step of its canvas gets a row. The steps are its siblings.
@@ -43,12 +42,12 @@ _OWED = {
 
 def find(database: Database) -> Iterator[tuple[str, str, str]]:
     """Each finding's task, rule and problem. Where there may be one, this watches the store for a lease."""
-    at, lease = database.all(_LIVE)[0]
+    at, lease = list(database.all(_LIVE)[0])
     if lease is None:
         return
     before = at - LEASES_OVERDUE * lease
     idle = _standing_still(database, before, lease)
-    if database.all(_LIVE)[0][1] is None:
+    if database.all(_LIVE)[0].lease is None:
         return
     served = _apps_with_workers(database, lease)
     for job, (is_owed, problem) in _OWED.items():
@@ -66,7 +65,7 @@ def _standing_still(database: Database, before: float, lease: float) -> set[tupl
     """The jobs, by app, whose overdue rows get no fewer. A backlog that is being worked off is not stuck."""
 
     def counts() -> dict[tuple[str, str | None], int]:
-        return {(job, app): size for job in _OWED for app, size in database.all(_counting(job), before=before)}
+        return {(job, it.app): it.size for job in _OWED for it in database.all(_counting(job), before=before)}
 
     first = counts()
     idle, until = set(first), time.monotonic() + 1.25 * lease  # a report that was taken is due again in a lease
@@ -77,8 +76,8 @@ def _standing_still(database: Database, before: float, lease: float) -> set[tupl
     return idle
 
 
-def _counting(job: str) -> Select[Any]:
-    return select(_t.app, func.count()).where(_OWED[job][0]).group_by(_t.app)
+def _counting(job: str) -> Executable:
+    return select(_t.app, func.count().label("size")).where(_OWED[job][0]).group_by(_t.app)
 
 
 def _apps_with_workers(database: Database, lease: float) -> set[str | None]:

@@ -15,7 +15,7 @@ _KEPT_SECONDS = 7 * 86400  # for one whose row was dealt with in some other way
 
 _s = setbacks.c
 _of_job = (_s.job == bindparam("of_job")) & among(_s.task_id)
-_READ = select(_s.task_id, _s.failures, _s.retry_at > now()).where(_of_job)
+_READ = select(_s.task_id, _s.failures, (_s.retry_at > now()).label("rests")).where(_of_job)
 _CLEAR = delete(setbacks).where(_of_job)
 _SWEEP = delete(setbacks).where(_s.retry_at < now() - _KEPT_SECONDS)
 _counted = {"failures": bindparam("count"), "retry_at": now() + bindparam("pause", type_=Double)}
@@ -42,7 +42,7 @@ def is_resting(job: str, task_id: Any) -> ColumnElement[bool]:
 
 
 def read(database: Database, job: str, ids: Collection[str]) -> dict[str, Setback]:
-    return {it[0]: Setback(it[1], bool(it[2])) for it in database.all(_READ, of_job=job, ids=ids)}
+    return {it.task_id: Setback(it.failures, bool(it.rests)) for it in database.all(_READ, of_job=job, ids=ids)}
 
 
 def write(database: Database, job: str, task_id: str, failures: int, pause: float) -> None:

@@ -84,10 +84,11 @@ _ALIVE = (
     .where(workers.c.expires_at > now())
     .order_by(workers.c.hostname)
 )
-_PEERS = select(workers.c.id, workers.c.queues, case((~among(workers.c.id), workers.c.tasks))).where(
+_PEERS = select(workers.c.id, workers.c.queues, case((~among(workers.c.id), workers.c.tasks)).label("tasks")).where(
     workers.c.expires_at > now(), workers.c.queues != "[]", is_own(workers.c.app)
 )
 _IS_ALIVE = select(workers.c.id).where(workers.c.id == bindparam("worker"), workers.c.expires_at > now())
+_DUE = select(tasks.c.id, tasks.c.stripe).where(tasks.c.wake_at <= bindparam("at")).order_by(tasks.c.wake_at).limit(200)
 _HELD_BY = _holdings(lambda worker_id: worker_id == bindparam("worker"))
 _HELD_BY_SILENT = _holdings(_is_silent)
 
@@ -122,8 +123,8 @@ def peers(database: Database, earlier: Iterable[Peer]) -> list[Peer]:
     """The app's live workers. The tasks of those that were read before are not read again."""
     known = {peer.id: peer.tasks for peer in earlier}
     return [
-        Peer(worker_id, json.loads(queues), known.get(worker_id) if names is None else frozenset(json.loads(names)))
-        for worker_id, queues, names in database.all(_PEERS, ids=list(known), apps=database.app.ids)
+        Peer(it.id, json.loads(it.queues), known.get(it.id) if it.tasks is None else frozenset(json.loads(it.tasks)))
+        for it in database.all(_PEERS, ids=list(known), apps=database.app.ids)
     ]
 
 
@@ -137,6 +138,11 @@ def held_by(database: Database, worker_id: str) -> list[Holding]:
 
 def held_by_silent(database: Database, at: float) -> list[Holding]:
     return [Holding._make(found) for found in database.all(_HELD_BY_SILENT, at=at)]
+
+
+def due(database: Database, at: float) -> list[Row[Any]]:
+    """The timers of tasks that run inline. A worker's upkeep asks `store/agenda.py`."""
+    return database.all(_DUE, at=at)
 
 
 def uptime(database: Database) -> float | None:

@@ -9,8 +9,9 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
+from celery import signals
 from celery.platforms import EX_FAILURE
 from celery.worker import state
 
@@ -197,7 +198,13 @@ class Node:
         if not self._is_halted:
             self._is_halted = True
             logger.critical("The worker stops, since it cannot use its database: %s", cause)
-            state.should_stop = EX_FAILURE  # a warm shutdown, as Celery's own signal handlers ask for one
+            signals.worker_shutdown.connect(_exit_with_failure)  # the last receiver, so the others have had their turn
+            cast(Any, state).should_stop = EX_FAILURE  # a warm shutdown, as Celery's own signal handlers ask for one
+
+
+def _exit_with_failure(**_: Any) -> None:
+    """`app.worker_main()` drops the worker's exit code."""
+    raise SystemExit(EX_FAILURE)
 
 
 def create(app: Any, hostname: str) -> Node:
