@@ -76,8 +76,10 @@ class Node:
     @property
     def has_room(self) -> bool:
         """Whether it would begin another task at once."""
-        consumer = self.consumer
-        return consumer is not None and len(state.reserved_requests) < (consumer.pool.num_processes or 1)
+        if (consumer := self.consumer) is None:
+            return False
+        # A green pool's `num_processes` counts only what runs, and an autoscaled pool's `limit` is its least.
+        return len(state.reserved_requests) < max(consumer.pool.limit or 1, consumer.pool.num_processes or 1)
 
     def start(self) -> None:
         self._start("vega-heartbeat", self._beat, threading.Event(), _heartbeat_gate)
