@@ -6,9 +6,9 @@ from tests.support import PATIENCE, by_hand, probe, task, until, vega
 from tests.support.joined import counts, failure_of, written
 from tests.support.stock import add, echo, fail, record
 from tests.trouble.stepping import caller_dies, finish, jobs, largest_step, one_step, tally
-from vega_celery import KeyHeld, NotResumable, UnknownTask
-from vega_celery.settle import timers
-from vega_celery.store import parcels
+from vega_celery import KeyHeld, NotResumable, UnknownTask, VegaError
+from vega_celery.settle import admission, timers
+from vega_celery.store import parcels, workers
 from vega_celery.store.claims import Claimant
 
 KEYED, PLAIN = 400, 5000
@@ -265,3 +265,41 @@ def test_a_wide_nested_join_is_fed_compensated_and_erased_whole(site):
     failure_of(vega.wait_all([fed(fail.si())]))
     assert probe.noted("record")[0][:-1] == list(range(1, 1101))
     until(lambda: site.sql("SELECT count(*) FROM vega_tasks WHERE spent") == [(1100,)])
+
+
+def poison():
+    admit = admission.dependencies_met
+
+    def checked(work, row):
+        assert row.id != "poisoned", "it cannot be admitted"
+        admit(work, row)
+
+    admission.dependencies_met = checked
+
+
+def test_a_job_that_keeps_failing_is_given_up_and_holds_up_no_other_waiter(bare):
+    bare.configure(vega_lease_seconds=1)
+    by_hand.report_for_duty()
+    first = echo.delay()
+    waiters = [echo.apply_async([n], after=first, task_id="poisoned" if n == 3 else None) for n in range(60)]
+    with caller_dies():
+        by_hand.succeed(by_hand.claim(first))
+    bare.start_worker(concurrency=1, prelude=poison)
+    poisoned = waiters.pop(3)
+    assert [it.get(PATIENCE) for it in waiters] == [n for n in range(60) if n != 3]
+    assert "it cannot be admitted" in str(failure_of(poisoned, VegaError))
+    assert [it.reason for it in poisoned.events() if it.type == "task:given-up"] == ["step"]
+    assert waiters[-1].events()[2].at < poisoned.snapshot().finished_at
+    assert jobs() == []
+
+
+def test_check_finds_jobs_that_are_overdue_while_a_worker_lives(bare):
+    with caller_dies():
+        join = vega.map(sync, range(120))
+    bare.sql("UPDATE vega_deferred SET due_at = due_at - 3600")
+    assert vega.check() == []
+    workers.beat(vega.runtime.database, "stuck", "stuck", ["celery"])
+    assert [(it.task_id, it.rule) for it in vega.check()] == [(join.id, "overdue-step")]
+
+    while vega.runtime.go_on(*jobs()[0]):
+        assert vega.check() == []

@@ -120,6 +120,7 @@ class Draft:
     hides_result: bool | None = None
 
     after: tuple[str, ...] = ()
+    app: str | None = None  # that of an earlier run; else the row is the writer's
     has_new_id: bool = False  # which need not be looked up
     has_given_id: bool = False  # by the caller, or by Celery's canvas
     is_frozen: bool = False  # Celery's canvas has handed out a result with its id

@@ -13,12 +13,13 @@ from celery.backends.rpc import RPCBackend
 from kombu.serialization import prepare_accept_content
 
 from vega_celery.lifecycle.errors import SetupError
-from vega_celery.runtime import django_link, reporter, time_limits
+from vega_celery.runtime import app_id, django_link, reporter, time_limits
 from vega_celery.runtime.publisher import Publisher
 from vega_celery.runtime.sandbox import Sandbox, temporary_database
 from vega_celery.runtime.settings import DEFAULT_DATABASE, Settings, configured_database
 from vega_celery.settle import consequences, jobs
 from vega_celery.settle.work import Work
+from vega_celery.store.apps import Ownership
 from vega_celery.store.database import Database
 from vega_celery.store.engines import Source
 from vega_celery.store.step import Effects
@@ -77,7 +78,10 @@ class Runtime:
                 return self._temporary
             source = django_link.source(django)
         options = {"schema": settings.schema, "auto_migrate": settings.auto_migrate, "lease": settings.lease_seconds}
-        return Database(source or DEFAULT_DATABASE, **options)  # type: ignore[arg-type]
+        database = Database(source or DEFAULT_DATABASE, **options)  # type: ignore[arg-type]
+        if self.has_broker:
+            database.app = Ownership(app_id.of(self.app), settings.adopts)
+        return database
 
     def close(self) -> None:
         self.publisher.close()
@@ -141,10 +145,10 @@ class Runtime:
                 time_limits.reraise(error)
                 logger.warning("The rest of the work in tree %s is left to the workers' upkeep: %r", root_id, error)
 
-    def go_on(self, root_id: str, stripe: int) -> dict[str, int]:
+    def go_on(self, root_id: str, stripe: int, alone: bool = False) -> dict[str, int]:
         """One step of a tree's deferred jobs. Returns the trees that have more."""
         began = time.monotonic()
-        _, effects = self._commit(partial(jobs.go_on, root_id=root_id, stripe=stripe), [stripe])
+        _, effects = self._commit(partial(jobs.go_on, root_id=root_id, stripe=stripe, alone=alone), [stripe])
         took = time.monotonic() - began
         self._tell_others(effects, None)
         if effects.trees and not self.database.is_postgres and not self.is_temporary:

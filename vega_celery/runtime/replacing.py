@@ -11,7 +11,7 @@ from celery.exceptions import ImproperlyConfigured, TaskRevokedError
 from celery.result import AsyncResult
 
 from vega_celery.lifecycle.drafts import Draft
-from vega_celery.runtime import ambient, celery_private, codec, drafting, signatures, starter
+from vega_celery.runtime import ambient, celery_private, codec, continuations, drafting, signatures, starter
 from vega_celery.runtime.context import Attempt
 from vega_celery.runtime.core import Runtime, runtime_of
 from vega_celery.runtime.drafting import is_tracked
@@ -51,7 +51,8 @@ def start(attempt: Attempt, replacement: Any) -> str:
     if isinstance(replacement, group) and (runtime.is_inline or not drafting.has_backend(app) or not replacement.tasks):
         return str(app.vega.wait_all(replacement, **nesting).id)
     place = starter.place(runtime, None, {}, lambda: (stand_ins.REPLACEMENT.encode(), b""))
-    stand_in_id = starter.start(runtime, Draft(stand_ins.REPLACEMENT, is_open=True), place)
+    is_traceable = runtime.settings.track_sends and _has_rows(app, replacement)
+    stand_in_id = starter.start(runtime, Draft(stand_ins.REPLACEMENT, is_open=True, named=is_traceable), place)
     try:
         _with_relay(attempt, replacement, stand_in_id, nesting).apply_async()
     except Exception as error:
@@ -102,6 +103,16 @@ def _last_serializer(app: Any, replacement: Any) -> Any:
     for last in list(signatures.leaves(replacement))[-1:]:
         return last["options"].get("serializer") or getattr(app.tasks.get(last["task"]), "serializer", None)
     return None
+
+
+def _has_rows(app: Any, replacement: Any) -> bool:
+    """Whether the store sees all of it, so that `vega check` can tell when it is stuck. A chord may be polled."""
+    is_polled = continuations.chord_reads_stored_results(app.backend)
+    steps = replacement.unchain_tasks() if isinstance(replacement, celery_private.Chain) else [replacement]
+    has_parts = any(step.get("subtask_type") in signatures.PARTS for step in steps)
+    return not (is_polled and has_parts) and all(
+        is_tracked(app.tasks.get(it["task"])) for it in signatures.leaves(steps)
+    )
 
 
 def _is_one_tracked_task(app: Any, given: Any) -> bool:

@@ -8,6 +8,7 @@ logger = logging.getLogger("vega_celery.rescues")
 LOST_MESSAGE = "its message was lost, and is sent again"
 LATE_REPORT = "its end had not been reported to Celery"
 ABANDONED_CLAIM = "its attempt ended unrecorded"
+LEFT_UNDONE = "a process left the rest of a wide change to its tree undone"
 SILENT_WORKER = "the process that held it stopped reporting"
 
 

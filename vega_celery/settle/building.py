@@ -56,7 +56,7 @@ def add(work: Work, join: Row, entry: Entry) -> str | None:
     starts = _starts_branches(join)
     if isinstance(entry, Run):
         join.has_children = True
-        common = {**writing.position(join.id, join), **_inherited(join), "role": Role.BRANCH.value}
+        common = {**writing.position(join.id, join), **_inherited(join), "role": Role.BRANCH.value, "app": join.app}
         branches.write_run(work, join, entry, common, queued=starts)
         join.total += len(entry.payloads)
         return None
@@ -194,7 +194,7 @@ def _answer(work: Work, join: Row, lane: Lane, starts: bool) -> Lane | Borrowed:
         return Lane(lane.name, [answer])
     if isinstance(answer, Draft):
         shared = replace(answer, id=answer.id or new_id())
-        answer = writing.write(work, shared, None)
+        answer = writing.write(work, shared, None, app=join.app)
         work.transaction.lock([answer.stripe])
         build(work, answer, shared, admit=True)
     elif draft.continues:

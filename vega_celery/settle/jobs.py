@@ -3,7 +3,7 @@
 from vega_celery.lifecycle import batches
 from vega_celery.lifecycle.drafts import Phase
 from vega_celery.lifecycle.jobs import Deferred, Job
-from vega_celery.settle import admission, building, compensation, consequences, cycles, joining
+from vega_celery.settle import admission, building, compensation, consequences, cycles, giving_up, joining
 from vega_celery.settle.work import FEW, Work
 from vega_celery.signals import cascade
 from vega_celery.store import deferred, tree, waits
@@ -13,11 +13,15 @@ from vega_celery.store.waits import Wait, Why
 _TAKEN_TOGETHER = {Job.SWEEP: tree.NARROW, Job.WAIT: FEW, Job.ADMIT: FEW, Job.SPEND: FEW}
 
 
-def go_on(work: Work, root_id: str, stripe: int) -> None:
-    """Does the tree's next job, and more while the step has room. The effects name the tree if there may be more."""
+def go_on(work: Work, root_id: str, stripe: int, alone: bool = False) -> None:
+    """Does the tree's next job, and more while the step has room. The effects name the tree if there may be more.
+
+    With `alone` it does as little as it can, so that an error is that job's own.
+    """
+    work.room = 0 if alone else work.room
     while (first := deferred.first(work, root_id)) is not None:
         job = first[0]
-        taken = deferred.take(work, root_id, job, _TAKEN_TOGETHER.get(job, 1))
+        taken = deferred.take(work, root_id, job, 1 if alone else _TAKEN_TOGETHER.get(job, 1))
         rows = work.rows(it.task_id for it in taken)
         taken = [it for it in taken if it.task_id in rows]
         # What is taken is done whatever it costs: put back, it would lose its place.
@@ -31,9 +35,17 @@ def go_on(work: Work, root_id: str, stripe: int) -> None:
                 consequences.drain(work)
         consequences.drain(work)
         if work.is_spent:
+            deferred.keep(work, root_id)
             work.effects.trees[root_id] = stripe
             return
     work.effects.trees.pop(root_id, None)
+
+
+def give_up(work: Work, row: Row, error: bytes, job: Job) -> None:
+    deferred.drop(work, row, job)
+    if job is Job.WRITE:
+        deferred.drop(work, row, Job.SEAL)  # it stays open, so no resume takes the branches so far for all
+    giving_up.fail(work, row, error)
 
 
 def _wait(work: Work, taken: list[Deferred]) -> None:

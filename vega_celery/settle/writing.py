@@ -21,6 +21,7 @@ def position(task_id: str, parent: Row | None) -> dict[str, Any]:
 
 def write(work: Work, draft: Draft, parent: Row | None, fed_by: Row | None = None, **columns: Any) -> Row:
     task_id = draft.id or new_id()
+    columns.setdefault("app", draft.app or work.transaction.database.app.id)
     row = work.create({**draft.columns(), "id": task_id, **position(task_id, parent), **columns})
     if len(task_id.encode()) > _LONG_ID:
         _reserve_waits(work, row, parent)
@@ -56,5 +57,7 @@ def write_chain(work: Work, steps: Sequence[Draft], parent: Row, role: Role, **c
     for draft in steps:
         is_early = role is Role.BRANCH and draft is not steps[-1]
         own_role = Role.STEP if is_early else role
-        rows.append(write(work, draft, parent, rows[-1] if rows else None, role=own_role.value, **columns))
+        rows.append(
+            write(work, draft, parent, rows[-1] if rows else None, role=own_role.value, app=parent.app, **columns)
+        )
     return rows

@@ -8,11 +8,11 @@ from sqlalchemy import Row, bindparam, exists, func, select
 from vega_celery.store.apps import is_of_own_task, is_own
 from vega_celery.store.database import Database
 from vega_celery.store.outbox import PASSED_OVER, is_own_message
-from vega_celery.store.schema import forgotten, parcels, setbacks, tasks, workers
+from vega_celery.store.schema import deferred, forgotten, parcels, setbacks, tasks, workers
 from vega_celery.store.setbacks import has_failed, is_resting
 from vega_celery.store.sql import among, now
 
-TIMER, REPORT, FORGET, RECOVERY, MESSAGE = "timer", "report", "forget", "recovery", "message"
+TIMER, REPORT, FORGET, RECOVERY, MESSAGE, STEP = "timer", "report", "forget", "recovery", "message", "step"
 """The jobs, as setbacks and events name them."""
 
 _HORIZON = 1.0  # longer than a tick. It keeps the search out of another app's timers.
@@ -25,6 +25,7 @@ class Agenda(NamedTuple):
     has_retries: bool
     has_reports: bool
     has_forgets: bool
+    has_jobs: bool
     has_unsent: bool
     has_passed_over: bool
 
@@ -54,6 +55,7 @@ _AGENDA = select(
     exists().where(_is_retry),
     exists().where(_t.report_at <= _now, is_own()),
     exists().where(_is_forget),
+    exists().where(deferred.c.due_at <= _now),
     _has_message(0),
     _has_message(PASSED_OVER),
 )

@@ -22,6 +22,7 @@ from sqlalchemy import URL, Connection, Engine, Executable, Row, exc, select
 
 from vega_celery.lifecycle.errors import SetupError
 from vega_celery.store import engines, errors, migrate, sessions, timeouts, urls
+from vega_celery.store.apps import Ownership
 from vega_celery.store.connections import Connections
 from vega_celery.store.contact import Contact
 from vega_celery.store.forking import at_fork, sqlite_gate
@@ -119,6 +120,7 @@ class Database:
         self.is_postgres = self.url.get_backend_name() == "postgresql"
         self.schema = schema if self.is_postgres else None
         self.lease = lease
+        self.app = Ownership()
         self.lock_space = zlib.crc32(f"vega:{self.schema}".encode()) >> 1
         self._auto_migrate = auto_migrate
         self._id: str | None = None

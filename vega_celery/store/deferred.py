@@ -15,16 +15,26 @@ from vega_celery.store.step import Step
 _d = deferred.c
 _of_tree = _d.root_id == bindparam("root")
 _is_job = _d.job == bindparam("of_job")
-_FIRST = select(_d.job, _d.task_id).where(_of_tree).order_by(_d.job, _d.seq).limit(1)
+_FIRST = select(_d.seq, _d.job, _d.task_id).where(_of_tree).order_by(_d.job, _d.seq).limit(1)
+_TOUCH = (
+    update(deferred)
+    .where(_d.seq == _FIRST.with_only_columns(_d.seq).correlate(None).scalar_subquery())
+    .values(due_at=bindparam("at"))
+)
 _NEXT = select(_d.seq, *(_d[name] for name in Deferred._fields)).where(_of_tree, _is_job).order_by(_d.seq)
 _REMOVE = delete(deferred).where(_of_tree, _is_job, _d.seq <= bindparam("last"))
 _IN_TREE = select(_d.seq).where(_of_tree, _d.job <= bindparam("of_job")).limit(1)
-_OF_TASK = select(_d.seq).where(_d.task_id == bindparam("task"), _is_job).limit(1)
 _BUSY = select(_d.root_id).where(among(_d.root_id)).distinct()
-_DUE = select(_d.root_id, _d.stripe).group_by(_d.root_id, _d.stripe).having(func.max(_d.due_at) <= now()).limit(100)
-_of_task = (_of_tree, _is_job, _d.task_id == bindparam("task"))
-_PUT_OFF = update(deferred).where(*_of_task).values(due_at=now() + bindparam("seconds"))
-_DROP = delete(deferred).where(*_of_task)
+_DUE = (
+    select(_d.root_id, _d.stripe)
+    .group_by(_d.root_id, _d.stripe)
+    .having(func.max(_d.due_at) <= now() - bindparam("seconds"))
+    .limit(100)
+)
+_of_task = (_d.task_id == bindparam("task")) & _is_job
+_PUT_OFF = update(deferred).where(_of_task)
+_DROP = delete(deferred).where(_of_task)
+_OF_TASK = select(_d.seq).where(_of_task).limit(1)
 
 
 def first(step: Step, root_id: str) -> tuple[Job, str] | None:
@@ -76,17 +86,25 @@ def _is_coming(step: Step, root_id: str, parent_id: str | None, is_lane: bool) -
     return False
 
 
-def due(database: Database) -> dict[str, int]:
+def keep(step: Step, root_id: str) -> None:
+    """Says that someone is going on with the tree."""
+    step.execute(_TOUCH, root=root_id, at=step.jobs_due_at)
+
+
+def due(database: Database, for_seconds: float = 0) -> dict[str, int]:
     """The trees that nobody is going on with: their stripes, by their roots."""
-    return {found.root_id: found.stripe for found in database.all(_DUE)}
+    return {found.root_id: found.stripe for found in database.all(_DUE, seconds=float(for_seconds))}
 
 
-def put_off(step: Step, root_id: str, job: Job, task_id: str, seconds: float) -> None:
-    step.execute(_PUT_OFF, root=root_id, of_job=job.value, task=task_id, seconds=seconds)
+def put_off(step: Step, row: Row, job: Job, seconds: float) -> None:
+    """The job moves to its own task's tree, where it holds up no other that waited for the same task."""
+    step.execute(
+        _PUT_OFF, of_job=job.value, task=row.id, root_id=row.root_id, stripe=row.stripe, due_at=step.now + seconds
+    )
 
 
-def drop(step: Step, root_id: str, job: Job, task_id: str) -> None:
-    step.execute(_DROP, root=root_id, of_job=job.value, task=task_id)
+def drop(step: Step, row: Row, job: Job) -> None:
+    step.execute(_DROP, of_job=job.value, task=row.id)
 
 
 def _finds(step: Step, statement: Executable, **parameters: object) -> bool:

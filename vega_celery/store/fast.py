@@ -111,7 +111,7 @@ def start(database: Database, task_id: str, draft: Draft) -> Letter | None:
     if not database.is_postgres or not draft.starts_at_once:
         return None
     stripe = stripe_of(task_id)
-    columns = {**draft.columns(), "id": task_id, "root_id": task_id, "stripe": stripe}
+    columns = {**draft.columns(), "id": task_id, "root_id": task_id, "stripe": stripe, "app": database.app.id}
     found = _run(database, _START, columns, tuple(columns))
     if not found:
         return None

@@ -9,6 +9,7 @@ from sqlalchemy import ColumnElement, Select, exists, func, or_, select
 
 from vega_celery.lifecycle.drafts import LANES, Kind, Phase, Role
 from vega_celery.lifecycle.states import ACTIVE, FINAL, State
+from vega_celery.store import overdue
 from vega_celery.store.database import Database
 from vega_celery.store.schema import deferred, events, parcels, tasks, waits
 from vega_celery.store.sql import one_of
@@ -174,4 +175,4 @@ def check(database: Database) -> list[Finding]:
         Finding(found[0], rule, problem)
         for rule, problem, statement in _all_rules()
         for found in database.by_index(statement)
-    ]
+    ] + [Finding(*found) for found in overdue.find(database)]

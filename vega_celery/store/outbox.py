@@ -171,7 +171,7 @@ _PUT_OFF_REPORT = (
 )
 _is_allowed = bindparam("any", type_=Boolean) | tasks.c.canvas.is_(None)
 _TAKE_THESE_REPORTS = (
-    _unlocked(tasks, among(tasks.c.id), tasks.c.report_at <= now(), _is_allowed)
+    _unlocked(tasks, among(tasks.c.id), tasks.c.report_at <= now(), _is_allowed, is_own())
     .values(report_at=now() + bindparam("lease"))
     .returning(tasks.c.id)
 )
@@ -305,7 +305,8 @@ def put_off_report(database: Database, task_id: str, seconds: float) -> None:
 
 
 def take_these_reports(database: Database, ids: list[str], with_canvas: bool = True) -> list[str]:
-    return [row.id for row in database.all(_TAKE_THESE_REPORTS, ids=ids, any=with_canvas, lease=database.lease)]
+    where = {"ids": ids, "any": with_canvas, "lease": database.lease, "apps": database.app.ids}
+    return [row.id for row in database.all(_TAKE_THESE_REPORTS, **where)]
 
 
 def mark_reported(database: Database, ids: list[str]) -> int:

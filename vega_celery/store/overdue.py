@@ -8,7 +8,7 @@ from sqlalchemy import Executable, bindparam, case, exists, func, select
 from vega_celery.lifecycle.apps import ids_of
 from vega_celery.lifecycle.drafts import Kind
 from vega_celery.lifecycle.states import ACTIVE, FINAL, State
-from vega_celery.store import apps
+from vega_celery.store import apps, deferred
 from vega_celery.store.agenda import REPORT, TIMER
 from vega_celery.store.database import Database
 from vega_celery.store.schema import tasks, workers
@@ -57,6 +57,8 @@ def find(database: Database) -> Iterator[tuple[str, str, str]]:
         for row in database.all(select(_t.id, _t.app).where(is_owed, is_stuck).limit(_MOST_FINDINGS), before=before):
             cause = "" if row.app in served else f", and its app, {row.app}, has no worker"
             yield row.id, f"overdue-{job}", problem + cause
+    for root_id in deferred.due(database, for_seconds=LEASES_OVERDUE * lease):
+        yield root_id, "overdue-step", "the rest of a wide change to its tree is overdue"
     for row in database.by_index(_PLACEHOLDERS, before=before):
         yield row.id, "overdue-placeholder", "it waits for a canvas of which nothing is left to run"
 

@@ -91,6 +91,7 @@ class Row:
     redelivered: bool | None = None
     is_wanted: bool | None = None
     hides_result: bool | None = None
+    app: str | None = None
 
     # Large columns are assigned like the others, and read through `Step.blob`.
     payload: bytes | None

@@ -138,6 +138,7 @@ tasks = Table(
     # Its value may become another task's input. With `hides_result`, it is kept for that alone.
     Column("is_wanted", Boolean),
     Column("hides_result", Boolean),
+    Column("app", Name),  # whose broker and result backend it uses
     Index("vega_tasks_id", "id", unique=True),
     Index("vega_tasks_children", "parent_id", "branch", **_where_set("parent_id")),
     Index("vega_tasks_outbox", "queue", "sent_at", **_where_set("sent_at")),
@@ -245,6 +246,30 @@ workers = Table(
     Column("queues", Name, nullable=False),
     Column("seen_at", Double, nullable=False),
     Column("expires_at", Double, nullable=False),
+    Column("app", Name),
+    Column("tasks", Name),  # the names of those that it tracks, as JSON
+)
+
+# The apps that workers have met. `lifecycle/apps.py` explains the columns.
+apps = Table(
+    "vega_apps",
+    metadata,
+    Column("id", Name, primary_key=True),
+    Column("found_at", Double, nullable=False),
+    Column("served_from", Double),
+    Column("served_until", Double),
+    Column("hears", Name),
+    Column("beside", Name),
+)
+
+# Rows that a job of upkeep has failed on.
+setbacks = Table(
+    "vega_setbacks",
+    metadata,
+    Column("task_id", Name, primary_key=True),
+    Column("job", Name, primary_key=True),
+    Column("failures", Integer, nullable=False),
+    Column("retry_at", Double, nullable=False),
 )
 
 # One row. `oldest_code` is the oldest revision whose code can use this schema.

@@ -71,6 +71,11 @@ class Step:
     def is_spent(self) -> bool:
         return self.room <= 0
 
+    @property
+    def jobs_due_at(self) -> float:
+        """Upkeep leaves them to the step's own process until then."""
+        return self.now + self.transaction.database.lease / 5
+
     def defer(self, job: Job, row: Row, **details: Any) -> None:
         self.defer_in(row, job, row.id, **details)
 
@@ -236,7 +241,7 @@ class Step:
         if self._deferred:
             varying = dict(zip(Deferred._fields, map(list, zip(*self._deferred, strict=True)), strict=True))
             self._deferred, self._deferred_bytes = [], 0
-            insert_many(connection, deferred, {"due_at": self.now + self.transaction.database.lease / 5}, varying)
+            insert_many(connection, deferred, {"due_at": self.jobs_due_at}, varying)
 
     def flush_events(self) -> None:
         if self._events:

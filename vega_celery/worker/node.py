@@ -33,6 +33,7 @@ from vega_celery.worker.upkeep.reaper import Reaper
 from vega_celery.worker.upkeep.reports import Reports
 from vega_celery.worker.upkeep.resending import Resender
 from vega_celery.worker.upkeep.roster import Roster
+from vega_celery.worker.upkeep.steps import Steps
 from vega_celery.worker.upkeep.unknown_tasks import UnknownTasks
 
 logger = logging.getLogger("vega_celery")
@@ -57,6 +58,8 @@ class Node:
         self.roster, self.unknown_tasks = Roster(self), UnknownTasks(self)
         self._holdings, self._reaper, self._resender = Holdings(), Reaper(), Resender()
         self._alarms, self._reports = alarms.Alarms(), Reports()
+        self._steps, self._steps_wanted = Steps(runtime), threading.Event()
+        runtime.leave_to_upkeep = self._hand_over
         self._stopping = threading.Event()
         self._upkeep_wanted, self._retries_wanted = threading.Event(), threading.Event()
         self._reports_wanted, self._forgets_wanted = threading.Event(), threading.Event()
@@ -86,6 +89,7 @@ class Node:
         self._start("vega-cancels", self._ring, threading.Event())
         self._start(UPKEEP_THREAD, self._upkeep, self._upkeep_wanted)
         self._start(UPKEEP_THREAD, partial(alarms.retry_failed, self), self._retries_wanted)
+        self._start(UPKEEP_THREAD, self._steps.go_on, self._steps_wanted)
         self._start("vega-reports", partial(self._reports.report_due, self), self._reports_wanted)
         self._start("vega-forgets", self._forget, self._forgets_wanted)
         if (age := self.runtime.settings.retention) is not None:
@@ -116,6 +120,10 @@ class Node:
     def wake_upkeep(self) -> None:
         self._upkeep_wanted.set()
 
+    def _hand_over(self, trees: dict[str, int]) -> None:
+        self._steps.handed_over.append(trees)
+        self._steps_wanted.set()
+
     def _beat(self) -> float:
         try:
             return self.heartbeat.beat()
@@ -136,7 +144,9 @@ class Node:
         except Exception as error:
             self._complain(error, may_halt=True)
             return self.tick
+        self._steps.has_due |= due.has_jobs
         for is_due, wanted in (
+            (due.has_jobs, self._steps_wanted),
             (due.has_retries, self._retries_wanted),
             (due.has_reports, self._reports_wanted),
             (due.has_forgets, self._forgets_wanted),

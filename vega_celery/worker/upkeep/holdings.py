@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING
 from celery.exceptions import WorkerLostError
 
 from vega_celery.lifecycle import values
+from vega_celery.runtime import rescues, setbacks
 from vega_celery.settle import recovery
 from vega_celery.settle.attempts import Ending, How
 from vega_celery.store import outbox, workers
+from vega_celery.store.agenda import RECOVERY, Agenda
 
 if TYPE_CHECKING:
     from vega_celery.worker.node import Node
@@ -20,7 +22,7 @@ class Holdings:
     def __init__(self) -> None:
         self._next = 0.0
 
-    def reconcile(self, node: "Node", agenda: workers.Agenda) -> None:
+    def reconcile(self, node: "Node", agenda: Agenda) -> None:
         if agenda.now < self._next:
             return
         self._next = agenda.now + node.heartbeat.interval
@@ -36,10 +38,11 @@ class Holdings:
         spoken_for = node.deliveries.begun() | node.errands.tokens()
         claims = [it for it in held if it.epoch is not None and it.delivery not in spoken_for]
         abandoned = [it for it in claims if it.delivery in finished or not _is_alive(it.pid)]
-        if abandoned:
-            stripes = [it.stripe for it in abandoned]
-            node.runtime.apply(lambda work: recovery.end_claims(work, abandoned, _ABANDONED), stripes)
-        node.deliveries.forget_finished(finished)
+        left = setbacks.attempt(
+            node.runtime, RECOVERY, abandoned, lambda work, some: recovery.end_claims(work, some, _ABANDONED)
+        )
+        rescues.note(rescues.ABANDONED_CLAIM, (it.id for it in abandoned if it not in left))
+        node.deliveries.forget_finished(finished - {it.delivery for it in left})
 
     def let_go_of_all(self, node: "Node") -> None:
         database = node.runtime.database

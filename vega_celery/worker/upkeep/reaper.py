@@ -1,14 +1,17 @@
 """Recovers what silent workers held. Any number of workers may do so at once, since each write is fenced."""
 
-from functools import partial
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from celery.exceptions import WorkerLostError
 
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.states import FINAL, State
+from vega_celery.runtime import rescues, setbacks
 from vega_celery.settle import recovery
+from vega_celery.settle.work import Work
 from vega_celery.store import outbox, workers
+from vega_celery.store.agenda import RECOVERY, Agenda
 from vega_celery.store.workers import Holding
 
 if TYPE_CHECKING:
@@ -21,7 +24,7 @@ class Reaper:
     def __init__(self) -> None:
         self._next_full_look = 0.0
 
-    def reap(self, node: "Node", agenda: workers.Agenda) -> None:
+    def reap(self, node: "Node", agenda: Agenda) -> None:
         now, lease, database = agenda.now, node.heartbeat.lease, node.runtime.database
         has_expired = agenda.next_expiry is not None and agenda.next_expiry <= now
         # The full look finds the holders that have no row: they died before their first beat.
@@ -40,7 +43,13 @@ class Reaper:
                 too_young.add(held.worker_id)  # taking it up was a sign of life
         for worker_id, ids in messages.items():
             outbox.let_go(database, worker_id, ids, lost=True)
-        for (worker_id, stripe), holdings in lost.items():
-            node.apply_alone(partial(recovery.reap, worker_id=worker_id, held=holdings, lost=_LOST), [stripe])
+            rescues.note(rescues.SILENT_WORKER, ids)
+        for holdings in lost.values():
+            left = setbacks.attempt(node.runtime, RECOVERY, holdings, _recover)
+            rescues.note(rescues.SILENT_WORKER, (it.id for it in holdings if it not in left))
         if has_expired:
             workers.forget_expired(database, now, but=too_young)
+
+
+def _recover(work: Work, held: Sequence[Holding]) -> None:
+    recovery.reap(work, held[0].worker_id, held, _LOST)

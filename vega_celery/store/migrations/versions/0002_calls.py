@@ -22,6 +22,26 @@ def upgrade() -> None:
     for name in ("redelivered", "is_wanted", "hides_result"):
         op.add_column("vega_tasks", sa.Column(name, sa.Boolean), schema=schema)
     op.add_column("vega_tasks", sa.Column("states", sa.LargeBinary), schema=schema)
+    for table, name in (("vega_tasks", "app"), ("vega_workers", "app"), ("vega_workers", "tasks")):
+        op.add_column(table, sa.Column(name, Name), schema=schema)
+    op.create_table(
+        "vega_apps",
+        sa.Column("id", Name, primary_key=True),
+        sa.Column("found_at", sa.Double, nullable=False),
+        sa.Column("served_from", sa.Double),
+        sa.Column("served_until", sa.Double),
+        sa.Column("hears", Name),
+        sa.Column("beside", Name),
+        schema=schema,
+    )
+    op.create_table(
+        "vega_setbacks",
+        sa.Column("task_id", Name, primary_key=True),
+        sa.Column("job", Name, primary_key=True),
+        sa.Column("failures", sa.Integer, nullable=False),
+        sa.Column("retry_at", sa.Double, nullable=False),
+        schema=schema,
+    )
     op.create_table(
         "vega_forgotten",
         sa.Column("task_id", Name, primary_key=True),
