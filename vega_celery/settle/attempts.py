@@ -9,7 +9,7 @@ from vega_celery.lifecycle.drafts import Draft
 from vega_celery.lifecycle.errors import UnknownTask
 from vega_celery.lifecycle.events import ATTEMPT_DROPPED, BACKUP_STARTED
 from vega_celery.lifecycle.states import CancelReason, State
-from vega_celery.settle import arming, joining, resuming
+from vega_celery.settle import arming, joining, resuming, suspects
 from vega_celery.settle.consequences import announce
 from vega_celery.settle.work import Work
 from vega_celery.signals import cascade
@@ -18,6 +18,8 @@ from vega_celery.store.claims import Claim, Claimant
 from vega_celery.store.rows import Row
 from vega_celery.store.step import BLOBS
 from vega_celery.store.waits import Why
+
+_FREE_RUNS = 100  # a task can be why it is interrupted, as by outlasting the broker's consumer timeout
 
 
 class How(Enum):
@@ -28,7 +30,12 @@ class How(Enum):
     RETRIES = auto()
     REQUEUES = auto()  # `Reject(requeue=True)`, or a neighbour in its parcel took the process down
     LOST = auto()
+    LOST_WITH_OTHERS = auto()  # its whole worker was lost, and it is not known to be the cause
+    INTERRUPTED = auto()  # its worker ended it, as in a deploy
     UNSTARTED = auto()  # claimed with others, and given back before its turn
+
+
+_WHY_QUEUED = {How.LOST: "recovered", How.LOST_WITH_OTHERS: "recovered", How.INTERRUPTED: "interrupted"}
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,7 @@ class Ending:
     by_body: bool = True  # else a worker's main process or upkeep speaks for it
     celery_reports: bool = False  # Celery itself goes on to tell the result backend
     wants_report: bool = False  # the worker sends Celery's events, which the caller did not know
+    is_likeliest: bool = False  # of those lost together, to be the cause
 
     def is_plain_success(self, claim: Claim) -> bool:
         """Whether it may be written by one statement, or with others. Neither leaves a report that is due at once."""
@@ -63,6 +71,9 @@ def claim(work: Work, task_id: str, epoch: int, by: Claimant) -> Claim | None:
     if row.state is not State.QUEUED or row.epoch != epoch or row.sent_at is None:
         if row.epoch > epoch:
             joining.note_stray(work, row, "duplicate")
+        return None
+    if suspects.must_wait(work, row, by.worker_id):
+        suspects.put_off(work, row)
         return None
     row.epoch += 1
     row.attempt += 1
@@ -120,7 +131,7 @@ def settle(work: Work, task_id: str, epoch: int, ending: Ending) -> Settled | No
 
 
 def _end_attempt(work: Work, row: Row, ending: Ending) -> None:
-    how = ending.how
+    how = How.LOST if _must_pay(row, ending.how) else ending.how
     if how in (How.RAISED, How.HALTED):
         for child in work.rows(ending.clean_up).values():
             _spare(work, row, child)
@@ -143,7 +154,16 @@ def _end_attempt(work: Work, row: Row, ending: Ending) -> None:
     else:
         row.recoveries += how is How.LOST
         row.redelivered = True
-        work.send(row, "recovered" if how is How.LOST else "requeued")
+        if how is How.LOST_WITH_OTHERS:
+            suspects.note_loss(work, row, ending.is_likeliest)
+        work.send(row, _WHY_QUEUED.get(how, "requeued"))
+
+
+def _must_pay(row: Row, how: How) -> bool:
+    """Whether a loss that is not the task's doing counts even so. It does for one that may run only once."""
+    if how is How.INTERRUPTED:
+        return row.max_recoveries == 0 or row.attempt - row.retries > _FREE_RUNS
+    return how is How.LOST_WITH_OTHERS and not suspects.is_spared(row)
 
 
 def _spare(work: Work, row: Row, clean_up: Row) -> None:
@@ -180,6 +200,7 @@ def _retry(work: Work, row: Row, again: Draft) -> None:
         )
         row.shown = again.shown
     row.retries, row.redelivered = max(again.retries, row.retries + 1), None
+    row.shared_losses = None  # its body has come to an end, and brought nothing down
     row.due_at = again.due_at if again.delay is None else work.now + again.delay
     announce(work, [row], [Why.OWNER])
     work.send(row, "retry")
@@ -189,4 +210,4 @@ def _drop_one_of_two(work: Work, row: Row, epoch: int, ending: Ending) -> None:
     if epoch == row.live_epoch:
         row.live_epoch, row.claim, row.worker_id = row.twin_epoch, row.twin_claim, row.twin_worker_id
     row.twin_epoch = row.twin_claim = row.twin_worker_id = None
-    work.note(row, ATTEMPT_DROPPED, ending.how.name.lower())
+    work.note(row, ATTEMPT_DROPPED, (How.LOST if ending.how is How.LOST_WITH_OTHERS else ending.how).name.lower())

@@ -1,7 +1,7 @@
 """Takes work back from attempts and processes that are gone."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from vega_celery.lifecycle.states import CancelReason
 from vega_celery.settle import attempts
@@ -11,28 +11,43 @@ from vega_celery.settle.work import Work
 from vega_celery.signals import cascade
 from vega_celery.store import parcels, workers
 from vega_celery.store.claims import Claim
+from vega_celery.store.losses import Verdict
 from vega_celery.store.parcels import Route
 from vega_celery.store.workers import Holding
 
 
 def end_claims(work: Work, claims: Sequence[Holding], ending: Ending) -> None:
+    _end_each(work, claims, lambda _: ending)
+
+
+def _end_each(work: Work, claims: Sequence[Holding], ending_of: Callable[[Holding], Ending]) -> None:
     """Of rows that were claimed together, none is known to be at fault: each runs again alone, at no cost."""
     work.rows(claim.id for claim in claims)
     together = Counter(claim.token for claim in claims)
     for claim in claims:
-        own = Ending(How.REQUEUES, by_body=False) if together[claim.token] > 1 else ending
+        own = Ending(How.REQUEUES, by_body=False) if together[claim.token] > 1 else ending_of(claim)
         attempts.settle(work, claim.id, claim.epoch or 0, own)
         drain(work)
 
 
-def reap(work: Work, worker_id: str, held: Sequence[Holding], lost: bytes) -> None:
-    """Recovers what a silent process held, unless it has reported since."""
+def reap(work: Work, worker_id: str, held: Sequence[Holding], lost: bytes, verdict: Verdict | None = None) -> None:
+    """Recovers what a silent process held, unless it has reported since. With no verdict, each claim pays."""
     if workers.is_alive(work.transaction.connection, worker_id):
         return
-    end_claims(work, [it for it in held if it.epoch is not None], Ending(How.LOST, lost, by_body=False))
+    _end_each(work, [it for it in held if it.epoch is not None], lambda claim: _loss(claim, lost, verdict))
     for row in work.rows(it.id for it in held if it.epoch is None).values():
         if row.worker_id == worker_id and row.is_open and row.attempt == 0:
             cascade.cancel(work, row, CancelReason.ORPHANED_INTENT, row.id)
+
+
+def _loss(claim: Holding, lost: bytes, verdict: Verdict | None) -> Ending:
+    if verdict is None:
+        return Ending(How.LOST, lost, by_body=False)
+    if verdict.was_stopping:
+        return Ending(How.INTERRUPTED, lost, by_body=False)
+    is_likeliest = claim.token == verdict.likeliest
+    how = How.LOST if is_likeliest and verdict.is_blamed else How.LOST_WITH_OTHERS
+    return Ending(how, lost, by_body=False, is_likeliest=is_likeliest)
 
 
 def give_back(work: Work, claims: Sequence[Claim], route: Route) -> None:

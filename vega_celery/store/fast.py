@@ -14,6 +14,7 @@ from typing import Any
 from vega_celery.lifecycle.drafts import Draft, Role
 from vega_celery.store.claims import Claim, Claimant
 from vega_celery.store.database import Database, stripe_of
+from vega_celery.store.losses import SUSPECT_FROM
 from vega_celery.store.outbox import Letter
 from vega_celery.store.raw import script_result
 from vega_celery.store.rows import Row
@@ -53,6 +54,7 @@ claimed AS (
         claim = %(token)s, worker_id = %(worker_id)s, worker = %(hostname)s,
         started_at = at, wake_at = at + backup_after, sent_at = NULL
     FROM clock WHERE id = %(id)s AND state = 'queued' AND epoch = %(epoch)s AND sent_at + 1 > 0
+        AND coalesce(shared_losses, 0) < {SUSPECT_FROM}
     RETURNING at, {", ".join(Claim._fields)}),
 noted AS (INSERT INTO {{events}} (task_id, what, attempt, at) SELECT id, 'running', attempt, at FROM claimed)
 SELECT {", ".join(Claim._fields)} FROM claimed"""

@@ -14,7 +14,7 @@ from vega_celery.signals.signal import Watch
 from vega_celery.store import fast
 from vega_celery.store.claims import Claim, Claimant
 from vega_celery.store.database import stripe_of
-from vega_celery.worker import adopting, running
+from vega_celery.worker import adopting, leases, running
 
 logger = logging.getLogger("vega_celery")
 
@@ -41,10 +41,10 @@ class Tracer:
             plain = adopting.adopt(
                 runtime, self.task, {**request, "args": args, "kwargs": kwargs}, by.token.partition("/")[0]
             )
-            claim = persist(lambda: runtime.apply(lambda work: plain.claim(work, by), [stripe_of(task_id)]))
+            claim = leases.claim(by, lambda: runtime.apply(lambda work: plain.claim(work, by), [stripe_of(task_id)]))
             obstacle = plain.obstacle
         elif is_ours(runtime, stamp, task_id):
-            claim = persist(lambda: _claim(runtime, task_id, stamp, by))
+            claim = leases.claim(by, lambda: _claim(runtime, task_id, stamp, by))
             if stamp.marked:
                 args, kwargs = codec.revive_failures([args, kwargs], runtime.accept)
         else:

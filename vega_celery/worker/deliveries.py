@@ -7,16 +7,20 @@ from typing import Any
 
 from vega_celery.signals import bell
 
+_DISMISSAL_SECONDS = 120  # longer than Celery takes to report a loss; process ids are used again
+
 
 class Deliveries:
     """Written by the consumer and the pool's callbacks, and read by upkeep."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a cold shutdown cancels tasks from a signal handler
         self._waiting: dict[str, Any] = {}
         self._begun: dict[str, Any] = {}
         self._finished: set[str] = set()
         self.may_run_unseen = False
+        self.is_stopping = False  # the worker was told to shut down
+        self._dismissed: dict[int, float] = {}
         self._newest_sent: dict[tuple[str, str, int], float] = {}
 
     def receive(self, request: Any) -> None:
@@ -45,6 +49,17 @@ class Deliveries:
         with self._lock:
             self.may_run_unseen |= bool(self._waiting)
             self._waiting.clear()
+
+    def dismiss(self, pids: Collection[int]) -> None:
+        """The pool has ended these processes in order to shrink."""
+        now = time.monotonic()
+        recent = {pid: at for pid, at in self._dismissed.items() if now - at < _DISMISSAL_SECONDS}
+        self._dismissed = recent | dict.fromkeys(pids, now)
+
+    def was_cut_off(self, pid: int | None) -> bool:
+        """Whether the end of this process is the worker's doing."""
+        dismissed_at = self._dismissed.get(pid or 0)
+        return self.is_stopping or (dismissed_at is not None and time.monotonic() - dismissed_at < _DISMISSAL_SECONDS)
 
     def begun(self) -> set[str]:
         with self._lock:

@@ -48,8 +48,8 @@ class Errands:
         """The delivery is over for good: it failed with `error`, or without one, was revoked."""
         self._add(request, partial(self._end, request, error, celery_reports and request.type != CARRIER))
 
-    def recover(self, request: Any, error: BaseException) -> None:
-        self._add(request, partial(self._recover, request, error))
+    def recover(self, request: Any, error: BaseException, was_cancelled: bool) -> None:
+        self._add(request, partial(self._recover, request, error, was_cancelled))
 
     def drop(self, message: Any, error: BaseException) -> None:
         """The message could not even be made into a request."""
@@ -86,14 +86,15 @@ class Errands:
             outbox.mark_reported(self._runtime.database, ended)
         elif not ended and request.stamp is not None:
             if isinstance(error, TimeLimitExceeded):
-                self._send_again(request)  # it was waiting for the database, and its body never began
+                self._send_again(request)  # its body never began
             else:
                 self._drop(request.id, request.stamp, stored)
 
-    def _recover(self, request: Any, error: BaseException) -> None:
+    def _recover(self, request: Any, error: BaseException, was_cancelled: bool) -> None:
         lost = error if isinstance(error, WorkerLostError) else WorkerLostError(f"Worker exited prematurely: {error!r}")
         runtime = self._runtime
-        ended = self._end_claims(request, Ending(How.LOST, codec.encode_error(lost, "json"), by_body=False))
+        how = How.INTERRUPTED if was_cancelled or self._node.deliveries.was_cut_off(request.worker_pid) else How.LOST
+        ended = self._end_claims(request, Ending(how, codec.encode_error(lost, "json"), by_body=False))
         if ended == [request.id] and (row := reads.standing(runtime.database, request.id)) and row.state == State.ERROR:
             details = {"args": request.args, "kwargs": request.kwargs, "traceback": None, "einfo": None}
             signals.task_failure.send(sender=request.task, task_id=request.id, exception=lost, **details)

@@ -95,7 +95,7 @@ class TrackedRequest(celery_private.Request, _Request):  # type: ignore[misc]
         if self.has_row and (was_cut_off or is_lost) and not self.was_revoked:
             # Celery would call the task failed. Whether it is, the row decides.
             logger.error("Task %s[%s] lost its process: %r", self.name, self.id, error)
-            self.node.errands.recover(self, error)
+            self.node.errands.recover(self, error, self.was_cancelled)
             state.task_ready(self)
             return self.acknowledge()
         if not return_ok and not isinstance(error, Terminated):
@@ -118,7 +118,7 @@ class TrackedRequest(celery_private.Request, _Request):  # type: ignore[misc]
     def before_cancelled(self) -> None:
         if self.has_row:
             lost = WorkerLostError("the worker cancelled it on losing its broker or shutting down")
-            self.node.errands.recover(self, lost)
+            self.node.errands.recover(self, lost, was_cancelled=True)
 
 
 def leaving_stamped(handle: Callable[..., Any], app: Any) -> Callable[..., Any]:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -23,7 +24,7 @@ from vega_celery.settle import attempts, consequences
 from vega_celery.settle.attempts import Ending, How, Settled
 from vega_celery.settle.work import Work
 from vega_celery.signals.signal import Watch
-from vega_celery.store import fast
+from vega_celery.store import fast, stopwatch
 from vega_celery.store.claims import Claim
 from vega_celery.store.step import Effects
 from vega_celery.worker import endings, receipts
@@ -42,8 +43,13 @@ class Run(Attempt):
         self.obstacle: Exception | None = None  # raised in place of the body
         self._is_reported = True
         self._held: list[Effects] = []
+        self._stopwatch = None if runtime.is_inline else stopwatch.current()
 
     def trace(self, tracer: Callable[..., Any], args: Any, kwargs: Any, request: dict[str, Any]) -> Any:
+        with stopwatch.attempt(self._stopwatch) if self._stopwatch else nullcontext():
+            return self._trace(tracer, args, kwargs, request)
+
+    def _trace(self, tracer: Callable[..., Any], args: Any, kwargs: Any, request: dict[str, Any]) -> Any:
         self.serializer = request["properties"].get(SERIALIZER) or self.serializer
         self.continues = any(request.get(name) for name in ("callbacks", "errbacks", "chain", "chord"))
         if self.claim.takes_input:
@@ -75,7 +81,8 @@ class Run(Attempt):
         try:
             if self.obstacle is not None:
                 raise self.obstacle
-            value = _without_exit(call)
+            with stopwatch.body(self._stopwatch) if self._stopwatch else nullcontext():
+                value = _without_exit(call)
             ending = endings.of_return(self, value)
         except BaseException as error:
             self.in_body = False

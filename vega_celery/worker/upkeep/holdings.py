@@ -1,6 +1,7 @@
 """Keeps what the store says this worker holds in step with what it does hold."""
 
 import os
+from functools import partial
 from typing import TYPE_CHECKING
 
 from celery.exceptions import WorkerLostError
@@ -8,19 +9,26 @@ from celery.exceptions import WorkerLostError
 from vega_celery.lifecycle import values
 from vega_celery.settle import recovery
 from vega_celery.settle.attempts import Ending, How
-from vega_celery.store import outbox, workers
+from vega_celery.store import losses, outbox, workers
+from vega_celery.store.workers import Holding
 
 if TYPE_CHECKING:
     from vega_celery.worker.node import Node
 
 _ABANDONED = Ending(How.LOST, values.stored_error(WorkerLostError, "its attempt ended unrecorded"), by_body=False)
+_CUT_OFF = Ending(How.INTERRUPTED, values.stored_error(WorkerLostError, "its worker ended it"), by_body=False)
 
 
 class Holdings:
     def __init__(self) -> None:
         self._next = 0.0
+        self._has_said_stopping = False
 
     def reconcile(self, node: "Node", agenda: workers.Agenda) -> None:
+        if node.deliveries.is_stopping and not self._has_said_stopping:
+            # For a supervisor that loses patience, and kills the worker.
+            losses.note_stopping(node.runtime.database, node.id)
+            self._has_said_stopping = True
         if agenda.now < self._next:
             return
         self._next = agenda.now + node.heartbeat.interval
@@ -36,14 +44,24 @@ class Holdings:
         spoken_for = node.deliveries.begun() | node.errands.tokens()
         claims = [it for it in held if it.epoch is not None and it.delivery not in spoken_for]
         abandoned = [it for it in claims if it.delivery in finished or not _is_alive(it.pid)]
-        if abandoned:
-            stripes = [it.stripe for it in abandoned]
-            node.runtime.apply(lambda work: recovery.end_claims(work, abandoned, _ABANDONED), stripes)
+        _end(node, abandoned)
         node.deliveries.forget_finished(finished)
 
     def let_go_of_all(self, node: "Node") -> None:
         database = node.runtime.database
-        outbox.let_go(database, node.id, [it.id for it in workers.held_by(database, node.id)], lost=False)
+        held = workers.held_by(database, node.id)
+        outbox.let_go(database, node.id, [it.id for it in held], lost=False)
+        if node.deliveries.is_stopping:
+            _end(node, [it for it in held if it.epoch is not None])
+
+
+def _end(node: "Node", claims: list[Holding]) -> None:
+    by_token: dict[str | None, list[Holding]] = {}
+    for claim in claims:
+        by_token.setdefault(claim.token, []).append(claim)
+    for own in by_token.values():
+        ending = _CUT_OFF if node.deliveries.was_cut_off(own[0].pid) else _ABANDONED
+        node.apply_alone(partial(recovery.end_claims, claims=own, ending=ending), [own[0].stripe])
 
 
 def _is_alive(pid: int) -> bool:

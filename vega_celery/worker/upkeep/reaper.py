@@ -7,8 +7,9 @@ from celery.exceptions import WorkerLostError
 
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.states import FINAL, State
-from vega_celery.settle import recovery
-from vega_celery.store import outbox, workers
+from vega_celery.settle import recovery, suspects
+from vega_celery.store import losses, outbox, workers
+from vega_celery.store.database import Database
 from vega_celery.store.workers import Holding
 
 if TYPE_CHECKING:
@@ -30,8 +31,11 @@ class Reaper:
         self._next_full_look = now + 2 * node.heartbeat.interval
         messages: dict[str, list[str]] = {}
         lost: dict[tuple[str, int], list[Holding]] = {}
+        tokens: dict[str, set[str]] = {}
         too_young = set()
         for held in workers.held_by_silent(database, now):
+            if held.epoch is not None and held.token is not None:
+                tokens.setdefault(held.worker_id, set()).add(held.token)
             if held.state in (None, State.QUEUED, *FINAL):
                 messages.setdefault(held.worker_id, []).append(held.id)
             elif (held.started_at or 0) <= now - lease:
@@ -40,7 +44,16 @@ class Reaper:
                 too_young.add(held.worker_id)  # taking it up was a sign of life
         for worker_id, ids in messages.items():
             outbox.let_go(database, worker_id, ids, lost=True)
+        verdicts = {worker_id: _judge(database, worker_id, own) for worker_id, own in tokens.items()}
         for (worker_id, stripe), holdings in lost.items():
-            node.apply_alone(partial(recovery.reap, worker_id=worker_id, held=holdings, lost=_LOST), [stripe])
+            reap = partial(
+                recovery.reap, worker_id=worker_id, held=holdings, lost=_LOST, verdict=verdicts.get(worker_id)
+            )
+            node.apply_alone(reap, [stripe])
         if has_expired:
             workers.forget_expired(database, now, but=too_young)
+
+
+def _judge(database: Database, worker_id: str, tokens: set[str]) -> losses.Verdict:
+    running = database.run(lambda connection: losses.suspects_in(connection, worker_id))
+    return losses.first_verdict(database, worker_id, suspects.judge(tokens, running))

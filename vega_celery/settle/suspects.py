@@ -1,0 +1,69 @@
+"""Finds the task that brings a whole worker down, without charging those that are lost with it.
+
+Of attempts that are lost together, none is known to be at fault. Those to which it happens again are suspects.
+A worker runs one suspect at a time, beside any other work, so that its next loss points to one of them.
+"""
+
+import random
+from collections.abc import Collection, Sequence
+
+from vega_celery.settle.work import Work
+from vega_celery.store import losses
+from vega_celery.store.database import stripe_of
+from vega_celery.store.losses import SUSPECT_FROM, Suspect, Verdict
+from vega_celery.store.rows import Row
+
+_TURN_LEASES = 2
+_MOST_DOUBLINGS = 8
+_FREE_LOSSES = 12
+
+
+def is_suspect(row: Row) -> bool:
+    return (row.shared_losses or 0) >= SUSPECT_FROM
+
+
+def must_wait(work: Work, row: Row, worker_id: str) -> bool:
+    """Whether another suspect has its turn in this worker.
+
+    A turn ends, since a healthy task may run for days. It doubles with each loss, to outlast a slow culprit, and
+    is divided by the suspects that are running, so that many long tasks are not held up for long.
+    """
+    if not is_suspect(row):
+        return False
+    work.transaction.lock([stripe_of(worker_id)])  # or two would each find the worker free
+    running = losses.suspects_in(work.transaction.connection, worker_id)
+    if not running:
+        return False
+    latest = max(running, key=lambda it: it.started_at)
+    leases: int = _TURN_LEASES * 2 ** min(latest.shared_losses - SUSPECT_FROM, _MOST_DOUBLINGS)
+    return work.now < latest.started_at + leases * work.transaction.database.lease / len(running)
+
+
+def put_off(work: Work, row: Row) -> None:
+    """It waits in the store, where it takes no place in a pool and another worker may get it."""
+    row.sent_at = row.worker_id = None
+    row.due_at = work.now + work.transaction.database.lease * random.uniform(0.02, 0.2)
+    work.send(row)
+
+
+def judge(tokens: Collection[str], suspects: Sequence[Suspect]) -> Verdict:
+    """`tokens` are those of all the claims that a worker was lost with."""
+    if len(tokens) == 1:
+        return Verdict(likeliest=next(iter(tokens)), is_blamed=True)
+    if not suspects:
+        return Verdict()
+    latest = max(suspects, key=lambda it: it.started_at)
+    # The only suspect gets one more loss free, which a newcomer may have caused.
+    return Verdict(likeliest=latest.token, is_blamed=len(suspects) == 1 and latest.shared_losses > SUSPECT_FROM)
+
+
+def is_spared(row: Row) -> bool:
+    """Whether a loss that it shares is free. There is an end to that, so no task loops for ever."""
+    return row.max_recoveries > 0 and (row.shared_losses or 0) < _FREE_LOSSES + row.max_recoveries
+
+
+def note_loss(work: Work, row: Row, is_likeliest: bool) -> None:
+    """Suspects that ran beside the likeliest one let it have the next turn."""
+    if is_suspect(row) and not is_likeliest:
+        row.due_at = work.now + work.transaction.database.lease
+    row.shared_losses = (row.shared_losses or 0) + 1

@@ -1,0 +1,55 @@
+"""What is known about why a worker was lost."""
+
+from typing import NamedTuple
+
+from sqlalchemy import Connection, bindparam, select, update
+
+from vega_celery.store.database import Database
+from vega_celery.store.schema import tasks, workers
+
+SUSPECT_FROM = 2
+"""A task is a suspect once it has been lost together with others this often. Once is any killed worker."""
+
+
+class Suspect(NamedTuple):
+    token: str
+    started_at: float
+    shared_losses: int
+
+
+class Verdict(NamedTuple):
+    """On a worker that fell silent."""
+
+    was_stopping: bool = False
+    likeliest: str | None = None  # the token of the claim that is likeliest to have brought it down
+    is_blamed: bool = False  # that claim pays
+
+
+_SUSPECTS = (
+    select(tasks.c.claim, tasks.c.started_at, tasks.c.shared_losses)
+    .where(tasks.c.worker_id == bindparam("worker"), tasks.c.live_epoch.is_not(None))
+    .where(tasks.c.shared_losses >= SUSPECT_FROM)
+)
+_is_worker = workers.c.id == bindparam("worker")
+_STOPPING = update(workers).where(_is_worker).values(is_stopping=True)
+_JUDGE = (
+    update(workers)
+    .where(_is_worker, workers.c.judged_for.is_distinct_from(workers.c.expires_at))
+    .values(judged_for=workers.c.expires_at, likeliest=bindparam("token"), is_blamed=bindparam("pays"))
+)
+_VERDICT = select(workers.c.is_stopping, workers.c.likeliest, workers.c.is_blamed).where(_is_worker)
+
+
+def suspects_in(connection: Connection, worker_id: str) -> list[Suspect]:
+    return [Suspect._make(found) for found in connection.execute(_SUSPECTS, {"worker": worker_id})]
+
+
+def note_stopping(database: Database, worker_id: str) -> None:
+    database.write(_STOPPING, worker=worker_id)
+
+
+def first_verdict(database: Database, worker_id: str, own: Verdict) -> Verdict:
+    """Claims are recovered one tree at a time, so to a later look the last of them would seem to have run alone."""
+    database.write(_JUDGE, worker=worker_id, token=own.likeliest, pays=own.is_blamed)
+    found = database.all(_VERDICT, worker=worker_id)
+    return Verdict(bool(found[0].is_stopping), found[0].likeliest, bool(found[0].is_blamed)) if found else own

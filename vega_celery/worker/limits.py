@@ -1,0 +1,136 @@
+"""Holds back Celery's time limits until the task's stopwatch has reached them. Celery then ends the task as usual."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import cycle, islice
+from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+from kombu.asynchronous import get_event_loop  # type: ignore[attr-defined,unused-ignore]
+
+from vega_celery.runtime import background, celery_private
+from vega_celery.store import stopwatch
+from vega_celery.store.stopwatch import Stopwatch
+from vega_celery.worker import shared_memory
+from vega_celery.worker.shared_memory import STOPWATCHES
+
+_TICK = 0.05
+_NEVER = 1e9
+
+
+@dataclass
+class _Limits:
+    """Those of a job that have yet to strike."""
+
+    watch: Stopwatch
+    soft: float | None
+    hard: float | None
+    has_timer: bool = False
+
+
+class ProcessLimits:
+    """For prefork. The pool's own timers say when a limit may be due, and the pool's own handlers strike."""
+
+    def __init__(self, worker_id: str, options: dict[str, Any]) -> None:
+        self._worker_id, self._options, self._cells = worker_id, options, shared_memory.of(worker_id)
+        self._limits: WeakKeyDictionary[Any, _Limits] = WeakKeyDictionary()
+        self._jobs: WeakValueDictionary[int, Any] = WeakValueDictionary()  # by slot
+        self._slots = cycle(STOPWATCHES)  # in turn, since a process that is being killed may still write to its own
+        self._lock = threading.Lock()
+
+    def take_over(self, processes: Any) -> None:
+        self._strike_soft, self._strike_hard = celery_private.wrap_time_limits(processes, self._when_due)
+
+    def apply(self, apply: Callable[..., Any], target: Any, *args: Any, **options: Any) -> Any:
+        soft, hard = (options.get(name) or self._options.get(name) for name in ("soft_timeout", "timeout"))
+        slot = self._free_slot() if soft or hard else None
+        if slot is None:
+            return apply(target, *args, **options)
+        self._cells[slot] = 0.0
+        job = apply(partial(_timed_in_process, self._worker_id, slot, target), *args, **options)
+        if job is not None:
+            self._jobs[slot], self._limits[job] = job, _Limits(Stopwatch(self._cells, slot), soft, hard)
+        return job
+
+    def _free_slot(self) -> int | None:
+        slots = islice(self._slots, len(STOPWATCHES))
+        return next((slot for slot in slots if (job := self._jobs.get(slot)) is None or job.ready()), None)
+
+    def _when_due(self, strike: Callable[[Any], object], job: Any) -> None:
+        (self._check if job in self._limits else strike)(job)
+
+    def _check(self, job: Any, by_timer: bool = False) -> None:
+        limits, strike = self._limits[job], None
+        if job.ready():
+            return
+        with self._lock:
+            used = limits.watch.read()
+            if limits.hard and used >= limits.hard:
+                limits.soft, limits.hard, strike = None, None, self._strike_hard
+            elif limits.soft and used >= limits.soft:
+                limits.soft, strike = None, self._strike_soft
+            left = [limit - used for limit in (limits.soft, limits.hard) if limit]
+            if left and (by_timer or not limits.has_timer):
+                limits.has_timer = True
+                timers = background if self._options.get("threads", True) else get_event_loop()
+                timers.call_later(max(min(left), _TICK), partial(self._check, job, True))
+        if strike is not None:
+            strike(job)
+
+
+def _timed_in_process(worker_id: str, slot: int, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return stopwatch.timed(Stopwatch(shared_memory.of(worker_id), slot), target, *args, **kwargs)
+
+
+@dataclass
+class _GreenLimit:
+    watch: Stopwatch
+    hard: float
+    last_reading: float = 0.0
+
+
+class GreenLimits:
+    """For gevent, where Celery has only a hard limit, and takes a `gevent.Timeout` from the task as that."""
+
+    def __init__(self, default: float | None) -> None:
+        import gevent  # type: ignore[import-untyped,import-not-found,unused-ignore]
+
+        self._gevent, self._default = gevent, default
+        self._limits: dict[Any, _GreenLimit] = {}  # by greenlet
+        self._ticker = gevent.get_hub().loop.timer(_TICK, _TICK)
+        self._waits = Stopwatch.of_process = Stopwatch.of_process or Stopwatch()
+        self._waits.set(self._waits.read())
+        self._waited = 0.0
+
+    def apply(self, apply: Callable[..., Any], target: Any, *args: Any, **options: Any) -> Any:
+        if hard := options.get("timeout") or self._default:
+            on_timeout, target = options["timeout_callback"], partial(self._timed, hard, target)
+            options.update(timeout=_NEVER, timeout_callback=lambda soft, _: on_timeout(soft, hard))
+        return apply(target, *args, **options)
+
+    def _timed(self, hard: float, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        greenlet, watch = self._gevent.getcurrent(), Stopwatch()
+        if not self._limits:
+            self._waited = self._waits.time_stood()
+            self._ticker.start(self._tick)
+        self._limits[greenlet] = _GreenLimit(watch, hard)
+        try:
+            return stopwatch.timed(watch, target, *args, **kwargs)
+        finally:
+            self._limits.pop(greenlet, None)
+            if not self._limits:
+                self._ticker.stop()
+
+    def _tick(self) -> None:
+        before, self._waited = self._waited, self._waits.time_stood()
+        for limit in self._limits.values():
+            # A driver that does not yield, such as SQLite's, makes every greenlet wait with it. The tick is then late.
+            reading = limit.watch.read()
+            if (held_up := min(reading - limit.last_reading - _TICK, self._waited - before)) > _TICK:
+                limit.watch.set(reading - held_up)
+            limit.last_reading = limit.watch.read()
+        for greenlet, limit in list(self._limits.items()):
+            if limit.last_reading >= limit.hard and self._limits.pop(greenlet, None):
+                greenlet.throw(self._gevent.Timeout(limit.hard))

@@ -1,0 +1,57 @@
+"""Fits a worker's pool, before it starts, with shared memory, fair time limits and an orderly end."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from celery import bootsteps
+from celery.concurrency import prefork
+
+from vega_celery.runtime import celery_private
+from vega_celery.worker import node, shared_memory, shutdown
+from vega_celery.worker.limits import GreenLimits, ProcessLimits
+from vega_celery.worker.requests import TrackedRequest
+
+
+class FitPool(bootsteps.Step):
+    requires = ("celery.worker.components:Pool",)
+
+    def create(self, worker: Any) -> None:
+        own, pool = node.of(worker.app), worker.pool
+        has_processes = isinstance(pool, prefork.TaskPool)
+        shared_memory.create(own.id, has_processes)
+        if has_processes:
+            limits = ProcessLimits(own.id, pool.options)
+            pool.Pool, pool.BlockingPool = (partial(_start, it, own, limits) for it in (pool.Pool, pool.BlockingPool))
+            _time_tracked_tasks(pool, limits.apply)
+        elif any(it.__module__ == "celery.concurrency.gevent" for it in type(pool).__mro__):
+            _time_tracked_tasks(pool, GreenLimits(pool.timeout).apply)
+        shutdown.watch(worker, own, ends_its_tasks=has_processes or pool.is_green)
+
+
+def _start(make: Callable[..., Any], own: node.Node, limits: ProcessLimits, *, initializer: Any, **options: Any) -> Any:
+    initializer = partial(shared_memory.attach, own.id, shared_memory.of(own.id), initializer)
+    processes = make(initializer=initializer, **options)
+    limits.take_over(processes)
+    celerys_shrink = processes.shrink
+
+    def shrink(n: int = 1) -> None:
+        """A process counts as idle until the pool has read that it took a task, so a busy one may be ended."""
+        before = celery_private.ended_by_pool(processes)
+        try:
+            celerys_shrink(n)
+        finally:
+            own.deliveries.dismiss(celery_private.ended_by_pool(processes) - before)
+
+    processes.shrink = shrink
+    return processes
+
+
+def _time_tracked_tasks(pool: Any, timed: Callable[..., Any]) -> None:
+    celerys = pool.apply_async
+
+    def apply_async(*args: Any, **options: Any) -> Any:
+        request = getattr(options.get("accept_callback"), "__self__", None)
+        return timed(celerys, *args, **options) if isinstance(request, TrackedRequest) else celerys(*args, **options)
+
+    pool.apply_async = apply_async
