@@ -54,3 +54,17 @@ def test_a_task_that_was_taken_from_it_is_not_lost_there_again(bare):
     assert probe.noted("a", 2) == [1, 2]
     probe.release("a")
     assert handle.get(PATIENCE) == "a"
+
+
+def test_it_can_still_be_stopped_and_leaves_its_messages_to_others(bare):
+    worker = start_one_that_can_fall_silent(bare)
+    probe.note("silence")
+    until(lambda: not workers.alive(vega.runtime.database))
+    single, plain = echo.delay(2), bare.app.send_task(echo.name, [3])
+    until(lambda: worker.logs().count("has run out, so it starts no task") >= 2, worker.logs)
+    worker.stop(wait=False)
+    until(lambda: len(bare.sql("SELECT 1 FROM vega_tasks WHERE state = 'queued'")) == 2)
+    probe.release("heartbeat")
+    worker.wait_for_exit()
+    bare.start_worker(concurrency=1)
+    assert [vega.handle(it.id).get(PATIENCE) for it in (single, plain)] == [2, 3]

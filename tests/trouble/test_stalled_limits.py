@@ -1,5 +1,6 @@
 """A time limit counts what the body and its hooks do, and no wait for the store."""
 
+import threading
 import time
 from contextlib import contextmanager
 
@@ -8,10 +9,11 @@ from celery import Task
 from celery.exceptions import SoftTimeLimitExceeded, TimeLimitExceeded
 from sqlalchemy.exc import OperationalError
 
-from tests.support import PATIENCE, faults, probe, task, until, vega
+from tests.support import PATIENCE, current, faults, probe, task, until, vega
 from tests.support.faults import WIDE
 from tests.support.stock import echo
 from tests.trouble import any_pool
+from vega_celery.runtime.messages import PARCEL_SECONDS
 from vega_celery.runtime.persisting import persist
 from vega_celery.store import stopwatch
 
@@ -92,6 +94,15 @@ def starts_for_ever():
         time.sleep(0)
 
 
+@task
+def seldom_yields():
+    while True:
+        busy_until = time.monotonic() + 0.2
+        while time.monotonic() < busy_until:
+            pass
+        time.sleep(0.001)
+
+
 class HangsAfterwards(Task):
     def on_success(self, *_):
         overruns.run()
@@ -100,6 +111,19 @@ class HangsAfterwards(Task):
 @task(base=HangsAfterwards)
 def has_a_hook_that_hangs():
     return "done"
+
+
+@task
+def stalls_its_own_parcel(item):
+    def stall():
+        with writes_stalled(current.site):
+            probe.note("stalled")
+
+    if item == 4:
+        threading.Thread(target=stall).start()
+        stopwatch.paused(probe.noted)("stalled")
+        time.sleep(2 * PARCEL_SECONDS)  # another thread begins to write for the branches beside it
+    return item
 
 
 POOLS = [("sqlite", "prefork"), ("postgres", "prefork"), ("sqlite", "gevent"), ("postgres", "gevent")]
@@ -135,11 +159,18 @@ def test_a_stall_fails_no_task_and_saves_none_that_overruns(bare, pool):
 def test_a_body_that_overruns_is_ended_and_so_is_a_hook(bare, pool):
     any_pool.start(bare, pool)
     hooked = has_a_hook_that_hangs.apply_async(time_limit=1)
-    for handle in [starts_for_ever.apply_async(time_limit=1), overruns.apply_async(time_limit=1)]:
+    for handle in [it.apply_async(time_limit=1) for it in (starts_for_ever, overruns, seldom_yields)]:
         with pytest.raises(TimeLimitExceeded):
             handle.get(PATIENCE)
     until(lambda: f"(1s) exceeded for {has_a_hook_that_hangs.name}" in bare.workers[0].logs())
     assert hooked.get(PATIENCE) == "done"
+
+
+@pytest.mark.parametrize("bare", ["postgres"], indirect=True)
+def test_a_parcel_that_waits_for_its_other_threads_write_is_not_ended(bare):
+    worker = bare.start_worker(concurrency=1)
+    assert vega.map(stalls_its_own_parcel.s().set(**HARD), range(WIDE)).get(PATIENCE) == list(range(WIDE))
+    assert "time limit" not in worker.logs()
 
 
 def test_tries_that_fail_at_once_do_not_add_up_over_an_outage(monkeypatch):

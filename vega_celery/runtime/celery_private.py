@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from functools import partial, reduce, wraps
+from functools import reduce, wraps
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +26,7 @@ Chain: Any = _canvas._chain
 
 _NAMES = {
     "billiard.common": ["_should_have_exited"],
-    "billiard.pool": ["TimeoutHandler.on_soft_timeout", "TimeoutHandler.on_hard_timeout"],
+    "billiard.pool": ["Pool.TimeoutHandler.on_soft_timeout", "Pool.TimeoutHandler.on_hard_timeout"],
     "billiard.process": ["BaseProcess.terminate_controlled"],
     "celery.app.amqp": ["AMQP._create_task_sender"],
     "celery.app.task": ["Task._get_exec_options", "Task.__trace__"],
@@ -96,16 +96,6 @@ def as_in_worker_task() -> Any:
 def was_told_to_exit() -> bool:
     """Whether this pool process has had a signal, whose handler raises SystemExit."""
     return bool(_billiard._should_have_exited[0])
-
-
-def wrap_time_limits(processes: Any, around: Callable[[Any, Any], None]) -> list[Any]:
-    """A prefork pool calls `around(strike, job)` in place of `strike(job)`. Returns its soft and its hard strike."""
-    handler, strikes = processes._timeout_handler, []
-    for name in ("on_soft_timeout", "on_hard_timeout"):
-        strikes.append(getattr(handler, name))
-        for owner in (handler, processes):  # with an event loop, the pool has its own reference
-            setattr(owner, name, partial(around, strikes[-1]))
-    return strikes
 
 
 def ended_by_pool(processes: Any) -> set[int]:

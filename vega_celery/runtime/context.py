@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import threading
 import time
 from collections.abc import Iterator
 from functools import cached_property, partial
@@ -18,7 +17,7 @@ from vega_celery.runtime import ambient, background
 from vega_celery.runtime.persisting import persist
 from vega_celery.runtime.state_log import StateLog
 from vega_celery.signals.signal import Signal, Watch
-from vega_celery.store import claims, reads
+from vega_celery.store import claims, reads, stopwatch
 from vega_celery.store.claims import Claim
 
 if TYPE_CHECKING:
@@ -98,7 +97,7 @@ class Attempt(Context):
         self._progress: tuple[Any, ...] | None = None
         self._progress_is_due = False
         self._progress_written_at = 0.0
-        self._writing = threading.Lock()
+        self._writing = stopwatch.Lock()
 
     @cached_property
     def meta(self) -> Any:

@@ -9,7 +9,7 @@ from vega_celery.settle.attempts import Ending, How
 from vega_celery.settle.consequences import drain
 from vega_celery.settle.work import Work
 from vega_celery.signals import cascade
-from vega_celery.store import parcels, workers
+from vega_celery.store import losses, parcels, workers
 from vega_celery.store.claims import Claim
 from vega_celery.store.losses import Verdict
 from vega_celery.store.parcels import Route
@@ -30,10 +30,11 @@ def _end_each(work: Work, claims: Sequence[Holding], ending_of: Callable[[Holdin
         drain(work)
 
 
-def reap(work: Work, worker_id: str, held: Sequence[Holding], lost: bytes, verdict: Verdict | None = None) -> None:
+def reap(work: Work, worker_id: str, held: Sequence[Holding], lost: bytes) -> None:
     """Recovers what a silent process held, unless it has reported since. With no verdict, each claim pays."""
     if workers.is_alive(work.transaction.connection, worker_id):
         return
+    verdict = losses.verdict_on(work.transaction.connection, worker_id)
     _end_each(work, [it for it in held if it.epoch is not None], lambda claim: _loss(claim, lost, verdict))
     for row in work.rows(it.id for it in held if it.epoch is None).values():
         if row.worker_id == worker_id and row.is_open and row.attempt == 0:

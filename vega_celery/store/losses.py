@@ -37,7 +37,9 @@ _JUDGE = (
     .where(_is_worker, workers.c.judged_for.is_distinct_from(workers.c.expires_at))
     .values(judged_for=workers.c.expires_at, likeliest=bindparam("token"), is_blamed=bindparam("pays"))
 )
-_VERDICT = select(workers.c.is_stopping, workers.c.likeliest, workers.c.is_blamed).where(_is_worker)
+_VERDICT = select(workers.c.is_stopping, workers.c.likeliest, workers.c.is_blamed).where(
+    _is_worker, workers.c.judged_for == workers.c.expires_at
+)
 
 
 def suspects_in(connection: Connection, worker_id: str) -> list[Suspect]:
@@ -48,8 +50,11 @@ def note_stopping(database: Database, worker_id: str) -> None:
     database.write(_STOPPING, worker=worker_id)
 
 
-def first_verdict(database: Database, worker_id: str, own: Verdict) -> Verdict:
-    """Claims are recovered one tree at a time, so to a later look the last of them would seem to have run alone."""
-    database.write(_JUDGE, worker=worker_id, token=own.likeliest, pays=own.is_blamed)
-    found = database.all(_VERDICT, worker=worker_id)
-    return Verdict(bool(found[0].is_stopping), found[0].likeliest, bool(found[0].is_blamed)) if found else own
+def record(database: Database, worker_id: str, verdict: Verdict) -> None:
+    """The first stands. Claims are recovered a tree at a time, so to a later look the last would seem to be alone."""
+    database.write(_JUDGE, worker=worker_id, token=verdict.likeliest, pays=verdict.is_blamed)
+
+
+def verdict_on(connection: Connection, worker_id: str) -> Verdict | None:
+    found = connection.execute(_VERDICT, {"worker": worker_id}).first()
+    return None if found is None else Verdict(bool(found.is_stopping), found.likeliest, bool(found.is_blamed))

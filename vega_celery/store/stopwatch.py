@@ -1,18 +1,18 @@
 """Measures what counts against a task's time limit: its body and its hooks, and not its waits for the store."""
 
+import threading
 import time
 from collections.abc import Callable, Iterator, MutableSet
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import wraps
-from typing import Any, ClassVar, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _BRIEF = 0.1
 """A body's call that is answered this fast is its own work, or a loop of starts would outrun any limit."""
-_BETWEEN_ATTEMPTS = object()
 
 
 class Stopwatch:
@@ -20,8 +20,6 @@ class Stopwatch:
 
     While it runs, the cell holds the time at which it read 0. While it stands, the cell holds minus its reading.
     """
-
-    of_process: ClassVar["Stopwatch | None"] = None  # if set, it stands while anything here waits for the store
 
     def __init__(self, cells: Any = None, slot: int = 0) -> None:
         self._cells, self._slot = [0.0] if cells is None else cells, slot
@@ -31,10 +29,6 @@ class Stopwatch:
     def read(self) -> float:
         cell: float = self._cells[self._slot]
         return time.monotonic() - cell if cell > 0 else -cell
-
-    def time_stood(self) -> float:
-        """Grows only while it stands."""
-        return time.monotonic() - self.read()
 
     def set(self, reading: float) -> None:
         self._cells[self._slot] = -max(reading, 0.0) if self._waits else time.monotonic() - reading
@@ -49,6 +43,11 @@ class Stopwatch:
         self._waits.discard(wait)
         self.set(self.read() + counted * is_last)
 
+    def take_off(self, seconds: float) -> None:
+        """For a wait that was another task's, and held this one up too."""
+        if not self._waits:
+            self.set(max(self.read() - seconds, 0.0))
+
     def detach(self) -> None:
         """A thread that the body left behind must not write to a cell that is another task's by then."""
         self._slot, self._cells = 0, [0.0]
@@ -58,6 +57,9 @@ _current: ContextVar[Stopwatch | None] = ContextVar("vega_stopwatch", default=No
 
 current = _current.get
 
+around_waits: Callable[[], AbstractContextManager[object]] = nullcontext
+"""For a pool in which one task's wait can hold up the others."""
+
 
 def timed(watch: Stopwatch, call: Callable[..., T], *args: Any, **kwargs: Any) -> T:
     token = _current.set(watch)
@@ -66,19 +68,17 @@ def timed(watch: Stopwatch, call: Callable[..., T], *args: Any, **kwargs: Any) -
         return call(*args, **kwargs)
     finally:
         _current.reset(token)
-        watch.resume(_BETWEEN_ATTEMPTS)
         watch.detach()
 
 
 @contextmanager
 def attempt(watch: Stopwatch) -> Iterator[None]:
-    """Each attempt has its whole limit. Between those of a parcel, the process only writes, or waits for a write."""
+    """Each attempt of a parcel has the whole limit, and so has what the process does between them."""
     watch.set(0.0)
-    watch.resume(_BETWEEN_ATTEMPTS)
     try:
         yield
     finally:
-        watch.pause(_BETWEEN_ATTEMPTS)
+        watch.set(0.0)
 
 
 @contextmanager
@@ -95,23 +95,35 @@ def paused(call: Callable[P, T]) -> Callable[P, T]:
 
     @wraps(call)
     def waiting(*args: P.args, **kwargs: P.kwargs) -> T:
-        own, shared = current(), Stopwatch.of_process
-        if own is None and shared is None:
-            return call(*args, **kwargs)
-        watches, wait, began = [it for it in (own, shared) if it is not None], object(), time.monotonic()
-        try:
-            try:
-                for watch in watches:
-                    watch.pause(wait)
+        with around_waits():
+            watch = current()
+            if watch is None:
                 return call(*args, **kwargs)
-            finally:
-                took = time.monotonic() - began
-                for watch in watches:
+            wait, began = object(), time.monotonic()
+            try:
+                try:
+                    watch.pause(wait)
+                    return call(*args, **kwargs)
+                finally:
+                    took = time.monotonic() - began
                     watch.resume(wait, took if watch.in_body and took < _BRIEF else 0.0)
-        except BaseException:
-            # A soft limit may have struck in the clause above. It strikes once, and the hard one must still come.
-            for watch in watches:
+            except BaseException:
+                # A soft limit may have struck in the clause above. It strikes once, and the hard one must still come.
                 watch.resume(wait)
-            raise
+                raise
 
     return waiting
+
+
+class Lock:
+    """A lock that another thread may hold while it waits for the store."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> None:
+        if not self._lock.acquire(blocking=False):
+            paused(self._lock.acquire)()
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()

@@ -3,13 +3,14 @@
 import logging
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from vega_celery.runtime import codec
 from vega_celery.runtime.core import Runtime, runtime_of
 from vega_celery.runtime.messages import CALL_HEADER, HEADER, Stamp
 from vega_celery.runtime.persisting import persist
-from vega_celery.settle import attempts
+from vega_celery.settle import attempts, starting
 from vega_celery.signals.signal import Watch
 from vega_celery.store import fast
 from vega_celery.store.claims import Claim, Claimant
@@ -35,20 +36,19 @@ class Tracer:
         if by is None:
             logger.error("Task %s is not run: its message did not come through a worker that tracks it", task_id)
             return running.skipped()
-        runtime, obstacle = runtime_of(self.task.app), None
+        runtime, claim, obstacle = runtime_of(self.task.app), None, None
         watch = Watch(runtime.database, None if runtime.is_inline else by.token)
         if stamp is None:
             plain = adopting.adopt(
                 runtime, self.task, {**request, "args": args, "kwargs": kwargs}, by.token.partition("/")[0]
             )
-            claim = leases.claim(by, lambda: runtime.apply(lambda work: plain.claim(work, by), [stripe_of(task_id)]))
+            claim = _claim_adopted(runtime, task_id, plain, by)
             obstacle = plain.obstacle
         elif is_ours(runtime, stamp, task_id):
-            claim = leases.claim(by, lambda: _claim(runtime, task_id, stamp, by))
+            with suppress(leases.Lapsed):
+                claim = leases.claim(by, lambda: _claim(runtime, task_id, stamp, by))
             if stamp.marked:
                 args, kwargs = codec.revive_failures([args, kwargs], runtime.accept)
-        else:
-            claim = None
         if claim is None:
             return running.skipped()
         watch.claims = [claim]
@@ -77,6 +77,18 @@ def is_ours(runtime: Runtime, stamp: Stamp, task_id: str) -> bool:
         runtime.database,
     )
     return False
+
+
+def _claim_adopted(runtime: Runtime, task_id: str, plain: adopting.Adopted, by: Claimant) -> Claim | None:
+    stripes = [stripe_of(task_id)]
+    try:
+        return leases.claim(by, lambda: runtime.apply(lambda work: plain.claim(work, by), stripes))
+    except leases.Lapsed:
+        # Nobody would send a message with no row again. One with an obstacle is claimed only in order to fail.
+        if plain.obstacle is not None:
+            return persist(lambda: runtime.apply(lambda work: plain.claim(work, by), stripes))
+        persist(lambda: runtime.apply(lambda work: starting.start(work, plain.draft, plain.origin), stripes))
+        return None
 
 
 def _claim(runtime: Runtime, task_id: str, stamp: Stamp, by: Claimant) -> Claim | None:

@@ -9,7 +9,7 @@ from vega_celery.runtime.persisting import persist
 from vega_celery.store import stopwatch
 from vega_celery.store.claims import Claimant
 from vega_celery.worker import shared_memory
-from vega_celery.worker.shared_memory import LEASE
+from vega_celery.worker.shared_memory import IS_CLOSING, LEASE
 
 T = TypeVar("T")
 
@@ -20,10 +20,18 @@ _FIRST_BEAT_SECONDS = 5
 _COMPLAIN_EVERY = 30
 
 
+class Lapsed(Exception):
+    """The worker is stopping with its lease run out, so its pool leaves the message to others."""
+
+
 def renewed(worker_id: str, until: float) -> None:
     """`until` is by the monotonic clock, counted from before the heartbeat was sent."""
     if (cells := shared_memory.of(worker_id)) is not None:
         cells[LEASE] = until
+
+
+def stop_waiting(worker_id: str) -> None:
+    shared_memory.of(worker_id)[IS_CLOSING] = 1.0
 
 
 def claim(by: Claimant, write: Callable[[], T]) -> T:
@@ -42,6 +50,8 @@ def claim(by: Claimant, write: Callable[[], T]) -> T:
 def _wait(cells: Any, by: Claimant) -> None:
     complain_at = time.monotonic() + (0 if cells[LEASE] else _FIRST_BEAT_SECONDS)
     while cells[LEASE] <= (now := time.monotonic()):
+        if cells[IS_CLOSING]:
+            raise Lapsed(f"{by.hostname} is stopping, and its lease has run out")
         if now >= complain_at:
             complain_at = now + _COMPLAIN_EVERY
             logger.warning("The lease of %s has run out, so it starts no task until it has reported", by.hostname)

@@ -1,7 +1,9 @@
 """Holds back Celery's time limits until the task's stopwatch has reached them. Celery then ends the task as usual."""
 
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle, islice
@@ -10,7 +12,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from kombu.asynchronous import get_event_loop  # type: ignore[attr-defined,unused-ignore]
 
-from vega_celery.runtime import background, celery_private
+from vega_celery.runtime import background
 from vega_celery.store import stopwatch
 from vega_celery.store.stopwatch import Stopwatch
 from vega_celery.worker import shared_memory
@@ -33,6 +35,9 @@ class _Limits:
 class ProcessLimits:
     """For prefork. The pool's own timers say when a limit may be due, and the pool's own handlers strike."""
 
+    _strike_soft: Callable[[Any], object]
+    _strike_hard: Callable[[Any], object]
+
     def __init__(self, worker_id: str, options: dict[str, Any]) -> None:
         self._worker_id, self._options, self._cells = worker_id, options, shared_memory.of(worker_id)
         self._limits: WeakKeyDictionary[Any, _Limits] = WeakKeyDictionary()
@@ -40,8 +45,22 @@ class ProcessLimits:
         self._slots = cycle(STOPWATCHES)  # in turn, since a process that is being killed may still write to its own
         self._lock = threading.Lock()
 
-    def take_over(self, processes: Any) -> None:
-        self._strike_soft, self._strike_hard = celery_private.wrap_time_limits(processes, self._when_due)
+    def handler(self, celerys: Any) -> type:
+        """The pool's `TimeoutHandler`, with the stopwatch between its timers and its strikes."""
+        limits = self
+
+        class Handler(celerys):  # type: ignore[misc]
+            def __init__(self, *args: Any, **kwargs: Any) -> None:
+                super().__init__(*args, **kwargs)
+                limits._strike_soft, limits._strike_hard = super().on_soft_timeout, super().on_hard_timeout
+
+            def on_soft_timeout(self, job: Any) -> None:
+                (limits._check if job in limits._limits else limits._strike_soft)(job)
+
+            def on_hard_timeout(self, job: Any) -> None:
+                (limits._check if job in limits._limits else limits._strike_hard)(job)
+
+        return Handler
 
     def apply(self, apply: Callable[..., Any], target: Any, *args: Any, **options: Any) -> Any:
         soft, hard = (options.get(name) or self._options.get(name) for name in ("soft_timeout", "timeout"))
@@ -58,9 +77,6 @@ class ProcessLimits:
         slots = islice(self._slots, len(STOPWATCHES))
         return next((slot for slot in slots if (job := self._jobs.get(slot)) is None or job.ready()), None)
 
-    def _when_due(self, strike: Callable[[Any], object], job: Any) -> None:
-        (self._check if job in self._limits else strike)(job)
-
     def _check(self, job: Any, by_timer: bool = False) -> None:
         limits, strike = self._limits[job], None
         if job.ready():
@@ -74,7 +90,7 @@ class ProcessLimits:
             left = [limit - used for limit in (limits.soft, limits.hard) if limit]
             if left and (by_timer or not limits.has_timer):
                 limits.has_timer = True
-                timers = background if self._options.get("threads", True) else get_event_loop()
+                timers: Any = background if self._options.get("threads", True) else get_event_loop()
                 timers.call_later(max(min(left), _TICK), partial(self._check, job, True))
         if strike is not None:
             strike(job)
@@ -84,13 +100,6 @@ def _timed_in_process(worker_id: str, slot: int, target: Callable[..., Any], *ar
     return stopwatch.timed(Stopwatch(shared_memory.of(worker_id), slot), target, *args, **kwargs)
 
 
-@dataclass
-class _GreenLimit:
-    watch: Stopwatch
-    hard: float
-    last_reading: float = 0.0
-
-
 class GreenLimits:
     """For gevent, where Celery has only a hard limit, and takes a `gevent.Timeout` from the task as that."""
 
@@ -98,11 +107,10 @@ class GreenLimits:
         import gevent  # type: ignore[import-untyped,import-not-found,unused-ignore]
 
         self._gevent, self._default = gevent, default
-        self._limits: dict[Any, _GreenLimit] = {}  # by greenlet
-        self._ticker = gevent.get_hub().loop.timer(_TICK, _TICK)
-        self._waits = Stopwatch.of_process = Stopwatch.of_process or Stopwatch()
-        self._waits.set(self._waits.read())
-        self._waited = 0.0
+        self._limits: dict[Any, tuple[Stopwatch, float]] = {}  # by greenlet
+        self._hub = gevent.get_hub()
+        self._ticker = self._hub.loop.timer(_TICK, _TICK)
+        stopwatch.around_waits = self._sparing_others
 
     def apply(self, apply: Callable[..., Any], target: Any, *args: Any, **options: Any) -> Any:
         if hard := options.get("timeout") or self._default:
@@ -113,9 +121,8 @@ class GreenLimits:
     def _timed(self, hard: float, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         greenlet, watch = self._gevent.getcurrent(), Stopwatch()
         if not self._limits:
-            self._waited = self._waits.time_stood()
             self._ticker.start(self._tick)
-        self._limits[greenlet] = _GreenLimit(watch, hard)
+        self._limits[greenlet] = watch, hard
         try:
             return stopwatch.timed(watch, target, *args, **kwargs)
         finally:
@@ -124,13 +131,22 @@ class GreenLimits:
                 self._ticker.stop()
 
     def _tick(self) -> None:
-        before, self._waited = self._waited, self._waits.time_stood()
-        for limit in self._limits.values():
-            # A driver that does not yield, such as SQLite's, makes every greenlet wait with it. The tick is then late.
-            reading = limit.watch.read()
-            if (held_up := min(reading - limit.last_reading - _TICK, self._waited - before)) > _TICK:
-                limit.watch.set(reading - held_up)
-            limit.last_reading = limit.watch.read()
-        for greenlet, limit in list(self._limits.items()):
-            if limit.last_reading >= limit.hard and self._limits.pop(greenlet, None):
-                greenlet.throw(self._gevent.Timeout(limit.hard))
+        for greenlet, (watch, hard) in list(self._limits.items()):
+            if greenlet in self._limits and watch.read() >= hard:
+                del self._limits[greenlet]
+                greenlet.throw(self._gevent.Timeout(hard))
+
+    @contextmanager
+    def _sparing_others(self) -> Iterator[None]:
+        """A driver that does not yield, such as SQLite's, makes every greenlet wait with it."""
+        if not self._limits or self._gevent.get_hub() is not self._hub:
+            yield
+            return
+        own, began, hubs_turn = stopwatch.current(), time.monotonic(), self._hub.loop.run_callback(lambda: None)
+        try:
+            yield
+        finally:
+            if hubs_turn.pending and (took := time.monotonic() - began) > _TICK:
+                for watch, _ in self._limits.values():
+                    if watch is not own:
+                        watch.take_off(took)

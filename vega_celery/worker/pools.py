@@ -29,10 +29,10 @@ class FitPool(bootsteps.Step):
         shutdown.watch(worker, own, ends_its_tasks=has_processes or pool.is_green)
 
 
-def _start(make: Callable[..., Any], own: node.Node, limits: ProcessLimits, *, initializer: Any, **options: Any) -> Any:
+def _start(celerys: Any, own: node.Node, limits: ProcessLimits, *, initializer: Any, **options: Any) -> Any:
     initializer = partial(shared_memory.attach, own.id, shared_memory.of(own.id), initializer)
-    processes = make(initializer=initializer, **options)
-    limits.take_over(processes)
+    timed = type(celerys.__name__, (celerys,), {"TimeoutHandler": limits.handler(celerys.TimeoutHandler)})
+    processes = timed(initializer=initializer, **options)
     celerys_shrink = processes.shrink
 
     def shrink(n: int = 1) -> None:

@@ -5,14 +5,14 @@ from typing import Any
 
 from billiard.sharedctypes import RawArray  # type: ignore[import-not-found,import-untyped,unused-ignore]
 
-LEASE = 0
-STOPWATCHES = range(1, 16384)
+LEASE, IS_CLOSING = 0, 1
+STOPWATCHES = range(2, 16384)
 
 _cells: dict[str, Any] = {}  # by worker
 
 
 def create(worker_id: str, has_processes: bool) -> Any:
-    _cells[worker_id] = RawArray("d", STOPWATCHES.stop) if has_processes else [0.0]
+    _cells[worker_id] = RawArray("d", STOPWATCHES.stop) if has_processes else [0.0] * STOPWATCHES.start
     return _cells[worker_id]
 
 

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from celery import signals
 
+from vega_celery.worker import leases
+
 if TYPE_CHECKING:
     from vega_celery.worker.node import Node
 
@@ -13,17 +15,23 @@ _PATIENCE = 10
 
 
 def watch(worker: Any, node: "Node", ends_its_tasks: bool) -> None:
-    pool, celerys_wait, celerys_terminate = worker.pool, worker.wait_for_soft_shutdown, worker.pool.terminate
+    pool, celerys_wait = worker.pool, worker.wait_for_soft_shutdown
+    celerys_close, celerys_terminate = pool.close, pool.terminate
 
     def on_signal(sender: Any = None, **_: Any) -> None:
         # In a signal handler, so it takes no lock. Upkeep tells the store.
         if sender == worker.hostname:
             node.deliveries.is_stopping = True
+            leases.stop_waiting(node.id)
 
     def wait_for_soft_shutdown() -> None:
         """The first step of a cold shutdown, whose `worker_shutting_down` comes after its tasks are cut off."""
         on_signal(worker.hostname)
         celerys_wait()
+
+    def close() -> None:
+        leases.stop_waiting(node.id)
+        celerys_close()
 
     def terminate() -> None:
         """The last step of a cold shutdown, which sends no `worker_shutdown`."""
@@ -36,4 +44,4 @@ def watch(worker: Any, node: "Node", ends_its_tasks: bool) -> None:
 
     worker.vega_on_signal = on_signal  # the signal holds it weakly
     signals.worker_shutting_down.connect(on_signal)
-    worker.wait_for_soft_shutdown, pool.terminate = wait_for_soft_shutdown, terminate
+    worker.wait_for_soft_shutdown, pool.close, pool.terminate = wait_for_soft_shutdown, close, terminate

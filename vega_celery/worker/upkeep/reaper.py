@@ -18,6 +18,16 @@ if TYPE_CHECKING:
 _LOST = values.stored_error(WorkerLostError, "its worker stopped reporting, and the task has no recoveries left")
 
 
+def _judge(database: Database, silent: list[Holding]) -> None:
+    tokens: dict[str, set[str]] = {}
+    for held in silent:
+        if held.epoch is not None and held.token is not None:
+            tokens.setdefault(held.worker_id, set()).add(held.token)
+    for worker_id, own in tokens.items():
+        running = database.run(partial(losses.suspects_in, worker_id=worker_id))
+        losses.record(database, worker_id, suspects.judge(own, running))
+
+
 class Reaper:
     def __init__(self) -> None:
         self._next_full_look = 0.0
@@ -31,11 +41,10 @@ class Reaper:
         self._next_full_look = now + 2 * node.heartbeat.interval
         messages: dict[str, list[str]] = {}
         lost: dict[tuple[str, int], list[Holding]] = {}
-        tokens: dict[str, set[str]] = {}
         too_young = set()
-        for held in workers.held_by_silent(database, now):
-            if held.epoch is not None and held.token is not None:
-                tokens.setdefault(held.worker_id, set()).add(held.token)
+        silent = workers.held_by_silent(database, now)
+        _judge(database, silent)
+        for held in silent:
             if held.state in (None, State.QUEUED, *FINAL):
                 messages.setdefault(held.worker_id, []).append(held.id)
             elif (held.started_at or 0) <= now - lease:
@@ -44,16 +53,7 @@ class Reaper:
                 too_young.add(held.worker_id)  # taking it up was a sign of life
         for worker_id, ids in messages.items():
             outbox.let_go(database, worker_id, ids, lost=True)
-        verdicts = {worker_id: _judge(database, worker_id, own) for worker_id, own in tokens.items()}
         for (worker_id, stripe), holdings in lost.items():
-            reap = partial(
-                recovery.reap, worker_id=worker_id, held=holdings, lost=_LOST, verdict=verdicts.get(worker_id)
-            )
-            node.apply_alone(reap, [stripe])
+            node.apply_alone(partial(recovery.reap, worker_id=worker_id, held=holdings, lost=_LOST), [stripe])
         if has_expired:
             workers.forget_expired(database, now, but=too_young)
-
-
-def _judge(database: Database, worker_id: str, tokens: set[str]) -> losses.Verdict:
-    running = database.run(lambda connection: losses.suspects_in(connection, worker_id))
-    return losses.first_verdict(database, worker_id, suspects.judge(tokens, running))
