@@ -13,10 +13,11 @@ from tests.trouble import any_pool
 from vega_celery.lifecycle import values
 from vega_celery.settle import recovery, timers
 from vega_celery.settle.attempts import Ending, How
+from vega_celery.settle.suspects import Blame
 from vega_celery.store import losses, workers
 
 CONF = {"vega_lease_seconds": 1, "vega_max_recoveries": 1}
-NEIGHBOURS = 9
+NEIGHBOURS = 6
 
 
 @task
@@ -48,20 +49,20 @@ def charge():
     ("bare", "pool"), [("sqlite", "threads"), ("postgres", "threads"), ("postgres", "prefork")], indirect=["bare"]
 )
 def test_the_neighbours_of_a_task_that_crashes_its_worker_succeed(bare, pool):
-    worker = any_pool.start(bare, pool, concurrency=NEIGHBOURS + 3)
-    endless, once = gated.delay("endless"), charge.delay()
+    worker = any_pool.start(bare, pool, concurrency=NEIGHBOURS + 5)
+    endless, once = [gated.delay("endless") for _ in range(3)], charge.delay()
     neighbours, culprit = [healthy.delay() for _ in range(NEIGHBOURS)], segfaults.delay(pool == "prefork")
-    for name, times in {"endless": 1, "charge": 1, "healthy": NEIGHBOURS, "culprit": 1}.items():
+    for name, times in {"endless": 3, "charge": 1, "healthy": NEIGHBOURS, "culprit": 1}.items():
         probe.noted(name, times)
     probe.release("crash")
     while True:
         until(lambda worker=worker: any_pool.has_exited(worker) or culprit.snapshot().state.is_final)
         if culprit.snapshot().state.is_final:
             break
-        assert len(bare.workers) < 12
-        worker = any_pool.start(bare, pool, concurrency=NEIGHBOURS + 3)
+        assert len(bare.workers) < 16
+        worker = any_pool.start(bare, pool, concurrency=NEIGHBOURS + 5)
     probe.release(probe.EVERY_GATE)
-    assert [it.get(PATIENCE) for it in (endless, *neighbours)] == ["endless"] + ["fine"] * NEIGHBOURS
+    assert [it.get(PATIENCE) for it in (*endless, *neighbours)] == ["endless"] * 3 + ["fine"] * NEIGHBOURS
     for lost in (culprit, once):
         with pytest.raises(WorkerLostError):
             lost.get(PATIENCE)
@@ -106,7 +107,7 @@ def test_free_losses_come_to_an_end(bare, how):
     for epoch in range(200):
         by_hand.claim(handle, epoch)
         held = workers.held_by(database, by_hand.WORKER_ID)
-        ending = Ending(how, values.stored_error(WorkerLostError, "lost"), by_body=False, is_likeliest=True)
+        ending = Ending(how, values.stored_error(WorkerLostError, "lost"), by_body=False, blame=Blame.LIKELIEST)
         vega.runtime.apply(lambda work, held=held, ending=ending: recovery.end_claims(work, held, ending))
         if handle.snapshot().state == "error":
             return

@@ -49,7 +49,7 @@ class Ending:
     by_body: bool = True  # else a worker's main process or upkeep speaks for it
     celery_reports: bool = False  # Celery itself goes on to tell the result backend
     wants_report: bool = False  # the worker sends Celery's events, which the caller did not know
-    is_likeliest: bool = False  # of those lost together, to be the cause
+    blame: suspects.Blame = suspects.Blame.POSSIBLE
 
     def is_plain_success(self, claim: Claim) -> bool:
         """Whether it may be written by one statement, or with others. Neither leaves a report that is due at once."""
@@ -155,7 +155,7 @@ def _end_attempt(work: Work, row: Row, ending: Ending) -> None:
         row.recoveries += how is How.LOST
         row.redelivered = True
         if how is How.LOST_WITH_OTHERS:
-            suspects.note_loss(work, row, ending.is_likeliest)
+            suspects.note_loss(work, row, ending.blame)
         work.send(row, _WHY_QUEUED.get(how, "requeued"))
 
 
@@ -200,7 +200,7 @@ def _retry(work: Work, row: Row, again: Draft) -> None:
         )
         row.shown = again.shown
     row.retries, row.redelivered = max(again.retries, row.retries + 1), None
-    row.shared_losses = None  # its body has come to an end, and brought nothing down
+    row.shared_losses = row.was_likeliest = None  # its body has ended, and brought nothing down
     row.due_at = again.due_at if again.delay is None else work.now + again.delay
     announce(work, [row], [Why.OWNER])
     work.send(row, "retry")

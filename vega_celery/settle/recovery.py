@@ -7,6 +7,7 @@ from vega_celery.lifecycle.states import CancelReason
 from vega_celery.settle import attempts
 from vega_celery.settle.attempts import Ending, How
 from vega_celery.settle.consequences import drain
+from vega_celery.settle.suspects import Blame
 from vega_celery.settle.work import Work
 from vega_celery.signals import cascade
 from vega_celery.store import losses, parcels, workers
@@ -46,9 +47,10 @@ def _loss(claim: Holding, lost: bytes, verdict: Verdict | None) -> Ending:
         return Ending(How.LOST, lost, by_body=False)
     if verdict.was_stopping:
         return Ending(How.INTERRUPTED, lost, by_body=False)
-    is_likeliest = claim.token == verdict.likeliest
-    how = How.LOST if is_likeliest and verdict.is_blamed else How.LOST_WITH_OTHERS
-    return Ending(how, lost, by_body=False, is_likeliest=is_likeliest)
+    if claim.token != verdict.likeliest:
+        blame = Blame.ANOTHERS if verdict.is_blamed else Blame.POSSIBLE
+        return Ending(How.LOST_WITH_OTHERS, lost, by_body=False, blame=blame)
+    return Ending(How.LOST if verdict.is_blamed else How.LOST_WITH_OTHERS, lost, by_body=False, blame=Blame.LIKELIEST)
 
 
 def give_back(work: Work, claims: Sequence[Claim], route: Route) -> None:

@@ -1,11 +1,13 @@
 """Finds the task that brings a whole worker down, without charging those that are lost with it.
 
 Of attempts that are lost together, none is known to be at fault. Those to which it happens again are suspects.
-A worker runs one suspect at a time, beside any other work, so that its next loss points to one of them.
+A worker starts suspects in turns, beside any other work, so at its next loss the one that started last is the
+likeliest cause. That one then starts ahead of the others, and pays if it is the likeliest again.
 """
 
 import random
 from collections.abc import Collection, Sequence
+from enum import Enum, auto
 
 from vega_celery.settle.work import Work
 from vega_celery.store import losses
@@ -16,6 +18,14 @@ from vega_celery.store.rows import Row
 _TURN_LEASES = 2
 _MOST_DOUBLINGS = 8
 _FREE_LOSSES = 12
+
+
+class Blame(Enum):
+    """Of one task that was lost with others, and does not pay."""
+
+    LIKELIEST = auto()
+    POSSIBLE = auto()
+    ANOTHERS = auto()
 
 
 def is_suspect(row: Row) -> bool:
@@ -32,6 +42,7 @@ def must_wait(work: Work, row: Row, worker_id: str) -> bool:
         return False
     work.transaction.lock([stripe_of(worker_id)])  # or two would each find the worker free
     running = losses.suspects_in(work.transaction.connection, worker_id)
+    running = [it for it in running if it.was_likeliest or not row.was_likeliest]
     if not running:
         return False
     latest = max(running, key=lambda it: it.started_at)
@@ -53,8 +64,7 @@ def judge(tokens: Collection[str], suspects: Sequence[Suspect]) -> Verdict:
     if not suspects:
         return Verdict()
     latest = max(suspects, key=lambda it: it.started_at)
-    # The only suspect gets one more loss free, which a newcomer may have caused.
-    return Verdict(likeliest=latest.token, is_blamed=len(suspects) == 1 and latest.shared_losses > SUSPECT_FROM)
+    return Verdict(likeliest=latest.token, is_blamed=bool(latest.was_likeliest))
 
 
 def is_spared(row: Row) -> bool:
@@ -62,8 +72,10 @@ def is_spared(row: Row) -> bool:
     return row.max_recoveries > 0 and (row.shared_losses or 0) < _FREE_LOSSES + row.max_recoveries
 
 
-def note_loss(work: Work, row: Row, is_likeliest: bool) -> None:
-    """Suspects that ran beside the likeliest one let it have the next turn."""
-    if is_suspect(row) and not is_likeliest:
-        row.due_at = work.now + work.transaction.database.lease
-    row.shared_losses = (row.shared_losses or 0) + 1
+def note_loss(work: Work, row: Row, blame: Blame) -> None:
+    row.was_likeliest = blame is Blame.LIKELIEST
+    if is_suspect(row) and blame is Blame.POSSIBLE:
+        row.due_at = work.now + work.transaction.database.lease  # the likeliest goes first
+    # A newcomer is counted even if another pays, since that one may be paying for it.
+    if not is_suspect(row) or blame is not Blame.ANOTHERS:
+        row.shared_losses = (row.shared_losses or 0) + 1

@@ -15,6 +15,7 @@ class Suspect(NamedTuple):
     token: str
     started_at: float
     shared_losses: int
+    was_likeliest: bool | None
 
 
 class Verdict(NamedTuple):
@@ -26,7 +27,7 @@ class Verdict(NamedTuple):
 
 
 _SUSPECTS = (
-    select(tasks.c.claim, tasks.c.started_at, tasks.c.shared_losses)
+    select(tasks.c.claim, tasks.c.started_at, tasks.c.shared_losses, tasks.c.was_likeliest)
     .where(tasks.c.worker_id == bindparam("worker"), tasks.c.live_epoch.is_not(None))
     .where(tasks.c.shared_losses >= SUSPECT_FROM)
 )
