@@ -9,7 +9,7 @@ from vega_celery.runtime.persisting import persist
 from vega_celery.store import stopwatch
 from vega_celery.store.claims import Claimant
 from vega_celery.worker import shared_memory
-from vega_celery.worker.shared_memory import IS_CLOSING, LEASE
+from vega_celery.worker.shared_memory import IS_CLOSING, IS_GIVEN_UP, LEASE
 
 T = TypeVar("T")
 
@@ -21,7 +21,7 @@ _COMPLAIN_EVERY = 30
 
 
 class Lapsed(Exception):
-    """The worker is stopping with its lease run out, so its pool leaves the message to others."""
+    """The worker is stopping and has lost or given up its lease, so its pool leaves the message to others."""
 
 
 def renewed(worker_id: str, until: float) -> None:
@@ -34,6 +34,10 @@ def stop_waiting(worker_id: str) -> None:
     shared_memory.of(worker_id)[IS_CLOSING] = 1.0
 
 
+def give_up(worker_id: str) -> None:
+    shared_memory.of(worker_id)[IS_GIVEN_UP] = 1.0
+
+
 def claim(by: Claimant, write: Callable[[], T]) -> T:
     """Persists a claim, each try under the lease. While it waits, other workers may take the task."""
     cells = shared_memory.of(by.worker_id)
@@ -41,6 +45,8 @@ def claim(by: Claimant, write: Callable[[], T]) -> T:
     def under_lease() -> T:
         if cells is not None and cells[LEASE] <= time.monotonic():
             _wait(cells, by)
+        if cells is not None and cells[IS_GIVEN_UP]:
+            raise Lapsed(f"{by.hostname} is in a cold shutdown")
         return write()
 
     return persist(under_lease)

@@ -5,8 +5,8 @@ from typing import Any
 
 from billiard.sharedctypes import RawArray  # type: ignore[import-not-found,import-untyped,unused-ignore]
 
-LEASE, IS_CLOSING = 0, 1
-STOPWATCHES = range(2, 16384)
+LEASE, IS_CLOSING, IS_GIVEN_UP = 0, 1, 2
+STOPWATCHES = range(3, 16384)
 
 _cells: dict[str, Any] = {}  # by worker
 

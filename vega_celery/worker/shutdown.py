@@ -28,6 +28,7 @@ def watch(worker: Any, node: "Node", ends_its_tasks: bool) -> None:
         """The first step of a cold shutdown, whose `worker_shutting_down` comes after its tasks are cut off."""
         on_signal(worker.hostname)
         celerys_wait()
+        leases.give_up(node.id)  # a message may still arrive, even that of a task which was just cut off
 
     def close() -> None:
         leases.stop_waiting(node.id)
