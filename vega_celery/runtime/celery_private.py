@@ -26,6 +26,8 @@ Chain: Any = _canvas._chain
 
 _NAMES = {
     "billiard.common": ["_should_have_exited"],
+    "billiard.pool": ["Pool.TimeoutHandler.on_soft_timeout", "Pool.TimeoutHandler.on_hard_timeout"],
+    "billiard.process": ["BaseProcess.terminate_controlled"],
     "celery.app.amqp": ["AMQP._create_task_sender"],
     "celery.app.task": ["Task._get_exec_options", "Task.__trace__"],
     "celery.app.trace": ["TraceInfo", "build_tracer", "trace_ok_t"],
@@ -94,6 +96,11 @@ def as_in_worker_task() -> Any:
 def was_told_to_exit() -> bool:
     """Whether this pool process has had a signal, whose handler raises SystemExit."""
     return bool(_billiard._should_have_exited[0])
+
+
+def ended_by_pool(processes: Any) -> set[int]:
+    """The ids of a prefork pool's processes that it has told to exit."""
+    return {it.pid for it in list(processes._pool) if getattr(it, "_controlled_termination", False)}
 
 
 def sqs_length(channel: Any, queue: str) -> int:
