@@ -40,6 +40,7 @@ class Ambient(NamedTuple):
     transaction: "CallersWrites | None" = None
     predecessor: Predecessor | None = None
     replacing: Replacing | None = None
+    starts_chord: bool = False  # Celery tries once to start a chord's body, so that start waits out an outage
 
 
 _NOTHING = Ambient()

@@ -1,8 +1,9 @@
 """All that leans on private names of Celery, kombu and billiard. A worker checks them when it starts."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from functools import reduce, wraps
+from functools import partial, reduce, wraps
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -82,6 +83,27 @@ def prepared_arguments(task: Any, args: Any, kwargs: Any, serializer: str) -> tu
         header(*args, **kwargs)
     dump = getattr(task, "_dump_pydantic_arguments", None)
     return (args, kwargs) if dump is None or serializer == "pickle" else dump(args, kwargs)
+
+
+def release_chord(backend: Any, group_id: str) -> None:
+    """On Redis, 5.7 lets one process claim the start of a chord's body, and passes over other reports meanwhile.
+
+    A claim exists only once every member is counted. So this report is a repeat, and the claimant may be dead.
+    """
+    if hasattr(type(backend), "_chord_cleanup_script"):
+        key = backend.get_key_for_group(group_id, ".c")
+        if backend.get(key) not in (None, b"done", "done"):
+            backend.delete(key)
+
+
+def keep_chord_on_exit(backend: Any) -> None:
+    """5.7 erases a chord's parts in a `finally`, also when the process is told to exit before the body is started."""
+    if hasattr(type(backend), "_chord_cleanup_script") and not isinstance(backend._chord_cleanup_script, partial):
+        backend._chord_cleanup_script = partial(_unless_exiting, backend._chord_cleanup_script)
+
+
+def _unless_exiting(script: Callable[..., Any], **arguments: Any) -> Any:
+    return isinstance(sys.exc_info()[1], SystemExit | KeyboardInterrupt) or script(**arguments)
 
 
 def is_in_worker_task() -> bool:

@@ -12,7 +12,7 @@ from celery import Signature, signature, states
 from celery.app.task import Context
 
 from vega_celery.lifecycle.drafts import call_id
-from vega_celery.runtime import ambient, codec, inheriting, outages
+from vega_celery.runtime import ambient, celery_private, codec, inheriting, outages
 from vega_celery.runtime.ambient import Predecessor
 from vega_celery.runtime.drafting import is_tracked
 from vega_celery.runtime.messages import RELAY_ERROR
@@ -73,7 +73,10 @@ def pass_on(
         if request.chain:
             start(with_fixed_ids(request.chain[-1], after.run, "chain"), chain=request.chain[:-1])
             request.chain = None
-        backend.mark_as_done(request.id, result, request, store)
+        if request.chord:
+            celery_private.keep_chord_on_exit(backend)
+        with ambient.within(ambient.current()._replace(starts_chord=bool(request.chord))):
+            backend.mark_as_done(request.id, result, request, store)
         request.chord = None
     if given_up:
         raise given_up[0]

@@ -19,6 +19,7 @@ from vega_celery.runtime.sandbox import Sandbox, temporary_database
 from vega_celery.runtime.settings import DEFAULT_DATABASE, Settings, configured_database
 from vega_celery.settle import consequences, jobs
 from vega_celery.settle.work import Work
+from vega_celery.store import stopwatch
 from vega_celery.store.apps import Ownership
 from vega_celery.store.database import Database
 from vega_celery.store.engines import Source
@@ -135,8 +136,11 @@ class Runtime:
         self._tell_others(effects, producer)
         if effects.trees and is_upkeep():
             self.leave_to_upkeep(effects.trees)
-            return
-        trees = effects.trees
+        elif effects.trees:
+            self._finish(effects.trees)
+
+    @stopwatch.paused
+    def _finish(self, trees: dict[str, int]) -> None:
         while trees:
             root_id = next(iter(trees))
             try:

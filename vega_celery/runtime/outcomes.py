@@ -15,6 +15,7 @@ from vega_celery.lifecycle.errors import TaskCancelled
 from vega_celery.lifecycle.states import State
 from vega_celery.runtime import (
     ambient,
+    celery_private,
     codec,
     continuations,
     inheriting,
@@ -73,6 +74,8 @@ def _tell(
     task = runtime.app.tasks.get(row.name)
     backend = backend_for(runtime, task)
     stores_errors = stores or bool(has_place and task and task.store_errors_even_if_ignored)
+    if request.chord and request.group:
+        celery_private.release_chord(backend, request.group)
     if row.reason is not None:
         hides_outcome = has_place and bool(request.chord) and continuations.chord_reads_stored_results(backend)
         is_stored = hides_outcome or (stores_errors and row.state == State.CANCELLED)

@@ -19,7 +19,7 @@ from vega_celery.settle import small_joins, starting
 from vega_celery.settle.building import ANSWERED_AT_THE_CALL
 from vega_celery.settle.starting import Origin
 from vega_celery.settle.work import Work
-from vega_celery.store import fast
+from vega_celery.store import fast, stopwatch
 from vega_celery.store.database import stripe_of
 from vega_celery.store.step import Effects
 
@@ -80,7 +80,7 @@ def start(runtime: Runtime, draft: Draft, at: Place, producer: Any = None, rerun
         fenced(runtime, partial(revoking.bury_if_revoked, runtime, draft.id))
     may_be_staged = not draft.is_open and draft.key_policy not in ANSWERED_AT_THE_CALL
     if writes := around.transaction or (may_be_staged and transaction.implied(runtime)):
-        task_id = fenced(runtime, partial(writes.stage, draft, origin), may_wait=False)
+        task_id = fenced(runtime, partial(stopwatch.paused(writes.stage), draft, origin), may_wait=False)
     else:
         task_id = fenced(runtime, partial(_commit, runtime, draft, origin, producer))
     note_call(runtime, origin, task_id)
@@ -145,6 +145,8 @@ def _locate(runtime: Runtime, given_id: str | None, call_parts: Callable[[], Ite
 def fenced(runtime: Runtime, write: Callable[[], T], may_wait: bool = True) -> T:
     """A caller's write. In a task it waits out an outage, which would otherwise fail every task that starts another."""
     try:
+        if may_wait and ambient.current().starts_chord:
+            return persist(write)
         return persist(write, in_body=True) if may_wait and own_attempt(runtime) else write()
     except ClaimLost:
         if attempt := ambient.current().attempt:

@@ -13,7 +13,7 @@ from vega_celery.settle import arming, joining, resuming, suspects
 from vega_celery.settle.consequences import announce
 from vega_celery.settle.work import Work
 from vega_celery.signals import cascade
-from vega_celery.store import parcels
+from vega_celery.store import deferred, parcels
 from vega_celery.store.claims import Claim, Claimant
 from vega_celery.store.rows import Row
 from vega_celery.store.step import BLOBS
@@ -71,6 +71,8 @@ def claim(work: Work, task_id: str, epoch: int, by: Claimant) -> Claim | None:
     if row.state is not State.QUEUED or row.epoch != epoch or row.sent_at is None:
         if row.epoch > epoch:
             joining.note_stray(work, row, "duplicate")
+        return None
+    if deferred.will_be_swept(work, row):
         return None
     if suspects.must_wait(work, row, by.worker_id):
         suspects.put_off(work, row)

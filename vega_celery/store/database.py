@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 from sqlalchemy import URL, Connection, Engine, Executable, Row, exc, select
 
 from vega_celery.lifecycle.errors import SetupError
-from vega_celery.store import engines, errors, migrate, sessions, timeouts, urls
+from vega_celery.store import engines, errors, migrate, sessions, stopwatch, timeouts, urls
 from vega_celery.store.apps import Ownership
 from vega_celery.store.connections import Connections
 from vega_celery.store.contact import Contact
@@ -220,6 +220,7 @@ class Database:
 
         return self._repeat(once, _RETRIED)
 
+    @stopwatch.paused
     def _repeat(self, once: Callable[[Connection, _Try], T], retried: tuple[str, ...]) -> T:
         _ = self.id
         this = _Try()
@@ -250,6 +251,7 @@ class Database:
             sessions.begin(connection, f"{_PLAN_BY_INDEX}{locks}; SELECT {POSTGRES_NOW}, txid_current()")[0][0]
         )
 
+    @stopwatch.paused
     def _prepare(self, upgrade: bool) -> str:
         return self._connections.lend(lambda connection: migrate.prepare(connection, self.schema, upgrade))
 

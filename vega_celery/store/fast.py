@@ -12,6 +12,7 @@ from functools import lru_cache
 from typing import Any
 
 from vega_celery.lifecycle.drafts import Draft, Role
+from vega_celery.lifecycle.jobs import Job
 from vega_celery.store.claims import Claim, Claimant
 from vega_celery.store.database import Database, stripe_of
 from vega_celery.store.losses import SUSPECT_FROM
@@ -54,7 +55,8 @@ claimed AS (
         claim = %(token)s, worker_id = %(worker_id)s, worker = %(hostname)s,
         started_at = at, wake_at = at + backup_after, sent_at = NULL
     FROM clock WHERE id = %(id)s AND state = 'queued' AND epoch = %(epoch)s AND sent_at + 1 > 0
-        AND coalesce(shared_losses, 0) < {SUSPECT_FROM}
+        AND coalesce(shared_losses, 0) < {SUSPECT_FROM} AND (parent_id IS NULL OR NOT EXISTS (
+            SELECT FROM {{deferred}} d WHERE d.root_id = {{tasks}}.root_id AND d.job = {Job.SWEEP.value}))
     RETURNING at, {", ".join(Claim._fields)}),
 noted AS (INSERT INTO {{events}} (task_id, what, attempt, at) SELECT id, 'running', attempt, at FROM claimed)
 SELECT {", ".join(Claim._fields)} FROM claimed"""
@@ -170,6 +172,7 @@ def _statement(template: str, schema: str | None, driver: str, names: tuple[str,
     return (template if driver == "psycopg" else template.replace(")b", ")s")).format(
         tasks=f"{prefix}vega_tasks",
         events=f"{prefix}vega_events",
+        deferred=f"{prefix}vega_deferred",
         names=", ".join(f'"{name}"' for name in names),
         values=", ".join(f"%({name})s" for name in names),
     )

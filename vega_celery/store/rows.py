@@ -92,6 +92,8 @@ class Row:
     is_wanted: bool | None = None
     hides_result: bool | None = None
     app: str | None = None
+    shared_losses: int | None = None
+    was_likeliest: bool | None = None
 
     # Large columns are assigned like the others, and read through `Step.blob`.
     payload: bytes | None

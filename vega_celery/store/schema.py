@@ -139,6 +139,8 @@ tasks = Table(
     Column("is_wanted", Boolean),
     Column("hides_result", Boolean),
     Column("app", Name),  # whose broker and result backend it uses
+    Column("shared_losses", BigInteger),  # how often it was lost together with others, at no cost
+    Column("was_likeliest", Boolean),  # to be the cause of the last of those
     Index("vega_tasks_id", "id", unique=True),
     Index("vega_tasks_children", "parent_id", "branch", **_where_set("parent_id")),
     Index("vega_tasks_outbox", "queue", "sent_at", **_where_set("sent_at")),
@@ -248,6 +250,11 @@ workers = Table(
     Column("expires_at", Double, nullable=False),
     Column("app", Name),
     Column("tasks", Name),  # the names of those that it tracks, as JSON
+    Column("is_stopping", Boolean),
+    # The verdict on its silence, which holds while `judged_for` is its `expires_at`.
+    Column("judged_for", Double),
+    Column("likeliest", Name),
+    Column("is_blamed", Boolean),
 )
 
 # The apps that workers have met. `lifecycle/apps.py` explains the columns.

@@ -15,7 +15,7 @@ from vega_celery.runtime.messages import CARRIER, HEADER, Stamp
 from vega_celery.runtime.publisher import SENDER
 from vega_celery.signals import bell
 from vega_celery.store.errors import is_outage
-from vega_celery.worker import carrying, node, requests
+from vega_celery.worker import carrying, node, pools, requests
 
 
 class Upkeep(bootsteps.StartStopStep):
@@ -104,6 +104,7 @@ def _screened(handle: Callable[..., Any], consumer: Any) -> Callable[..., Any]:
 
 def into(app: Any) -> None:
     app.steps["worker"].add(Upkeep)
+    app.steps["worker"].add(pools.FitPool)
     app.steps["consumer"].add(Dropped)
     options = {
         "ignore_result": True,

@@ -90,7 +90,8 @@ class ProcessLimits:
             left = [limit - used for limit in (limits.soft, limits.hard) if limit]
             if left and (by_timer or not limits.has_timer):
                 limits.has_timer = True
-                timers: Any = background if self._options.get("threads", True) else get_event_loop()
+                # The event loop is gone during a shutdown.
+                timers: Any = (not self._options.get("threads", True) and get_event_loop()) or background
                 timers.call_later(max(min(left), _TICK), partial(self._check, job, True))
         if strike is not None:
             strike(job)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from vega_celery.runtime.presence import BEATS_PER_LEASE, warn
 from vega_celery.store import workers
+from vega_celery.worker import leases
 
 if TYPE_CHECKING:
     from vega_celery.worker.node import Node
@@ -25,6 +26,7 @@ class Heartbeat:
         self._has_failed, had_failed = True, self._has_failed
         uptime = workers.uptime(database) if self._seen is None else None
         at = workers.beat(database, node.id, node.hostname, filter(None, node.queues), node.task_names)
+        leases.renewed(node.id, began + self.lease)
         if self._seen is None:
             # A new worker cannot have seen an outage. With no sign of one it gives the others two beats.
             after_outage = had_failed or (uptime is not None and uptime < self.lease)

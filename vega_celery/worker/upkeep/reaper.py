@@ -5,6 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from celery.exceptions import WorkerLostError
+
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.states import FINAL, State
 from vega_celery.runtime import rescues, setbacks

@@ -1,8 +1,9 @@
-"""Columns for calls that repeat an id, for re-sends and for custom states, and tables of values to forget
-and of early revokes.
+"""Adds nullable columns and new tables, which `store/schema.py` explains.
 
 Code for schema 0001 runs on beside it, and passes over all of these. No table is rewritten.
 """
+
+from typing import Any
 
 import sqlalchemy as sa
 from alembic import context, op
@@ -11,19 +12,61 @@ revision = "0002"
 down_revision = "0001"
 
 Name = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
+Serial = sa.BigInteger().with_variant(sa.Integer, "sqlite")
+
+_COLUMNS: dict[str, dict[str, Any]] = {
+    "vega_tasks": {
+        **{"call": Name, "run": Name, "known_as": Name, "backoff": sa.Double, "redelivered": sa.Boolean},
+        **{"states": sa.LargeBinary, "is_wanted": sa.Boolean, "hides_result": sa.Boolean, "app": Name},
+        **{"shared_losses": sa.BigInteger, "was_likeliest": sa.Boolean},
+    },
+    "vega_parcels": {"backoff": sa.Double},
+    "vega_workers": {
+        **{"app": Name, "tasks": Name, "is_stopping": sa.Boolean},
+        **{"judged_for": sa.Double, "likeliest": Name, "is_blamed": sa.Boolean},
+    },
+}
+_INDEXES = {
+    "vega_forgotten": {"due": ["due_at"]},
+    "vega_revokes": {"task": ["task_id"], "at": ["at"]},
+    "vega_deferred": {"tree": ["root_id", "job", "seq"], "task": ["task_id", "job"], "due": ["due_at"]},
+}
 
 
 def upgrade() -> None:
     schema = context.config.attributes["schema"]
-    for name in ("call", "run", "known_as"):
-        op.add_column("vega_tasks", sa.Column(name, Name), schema=schema)
-    for table in ("vega_tasks", "vega_parcels"):
-        op.add_column(table, sa.Column("backoff", sa.Double), schema=schema)
-    for name in ("redelivered", "is_wanted", "hides_result"):
-        op.add_column("vega_tasks", sa.Column(name, sa.Boolean), schema=schema)
-    op.add_column("vega_tasks", sa.Column("states", sa.LargeBinary), schema=schema)
-    for table, name in (("vega_tasks", "app"), ("vega_workers", "app"), ("vega_workers", "tasks")):
-        op.add_column(table, sa.Column(name, Name), schema=schema)
+    for table, columns in _COLUMNS.items():
+        for name, kind in columns.items():
+            op.add_column(table, sa.Column(name, kind), schema=schema)
+    op.create_table(
+        "vega_forgotten",
+        sa.Column("task_id", Name, primary_key=True),
+        sa.Column("asked_at", sa.Double, nullable=False),
+        sa.Column("due_at", sa.Double, nullable=False),
+        schema=schema,
+    )
+    op.create_table(
+        "vega_revokes",
+        sa.Column("seq", Serial, primary_key=True),
+        sa.Column("task_id", Name, nullable=False),
+        sa.Column("at", sa.Double, nullable=False),
+        schema=schema,
+    )
+    op.create_table(
+        "vega_deferred",
+        sa.Column("seq", Serial, primary_key=True),
+        sa.Column("root_id", Name, nullable=False),
+        sa.Column("stripe", sa.Integer, nullable=False),
+        sa.Column("job", sa.Integer, nullable=False),
+        sa.Column("task_id", Name, nullable=False),
+        sa.Column("other_id", Name),
+        sa.Column("detail", Name),
+        sa.Column("position", sa.BigInteger),
+        sa.Column("data", sa.LargeBinary),
+        sa.Column("due_at", sa.Double, nullable=False),
+        schema=schema,
+        sqlite_autoincrement=True,
+    )
     op.create_table(
         "vega_apps",
         sa.Column("id", Name, primary_key=True),
@@ -42,38 +85,6 @@ def upgrade() -> None:
         sa.Column("retry_at", sa.Double, nullable=False),
         schema=schema,
     )
-    op.create_table(
-        "vega_forgotten",
-        sa.Column("task_id", Name, primary_key=True),
-        sa.Column("asked_at", sa.Double, nullable=False),
-        sa.Column("due_at", sa.Double, nullable=False),
-        schema=schema,
-    )
-    op.create_index("vega_forgotten_due", "vega_forgotten", ["due_at"], schema=schema)
-    op.create_table(
-        "vega_revokes",
-        sa.Column("seq", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
-        sa.Column("task_id", Name, nullable=False),
-        sa.Column("at", sa.Double, nullable=False),
-        schema=schema,
-    )
-    op.create_index("vega_revokes_task", "vega_revokes", ["task_id"], schema=schema)
-    op.create_index("vega_revokes_at", "vega_revokes", ["at"], schema=schema)
-    op.create_table(
-        "vega_deferred",
-        sa.Column("seq", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
-        sa.Column("root_id", Name, nullable=False),
-        sa.Column("stripe", sa.Integer, nullable=False),
-        sa.Column("job", sa.Integer, nullable=False),
-        sa.Column("task_id", Name, nullable=False),
-        sa.Column("other_id", Name),
-        sa.Column("detail", Name),
-        sa.Column("position", sa.BigInteger),
-        sa.Column("data", sa.LargeBinary),
-        sa.Column("due_at", sa.Double, nullable=False),
-        schema=schema,
-        sqlite_autoincrement=True,
-    )
-    op.create_index("vega_deferred_tree", "vega_deferred", ["root_id", "job", "seq"], schema=schema)
-    op.create_index("vega_deferred_task", "vega_deferred", ["task_id", "job"], schema=schema)
-    op.create_index("vega_deferred_due", "vega_deferred", ["due_at"], schema=schema)
+    for table, indexes in _INDEXES.items():
+        for name, indexed in indexes.items():
+            op.create_index(f"{table}_{name}", table, indexed, schema=schema)
