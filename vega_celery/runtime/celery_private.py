@@ -1,8 +1,9 @@
 """All that leans on private names of Celery, kombu and billiard. A worker checks them when it starts."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from functools import reduce, wraps
+from functools import partial, reduce, wraps
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +27,8 @@ Chain: Any = _canvas._chain
 
 _NAMES = {
     "billiard.common": ["_should_have_exited"],
+    "billiard.pool": ["Pool.TimeoutHandler.on_soft_timeout", "Pool.TimeoutHandler.on_hard_timeout"],
+    "billiard.process": ["BaseProcess.terminate_controlled"],
     "celery.app.amqp": ["AMQP._create_task_sender"],
     "celery.app.task": ["Task._get_exec_options", "Task.__trace__"],
     "celery.app.trace": ["TraceInfo", "build_tracer", "trace_ok_t"],
@@ -82,6 +85,27 @@ def prepared_arguments(task: Any, args: Any, kwargs: Any, serializer: str) -> tu
     return (args, kwargs) if dump is None or serializer == "pickle" else dump(args, kwargs)
 
 
+def release_chord(backend: Any, group_id: str) -> None:
+    """On Redis, 5.7 lets one process claim the start of a chord's body, and passes over other reports meanwhile.
+
+    A claim exists only once every member is counted. So this report is a repeat, and the claimant may be dead.
+    """
+    if hasattr(type(backend), "_chord_cleanup_script"):
+        key = backend.get_key_for_group(group_id, ".c")
+        if backend.get(key) not in (None, b"done", "done"):
+            backend.delete(key)
+
+
+def keep_chord_on_exit(backend: Any) -> None:
+    """5.7 erases a chord's parts in a `finally`, also when the process is told to exit before the body is started."""
+    if hasattr(type(backend), "_chord_cleanup_script") and not isinstance(backend._chord_cleanup_script, partial):
+        backend._chord_cleanup_script = partial(_unless_exiting, backend._chord_cleanup_script)
+
+
+def _unless_exiting(script: Callable[..., Any], **arguments: Any) -> Any:
+    return isinstance(sys.exc_info()[1], SystemExit | KeyboardInterrupt) or script(**arguments)
+
+
 def is_in_worker_task() -> bool:
     return bool(_result.task_join_will_block())
 
@@ -94,6 +118,11 @@ def as_in_worker_task() -> Any:
 def was_told_to_exit() -> bool:
     """Whether this pool process has had a signal, whose handler raises SystemExit."""
     return bool(_billiard._should_have_exited[0])
+
+
+def ended_by_pool(processes: Any) -> set[int]:
+    """The ids of a prefork pool's processes that it has told to exit."""
+    return {it.pid for it in list(processes._pool) if getattr(it, "_controlled_termination", False)}
 
 
 def sqs_length(channel: Any, queue: str) -> int:

@@ -21,7 +21,8 @@ from typing import Any, TypeVar
 from sqlalchemy import URL, Connection, Engine, Executable, Row, exc, select
 
 from vega_celery.lifecycle.errors import SetupError
-from vega_celery.store import engines, errors, migrate, sessions, timeouts, urls
+from vega_celery.store import engines, errors, migrate, sessions, stopwatch, timeouts, urls
+from vega_celery.store.apps import Ownership
 from vega_celery.store.connections import Connections
 from vega_celery.store.contact import Contact
 from vega_celery.store.forking import at_fork, sqlite_gate
@@ -119,6 +120,7 @@ class Database:
         self.is_postgres = self.url.get_backend_name() == "postgresql"
         self.schema = schema if self.is_postgres else None
         self.lease = lease
+        self.app = Ownership()
         self.lock_space = zlib.crc32(f"vega:{self.schema}".encode()) >> 1
         self._auto_migrate = auto_migrate
         self._id: str | None = None
@@ -218,6 +220,7 @@ class Database:
 
         return self._repeat(once, _RETRIED)
 
+    @stopwatch.paused
     def _repeat(self, once: Callable[[Connection, _Try], T], retried: tuple[str, ...]) -> T:
         _ = self.id
         this = _Try()
@@ -248,6 +251,7 @@ class Database:
             sessions.begin(connection, f"{_PLAN_BY_INDEX}{locks}; SELECT {POSTGRES_NOW}, txid_current()")[0][0]
         )
 
+    @stopwatch.paused
     def _prepare(self, upgrade: bool) -> str:
         return self._connections.lend(lambda connection: migrate.prepare(connection, self.schema, upgrade))
 

@@ -12,8 +12,10 @@ from functools import lru_cache
 from typing import Any
 
 from vega_celery.lifecycle.drafts import Draft, Role
+from vega_celery.lifecycle.jobs import Job
 from vega_celery.store.claims import Claim, Claimant
 from vega_celery.store.database import Database, stripe_of
+from vega_celery.store.losses import SUSPECT_FROM
 from vega_celery.store.outbox import Letter
 from vega_celery.store.raw import script_result
 from vega_celery.store.rows import Row
@@ -53,6 +55,8 @@ claimed AS (
         claim = %(token)s, worker_id = %(worker_id)s, worker = %(hostname)s,
         started_at = at, wake_at = at + backup_after, sent_at = NULL
     FROM clock WHERE id = %(id)s AND state = 'queued' AND epoch = %(epoch)s AND sent_at + 1 > 0
+        AND coalesce(shared_losses, 0) < {SUSPECT_FROM} AND (parent_id IS NULL OR NOT EXISTS (
+            SELECT FROM {{deferred}} d WHERE d.root_id = {{tasks}}.root_id AND d.job = {Job.SWEEP.value}))
     RETURNING at, {", ".join(Claim._fields)}),
 noted AS (INSERT INTO {{events}} (task_id, what, attempt, at) SELECT id, 'running', attempt, at FROM claimed)
 SELECT {", ".join(Claim._fields)} FROM claimed"""
@@ -111,7 +115,7 @@ def start(database: Database, task_id: str, draft: Draft) -> Letter | None:
     if not database.is_postgres or not draft.starts_at_once:
         return None
     stripe = stripe_of(task_id)
-    columns = {**draft.columns(), "id": task_id, "root_id": task_id, "stripe": stripe}
+    columns = {**draft.columns(), "id": task_id, "root_id": task_id, "stripe": stripe, "app": database.app.id}
     found = _run(database, _START, columns, tuple(columns))
     if not found:
         return None
@@ -168,6 +172,7 @@ def _statement(template: str, schema: str | None, driver: str, names: tuple[str,
     return (template if driver == "psycopg" else template.replace(")b", ")s")).format(
         tasks=f"{prefix}vega_tasks",
         events=f"{prefix}vega_events",
+        deferred=f"{prefix}vega_deferred",
         names=", ".join(f'"{name}"' for name in names),
         values=", ".join(f"%({name})s" for name in names),
     )

@@ -1,5 +1,6 @@
 """Recovers what silent workers held. Any number of workers may do so at once, since each write is fenced."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -7,8 +8,12 @@ from celery.exceptions import WorkerLostError
 
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.states import FINAL, State
-from vega_celery.settle import recovery
-from vega_celery.store import outbox, workers
+from vega_celery.runtime import rescues, setbacks
+from vega_celery.settle import recovery, suspects
+from vega_celery.settle.work import Work
+from vega_celery.store import losses, outbox, workers
+from vega_celery.store.agenda import RECOVERY, Agenda
+from vega_celery.store.database import Database
 from vega_celery.store.workers import Holding
 
 if TYPE_CHECKING:
@@ -17,11 +22,25 @@ if TYPE_CHECKING:
 _LOST = values.stored_error(WorkerLostError, "its worker stopped reporting, and the task has no recoveries left")
 
 
+def _judge(database: Database, silent: list[Holding]) -> None:
+    tokens: dict[str, set[str]] = {}
+    for held in silent:
+        if held.epoch is not None and held.token is not None:
+            tokens.setdefault(held.worker_id, set()).add(held.token)
+    for worker_id, own in tokens.items():
+        running = database.run(partial(losses.suspects_in, worker_id=worker_id))
+        losses.record(database, worker_id, suspects.judge(own, running))
+
+
+def _recover(work: Work, held: Sequence[Holding]) -> None:
+    recovery.reap(work, held[0].worker_id, held, _LOST)
+
+
 class Reaper:
     def __init__(self) -> None:
         self._next_full_look = 0.0
 
-    def reap(self, node: "Node", agenda: workers.Agenda) -> None:
+    def reap(self, node: "Node", agenda: Agenda) -> None:
         now, lease, database = agenda.now, node.heartbeat.lease, node.runtime.database
         has_expired = agenda.next_expiry is not None and agenda.next_expiry <= now
         # The full look finds the holders that have no row: they died before their first beat.
@@ -31,7 +50,9 @@ class Reaper:
         messages: dict[str, list[str]] = {}
         lost: dict[tuple[str, int], list[Holding]] = {}
         too_young = set()
-        for held in workers.held_by_silent(database, now):
+        silent = workers.held_by_silent(database, now)
+        _judge(database, silent)
+        for held in silent:
             if held.state in (None, State.QUEUED, *FINAL):
                 messages.setdefault(held.worker_id, []).append(held.id)
             elif (held.started_at or 0) <= now - lease:
@@ -40,7 +61,9 @@ class Reaper:
                 too_young.add(held.worker_id)  # taking it up was a sign of life
         for worker_id, ids in messages.items():
             outbox.let_go(database, worker_id, ids, lost=True)
-        for (worker_id, stripe), holdings in lost.items():
-            node.apply_alone(partial(recovery.reap, worker_id=worker_id, held=holdings, lost=_LOST), [stripe])
+            rescues.note(rescues.SILENT_WORKER, ids)
+        for holdings in lost.values():
+            left = setbacks.attempt(node.runtime, RECOVERY, holdings, _recover)
+            rescues.note(rescues.SILENT_WORKER, (it.id for it in holdings if it not in left))
         if has_expired:
             workers.forget_expired(database, now, but=too_young)
