@@ -25,6 +25,11 @@ TARGETS = [
     ("start at depth 10,000 against depth 1", "vega depth", None, "<=", 2),
     ("ms by which a deadline is late, at worst", "vega deadline_lateness", None, "<=", 1000),
     ("hand-over with 10,000 waiters against 10", "vega hand_over", None, "<=", 1.5),
+    *(
+        (f"a key's 2,000th task against its first, {name}", f"hot key under a snapshot, {name}", None, "<=", 1.15)
+        for name in ("0 waiters", "100 waiters")
+    ),
+    ("a keyed join's 500th branch in line against its first", "line in a keyed open join", None, "<=", 1.3),
     ("seconds until a dead worker's task runs again", "vega recovery", None, "<=", 20),
     ("MB of the caller, map of 1,000,000", "unmerged 1000000 caller", None, "<=", 200),
     ("MB of a worker process, map of 1,000,000", "unmerged 1000000 worker", None, "<=", 200),

@@ -2,6 +2,7 @@
 
 from contextlib import closing
 
+from benchmarks.keys import keys
 from benchmarks.proxy import Proxy
 
 BRANCHES, ITEMS, SINGLES, SMALL_JOINS = 5000, 100_000, 2000, 100
@@ -89,4 +90,6 @@ def isolation(bench):
             bench.add(f"vega {workload}", run(workload, size))
 
 
-PARTS = {part.__name__: part for part in (speed, peers, cancels, million, distance, costs, crowd, upkeep, isolation)}
+PARTS = {
+    part.__name__: part for part in (speed, peers, cancels, million, distance, costs, crowd, upkeep, keys, isolation)
+}

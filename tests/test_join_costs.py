@@ -13,7 +13,7 @@ from tests.support.joined import children, counts
 from tests.support.stock import echo
 from vega_celery.runtime import codec
 from vega_celery.settle import attempts
-from vega_celery.store import fast
+from vega_celery.store import fast, floors
 from vega_celery.store.claims import Claimant
 from vega_celery.worker import running
 
@@ -68,7 +68,8 @@ def branch(site, join, number):
     )
 
 
-def test_key_costs_the_same_with_a_short_line_and_a_long_one(bare):
+def test_key_costs_the_same_with_a_short_line_and_a_long_one(bare, monkeypatch):
+    monkeypatch.setattr(floors, "is_due", lambda number: False)  # a floor rises now and then, with a statement
     costs = []
     for waiters in (10, 500):
         key = f"line of {waiters}"

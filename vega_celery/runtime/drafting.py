@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _LATER = "<the previous result"
 """Begins the first argument while a message is composed, if a join or a chain gives it later."""
 
-_TAKE_THE_RESULT = ("link", "chain", "chord")
+TAKE_THE_RESULT = ("link", "chain", "chord")
 _FOR_THE_REPORT = ("group_id", "group_index", "reply_to", "root_id")
 _OF_A_NODE = ("task_id", "countdown", "eta", "parent_id", "chord_size")
 OWN_OPTIONS = (*options.OF_A_CALL, *options.OF_ONE_SEND, *_OF_A_NODE, *CONTINUATIONS, *_FOR_THE_REPORT)
@@ -211,7 +211,7 @@ class Drafter:
             retries=headers.get("retries") or 0,
             max_recoveries=self._max_recoveries(),
             cascades=self._own.cascade_errors,
-            keeps_result=self.is_branch or not ignores_result or any(canvas[it] for it in _TAKE_THE_RESULT),
+            keeps_result=self.is_branch or not ignores_result or any(canvas[it] for it in TAKE_THE_RESULT),
             takes_input=self.is_fed,
             ignores_result=ignores_result,
             **columns,

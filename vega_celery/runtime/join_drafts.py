@@ -176,7 +176,8 @@ class JoinDrafter:
             then = part.call(args, kwargs)
             if then.id == join_id and not then.continues and replace(then, delay=None).starts_at_once:
                 self.plan = replace(self.plan, runs_then=True, then_delay=then.delay, then_takes_value=then.takes_input)
-                node = replace(then, delay=None, keeps_result=self._is_branch or not then.ignores_result)
+                is_taken = self._is_branch or any(self._call.options.get(it) for it in drafting.TAKE_THE_RESULT)
+                node = replace(then, delay=None, keeps_result=is_taken or not then.ignores_result)
                 return node, [], part.headers
             steps = [replace(then, id=None) if then.id == join_id else then]  # an override gave it a gate
         self.plan = replace(self.plan, has_then_steps=bool(steps))

@@ -25,15 +25,14 @@ def arm(work: Work, row: Row, written: Sequence[Wait]) -> None:
             undecided[target.id] = target
     kinds = {Why(wait.kind) for wait in written}
     waits.arm(work, row, kinds, list(undecided.values()))
-    # A chain's step waits for the one before it, which was checked itself.
-    if undecided and kinds != {Why.FEED}:
-        cycles.refuse(work, row)
+    if undecided:
+        cycles.refuse(work, row, undecided)
 
 
 def follow(work: Work, row: Row, target: Row) -> None:
     """The row, which is parked, will end as `target` does."""
     if target.verdict is None:
         waits.watch(work, row, Why.RESULT, target)
-        cycles.refuse(work, row)
+        cycles.refuse(work, row, [target.id])
     else:
         work.tell(row, waits.add(work, row, Why.RESULT, target.id), target)

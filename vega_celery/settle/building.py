@@ -112,7 +112,7 @@ def seal(work: Work, join: Row) -> None:
 def answer_conflict(work: Work, draft: Draft, parent: Row | None) -> Draft | Row:
     """For `share` and `raise`: the task to share, or the draft, which now only queues."""
     key, shares = draft.key or "", draft.key_policy == Policy.SHARE
-    other = policies.rival(work, key, "", parent, draft.name if shares else None)
+    other = policies.rival(work, key, parent, draft.name if shares else None)
     if other is None:
         return replace(draft, key_policy=Policy.QUEUE.value)
     if not shares:

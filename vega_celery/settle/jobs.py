@@ -49,18 +49,16 @@ def give_up(work: Work, row: Row, error: bytes, job: Job) -> None:
 
 
 def _wait(work: Work, taken: list[Deferred]) -> None:
-    targets, armed = work.rows(it.other_id or "" for it in taken), {}
+    targets = work.rows(it.other_id or "" for it in taken)
     for one in taken:
         waiter, target = work.row(one.task_id), targets.get(one.other_id or "")
         wait = Wait(waiter.id, one.detail or "", one.other_id or "", one.position or 0, None, False)
         if target is not None and target.verdict is None and wait.kind in waits.ON_VERDICT:
             waits.arm_one(work, wait, target)
-            armed[waiter.id] = waiter
+            cycles.refuse(work, waiter, [target.id])
         else:
             consequences.deliver(work, waiter, wait, target)
-            consequences.drain(work)
-    for waiter in armed.values():
-        cycles.refuse(work, waiter)
+        consequences.drain(work)
 
 
 def _do(work: Work, job: Job, row: Row, one: Deferred) -> None:

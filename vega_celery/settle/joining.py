@@ -139,7 +139,8 @@ def _decide(work: Work, join: Row, decision: Decision, timed_out: bool) -> None:
             work.fail(join, unmergeable.error, unmergeable.task_id)
             return
         work.room -= len(value) // BYTES_PER_UNIT
-    if (plan.cancel_rest or timed_out) and join.succeeded + join.failed < join.total:
+    # The earlier steps of a chain go on after its last has been cancelled, and counted.
+    if (plan.cancel_rest or timed_out) and join.succeeded < join.total:
         cascade.sweep(work, join, join.id, losers_only=True)
     _fire(work, join, value)
 

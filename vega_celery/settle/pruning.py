@@ -9,7 +9,7 @@ from functools import partial
 from vega_celery.lifecycle.drafts import Kind, Role
 from vega_celery.lifecycle.states import State
 from vega_celery.settle import compensation
-from vega_celery.store import deferred, pruning
+from vega_celery.store import deferred, floors, pruning
 from vega_celery.store.database import Database, Transaction
 from vega_celery.store.rows import Row
 from vega_celery.store.step import Step
@@ -35,6 +35,8 @@ def prune(database: Database, age: float, dry_run: bool = False, on_progress: On
                 rehearsal.moved |= moved
         if on_progress is not None:
             on_progress(start - position, start - first, deleted)
+    if not dry_run:
+        floors.prune(database, cutoff)
     return deleted
 
 

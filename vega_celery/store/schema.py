@@ -240,6 +240,17 @@ revokes = Table(
     Index("vega_revokes_at", "at"),
 )
 
+# Where the look-ups of a busy key begin, on PostgreSQL. `slots` are those below `number` that may still be held.
+key_floors = Table(
+    "vega_key_floors",
+    metadata,
+    Column("key", Name, primary_key=True),
+    Column("number", BigInteger, primary_key=True),
+    Column("slots", Name, nullable=False),
+    *(Column(name, BigInteger, nullable=False) for name in ("line_from", "queued_from", "gated_from")),
+    Column("at", Double, nullable=False),
+)
+
 workers = Table(
     "vega_workers",
     metadata,

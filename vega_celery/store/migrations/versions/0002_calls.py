@@ -46,6 +46,15 @@ def upgrade() -> None:
         schema=schema,
     )
     op.create_table(
+        "vega_key_floors",
+        sa.Column("key", Name, primary_key=True),
+        sa.Column("number", sa.BigInteger, primary_key=True),
+        sa.Column("slots", Name, nullable=False),
+        *(sa.Column(name, sa.BigInteger, nullable=False) for name in ("line_from", "queued_from", "gated_from")),
+        sa.Column("at", sa.Double, nullable=False),
+        schema=schema,
+    )
+    op.create_table(
         "vega_revokes",
         sa.Column("seq", Serial, primary_key=True),
         sa.Column("task_id", Name, nullable=False),
