@@ -303,3 +303,15 @@ def test_check_finds_jobs_that_are_overdue_while_a_worker_lives(bare):
 
     while vega.runtime.go_on(*jobs()[0]):
         assert vega.check() == []
+
+
+@pytest.mark.parametrize(("policy", "reason"), [("replace", "dedupe"), ("latest", "orphaned-intent")])
+def test_a_long_line_is_superseded_a_few_at_a_time(bare, policy, reason):
+    holder, *line = (echo.apply_async(key="k") for _ in range(200))
+    with largest_step() as most:
+        newcomer = echo.apply_async(key="k", on_conflict=policy)
+    assert most["stripes"] < MOST_STRIPES and most["events"] < 100
+    assert {(it.reason, it.cause_id) for it in (waiter.snapshot() for waiter in line)} == {(reason, newcomer.id)}
+    assert [it.snapshot().state for it in (holder, newcomer)] == (
+        ["cancelled", "queued"] if policy == "replace" else ["queued", "parked:coordinator"]
+    )

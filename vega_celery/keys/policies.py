@@ -7,7 +7,12 @@ from vega_celery.lifecycle.states import CancelReason
 from vega_celery.signals import cascade
 from vega_celery.store import keys, tree
 from vega_celery.store.rows import Row
-from vega_celery.store.step import Step
+from vega_celery.store.step import FEW, Step
+
+_SUPERSEDED: dict[str | None, CancelReason] = {
+    Policy.REPLACE.value: CancelReason.DEDUPE,
+    Policy.LATEST.value: CancelReason.ORPHANED_INTENT,
+}
 
 
 def rival(step: Step, key: str, parent: Row | None, name: str | None = None) -> Row | None:
@@ -18,19 +23,25 @@ def rival(step: Step, key: str, parent: Row | None, name: str | None = None) -> 
     return step.find(next(iter(keys.waiters(step, key, name, most=1)), None))
 
 
-def contend(step: Step, row: Row, key: str) -> None:
-    """Applies the newcomer's policy. `share` and `raise` were answered before it was written."""
+def contend(step: Step, row: Row, key: str) -> bool:
+    """Applies the newcomer's policy. `share` and `raise` were answered before it was written.
+
+    False if it has cancelled only some of a long line. It then comes again, as if it had only just arrived.
+    """
     keys.lock(step, key)
     if row.key_policy == Policy.DROP:
         if other := rival(step, key, step.find(row.parent_id)):
             cascade.cancel(step, row, CancelReason.DEDUPE, other.id)
-            return
-    elif row.key_policy == Policy.REPLACE:
-        others = _rival_holders(step, key, step.find(row.parent_id)) + _waiters(step, key)
-        _supersede(step, row, others, CancelReason.DEDUPE)
-    elif row.key_policy == Policy.LATEST:
-        _supersede(step, row, _waiters(step, key), CancelReason.ORPHANED_INTENT)
+            return True
+    elif row.key_policy in _SUPERSEDED:
+        waiters = list(step.rows(keys.waiters(step, key, most=FEW + 1)).values())
+        is_whole = len(waiters) <= FEW
+        holders = _rival_holders(step, key, step.find(row.parent_id)) if row.key_policy == Policy.REPLACE else []
+        _supersede(step, row, holders * is_whole + waiters, _SUPERSEDED[row.key_policy])
+        if not is_whole:
+            return False
     row.key_turn = keys.NO_TURN if step.is_due(row) else keys.standing(step, key).turn
+    return True
 
 
 def take(step: Step, row: Row, key: str) -> bool:
@@ -69,10 +80,6 @@ def _supersede(step: Step, row: Row, others: list[Row], reason: CancelReason) ->
         cascade.stop(step, other, reason, row.id)
     for other in others:
         cascade.doom(step, other, other.id)
-
-
-def _waiters(step: Step, key: str) -> list[Row]:
-    return list(step.rows(keys.waiters(step, key)).values())
 
 
 def _rival_holders(step: Step, key: str, parent: Row | None) -> list[Row]:

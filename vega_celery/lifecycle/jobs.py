@@ -8,7 +8,7 @@ class Job(IntEnum):
     """The numbers are stored. A tree's jobs are done in their order: stopping first, and undoing last."""
 
     SWEEP = 10  # cancel what is below the task, with the cause `other_id`
-    SUPERSEDE = 15  # cancel those who were waiting for its key before it came
+    SUPERSEDE = 15  # cancel more of those who wait for its key
     WAIT = 20  # arm or deliver its wait for `other_id`
     ANNOUNCE = 30  # tell those who wait for it
     ADMIT = 40

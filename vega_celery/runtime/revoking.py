@@ -10,9 +10,10 @@ from vega_celery.runtime import checks
 from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.drafting import has_backend
 from vega_celery.settle import cancelling, stand_ins
-from vega_celery.settle.work import FEW, Work
+from vega_celery.settle.work import Work
 from vega_celery.store import reads, revokes
 from vega_celery.store.database import stripe_of
+from vega_celery.store.step import FEW
 
 
 def ids_in(given: Iterable[Any] | None) -> set[str]:

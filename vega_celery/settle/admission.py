@@ -2,6 +2,7 @@
 
 from vega_celery.keys import policies
 from vega_celery.lifecycle.drafts import Phase
+from vega_celery.lifecycle.jobs import Job
 from vega_celery.lifecycle.states import State
 from vega_celery.settle import arming, cycles, joining
 from vega_celery.settle.work import Work
@@ -24,9 +25,9 @@ def admit(work: Work, row: Row) -> None:
 def dependencies_met(work: Work, row: Row) -> None:
     if row.delay is not None:
         row.due_at, row.delay = work.now + row.delay, None
-    if row.key is not None:
-        policies.contend(work, row, row.key)
-    if row.verdict is None:
+    if row.key is not None and not policies.contend(work, row, row.key):
+        work.defer(Job.SUPERSEDE, row)
+    elif row.verdict is None:
         proceed(work, row)
 
 

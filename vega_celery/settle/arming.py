@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from vega_celery.settle import cycles
-from vega_celery.settle.work import FEW, Work
+from vega_celery.settle.work import Work
 from vega_celery.store import waits
 from vega_celery.store.rows import Row
+from vega_celery.store.step import FEW
 from vega_celery.store.waits import Wait, Why
 
 

@@ -12,10 +12,11 @@ from vega_celery.lifecycle.jobs import Job
 from vega_celery.lifecycle.states import State
 from vega_celery.settle import admission, arming, compensation, joining, stand_ins, writing
 from vega_celery.settle.consequences import drain
-from vega_celery.settle.work import FEW, Work
+from vega_celery.settle.work import Work
 from vega_celery.signals import cascade
 from vega_celery.store import branches, waits
 from vega_celery.store.rows import Row
+from vega_celery.store.step import FEW
 from vega_celery.store.waits import Why
 
 ANSWERED_AT_THE_CALL = (Policy.SHARE, Policy.RAISE)

@@ -12,9 +12,10 @@ from vega_celery.lifecycle.drafts import COLUMNS, Draft, Phase, Role, compensati
 from vega_celery.lifecycle.jobs import Job
 from vega_celery.lifecycle.states import State
 from vega_celery.settle import writing
-from vega_celery.settle.work import FEW, Work
+from vega_celery.settle.work import Work
 from vega_celery.store import branches, deferred, outcomes, tree, waits
 from vega_celery.store.rows import Row
+from vega_celery.store.step import FEW
 from vega_celery.store.waits import Why
 
 

@@ -19,12 +19,12 @@ from vega_celery.lifecycle.drafts import Kind, Phase, Role
 from vega_celery.lifecycle.jobs import Job
 from vega_celery.lifecycle.states import CancelReason, State
 from vega_celery.settle import admission, compensation, joining, stand_ins
-from vega_celery.settle.work import FEW, Work
+from vega_celery.settle.work import Work
 from vega_celery.signals import cascade
 from vega_celery.store import deferred, outbox, tree, waits
 from vega_celery.store.database import Database, Transaction
 from vega_celery.store.rows import Row
-from vega_celery.store.step import Effects
+from vega_celery.store.step import FEW, Effects
 from vega_celery.store.waits import Wait, Why
 
 T = TypeVar("T")

@@ -4,10 +4,11 @@ from vega_celery.lifecycle import batches
 from vega_celery.lifecycle.drafts import Phase
 from vega_celery.lifecycle.jobs import Deferred, Job
 from vega_celery.settle import admission, building, compensation, consequences, cycles, giving_up, joining
-from vega_celery.settle.work import FEW, Work
+from vega_celery.settle.work import Work
 from vega_celery.signals import cascade
 from vega_celery.store import deferred, tree, waits
 from vega_celery.store.rows import Row
+from vega_celery.store.step import FEW
 from vega_celery.store.waits import Wait, Why
 
 _TAKEN_TOGETHER = {Job.SWEEP: tree.NARROW, Job.WAIT: FEW, Job.ADMIT: FEW, Job.SPEND: FEW}
@@ -64,6 +65,8 @@ def _wait(work: Work, taken: list[Deferred]) -> None:
 def _do(work: Work, job: Job, row: Row, one: Deferred) -> None:
     position = one.position or 0
     match job:
+        case Job.SUPERSEDE if row.verdict is None and row.key_turn is None:
+            admission.dependencies_met(work, row)
         case Job.ANNOUNCE:
             consequences.announce(work, [row], [Why(kind) for kind in (one.detail or "").split()])
         case Job.ADMIT:

@@ -17,11 +17,12 @@ from vega_celery.lifecycle.drafts import (
 from vega_celery.lifecycle.errors import ClaimLost
 from vega_celery.lifecycle.states import CancelReason, State
 from vega_celery.settle import building, joining, resuming, stand_ins, used_ids, writing
-from vega_celery.settle.work import FEW, Work
+from vega_celery.settle.work import Work
 from vega_celery.signals import cascade
 from vega_celery.store import tree, waits
 from vega_celery.store.claims import Claim
 from vega_celery.store.rows import Row
+from vega_celery.store.step import FEW
 from vega_celery.store.waits import Why
 
 

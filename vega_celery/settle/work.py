@@ -10,9 +10,6 @@ from vega_celery.store.rows import Row
 from vega_celery.store.step import Step
 from vega_celery.store.waits import Wait
 
-FEW = 40
-"""A step takes up this many rows that may each be in a tree, and so under a lock, of their own."""
-
 
 class Work(Step):
     def __init__(self, transaction: Transaction, has_broker: bool = True, is_bounded: bool = False) -> None:

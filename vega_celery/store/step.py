@@ -26,6 +26,8 @@ _UPDATE = update(tasks).where(among(tasks.c.id))
 _MOST_UNWRITTEN, _MOST_UNWRITTEN_BYTES = 2000, 4 << 20
 BUDGET = 2000
 """What a step may cost before it defers the rest. The unit is a row that a statement changes among many."""
+FEW = 40
+"""A step takes up this many rows at once that may each be in a tree, and so under a lock, of their own."""
 _STATEMENT_COST, _ROW_COST, _STRIPE_COST, BYTES_PER_UNIT = 10, 2, 40, 4096
 _EVENT_COLUMNS = ("task_id", "what", "reason", "cause_id", "attempt")
 
