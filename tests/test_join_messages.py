@@ -46,14 +46,17 @@ def test_reserved_branch_that_is_cancelled_twice_counts_once(bare):
     assert (plain(join.get(PATIENCE)), probe.notes("record")) == (["a", "<abort>", "c"], [])
 
 
-def test_wide_map_is_one_message_whose_duplicate_runs_nothing(bare):
+def test_wide_map_is_a_few_messages_whose_duplicates_run_nothing(bare):
     join = vega.map(record, range(WIDE), tolerate=1)
-    [parcel] = bare.take_messages()
+    parcels = bare.take_messages()
+    assert len(parcels) == 16
     child(join, 40).cancel()
-    bare.deliver(parcel), bare.deliver(parcel)
+    for parcel in parcels:
+        bare.deliver(parcel), bare.deliver(parcel)
     bare.start_worker(concurrency=1)
     assert plain(join.get(PATIENCE)) == [*range(40), "<abort>", *range(41, WIDE)]
-    bare.deliver(parcel)
+    for parcel in parcels:
+        bare.deliver(parcel)
     drained()
     assert sorted(probe.notes("record")) == [n for n in range(WIDE) if n != 40]
 

@@ -26,7 +26,7 @@ CARRIER, RELAY, RELAY_ERROR = "vega.carry", "vega.relay", "vega.relay_error"
 CONTINUATIONS = {"link": "callbacks", "link_error": "errbacks", "chain": "chain", "chord": "chord"}
 """By the option of a call, its name in the message."""
 PARCEL_SECONDS = 0.2
-"""No branch starts later than this after its parcel was claimed."""
+"""No branch starts later than this after it was claimed."""
 
 _COMPOSED, _IS_LIST, _ENDS_CHAIN, _OWES_EVENT = "composed", "args_are_a_list", "ends_a_chain", "owes_sent_event"
 # Headers that are not stored while they have these values.
@@ -92,7 +92,7 @@ def store(app: Any, message: Message, stored_arguments: tuple[Any, Any]) -> byte
     """
     task_id, (args, kwargs) = message.headers["id"], stored_arguments
     is_list = isinstance(message.body[0], list)
-    plain = _reprs(app, list(args) if is_list else tuple(args), kwargs)
+    plain = reprs(app, list(args) if is_list else tuple(args), kwargs)
     blank = {**_BLANK, **plain, **({} if message.headers.get("parent_id") else {"root_id": task_id})}
     headers = {
         name: value
@@ -175,7 +175,7 @@ def for_letter(app: Any, store_id: str, letter: Letter, accept: codec.Accept) ->
         key: canvas[name] for name, key in CONTINUATIONS.items() if name in canvas
     }
     message.body = (type(no_args)(args), kwargs, embedded)
-    message.headers = {**_reprs(app, *message.body[:2]), **message.headers}
+    message.headers = {**reprs(app, *message.body[:2]), **message.headers}
     message.owes_event &= letter.epoch == 0
     return message
 
@@ -222,6 +222,7 @@ def _from_schema_0001(app: Any, asked: dict[str, Any]) -> tuple[dict[str, Any], 
     return {name: value for name, value in options.pop("headers").items() if name not in left_out}, options
 
 
-def _reprs(app: Any, args: Any, kwargs: Any) -> dict[str, str]:
+def reprs(app: Any, args: Any, kwargs: Any) -> dict[str, str]:
     amqp = app.amqp
-    return {"argsrepr": saferepr(args, amqp.argsrepr_maxsize), "kwargsrepr": saferepr(kwargs, amqp.kwargsrepr_maxsize)}
+    kwargsrepr = "{}" if kwargs == {} else saferepr(kwargs, amqp.kwargsrepr_maxsize)
+    return {"argsrepr": saferepr(args, amqp.argsrepr_maxsize), "kwargsrepr": kwargsrepr}

@@ -1,8 +1,10 @@
 """Branches that travel together: one message stands for a range of a join's rows."""
 
+from collections.abc import Sequence
+from math import ceil
 from typing import Any, NamedTuple, Protocol
 
-from sqlalchemy import bindparam, delete, insert, select, update
+from sqlalchemy import bindparam, delete, select, update
 
 from vega_celery.lifecycle.drafts import new_id
 from vega_celery.lifecycle.states import State
@@ -10,7 +12,10 @@ from vega_celery.store.claims import CLAIMED, Claim, Claimant
 from vega_celery.store.database import Database, Transaction
 from vega_celery.store.rows import Row
 from vega_celery.store.schema import parcels, tasks
+from vega_celery.store.sql import insert_many
 from vega_celery.store.step import Step
+
+_FIRST_PIECES, _MOST_PIECES = 16, 500
 
 
 class Route(Protocol):
@@ -48,6 +53,13 @@ class Parcel(NamedTuple):
 
 
 _TAKE = delete(parcels).where(parcels.c.id == bindparam("parcel")).returning(*parcels.c)
+_SHORTEN = (
+    update(parcels)
+    .where(parcels.c.id == bindparam("parcel"))
+    .values(low=parcels.c.low + bindparam("most"))
+    .returning(*parcels.c)
+)
+_READ = select(parcels).where(parcels.c.id == bindparam("parcel"))
 _riding = (
     (tasks.c.parent_id == bindparam("join"))
     & (tasks.c.branch >= bindparam("low"))
@@ -77,8 +89,10 @@ _CLAIM = (
 
 
 def add(step: Step, task: Row, route: Route, low: int | None, high: int | None, epoch: int | None = None) -> None:
+    """A join's first branches go in several parcels, so that many processes start when its turn in the queue comes."""
     where = (route.name, route.queue, route.priority, route.options)
-    _post(step, [Parcel(new_id(), task.id, task.stripe, low, high, epoch, *where, 0.0)])
+    whole = Parcel("", task.id, task.stripe, low, high, epoch, *where, 0.0)
+    _post(step, whole, [(low, high)] if low is None or high is None else _cut(low, high, ceil(high / _FIRST_PIECES)))
 
 
 def take(step: Step, parcel_id: str) -> Parcel | None:
@@ -92,14 +106,33 @@ def riders(step: Step, parcel: Parcel) -> list[Row]:
     return list(step.rows(ids).values())
 
 
+def rider_ids(database: Database, parcel_id: str) -> list[str]:
+    return [
+        rider.id
+        for it in database.all(_READ, parcel=parcel_id)
+        for rider in database.all(_RIDERS, join=it.task_id, low=it.low, high=it.high)
+    ]
+
+
+def unpack(step: Step, parcel_id: str) -> None:
+    """Gives each of its branches a message of its own."""
+    if (parcel := take(step, parcel_id)) is not None:
+        for row in riders(step, parcel):
+            step.send(row)
+
+
 def claim(
-    database: Database, parcel_id: str, stripe: int, most: int, by: Claimant
+    database: Database, parcel_id: str, stripe: int, most: int, by: Claimant, is_delivered: bool = True
 ) -> tuple[list[tuple[Claim, Any]], list[Parcel]]:
-    """Claims the parcel's first rows, and splits the rest in two so that the work spreads over the workers."""
+    """Claims the parcel's first rows, and returns them with the parcels that hold the rest.
+
+    The rest of a delivered parcel is split in two, whose messages are to be sent, so that the work spreads over the
+    workers. One whose message is still on its way is only shortened.
+    """
 
     def work(transaction: Transaction) -> tuple[list[tuple[Claim, Any]], list[Parcel]]:
         step = Step(transaction)
-        parcel = take(step, parcel_id)
+        parcel = take(step, parcel_id) if is_delivered else _shorten(step, parcel_id, most)
         if parcel is None or parcel.low is None or parcel.high is None:
             return [], []
         cut, high = min(parcel.low + most, parcel.high), parcel.high
@@ -108,18 +141,53 @@ def claim(
         found.sort(key=lambda row: row.branch)
         if found:
             step.note_many([row.id for row in found], [row.attempt for row in found], State.RUNNING)
-        if cut < high and (found or step.execute(_ANY_RIDER, join=parcel.task_id, low=cut, high=high).first()):
-            # Split at a whole number of claims, so that no claim comes out short.
-            middle = cut + (high - cut) // most // 2 * most
-            halves = [(low, top) for low, top in ((cut, middle), (middle, high)) if low < top]
-            _post(step, [parcel._replace(id=new_id(), low=low, high=top) for low, top in halves])
-        return [(Claim(*row[: len(CLAIMED)]), row) for row in found], step.effects.parcels
+        claimed = [(Claim(*row[: len(CLAIMED)]), row) for row in found]
+        if cut == high or not (found or step.execute(_ANY_RIDER, join=parcel.task_id, low=cut, high=high).first()):
+            if not is_delivered:
+                take(step, parcel_id)
+            return claimed, []
+        if not is_delivered:
+            return claimed, [parcel._replace(low=cut)]
+        # Split at a whole number of claims, so that no claim comes out short.
+        middle = cut + (high - cut) // most // 2 * most
+        _post(step, parcel, [(low, top) for low, top in ((cut, middle), (middle, high)) if low < top])
+        return claimed, step.effects.parcels
 
     return database.transact(work, [stripe], shared=True)
 
 
-def _post(step: Step, new: list[Parcel]) -> None:
-    sent_at = step.now if step.has_broker else 0.0
-    new = [parcel._replace(sent_at=sent_at, worker_id=None, backoff=None) for parcel in new]
-    step.execute(insert(parcels).values([parcel._asdict() for parcel in new]))
+def scatter(database: Database, parcel_id: str, stripe: int, most: int) -> list[Parcel]:
+    """Cuts the parcel into ones of `most` rows or fewer, whose messages are to be sent."""
+
+    def work(transaction: Transaction) -> list[Parcel]:
+        step = Step(transaction)
+        parcel = take(step, parcel_id)
+        if parcel is None or parcel.low is None or parcel.high is None:
+            return []
+        low, high = parcel.low, parcel.high
+        if step.execute(_ANY_RIDER, join=parcel.task_id, low=low, high=high).first():
+            size = max(min(most, ceil((high - low) / _FIRST_PIECES)), ceil((high - low) / _MOST_PIECES))
+            _post(step, parcel, _cut(low, high, size))
+        return step.effects.parcels
+
+    return database.transact(work, [stripe], shared=True)
+
+
+def _shorten(step: Step, parcel_id: str, most: int) -> Parcel | None:
+    """Returns it as it was. It is changed in place, so a process that gets its message meanwhile finds the rest."""
+    found = step.execute(_SHORTEN, parcel=parcel_id, most=most).first()
+    return None if found is None else Parcel._make(found)._replace(low=found.low - most)
+
+
+def _cut(low: int, high: int, size: int) -> list[tuple[int, int]]:
+    return [(at, min(at + size, high)) for at in range(low, high, size)]
+
+
+def _post(step: Step, like: Parcel, ranges: Sequence[tuple[int | None, int | None]]) -> None:
+    like = like._replace(sent_at=step.now if step.has_broker else 0.0, worker_id=None, backoff=None)
+    new = [like._replace(id=new_id(), low=low, high=high) for low, high in ranges]
+    varying = {name: [getattr(parcel, name) for parcel in new] for name in ("id", "low", "high")}
+    common = {name: value for name, value in like._asdict().items() if name not in varying}
+    step.flush()
+    insert_many(step.transaction.connection, parcels, common, varying)
     step.effects.parcels += new
