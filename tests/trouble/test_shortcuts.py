@@ -191,7 +191,9 @@ def traces(site, snapshot, noted):
         "history": history if row.kind == "task" else sorted(history, key=repr),
         "hooks and bodies": sorted(noted["heard"], key=repr),
         "backend": result and (result.state, type(result.result).__name__),
-        "backend's writes": row.kind == "task" and ({repr(it) for it in noted["backend"]}, result and result.args),
+        "backend's writes": row.kind == "task" and {repr(it) for it in noted["backend"]},
+        # Both Celery and the row's report write a success that was cancelled, and only Celery has the arguments.
+        "backend's arguments": result and row.reason is None and result.args,
         "celery's events": {kind for (kind,) in noted["event"]},
     }
 

@@ -49,7 +49,8 @@ class Batch:
         together = len(claimed) > 1 and not riders.is_watched(self._task)
         if len(claimed) > 1:
             background.call_later(PARCEL_SECONDS, self._flush)
-        began, branch = time.monotonic(), claimed[0]
+        branch: tuple[Claim, Any] | None = claimed[0]
+        began = time.monotonic()
         try:
             while branch:
                 self._run(*branch, together, links)

@@ -11,7 +11,7 @@ from typing import Any
 
 from celery import signals
 from celery.app import trace
-from celery.fixups.django import DjangoWorkerFixup
+from celery.fixups.django import DjangoWorkerFixup  # type: ignore[attr-defined]
 
 from vega_celery.lifecycle import values
 from vega_celery.runtime import ambient, celery_private, codec, django_link, reporter
@@ -72,7 +72,7 @@ def write_together(runtime: Runtime, riders: list[Rider], events: Events) -> Non
     if not has_more_to_do:
         return
     # As for a task by itself: an attempt that has lost its claim says nothing, and a cancel is left to the report.
-    told = [it.claim for it in riders if settled.get(it.id) and _tell(it, events)]
+    told = [it.claim for it in riders if settled.get(it.claim.id) and _tell(it, events)]
     events.flush()
     django_link.close_old_connections()  # the result backend's
     if ids := [claim.id for claim in told if claim.reports and settled[claim.id] == running.SUCCEEDED]:
@@ -103,7 +103,7 @@ def _write(runtime: Runtime, riders: list[Rider], is_reported: bool) -> dict[str
         logger.exception("Outcomes cannot be stored together, so each is tried alone")
         for rider in riders:
             if rider.id not in settled:
-                settled[rider.id] = _write_alone(rider)
+                settled[rider.claim.id] = _write_alone(rider)
     return settled
 
 
