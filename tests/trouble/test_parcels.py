@@ -160,6 +160,15 @@ def with_a_heartbeat():
     Events.__init__ = lambda *args, **options: celerys(*args, **{**options, "without_heartbeat": False})
 
 
+def noting_the_shutdown():
+    def on_ready(**_):
+        signals.worker_shutting_down.connect(lambda **_: probe.note("stopping"), weak=False)  # after the product's
+        probe.note("ready")
+
+    with_long_turns()
+    signals.worker_ready.connect(on_ready, weak=False)
+
+
 def hearing_revokes():
     with_long_turns()
     observed.hear_other_signals()
@@ -214,7 +223,7 @@ def trips(site, size, seconds, prelude, **options):
     for _ in range(BACKLOG):
         goes_round.delay()
     join = vega.map(waits_its_turn.s(seconds), range(size), **options)
-    site.start_worker("--prefetch-multiplier=1", concurrency=2, prelude=prelude)
+    site.start_worker("--prefetch-multiplier=1", concurrency=1, prelude=prelude)
     join.get(3 * PATIENCE)
     probe.note("stop")
     order = probe.notes("order")
@@ -223,19 +232,29 @@ def trips(site, size, seconds, prelude, **options):
 
 @pytest.mark.parametrize(("size", "seconds"), [(64, 0), (64, 0.06), (3000, 0)])
 def test_a_map_behind_a_backlog_goes_through_the_queue_once(bare, size, seconds):
-    assert 1 <= trips(bare, size, seconds, with_long_turns) < 2
+    assert trips(bare, size, seconds, with_long_turns) == 1
 
 
 def test_a_map_that_outlasts_its_turns_goes_through_the_queue_once_more(bare):
-    assert 2 <= trips(bare, 160, 0, with_short_turns) < 3
+    assert trips(bare, 160, 0, with_short_turns) == 2
+
+
+def test_slow_items_behind_a_backlog_get_every_process_in_the_first_trip(bare):
+    for _ in range(BACKLOG):
+        goes_round.delay()
+    join = vega.map(held, ITEMS)
+    bare.start_worker("--prefetch-multiplier=1", concurrency=4)
+    probe.noted("ran", 4)
+    assert len(probe.notes("order")) == BACKLOG
+    join.cancel()
 
 
 def test_a_warm_shutdown_starts_no_more_branches(bare):
     join = vega.map(held, ITEMS)
-    worker = bare.start_worker("--prefetch-multiplier=1", concurrency=1, prelude=with_long_turns)
-    probe.noted("ran")
+    worker = bare.start_worker("--prefetch-multiplier=1", concurrency=1, prelude=noting_the_shutdown)
+    probe.noted("ran"), probe.noted("ready")
     worker.stop(wait=False)
-    worker.logged("Warm shutdown")
+    probe.noted("stopping")
     probe.release("held")
     worker.wait_for_exit()
     assert len(probe.notes("ran")) <= 2  # a message may have been in the pool's pipe
