@@ -5,6 +5,7 @@ import signal
 import time
 from collections import Counter
 from contextlib import suppress
+from datetime import timedelta
 
 import pytest
 from celery import Task, signals
@@ -284,12 +285,12 @@ def test_a_revoke_by_stamp_stops_the_branches_that_have_not_begun(bare, terminat
 
 def test_no_branch_starts_after_it_has_expired(bare):
     bare.start_worker(concurrency=1, prelude=with_long_turns)
-    each = held.s().set(expires=5)
-    join = vega.map(each, ITEMS, tolerate="all")
-    expired_by = time.time() + 5
-    until(lambda: time.time() > expired_by)
+    expires = app.now() + timedelta(seconds=4)
+    join = vega.map(held.s().set(expires=expires), ITEMS, tolerate="all")
+    until(lambda: app.now() > expires)
     probe.release("held")
-    assert set(plain(join.get(PATIENCE))) - {"<abort>"} == set(probe.notes("ran")) <= FIRST_OF_EACH
+    assert set(plain(join.get(PATIENCE))) - {"<abort>"} == set(probe.notes("ran"))
+    assert len(probe.notes("ran")) <= 2  # the worker may have handed a second message to its pool
 
 
 def test_a_worker_that_does_something_for_each_message_gets_one_for_each_branch(bare):
