@@ -122,9 +122,9 @@ def unpack(step: Step, parcel_id: str) -> None:
 
 
 def claim(
-    database: Database, parcel_id: str, stripe: int, most: int, by: Claimant, is_delivered: bool = True
+    database: Database, parcel_id: str, stripe: int, most: int, by: Claimant, is_delivered: bool = True, whole: int = 0
 ) -> tuple[list[tuple[Claim, Any]], list[Parcel]]:
-    """Claims the parcel's first rows, and returns them with the parcels that hold the rest.
+    """Claims the first `most` rows, or all of `whole` or fewer, and returns them with the parcels that hold the rest.
 
     The rest of a delivered parcel is split in two, whose messages are to be sent, so that the work spreads over the
     workers. One whose message is still on its way is only shortened.
@@ -135,7 +135,8 @@ def claim(
         parcel = take(step, parcel_id) if is_delivered else _shorten(step, parcel_id, most)
         if parcel is None or parcel.low is None or parcel.high is None:
             return [], []
-        cut, high = min(parcel.low + most, parcel.high), parcel.high
+        high = parcel.high
+        cut = high if high - parcel.low <= max(most, whole) else parcel.low + most
         where = {"join": parcel.task_id, "low": parcel.low, "high": cut, "at": step.now}
         found = list(step.execute(_CLAIM, **where, token=by.token, by=by.worker_id, hostname=by.hostname))
         found.sort(key=lambda row: row.branch)
@@ -149,7 +150,7 @@ def claim(
         if not is_delivered:
             return claimed, [parcel._replace(low=cut)]
         # Split at a whole number of claims, so that no claim comes out short.
-        middle = cut + (high - cut) // most // 2 * most
+        middle = cut if high - cut <= 2 * whole else cut + (high - cut) // most // 2 * most
         _post(step, parcel, [(low, top) for low, top in ((cut, middle), (middle, high)) if low < top])
         return claimed, step.effects.parcels
 

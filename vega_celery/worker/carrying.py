@@ -114,8 +114,10 @@ class Turn:
     def _run_batch(self, parcel_id: str, is_delivered: bool) -> None:
         runtime, stamp, batch = self._runtime, self._stamp, self._new_batch()
         most = min(self._size, allowance.tasks_left)
+        # A few more quick branches cost less than a claim and a message of their own.
+        whole = min(2 * most, allowance.tasks_left) if most > _GROWTH else 0
         claimed, rest = persist(
-            lambda: parcels.claim(runtime.database, parcel_id, stamp.stripe, most, self._by, is_delivered)
+            lambda: parcels.claim(runtime.database, parcel_id, stamp.stripe, most, self._by, is_delivered, whole)
         )
         if is_delivered:
             runtime.follow_up(Effects(parcels=rest))
