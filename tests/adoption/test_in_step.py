@@ -9,7 +9,7 @@ from celery.exceptions import ChordError, TimeLimitExceeded, WorkerLostError
 
 from tests.adoption.apps import backend_reaches, comes_to_rest, in_backend
 from tests.adoption.steps import delegates, errback, plain_add, plain_record, total
-from tests.support import PATIENCE, crashes, faults, probe, reaches, task, until, vega
+from tests.support import PATIENCE, crashes, probe, reaches, task, until, vega
 from tests.support.stock import add, die, echo, fail, gated, record, record_failed
 from vega_celery import JoinFailed
 
@@ -115,10 +115,7 @@ def test_a_join_and_its_branches_are_reported(backed, monitor, width):
     branch = join.tree().children[1].snapshot
     assert backend_reaches(branch, "SUCCESS").result == 1
     monitor.shows(join, "SUCCESS")
-    if width < faults.WIDE:
-        monitor.shows(branch, "SUCCESS")
-    else:
-        assert branch.id not in monitor.state.tasks  # it had no message of its own
+    monitor.shows(branch, "SUCCESS")
 
 
 def test_a_failed_join_is_a_failure(backed, monitor):

@@ -13,7 +13,7 @@ from tests.machine.parcels import Parcels
 from tests.machine.reports import Reports
 from tests.support import vega
 from vega_celery.runtime import alike_branches
-from vega_celery.store import floors, step
+from vega_celery.store import floors, parcels, step
 
 CONF = {"vega_lease_seconds": base.HOUR}
 EXAMPLES = os.environ.get("VEGA_MACHINE_EXAMPLES")
@@ -28,6 +28,7 @@ def test_the_store_agrees_with_the_model(bare, monkeypatch, budget, examples):
     """With a budget of 1 a step defers all that it can, and no answer may change that its order does not decide."""
     monkeypatch.setattr(step, "BUDGET", budget)
     monkeypatch.setattr(alike_branches, "_SHORTEST_RUN", SHORTEST_PARCEL)
+    monkeypatch.setattr(parcels, "_FIRST_PIECES", 1)
     monkeypatch.setattr(floors, "_ONE_IN", 2)
     bare.modules.append(base.__name__)
     bare.configure()

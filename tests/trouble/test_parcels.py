@@ -238,6 +238,10 @@ def test_a_map_behind_a_backlog_goes_through_the_queue_once(bare, size, seconds)
     assert trips(bare, size, seconds, with_long_turns) == 1
 
 
+def test_a_time_limit_costs_a_map_no_trip(bare):
+    assert trips(bare, 64, 0.06, with_long_turns, time_limit=PATIENCE) == 1
+
+
 def test_a_map_that_outlasts_its_turns_goes_through_the_queue_once_more(bare):
     assert trips(bare, 160, 0, with_short_turns) == 2
 

@@ -27,13 +27,14 @@ Chain: Any = _canvas._chain
 
 _NAMES = {
     "billiard.common": ["_should_have_exited"],
-    "billiard.pool": ["Pool.TimeoutHandler.on_soft_timeout", "Pool.TimeoutHandler.on_hard_timeout"],
+    "billiard.pool": ["Pool.TimeoutHandler.on_soft_timeout", "Pool.TimeoutHandler.on_hard_timeout", "Worker.workloop"],
     "billiard.process": ["BaseProcess.terminate_controlled"],
     "celery.app.amqp": ["AMQP._create_task_sender"],
     "celery.app.task": ["Task._get_exec_options", "Task.__trace__"],
     "celery.app.trace": ["TraceInfo", "build_tracer", "trace_ok_t"],
     "celery.canvas": ["_chain.run", "_chain.unchain_tasks", "Signature._apply_async", "Signature._type"],
     "celery.result": ["AsyncResult._get_task_meta", "denied_join_result", "task_join_will_block"],
+    "celery.utils.dispatch": ["Signal._live_receivers"],
     "celery.worker.control": ["Panel.data"],
     "celery.worker.request": [
         *("Request._announce_revoked", "Request._announce_cancelled", "Request._context"),
@@ -104,6 +105,10 @@ def keep_chord_on_exit(backend: Any) -> None:
 
 def _unless_exiting(script: Callable[..., Any], **arguments: Any) -> Any:
     return isinstance(sys.exc_info()[1], SystemExit | KeyboardInterrupt) or script(**arguments)
+
+
+def receivers(signal: Any, sender: Any) -> list[Any]:
+    return list(signal._live_receivers(sender)) if signal.receivers else []
 
 
 def is_in_worker_task() -> bool:
@@ -186,6 +191,14 @@ class Traced(_Base):  # type: ignore[misc]
         self._vega_trace = tracer and self.around_tracer(tracer)
 
     tracer = __trace__
+
+
+class QuietRequest(_Base):  # type: ignore[misc]
+    """For a worker's `Request` whose `on_revoked` takes the place of Celery's announcement."""
+
+    def _announce_revoked(self, reason: str, terminated: bool, signum: Any, expired: bool) -> None:
+        self._already_revoked = True
+        self.on_revoked(terminated=terminated, signum=signum, expired=expired)
 
 
 class Request(_Base):  # type: ignore[misc]

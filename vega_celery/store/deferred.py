@@ -8,7 +8,7 @@ from vega_celery.lifecycle.drafts import LANES
 from vega_celery.lifecycle.jobs import Deferred, Job
 from vega_celery.store.database import Database
 from vega_celery.store.rows import Row
-from vega_celery.store.schema import deferred
+from vega_celery.store.schema import deferred, tasks
 from vega_celery.store.sql import among, now
 from vega_celery.store.step import Step
 
@@ -24,6 +24,7 @@ _TOUCH = (
 _NEXT = select(_d.seq, *(_d[name] for name in Deferred._fields)).where(_of_tree, _is_job).order_by(_d.seq)
 _REMOVE = delete(deferred).where(_of_tree, _is_job, _d.seq <= bindparam("last"))
 _IN_TREE = select(_d.seq).where(_of_tree, _d.job <= bindparam("of_job")).limit(1)
+_IN_TREE_OF = select(_d.seq).where(tasks.c.id == bindparam("task"), _d.root_id == tasks.c.root_id, _is_job).limit(1)
 _BUSY = select(_d.root_id).where(among(_d.root_id)).distinct()
 _DUE = (
     select(_d.root_id, _d.stripe)
@@ -64,17 +65,16 @@ def busy_trees(step: Step, root_ids: Iterable[str]) -> Collection[str]:
 
 def will_be_swept(step: Step, row: Row) -> bool:
     """Whether a cancel that is on its way down will reach this unfinished row."""
-    return not row.spared and _is_coming(step, row.root_id, row.parent_id, row.role in LANES)
+    return not row.spared and _is_coming(step, row.parent_id, row.role in LANES)
 
 
 def will_branches_be_swept(step: Step, join_id: str) -> bool:
     """The same for a join's unfinished branches."""
-    join = step.find(join_id)
-    return join is not None and _is_coming(step, join.root_id, join.id, is_lane=True)
+    return _is_coming(step, join_id, is_lane=True)
 
 
-def _is_coming(step: Step, root_id: str, parent_id: str | None, is_lane: bool) -> bool:
-    if parent_id is None or not _finds(step, _IN_TREE, root=root_id, of_job=Job.SWEEP.value):
+def _is_coming(step: Step, parent_id: str | None, is_lane: bool) -> bool:
+    if parent_id is None or not _finds(step, _IN_TREE_OF, task=parent_id, of_job=Job.SWEEP.value):
         return False
     while parent := step.find(parent_id):
         # A join that is not doomed sweeps only its unfinished branches.

@@ -8,6 +8,7 @@ from sqlalchemy import bindparam, delete, select, update
 
 from vega_celery.lifecycle.drafts import new_id
 from vega_celery.lifecycle.states import State
+from vega_celery.store import deferred
 from vega_celery.store.claims import CLAIMED, Claim, Claimant
 from vega_celery.store.database import Database, Transaction
 from vega_celery.store.rows import Row
@@ -134,6 +135,8 @@ def claim(
         step = Step(transaction)
         parcel = take(step, parcel_id) if is_delivered else _shorten(step, parcel_id, most)
         if parcel is None or parcel.low is None or parcel.high is None:
+            return [], []
+        if deferred.will_branches_be_swept(step, parcel.task_id):
             return [], []
         high = parcel.high
         cut = high if high - parcel.low <= max(most, whole) else parcel.low + most

@@ -1,6 +1,5 @@
 """Branches that one process has claimed together, each run as if it had come in a message of its own."""
 
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -18,10 +17,11 @@ from vega_celery.settle import recovery
 from vega_celery.settle.attempts import Ending, How
 from vega_celery.settle.work import Work
 from vega_celery.signals.signal import Watch
-from vega_celery.store import parcels
+from vega_celery.store import parcels, stopwatch
 from vega_celery.store.claims import Claim, Claimant
 from vega_celery.store.parcels import Parcel
-from vega_celery.worker import parcel_board, parcel_requests, riders, running
+from vega_celery.worker import parcel_requests, riders, running
+from vega_celery.worker.parcel_board import Board
 from vega_celery.worker.parcel_events import Events
 from vega_celery.worker.parcel_requests import HANDLING, Handling
 from vega_celery.worker.recycling import allowance
@@ -33,11 +33,11 @@ class Batch:
     def __init__(self, runtime: Runtime, task: Any, request: dict[str, Any], stamp: Stamp, by: Claimant) -> None:
         """Make it before the claim, so that no ring of the bell is missed. `request` is the parcel's."""
         self._runtime, self._task, self._request, self._stamp = runtime, task, request, stamp
-        self._token, self._watch = by.token, Watch(runtime.database, by.token)
+        self._board, self._watch = Board(by.worker_id, by.token), Watch(runtime.database, by.token)
         self._events = Events(runtime, by.hostname, Handling.of(request).sends_events)
         self._unstarted: deque[tuple[Claim, Any]] = deque()
         self._successes: deque[riders.Rider] = deque()
-        self._flushing = threading.Lock()
+        self._flushing = stopwatch.Lock()
         self._loaded: tuple[bytes | None, messages.Message, list[str]] | None = None
         self.given_back: list[Parcel] = []
         self.ran, self.seconds = 0, 0.0
@@ -79,7 +79,7 @@ class Batch:
         rider = riders.Rider(runtime, task, claim, self._watch)
         rider.may_wait = together
         allowance.tasks += 1
-        parcel_board.show_running(self._token, claim.id)
+        self._board.show_running(claim.id)
         try:
             traced = rider.trace(task.tracer.unclaimed, args, kwargs, request)
         except BaseException as error:
@@ -89,7 +89,7 @@ class Batch:
             parcel_requests.as_celerys(task, request, args, kwargs, events).on_failure(ExceptionInfo())
         else:
             self._announce(rider, traced, request, args, kwargs)
-        parcel_board.show_running(self._token, "")
+        self._board.show_running("")
         if rider.success is not None:
             self._successes.append(rider)
         else:

@@ -15,15 +15,16 @@ from vega_celery.lifecycle import values
 from vega_celery.runtime import celery_private, messages, routing
 from vega_celery.runtime.core import Runtime, runtime_of
 from vega_celery.runtime.drafting import is_tracked
-from vega_celery.runtime.messages import PARCEL_SECONDS, Stamp
+from vega_celery.runtime.messages import Stamp
 from vega_celery.runtime.persisting import persist
 from vega_celery.settle import attempts, cancelling
 from vega_celery.store import outbox, parcels
 from vega_celery.store.claims import Claimant
 from vega_celery.store.parcels import Parcel
 from vega_celery.store.step import Effects
-from vega_celery.worker import claiming, parcel_board, parcel_requests
+from vega_celery.worker import claiming, leases, parcel_requests
 from vega_celery.worker.batches import Batch
+from vega_celery.worker.parcel_board import Board
 from vega_celery.worker.parcel_requests import Handling
 from vega_celery.worker.recycling import allowance
 
@@ -55,7 +56,8 @@ class Carrier(celery_private.Traced, _Task):  # type: ignore[misc]
         return trace
 
     def start_strategy(self, app: Any, consumer: Any, **given: Any) -> Any:
-        self.__dict__["Request"] = parcel_requests.request_class(consumer)
+        self.__dict__["Request"] = parcel_requests.ParcelRequest
+        parcel_requests.hear_of_changes(consumer)
         return super().start_strategy(app, consumer, **given)
 
 
@@ -89,11 +91,8 @@ class Turn:
     def __init__(self, runtime: Runtime, task: Any, request: dict[str, Any], stamp: Stamp, by: Claimant) -> None:
         self._runtime, self._request, self._stamp, self._by = runtime, request, stamp, by
         self._new_batch = partial(Batch, runtime, task, request, stamp, by)
-        self._rules = parcel_board.rules()
-        # The pool times the whole message, with that much to spare. And a change of rules may have gone unheard.
-        is_brief = Handling.of(request).has_time_limit or Handling.of(request).rules != self._rules
-        self._seconds = PARCEL_SECONDS if is_brief else _TURN_SECONDS
-        self._ends_at = time.monotonic() + self._seconds
+        self._board, self._rules = Board(by.worker_id), Handling.of(request).rules
+        self._ends_at = time.monotonic() + _TURN_SECONDS
         self._expires = request.get("expires") and routing.moment(runtime.app, "expires", request["expires"])
         self._size = _sizes.get(stamp.join, 1)
         self._each = _AIMED_SECONDS / self._size  # the seconds that a branch takes
@@ -109,15 +108,18 @@ class Turn:
         """What the worker would ask before it began a branch's own message."""
         if self._expires and datetime.now(timezone.utc) > self._expires:
             return False
-        return time.monotonic() < self._ends_at and parcel_board.rules() == self._rules and not allowance.is_spent
+        if self._board.is_stopping or self._board.rules != self._rules:
+            return False
+        return time.monotonic() < self._ends_at and not allowance.is_spent
 
     def _run_batch(self, parcel_id: str, is_delivered: bool) -> None:
         runtime, stamp, batch = self._runtime, self._stamp, self._new_batch()
         most = min(self._size, allowance.tasks_left)
         # A few more quick branches cost less than a claim and a message of their own.
         whole = min(2 * most, allowance.tasks_left) if most > _GROWTH else 0
-        claimed, rest = persist(
-            lambda: parcels.claim(runtime.database, parcel_id, stamp.stripe, most, self._by, is_delivered, whole)
+        claimed, rest = leases.claim(
+            self._by,
+            lambda: parcels.claim(runtime.database, parcel_id, stamp.stripe, most, self._by, is_delivered, whole),
         )
         if is_delivered:
             runtime.follow_up(Effects(parcels=rest))
@@ -133,7 +135,7 @@ class Turn:
     def _scatter_rest(self) -> None:
         """Cuts what is left into parcels that one turn can finish, so that it goes through the queue only once more."""
         runtime, stripe = self._runtime, self._stamp.stripe
-        most = max(1, min(int(self._seconds / self._each / 4), allowance.most_tasks // 16))
+        most = max(1, min(int(_TURN_SECONDS / self._each / 4), allowance.most_tasks // 16))
         for parcel in self._rest:
             if (parcel.high or 0) - (parcel.low or 0) > most:
                 pieces = persist(partial(parcels.scatter, runtime.database, parcel.id, stripe, most))
@@ -142,7 +144,9 @@ class Turn:
 
 def _run_backup(runtime: Runtime, task: Any, request: dict[str, Any], stamp: Stamp, by: Claimant) -> None:
     batch = Batch(runtime, task, request, stamp, by)
-    claim = persist(lambda: runtime.apply(lambda work: attempts.claim_backup(work, request["id"], by), [stamp.stripe]))
+    claim = leases.claim(
+        by, lambda: runtime.apply(lambda work: attempts.claim_backup(work, request["id"], by), [stamp.stripe])
+    )
     letter = claim and persist(lambda: outbox.letter(runtime.database, claim.id))
     if claim and letter and letter.payload is not None:
         canvas = messages.load_canvas(claim.id, letter.canvas, runtime.accept)

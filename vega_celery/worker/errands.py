@@ -64,6 +64,10 @@ class Errands:
         """For branches in a parcel, which Celery cannot find: it knows only the parcel's id."""
         self._add(None, partial(self._terminate, ids, signal))
 
+    def later(self, errand: Callable[[], object]) -> None:
+        """It runs after those that were asked for before it."""
+        self._add(None, errand)
+
     def _add(self, request: Any, errand: Callable[[], object]) -> None:
         # Queued before the delivery is forgotten, so that its claim never looks abandoned.
         self._queue.append((request and request.token, errand))

@@ -21,7 +21,8 @@ from vega_celery.settle.attempts import Ending, How
 from vega_celery.settle.work import Work
 from vega_celery.store import outbox, parcels, reads, workers
 from vega_celery.store.workers import Holding
-from vega_celery.worker import parcel_board, requests
+from vega_celery.worker import node, requests
+from vega_celery.worker.parcel_board import Board
 
 if TYPE_CHECKING:
     _Request: Any
@@ -39,9 +40,8 @@ class Handling(NamedTuple):
     """What only the main process knows."""
 
     unpacks: bool = False  # the worker does something for each message of this task, so each branch needs one
-    has_time_limit: bool = False
     sends_events: bool = False
-    rules: int = 0  # as they stood when the message came
+    rules: float = 0.0  # as they stood when the message came
 
     @classmethod
     def of(cls, request: dict[str, Any]) -> "Handling":
@@ -73,7 +73,6 @@ class _Unstored(_Request):  # type: ignore[misc]
 
 
 class ParcelRequest(requests.TrackedRequest, _Quiet):
-    worker: Any = None  # Celery's `WorkController`
     _branch_ids: list[str] | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -81,15 +80,15 @@ class ParcelRequest(requests.TrackedRequest, _Quiet):
         task = self.carried = self.app.tasks.get(self.stamp.carries) if self.stamp else None
         if task is None or not is_tracked(task):
             return
-        defaults = (task.time_limit or self.worker.time_limit, task.soft_time_limit or self.worker.soft_time_limit)
+        # Each branch is timed by itself. The header has time to spare for a worker that times the whole message.
         self.time_limits = [
-            sent or (default and default + PARCEL_SECONDS)
-            for sent, default in zip(self.time_limits, defaults, strict=True)  # type: ignore[has-type]
+            _own_limit(sent) if sent else own
+            for sent, own in zip(self.time_limits, (task.time_limit, task.soft_time_limit), strict=True)  # type: ignore[has-type]
         ]
         eventer = self.eventer
         sends_events = eventer and eventer.enabled and (not eventer.groups or "task" in eventer.groups)
         sends_events = bool(sends_events and task.send_events)
-        handling = Handling(_needs_messages(task), any(self.time_limits), sends_events, parcel_board.rules())
+        handling = Handling(_needs_messages(task), sends_events, Board(self.node.id).rules)
         self.request_dict["properties"][HANDLING] = tuple(handling)
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
@@ -98,7 +97,7 @@ class ParcelRequest(requests.TrackedRequest, _Quiet):
             return
         self._find_branches()
         super().on_timeout(soft, timeout)
-        self._tell(State.ERROR, lambda branch, _: branch.on_timeout(soft, _own_limit(timeout)))
+        self._tell(State.ERROR, lambda branch, _: branch.on_timeout(soft, timeout))
 
     def on_failure(self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False) -> Any:
         def tell(branch: Any, error: BaseException) -> None:
@@ -131,7 +130,7 @@ class ParcelRequest(requests.TrackedRequest, _Quiet):
                 return
             held = workers.held_by(database, self.node.id)
             claims = [it for it in held if it.epoch is not None and it.delivery == self.token]
-            running = [it for it in claims if parcel_board.is_running(self.token, it.id)]
+            running = [it for it in claims if Board(self.node.id, self.token).is_running(it.id)]
             self._branch_ids = [it.id for it in running or claims]
             if len(running) == 1 < len(claims):
                 self.node.runtime.apply(lambda work: _spare_others(work, claims, running[0]), [claims[0].stripe])
@@ -159,11 +158,6 @@ class ParcelRequest(requests.TrackedRequest, _Quiet):
 
         if self._branch_ids is not None:
             self.node.errands.later(tell_each)
-
-
-def request_class(consumer: Any) -> type:
-    _hear_commands()
-    return type(ParcelRequest.__name__, (ParcelRequest,), {"worker": consumer.controller})
 
 
 def as_celerys(
@@ -205,13 +199,14 @@ def _own_limit(of_parcel: float) -> float:
     return int(limit) if limit == int(limit) else limit
 
 
-def _hear_commands() -> None:
+def hear_of_changes(consumer: Any) -> None:
     def heard(celerys: Any) -> Any:
-        def command(*args: Any, **kwargs: Any) -> Any:
+        def command(panel: Any, *args: Any, **kwargs: Any) -> Any:
             try:
-                return celerys(*args, **kwargs)
+                return celerys(panel, *args, **kwargs)
             finally:
-                parcel_board.change_rules()
+                if hasattr(panel.app, "vega_node"):
+                    Board(node.of(panel.app).id).change_rules()
 
         command.is_vegas = True  # type: ignore[attr-defined]
         return command
@@ -220,8 +215,6 @@ def _hear_commands() -> None:
     for name in _CHANGE_THE_RULES:
         if not hasattr(commands[name], "is_vegas"):
             commands[name] = heard(commands[name])
-
-
-@signals.worker_shutting_down.connect
-def _on_shutting_down(**_: Any) -> None:
-    parcel_board.change_rules()
+    board = Board(node.of(consumer.app).id)
+    consumer.vega_on_signal = lambda **_: board.stop()  # the signal holds it weakly
+    signals.worker_shutting_down.connect(consumer.vega_on_signal)

@@ -5,8 +5,9 @@ from typing import Any
 
 from billiard.sharedctypes import RawArray  # type: ignore[import-not-found,import-untyped,unused-ignore]
 
-LEASE, IS_CLOSING, IS_GIVEN_UP = 0, 1, 2
-STOPWATCHES = range(3, 16384)
+LEASE, IS_CLOSING, IS_GIVEN_UP, IS_STOPPING, RULES = range(5)
+RUNNING_BRANCHES = range(5, 4096)
+STOPWATCHES = range(4096, 20480)
 
 _cells: dict[str, Any] = {}  # by worker
 
