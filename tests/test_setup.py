@@ -161,6 +161,7 @@ def test_a_wrong_setting_is_refused_by_name(make, name, value):
     assert stores() == []
 
 
+@pytest.mark.faults
 def test_a_worker_on_another_database_says_so_and_leaves_the_task(bare):
     bare.configure(vega_lease_seconds=2)
     wrong = bare.start_worker(concurrency=1, vega_database_url=f"sqlite:///{bare.folder}/other.sqlite3")

@@ -174,7 +174,7 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("way", CALLS)
+@pytest.mark.parametrize("way", [pytest.param(it, marks=[pytest.mark.faults] * (it == "lost message")) for it in CALLS])
 def test_a_task_has_its_callers_context_and_is_announced_once_at_the_call(site, way):
     call, runs = CALLS[way]
     with as_tenant("birch"):
@@ -311,6 +311,7 @@ def test_what_follows_a_join_has_the_context_of_the_joins_call(site, tenant):
     assert_both_follow_as(tenant)
 
 
+@pytest.mark.faults
 @each_tenant
 def test_what_follows_a_crash_has_its_predecessors_context(site, tenant):
     comes_to_rest(site)

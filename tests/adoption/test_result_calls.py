@@ -56,7 +56,7 @@ def test_forget_reaches_the_backend_even_straight_after_the_end(site):
     comes_to_rest(site)
     until(lambda: is_erased(site, handle.id), "the value to go")
     until(lambda: site.sql("SELECT 1 FROM vega_forgotten") == [], "the last look at it")
-    assert in_backend(handle).result is None
+    until(lambda: in_backend(handle).result is None, "the backend to be told, which follows that commit")
 
 
 def test_forget_on_a_chain_or_group_reaches_every_task(site):
