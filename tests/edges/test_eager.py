@@ -261,3 +261,17 @@ def test_a_task_tracked_by_name_stays_celerys_own_eager_task_but_can_be_a_branch
     result = legacy.delay(1)
     assert (type(result), result.get()) == (EagerResult, 1)
     assert others.wait_all([legacy.s(1), legacy.s(2)]).get() == [1, 2]
+
+
+def test_a_long_line_of_joins_does_not_exhaust_the_stack():
+    pages = iter(range(120))
+
+    def page():
+        if next(pages, None) is None:
+            raise LookupError("no such page")
+        return vega.wait_all([call.s("page")])
+
+    handle = starting(page)
+    with pytest.raises(JoinFailed, match="no such page"):
+        handle.get()
+    assert not vega.find(state=["queued", "running", "cancelling"])

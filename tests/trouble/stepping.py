@@ -42,7 +42,7 @@ def largest_step():
 
     with mock.patch.object(Database, "_begin", noting):
         yield most
-    most["stripes"] = max(map(len, held))
+    most["stripes"] = max(map(len, held), default=0)
     steps = current.site.sql("SELECT count(*) FROM vega_events WHERE seq > :first GROUP BY at", first=first)
     most["events"] = max(count for (count,) in steps)
 

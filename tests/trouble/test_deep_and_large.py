@@ -49,6 +49,7 @@ def test_an_error_climbs_a_long_line_of_joins(site):
     assert site.sql("SELECT max(length(error)) FROM vega_tasks")[0][0] < 6000
     assert most["events"] < DEPTH / 2
     assert "no such page" in json.dumps(commands.report(site, "show", handle.id))
+    assert len(commands.run(site, "tree", handle.id, "--json")) < DEPTH * 12_000
     again = vega.wait_all([handle], reraises.s(), tolerate=1)
     assert innermost(failure_of(again)) == innermost(raised.value)
 

@@ -7,7 +7,7 @@ import pytest
 from sqlalchemy import make_url
 
 from tests.support import PATIENCE, current, faults, probe, until, vega
-from tests.support.stock import gated
+from tests.support.stock import echo, gated
 from vega_celery.worker.upkeep import cancels
 
 CONF = {"vega_lease_seconds": 1}
@@ -92,3 +92,12 @@ def test_each_rescue_is_logged(bare):
     bare.start_worker(concurrency=1)
     assert [running.get(PATIENCE), lost.get(PATIENCE)] == ["a", "a"]
     until(lambda: {task_id for task_id, _ in bare.rescues()} == {running.id, lost.id})
+
+
+def test_a_recycled_process_leaves_no_report_to_be_rescued(bare):
+    (bare.folder / "results").mkdir()
+    bare.configure(result_backend=f"file://{bare.folder}/results", vega_lease_seconds=3)
+    bare.start_worker("--max-tasks-per-child", "1", concurrency=1)
+    assert [echo.delay(number).get(PATIENCE) for number in range(3)] == [0, 1, 2]
+    until(lambda: not bare.sql("SELECT 1 FROM vega_tasks WHERE report_at IS NOT NULL"))
+    assert bare.rescues() == []

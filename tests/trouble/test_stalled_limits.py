@@ -4,6 +4,7 @@ import threading
 import time
 from contextlib import contextmanager
 
+import billiard
 import pytest
 from celery import Task
 from celery.exceptions import SoftTimeLimitExceeded, TimeLimitExceeded
@@ -11,7 +12,7 @@ from sqlalchemy.exc import OperationalError
 
 from tests.support import PATIENCE, current, faults, probe, task, until, vega
 from tests.support.faults import WIDE
-from tests.support.stock import echo
+from tests.support.stock import die, echo
 from tests.trouble import any_pool
 from vega_celery.runtime.messages import PARCEL_SECONDS
 from vega_celery.runtime.persisting import persist
@@ -191,3 +192,29 @@ def test_tries_that_fail_at_once_do_not_add_up_over_an_outage(monkeypatch):
         patch.setattr(time, "monotonic", lambda: now[0])
         patch.setattr(time, "sleep", lambda seconds: now.__setitem__(0, now[0] + seconds))
         assert stopwatch.timed(watch, call) == pytest.approx(0.05)
+
+
+@task(time_limit=1)
+def is_killed_as_it_reports():
+    """A process that is told to end writes to the pool's pipe, under a lock that all of them share."""
+    try:
+        probe.hold("never", heed=False)
+    finally:
+        billiard.current_process()._target.outq._wlock.acquire()
+        probe.hold("never", heed=False)
+
+
+@pytest.mark.parametrize("bare", ["sqlite"], indirect=True)
+def test_a_kill_at_the_limit_does_not_hang_a_pool_that_shares_one_pipe(bare):
+    worker = bare.start_worker(concurrency=2)
+    with pytest.raises(TimeLimitExceeded):
+        is_killed_as_it_reports.delay().get(PATIENCE)
+    worker.logged("SIGKILL")
+    assert [echo.delay(number).get(PATIENCE) for number in range(3)] == [0, 1, 2]
+
+
+def test_a_process_that_died_before_its_limit_is_lost_and_did_not_time_out(bare):
+    bare.start_worker(concurrency=1, worker_lost_wait=4)
+    handle = die.apply_async(["once"], time_limit=2)
+    assert handle.get(PATIENCE) == "once"
+    assert len(faults.recoveries(handle)) == 1

@@ -5,13 +5,18 @@ from contextlib import ExitStack, closing
 import pytest
 from celery import Celery
 
-from tests.support import PATIENCE, by_hand, faults, probe, reaches, until, vega
+from tests.support import PATIENCE, by_hand, faults, probe, reaches, task, until, vega
 from tests.support.faults import WIDE
 from tests.support.sites import Site, embedded_conf
 from tests.support.stock import echo, fail, gated, record
 from vega_celery import Vega
 
 CONF = {"vega_lease_seconds": 0.5}
+
+
+@task
+def invoice(number):
+    probe.note("invoiced", number)
 
 
 @pytest.fixture
@@ -155,3 +160,23 @@ def test_rows_with_no_app_are_any_workers_and_the_bare_command_keeps_a_rows_app(
     assert len(set(site.sql("SELECT app FROM vega_tasks WHERE id IN (:a, :b)", a=cancelled.id, b=resumed.id))) == 1
     site.start_worker(concurrency=1)
     assert sorted(probe.noted("ran", 5)) == sorted([*LEFT, "resumed"])
+
+
+@pytest.mark.parametrize("billing_is_up", [True, False])
+def test_an_app_on_the_same_broker_does_not_send_the_links_of_anothers_join(bare, another, billing_is_up):
+    shared = {**same_broker(bare), "result_backend": None, "vega_lease_seconds": 4}
+    billing = another("billing", app_name="billing", task_default_queue="billing", **shared)
+    mail = another("mail", app_name="mail", task_default_queue="mail", **shared)
+    mail.modules.remove(__name__)
+    mails = mail.start_worker(concurrency=1)
+    billing.activate()
+    if billing_is_up:
+        billing.start_worker(concurrency=1)
+    for number in range(10):
+        vega.wait_all([echo.s().set(queue="nobody")], tolerate=1, deadline=0.01, link=invoice.si(number))
+    if not billing_is_up:
+        until(lambda: len(vega.find(state="success")) == 10)
+        faults.leases_pass(mail, 0.5)
+        billing.start_worker(concurrency=1)
+    assert sorted(probe.noted("invoiced", 10)) == list(range(10))
+    assert "unregistered" not in mails.logs()

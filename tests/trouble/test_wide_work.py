@@ -241,6 +241,7 @@ def test_prune_leaves_a_tree_that_has_jobs(bare):
 
 
 def test_upkeep_finishes_what_a_dead_caller_left(bare):
+    bare.configure(vega_lease_seconds=2)
     with caller_dies():
         kept, cancelled = vega.map(sync, range(120)), vega.map(record, range(2500))
     finish_writing = [it for it in jobs() if it.root_id == cancelled.id]

@@ -16,6 +16,8 @@ from vega_celery.lifecycle.errors import JoinFailed
 from vega_celery.lifecycle.snapshots import Unreadable
 
 _DEEPEST = 200
+_DEEPEST_FAILURES = 16
+"""About five joins. Each row of a deep line would else repeat all those below it."""
 _JOINERS = "\u200c\u200d"  # part of how some scripts, and emoji, are spelled
 
 
@@ -42,7 +44,9 @@ def plain(value: Any, _inside: tuple[int, ...] = ()) -> Any:
         return "..."
     inside = (*_inside, id(value))
     if isinstance(value, BaseException):
-        failures = {"failures": plain(value.failures, inside)} if isinstance(value, JoinFailed) else {}
+        failures = {}
+        if isinstance(value, JoinFailed):
+            failures["failures"] = plain(value.failures, inside) if len(inside) < _DEEPEST_FAILURES else "..."
         return {"type": type(value).__qualname__, "message": message_of(value), **failures}
     if is_dataclass(value) and not isinstance(value, type):
         return {it.name: plain(getattr(value, it.name, None), inside) for it in fields(value)}

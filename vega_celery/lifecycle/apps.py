@@ -60,6 +60,18 @@ def ids_of(own: App, known: Collection[App], now: float, lease: float) -> set[st
     return ids
 
 
+def namesakes_and_idle(own: App, ids: Iterable[App], now: float, lease: float) -> set[str]:
+    """Those of its ids whose links and chains it may route. One with another name and workers may be a neighbour."""
+    since = now - LEASES_UNTIL_MOVED * lease
+    return {it.id for it in ids if it.traits.name == own.traits.name or not it.is_served(since)}
+
+
+def may_be_a_neighbour(own: App, other: App, waited: float, lease: float) -> bool:
+    """Whether workers of its own may yet come for a report that has waited so long."""
+    has_workers = other.served_until is not None or waited < LEASES_UNTIL_MOVED * lease
+    return other.traits.name != own.traits.name and has_workers
+
+
 def _is_same(one: App, other: App) -> bool:
     if other.id in one.hears or one.id in other.hears:
         return True

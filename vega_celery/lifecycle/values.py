@@ -7,6 +7,7 @@ deserialiser, and works in a process that has none of the app's code.
 import json
 import struct
 from collections.abc import Iterable, Iterator
+from datetime import datetime
 from typing import Any
 
 NONE = b""
@@ -72,13 +73,16 @@ def stored_error(kind: type[BaseException], message: str, **more: Any) -> bytes:
     return to_json(error_record(kind, message, **more))
 
 
-def without_expiry(options: bytes | None) -> bytes | None:
+def without_expiry(options: bytes | None, before: float = float("inf")) -> bytes | None:
     """A message's stored options. Schema 0001 has `expires` among them, and not in the headers."""
     if options is None or b'"expir' not in options:
         return options
     stored = json.loads(options)
+    holders = (stored, stored.get("headers") or {})
+    if any(datetime.fromisoformat(it["expires"]).timestamp() > before for it in holders if it.get("expires")):
+        return options
     stored.pop("expiration", None)
-    for holder in (stored, stored.get("headers") or {}):
+    for holder in holders:
         holder.pop("expires", None)
     return to_json(stored)
 

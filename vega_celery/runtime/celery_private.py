@@ -55,7 +55,7 @@ def check(app: Any) -> None:
 
 def _missing(app: Any) -> Iterator[str]:
     owners: list[Any] = [(module, import_module(module), names) for module, names in _NAMES.items()]
-    owners += [("Celery", app, ["_tasks"]), ("AsyncResult", result.AsyncResult("", app=app), ["_cache"])]
+    owners += [("Celery", app, ["_tasks"]), ("AsyncResult", result.AsyncResult("any", app=app), ["_cache"])]
     for where, owner, names in owners:
         for name in names:
             try:
@@ -128,6 +128,11 @@ def was_told_to_exit() -> bool:
 def ended_by_pool(processes: Any) -> set[int]:
     """The ids of a prefork pool's processes that it has told to exit."""
     return {it.pid for it in list(processes._pool) if getattr(it, "_controlled_termination", False)}
+
+
+def pipe_lock(processes: Any) -> Any:
+    """The lock under which a prefork pool's processes write to one pipe. None where each has its own."""
+    return getattr(processes._outqueue, "_wlock", None)
 
 
 def sqs_length(channel: Any, queue: str) -> int:

@@ -185,7 +185,7 @@ def _restore(work: Work, row: Row) -> Draft:
         for name in COLUMNS
         if name not in _NOT_CARRIED_OVER
     }
-    draft = Draft(**{**columns, "options": values.without_expiry(columns["options"])}, app=row.app)
+    draft = Draft(**{**columns, "options": values.without_expiry(columns["options"], work.now)}, app=row.app)
     if row.phase == Phase.DECIDED:
         # These now describe the merged value. Unless they are fed anew, the branches keep their own copy.
         draft.takes_input, draft.input = row.rule.is_fed, None

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from sqlalchemy import ColumnElement, Connection, Double, bindparam, case, exists, select, union, update
 from sqlalchemy.dialects import postgresql, sqlite
 
-from vega_celery.lifecycle.apps import App, ids_of
+from vega_celery.lifecycle.apps import App, ids_of, may_be_a_neighbour, namesakes_and_idle
 from vega_celery.store.schema import apps, forgotten, parcels, tasks
 from vega_celery.store.sql import among, now
 
@@ -51,8 +51,9 @@ class Ownership:
     def __init__(self, app_id: str | None = None, adopted: Collection[str] = ()) -> None:
         self.id = app_id
         self._sure = frozenset(filter(None, (app_id, *adopted)))
-        self.ids = self._sure
-        self._judged: frozenset[str] = frozenset()
+        self.ids = self.reported_ids = self._sure
+        self._judged: dict[str, App] = {}
+        self._judged_at = 0.0
         self._stale_at = 0.0
 
     def covers(self, app_id: str | None, connection: Connection, lease: float) -> bool:
@@ -66,7 +67,16 @@ class Ownership:
     def judge(self, at: float, known: dict[str, App], lease: float, also: Collection[str] = ()) -> None:
         known = {it: App(it, at) for it in (*also, *self._sure)} | known
         self.ids = self._sure.union(*(ids_of(known[it], known.values(), at, lease) for it in self._sure))
-        self._judged, self._stale_at = frozenset(known), time.monotonic() + lease / 5
+        own = [known[it] for it in self.ids]
+        self.reported_ids = self._sure.union(*(namesakes_and_idle(known[it], own, at, lease) for it in self._sure))
+        self._judged, self._judged_at, self._stale_at = known, at, time.monotonic() + lease / 5
+
+    def doubts(self, app_id: str | None, ended_at: float, lease: float) -> bool:
+        """Whether a row that counts as this app's may be that of a neighbour on the same broker."""
+        known = self._judged
+        if app_id in self._sure or app_id not in known:
+            return False
+        return all(may_be_a_neighbour(known[it], known[app_id], self._judged_at - ended_at, lease) for it in self._sure)
 
 
 def read(connection: Connection) -> tuple[float, dict[str, App]]:

@@ -154,10 +154,14 @@ _LET_GO = [
 ]
 # A process that ends a task has a lease in which to report it. A row that was born ended has no such process.
 _is_late = (tasks.c.report_at > tasks.c.finished_at) & (tasks.c.finished_at > tasks.c.created_at)
+_is_ours_to_report = is_own() & (
+    tasks.c.app.is_(None) | among(tasks.c.app, "reported_apps") | among(tasks.c.name, "known")
+)
 _TAKE_REPORTS = [
     _unlocked(
         tasks,
-        *(tasks.c.report_at <= select(now()).scalar_subquery(), is_own(), ~among(tasks.c.name, "names"), condition),
+        *(tasks.c.report_at <= select(now()).scalar_subquery(), ~among(tasks.c.name, "names")),
+        *(_is_ours_to_report, condition),
         first=tasks.c.report_at,
     )
     .values(report_at=now() + bindparam("lease"))
@@ -293,9 +297,10 @@ def let_go(database: Database, worker_id: str, ids: list[str], lost: bool) -> No
         database.write(statement, ids=ids, holder=worker_id, keep=0.0 if lost else 1.0)
 
 
-def take_reports(database: Database, but: Collection[str]) -> tuple[list[str], list[str]]:
-    """Those that were left to upkeep, and those that another process took and never made. `but` are tasks' names."""
-    where = {"lease": database.lease, "names": but, "apps": database.app.ids}
+def take_reports(database: Database, known: Collection[str], but: Collection[str]) -> tuple[list[str], list[str]]:
+    """Those that were left to upkeep, and those that another process took and never made. Takes tasks' names."""
+    where = {"lease": database.lease, "names": but, "known": known}
+    where |= {"apps": database.app.ids, "reported_apps": database.app.reported_ids}
     due, late = ([row.id for row in database.all(statement, **where)] for statement in _TAKE_REPORTS)
     return due, late
 
@@ -305,7 +310,7 @@ def put_off_report(database: Database, task_id: str, seconds: float) -> None:
 
 
 def take_these_reports(database: Database, ids: list[str], with_canvas: bool = True) -> list[str]:
-    where = {"ids": ids, "any": with_canvas, "lease": database.lease, "apps": database.app.ids}
+    where = {"ids": ids, "any": with_canvas, "lease": database.lease, "apps": database.app.reported_ids}
     return [row.id for row in database.all(_TAKE_THESE_REPORTS, **where)]
 
 

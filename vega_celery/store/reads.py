@@ -33,7 +33,7 @@ def _shown(c: Any) -> list[Any]:
 _BY_ID = select(*_shown(tasks.c)).where(among(tasks.c.id))
 _FOR_REPORT = select(
     *_shown(tasks.c),
-    *(tasks.c[name] for name in ("canvas", "payload", "options", "run", "known_as")),
+    *(tasks.c[name] for name in ("canvas", "payload", "options", "run", "known_as", "app")),
     flag(tasks.c.keeps_result & tasks.c.hides_result.is_(None), "keeps_result"),
 ).where(among(tasks.c.id))
 _STATES = select(tasks.c.states).where(tasks.c.id == bindparam("id"))

@@ -76,7 +76,7 @@ class Step:
     @property
     def jobs_due_at(self) -> float:
         """Upkeep leaves them to the step's own process until then."""
-        return self.now + self.transaction.database.lease / 5
+        return self.now + self.transaction.database.lease
 
     def defer(self, job: Job, row: Row, **details: Any) -> None:
         self.defer_in(row, job, row.id, **details)

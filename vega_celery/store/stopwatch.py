@@ -68,6 +68,7 @@ def timed(watch: Stopwatch, call: Callable[..., T], *args: Any, **kwargs: Any) -
         return call(*args, **kwargs)
     finally:
         _current.reset(token)
+        watch.pause(call)
         watch.detach()
 
 

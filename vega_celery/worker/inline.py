@@ -26,7 +26,8 @@ from vega_celery.store.database import Database
 from vega_celery.store.outbox import Letter
 from vega_celery.worker import claiming
 
-_is_draining = ContextVar("vega_is_draining", default=False)
+_DEEPEST = 20
+_depth = ContextVar("vega_drains", default=0)
 # By root: the thread that is running that tree, or None once its call has returned.
 _runners: "WeakKeyDictionary[Database, dict[str, int | None]]" = WeakKeyDictionary()
 
@@ -37,7 +38,11 @@ def run_eagerly(runtime: Runtime, task_id: str | None) -> None:
     runners = _runners.setdefault(database, {})
     found = next(iter(reads.tasks_by_id(database, [task_id] if task_id else [])), None)
     root_id, since = found and found.root_id, 0
-    if _is_draining.get():
+    if _depth.get() > _DEEPEST:
+        # The drain that this call is in runs it, so a long line of calls does not exhaust the stack.
+        runners.setdefault(root_id or "", None)
+        return
+    if _depth.get():
         # Only the new task and what comes after it, so that siblings do not nest.
         since = found.seq if found else reads.newest_seq(database) + 1
 
@@ -88,13 +93,13 @@ def drain(
 @contextmanager
 def _as_in_a_worker() -> Iterator[None]:
     """The caller's event loop is blocked meanwhile. It is hidden, so that an `async def` body can have its own."""
-    token, loop = _is_draining.set(True), asyncio._get_running_loop()
+    token, loop = _depth.set(_depth.get() + 1), asyncio._get_running_loop()
     asyncio._set_running_loop(None)
     try:
         with ambient.outside_any_task(None):
             yield
     finally:
-        _is_draining.reset(token)
+        _depth.reset(token)
         if loop is not None:
             asyncio._set_running_loop(loop)
             asyncio.set_event_loop(loop)

@@ -16,10 +16,12 @@ from vega_celery.runtime import background
 from vega_celery.store import stopwatch
 from vega_celery.store.stopwatch import Stopwatch
 from vega_celery.worker import shared_memory
+from vega_celery.worker.processes import is_alive
 from vega_celery.worker.shared_memory import STOPWATCHES
 
 _TICK = 0.05
 _NEVER = 1e9
+_PIPE_SECONDS = 1.0
 
 
 @dataclass
@@ -44,6 +46,7 @@ class ProcessLimits:
         self._jobs: WeakValueDictionary[int, Any] = WeakValueDictionary()  # by slot
         self._slots = cycle(STOPWATCHES)  # in turn, since a process that is being killed may still write to its own
         self._lock = threading.Lock()
+        self.pipe_lock: Any = None
 
     def handler(self, celerys: Any) -> type:
         """The pool's `TimeoutHandler`, with the stopwatch between its timers and its strikes."""
@@ -58,7 +61,7 @@ class ProcessLimits:
                 (limits._check if job in limits._limits else limits._strike_soft)(job)
 
             def on_hard_timeout(self, job: Any) -> None:
-                (limits._check if job in limits._limits else limits._strike_hard)(job)
+                (limits._check if job in limits._limits else limits._kill)(job)
 
         return Handler
 
@@ -78,13 +81,14 @@ class ProcessLimits:
         return next((slot for slot in slots if (job := self._jobs.get(slot)) is None or job.ready()), None)
 
     def _check(self, job: Any, by_timer: bool = False) -> None:
-        limits, strike = self._limits[job], None
+        limits = self._limits[job]
+        strike: Callable[[Any], object] | None = None
         if job.ready():
             return
         with self._lock:
             used = limits.watch.read()
             if limits.hard and used >= limits.hard:
-                limits.soft, limits.hard, strike = None, None, self._strike_hard
+                limits.soft, limits.hard, strike = None, None, self._kill_if_alive
             elif limits.soft and used >= limits.soft:
                 limits.soft, strike = None, self._strike_soft
             left = [limit - used for limit in (limits.soft, limits.hard) if limit]
@@ -95,6 +99,20 @@ class ProcessLimits:
                 timers.call_later(max(min(left), _TICK), partial(self._check, job, True))
         if strike is not None:
             strike(job)
+
+    def _kill_if_alive(self, job: Any) -> None:
+        """The stopwatch of a process that died runs on, and the pool will find that its task was lost."""
+        if all(map(is_alive, job.worker_pids())):
+            self._kill(job)
+
+    def _kill(self, job: Any) -> None:
+        """A process that is killed while it holds the pipe's lock would silence all the others."""
+        has_lock = self.pipe_lock is not None and self.pipe_lock.acquire(True, _PIPE_SECONDS)
+        try:
+            self._strike_hard(job)
+        finally:
+            if has_lock:
+                self.pipe_lock.release()
 
 
 def _timed_in_process(worker_id: str, slot: int, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -33,6 +33,7 @@ def _start(celerys: Any, own: node.Node, limits: ProcessLimits, *, initializer: 
     initializer = partial(shared_memory.attach, own.id, shared_memory.of(own.id), initializer)
     timed = type(celerys.__name__, (celerys,), {"TimeoutHandler": limits.handler(celerys.TimeoutHandler)})
     processes = timed(initializer=initializer, **options)
+    limits.pipe_lock = celery_private.pipe_lock(processes)
     celerys_shrink = processes.shrink
 
     def shrink(n: int = 1) -> None:

@@ -2,6 +2,9 @@
 
 import threading
 from collections import deque
+from contextlib import suppress
+
+from celery import signals
 
 from vega_celery.lifecycle.drafts import retired_id
 from vega_celery.runtime import background
@@ -18,7 +21,7 @@ _is_scheduled = threading.Lock()
 
 
 def note(database: Database, claim: Claim, at_once: bool) -> None:
-    """Writing a result to the backend twice does no harm, so those marks are saved up. Links must not go twice."""
+    """A crash may repeat a write to the backend, so those marks are saved up. Links must not go twice."""
     if at_once:
         # Another call may have taken the id for a new run meanwhile.
         moved_to = retired_id(claim.id, claim.call)
@@ -31,10 +34,17 @@ def note(database: Database, claim: Claim, at_once: bool) -> None:
 
 def _mark() -> None:
     _is_scheduled.release()  # first, so that whatever is added from here on schedules the next
+    _flush()
+
+
+@signals.worker_process_shutdown.connect
+@signals.worker_shutdown.connect
+def _flush(**_: object) -> None:
     ids: dict[Database, list[str]] = {}
-    while _unmarked:
-        database, task_id = _unmarked.popleft()
-        ids.setdefault(database, []).append(task_id)
+    with suppress(IndexError):  # two threads may be here
+        while True:
+            database, task_id = _unmarked.popleft()
+            ids.setdefault(database, []).append(task_id)
     for database, own in ids.items():
         outbox.mark_reported(database, own)
 

@@ -1,6 +1,5 @@
 """Keeps what the store says this worker holds in step with what it does hold."""
 
-import os
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -13,6 +12,7 @@ from vega_celery.settle.attempts import Ending, How
 from vega_celery.store import losses, outbox, workers
 from vega_celery.store.agenda import RECOVERY, Agenda
 from vega_celery.store.workers import Holding
+from vega_celery.worker.processes import is_alive
 
 if TYPE_CHECKING:
     from vega_celery.worker.node import Node
@@ -45,7 +45,7 @@ class Holdings:
         # The net under every hook: a claim whose delivery is over, or whose process died with Celery unaware.
         spoken_for = node.deliveries.begun() | node.errands.tokens()
         claims = [it for it in held if it.epoch is not None and it.delivery not in spoken_for]
-        abandoned = [it for it in claims if it.delivery in finished or not _is_alive(it.pid)]
+        abandoned = [it for it in claims if it.delivery in finished or not is_alive(it.pid)]
         left = _end(node, abandoned)
         node.deliveries.forget_finished(finished - {it.delivery for it in left})
 
@@ -69,13 +69,3 @@ def _end(node: "Node", claims: list[Holding]) -> list[Holding]:
         if ending is _ABANDONED:
             rescues.note(rescues.ABANDONED_CLAIM, (it.id for it in own if it not in left))
     return left
-
-
-def _is_alive(pid: int) -> bool:
-    if os.name == "nt":
-        return True  # there, signal 0 is a Ctrl-C
-    try:
-        os.kill(pid, 0)
-    except OSError:
-        return False
-    return True

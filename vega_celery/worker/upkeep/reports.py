@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from vega_celery.runtime import django_link, reporter, rescues
+from vega_celery.runtime import django_link, messages, reporter, rescues, signatures
 from vega_celery.store import outbox, reads
 
 if TYPE_CHECKING:
@@ -27,17 +27,34 @@ class Reports:
         runtime = node.runtime
         until = time.monotonic() + node.heartbeat.lease
         in_hand = {task_id for lane in self._lanes.values() for task_id in lane.ids}  # so not to be made twice
-        due, late = outbox.take_reports(runtime.database, but=node.roster.known_only_to_others())
+        due, late = outbox.take_reports(runtime.database, node.task_names, but=node.roster.known_only_to_others())
         by_backend: dict[Hashable, list[reads.Found]] = {}
         taken = [task_id for task_id in due + late if task_id not in in_hand]
         for row in reads.for_report(runtime.database, taken) if taken else ():
-            by_backend.setdefault(reporter.backend_needed(runtime, row), []).append(row)
+            if _waits_for_its_app(node, row):
+                outbox.put_off_report(runtime.database, row.id, node.heartbeat.interval)
+            else:
+                by_backend.setdefault(reporter.backend_needed(runtime, row), []).append(row)
         for backend, rows in sorted(by_backend.items(), key=lambda it: it[0] is not None):
             if backend not in self._lanes:
                 self._lanes[backend] = _Lane(node)
             if self._lanes[backend].offer(rows, until):
                 rescues.note(rescues.LATE_REPORT, (row.id for row in rows if row.id in late))
         return 0 if max(len(due), len(late)) == outbox.BATCH else None
+
+
+def _waits_for_its_app(node: "Node", row: reads.Found) -> bool:
+    """Sent from here, a neighbour's link would land in this app's default queue, where Celery drops it."""
+    runtime, database = node.runtime, node.runtime.database
+    if row.name in node.task_names or not database.app.doubts(row.app, row.finished_at, database.lease):
+        return False
+    try:
+        canvas = messages.load_canvas(row.known_as or row.id, row.canvas, runtime.accept)
+        steps = signatures.leaves([canvas[it] for it in ("link", "link_error", "chain", "chord") if canvas.get(it)])
+        unknown = (it for it in steps if it["task"] not in runtime.app.tasks and not it["options"].get("queue"))
+        return not all(runtime.app.amqp.router.lookup_route(it["task"], (), {}, {}) for it in unknown)
+    except Exception:
+        return False  # the report meets the same error, and counts it
 
 
 class _Lane:
