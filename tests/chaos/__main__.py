@@ -13,6 +13,7 @@ from tests.chaos.run import run
 @click.option("--tasks", default=100_000, show_default=True, help="Go on until there have been this many tasks")
 @click.option("--faults", default=200, show_default=True, help="and this many faults,")
 @click.option("--limit", default=3600, show_default=True, help="for at most this many seconds.")
+@click.option("--pause", default=1.5, show_default=True, help="Seconds between faults, on average.")
 @click.option("--without", type=click.Choice(["epoch", "resend"]), help="Take a safeguard out; the run should fail.")
 def main(without, **size):
     folder = tempfile.mkdtemp(prefix="vega-chaos-")
