@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from tests.matrix.conftest import CommandLineWorker
 from tests.support import PATIENCE, faults, path, probe, task, vega
 from tests.support.stock import add, echo, gated, record
@@ -85,12 +87,14 @@ def test_an_async_body_keeps_its_loop_to_itself_and_is_cancelled(site):
     assert (handle.when_cancelled(PATIENCE), probe.notes("cancelled")) == ("abort", ["alone"])
 
 
+@pytest.mark.faults
 def test_a_lost_message_is_sent_again(site):
     with faults.losing_messages(site):
         handle = record.delay("lost")
     assert (handle.get(PATIENCE), probe.notes("record")) == ("lost", ["lost"])
 
 
+@pytest.mark.faults
 def test_a_join_outlives_its_killed_worker(site):
     join = vega.wait_all([gated.s("held"), echo.s("other")])
     probe.noted("held")
