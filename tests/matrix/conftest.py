@@ -119,6 +119,9 @@ def _shared_site(request, tmp_path_factory):
     broker, pool = request.param
     # A spawned process imports the modules of the tasks, and none of those builds the site.
     conf = {"worker_pool_start_method": "spawn", "imports": ["tests.matrix.app"]} if pool == "spawn" else {}
+    if broker == "sqs":
+        # moto can take over a second to hand over a message that it no longer counts, which is half a short lease.
+        conf["vega_lease_seconds"] = 5
     with site_on(broker, request, tmp_path_factory.mktemp(pool), **conf) as site:
         site.pool = "prefork" if pool == "spawn" else pool
         CommandLineWorker(site)
