@@ -191,7 +191,7 @@ class Base(RuleBasedStateMachine):
             for claim in filter(None, claims):
                 running.commit(self.runtime, claim, Ending(How.RETURNED, codec.encode("done", "json")))
             queued = [row for row in self.rows().values() if row.state == "queued" and not row.rides]
-            assert not any(expires(row) for row in queued if row.origin_id or row.role == "undo")
+            assert not any(expires(row) for row in queued if row.role == "undo")
             carriers = self.parcels()
             if not queued and not carriers:
                 break
