@@ -77,10 +77,11 @@ def test_a_member_that_is_delivered_twice_counts_once(site):
 
 
 def test_items_that_travel_together_run_once_though_every_message_comes_twice(site):
-    join = vega.map(record.s().set(queue=HELD), range(WIDE))
+    queue = "held-parcels"  # of its own, since a carrier may send a parcel on after its last item has ended
+    join = vega.map(record.s().set(queue=queue), range(WIDE))
 
     def deliver_all_twice():
-        for message in site.take_messages(HELD) * 2:
+        for message in site.take_messages(queue) * 2:
             site.deliver(message)
         return join.ready()
 

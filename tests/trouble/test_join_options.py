@@ -106,7 +106,7 @@ def test_a_compensation_does_not_expire(bare, compensation):
     assert states(stopped(join)) == ["success", "cancelled", "success"]
 
 
-def test_a_resumed_run_does_not_expire(site):
+def test_a_resumed_run_drops_an_expiry_that_has_passed(site):
     single, join = echo.apply_async([1], expires=-1), vega.wait_all([echo.s(2)], echo.s(), expires=-1)
     failure_of(single, TaskCancelled), failure_of(join)
     assert (single.resume().get(PATIENCE), stopped(join).resume().get(PATIENCE)) == (1, [2])

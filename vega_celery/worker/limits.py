@@ -108,8 +108,13 @@ class ProcessLimits:
     def _kill(self, job: Any) -> None:
         """A process that is killed while it holds the pipe's lock would silence all the others."""
         has_lock = self.pipe_lock is not None and self.pipe_lock.acquire(True, _PIPE_SECONDS)
+        pids = job.worker_pids()
         try:
             self._strike_hard(job)
+            # A release wakes one waiter. If that is the dying process, the others sleep on.
+            give_up = time.monotonic() + _PIPE_SECONDS
+            while has_lock and any(map(is_alive, pids)) and time.monotonic() < give_up:
+                time.sleep(0.005)
         finally:
             if has_lock:
                 self.pipe_lock.release()
