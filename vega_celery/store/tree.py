@@ -94,7 +94,9 @@ def _begun(c: Any) -> Any:
 
 
 @cache
-def _below(position: int | None, enters: Condition, top: Condition, wanted: Condition) -> Select[Any]:
+def _below(
+    position: int | None, enters: Condition, top: Condition, wanted: Condition, on_postgres: bool
+) -> Select[Any]:
     """Rows come level by level. It lists wide joins, and does not enter them."""
     t, child = tasks.c, tasks.alias("child").c
     page = (t.branch >= bindparam("low")) & (t.branch < bindparam("high"))
@@ -102,10 +104,14 @@ def _below(position: int | None, enters: Condition, top: Condition, wanted: Cond
     first = select(*_columns(t), literal_column("0").label("depth"))
     found = first.where(among(t.parent_id), in_span, enters(t), top(t)).cte("below", recursive=True)
     f = found.c
-    deeper = select(*_columns(child), f.depth + literal_column("1")).where(
-        f.has_children, f.total <= NARROW, f.role != Role.UNDO.value if enters is _unspared_or_undo else true()
-    )
-    walked = found.union_all(deeper.where(child.parent_id == f.id, enters(child)))
+    deeper = select(*_columns(child)).where(child.parent_id == f.id, enters(child))
+    if on_postgres:
+        # Where one join has most of the rows, the planner would else read them all for each row that was found.
+        looked_up = deeper.correlate(found).offset(literal_column("0")).lateral("children")
+        deeper = select(looked_up).select_from(found.join(looked_up, true()))
+    is_entered = f.role != Role.UNDO.value if enters is _unspared_or_undo else true()
+    deeper = deeper.add_columns(f.depth + literal_column("1")).where(f.has_children, f.total <= NARROW, is_entered)
+    walked = found.union_all(deeper)
     return select(walked, flag(wanted(walked.c), "matches")).where(wanted(walked.c) | (walked.c.total > NARROW))
 
 
@@ -119,7 +125,8 @@ def _read(
 ) -> list[Found[Any]]:
     """The spans have one position."""
     position = spans[0].position
-    statement = _below(position and min(position, 0), enters, top, wanted).limit(most)
+    on_postgres = step.transaction.database.is_postgres
+    statement = _below(position and min(position, 0), enters, top, wanted, on_postgres).limit(most)
     page = {"low": position, "high": (position or 0) + PAGE}
     return list(step.execute(statement, ids=[span.top_id for span in spans], **page))
 
