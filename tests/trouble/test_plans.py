@@ -12,7 +12,7 @@ READ = text("SELECT pg_stat_get_xact_tuples_returned('vega_tasks_children'::regc
 
 @pytest.mark.parametrize("bare", ["postgres"], indirect=True)
 def test_a_page_of_a_wide_join_reads_no_other_page(bare):
-    join = vega.map(echo, range(20 * tree.PAGE))
+    join = vega.map(echo, range(60 * tree.PAGE))
     bare.sql("ANALYZE vega_tasks")
 
     def read_a_page(work):
