@@ -1,26 +1,54 @@
-"""One very wide join skews PostgreSQL's statistics, and must not make a step read all of it."""
+"""One very wide join skews PostgreSQL's statistics, and must not make a walk read it again and again."""
+
+from functools import partial
 
 import pytest
 from sqlalchemy import text
 
 from tests.support import vega
 from tests.support.stock import echo
-from vega_celery.store import tree
+from vega_celery.store import causes, overview, reads, tree
 
-READ = text("SELECT pg_stat_get_xact_tuples_returned('vega_tasks_children'::regclass)")
+WIDTH, NESTED = 60 * tree.PAGE, 20
+READ = text(
+    "SELECT sum(pg_stat_get_xact_tuples_returned(indexrelid)) FROM pg_index WHERE indrelid = 'vega_tasks'::regclass"
+)
+
+
+def with_rows_read(read):
+    """Gives what `read(work)` returns, and the index entries that it went through."""
+
+    def counted(work):
+        connection = work.transaction.connection
+        connection.execute(text("SET LOCAL statement_timeout = '20s'"))
+        before = connection.scalar(READ)
+        return read(work), connection.scalar(READ) - before
+
+    return vega.runtime.apply(counted)
 
 
 @pytest.mark.parametrize("bare", ["postgres"], indirect=True)
-def test_a_page_of_a_wide_join_reads_no_other_page(bare):
-    join = vega.map(echo, range(60 * tree.PAGE))
+def test_a_walk_reads_only_what_it_finds(bare, monkeypatch):
+    wide = vega.map(echo, range(WIDTH))
+    bare.sql("ALTER TABLE vega_tasks SET (autovacuum_enabled = off)")
     bare.sql("ANALYZE vega_tasks")
+    small = vega.wait_all([vega.wait_all.s([echo.s(number)]) for number in range(NESTED)])
+    database = vega.runtime.database
 
-    def read_a_page(work):
-        connection = work.transaction.connection
-        before = connection.scalar(READ)
-        page = tree._read(work, [tree.Span(join.id, 0)], tree._undoomed)
-        return len(page), connection.scalar(READ) - before
+    def as_a_reader(read, work):
+        monkeypatch.setattr(database, "by_index", lambda statement, **values: list(work.execute(statement, **values)))
+        return read(database)
 
-    found, read = vega.runtime.apply(read_a_page)
-    assert found == tree.PAGE
-    assert read < 2 * tree.PAGE
+    page, read = with_rows_read(lambda work: tree._read(work, [tree.Span(wide.id, 0)], tree._undoomed))
+    assert (len(page), read < 2 * tree.PAGE) == (tree.PAGE, True)
+
+    small.cancel()
+    readers = {
+        "subtree": (lambda it: len(reads.subtree(it, small.id)), 2 * NESTED + 1),
+        "outlines": (lambda it: len(overview.outlines_below(it, [small.id], 50, 1000)), 2 * NESTED),
+        "unfinished": (lambda it: overview.has_unfinished_below(it, small.id), False),
+        "tally": (lambda it: sum(one.tasks for one in causes.subtree_tally(it, small.id, True)), 2 * NESTED + 1),
+    }
+    results = {name: with_rows_read(partial(as_a_reader, read)) for name, (read, _) in readers.items()}
+    assert {name: found for name, (found, _) in results.items()} == {name: it for name, (_, it) in readers.items()}
+    assert {name: read for name, (_, read) in results.items() if read > tree.PAGE} == {}

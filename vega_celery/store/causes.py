@@ -10,7 +10,7 @@ from vega_celery.lifecycle.states import FINAL, State
 from vega_celery.store.database import Database
 from vega_celery.store.reads import Found
 from vega_celery.store.schema import events, tasks, waits
-from vega_celery.store.sql import among, one_of
+from vega_celery.store.sql import among, descending, one_of
 from vega_celery.store.waits import GATES, Why
 
 _t, _w, _e = tasks.c, waits.c, events.c
@@ -130,9 +130,9 @@ def subtree_tally(database: Database, task_id: str, spared: bool) -> list[Found]
     top = select(*(_t[name] for name in names)).where(_t.id == task_id).cte("below", recursive=True)
     child = tasks.alias("child").c
     deeper = select(*(child[name] for name in names)).where(
-        top.c.has_children, child.parent_id == top.c.id, true() if spared else ~child.spared
+        child.parent_id == top.c.id, true() if spared else ~child.spared
     )
-    below = top.union_all(deeper).c
+    below = descending(top, deeper, database.is_postgres, top.c.has_children).c
     linked = case((or_(below.watched, one_of(below.state, [State.PARKED_DEPS])), below.id)).label("id")
     groups = (below.state, below.reason, below.spent, linked)
     return database.by_index(select(*groups, func.count().label("tasks")).group_by(*groups))

@@ -17,7 +17,7 @@ from vega_celery.store import reads
 from vega_celery.store.database import Database
 from vega_celery.store.reads import Found
 from vega_celery.store.schema import events, tasks
-from vega_celery.store.sql import among, now, one_of
+from vega_celery.store.sql import among, descending, now, one_of
 
 BRIEF_BYTES = 4096
 _LARGEST_ERROR = 4 << 20
@@ -156,11 +156,11 @@ def _outline(table: FromClause, widest: int) -> list[ColumnElement[Any]]:
 
 
 @lru_cache(maxsize=8)
-def _walk(widest: int) -> Select[Any]:
+def _walk(widest: int, on_postgres: bool) -> Select[Any]:
     found = select(*_outline(tasks, widest)).where(among(_t.parent_id)).cte("below", recursive=True)
     child = tasks.alias("child")
-    deeper = select(*_outline(child, widest)).where(child.c.parent_id == found.c.id, found.c.width.between(1, widest))
-    return select(found.union_all(deeper)).limit(bindparam("most"))
+    deeper = select(*_outline(child, widest)).where(child.c.parent_id == found.c.id)
+    return select(descending(found, deeper, on_postgres, found.c.width.between(1, widest))).limit(bindparam("most"))
 
 
 def outlines(database: Database, ids: Collection[str], widest: int) -> list[Found]:
@@ -169,7 +169,7 @@ def outlines(database: Database, ids: Collection[str], widest: int) -> list[Foun
 
 def outlines_below(database: Database, ids: Collection[str], widest: int, most: int) -> list[Found]:
     """Descendants, level by level until there are `most`. The walk does not enter a row wider than `widest`."""
-    return database.by_index(_walk(widest), ids=ids, most=most)
+    return database.by_index(_walk(widest, database.is_postgres), ids=ids, most=most)
 
 
 def children_by_state(database: Database, ids: Collection[str]) -> dict[str, dict[State, int]]:
@@ -197,10 +197,8 @@ def notable_children(database: Database, parent_id: str, state: State, most: int
 def has_unfinished_below(database: Database, task_id: str) -> bool:
     found = select(_t.id, _t.state, _t.has_children).where(_t.parent_id == task_id).cte("below", recursive=True)
     child = tasks.alias("child").c
-    deeper = select(child.id, child.state, child.has_children).where(
-        found.c.has_children, child.parent_id == found.c.id
-    )
-    below = found.union_all(deeper)
+    deeper = select(child.id, child.state, child.has_children).where(child.parent_id == found.c.id)
+    below = descending(found, deeper, database.is_postgres, found.c.has_children)
     return bool(database.by_index(select(below.c.id).where(~one_of(below.c.state, FINAL)).limit(1)))
 
 

@@ -1,6 +1,7 @@
 """Reading tasks and their history. Each read is one statement, so it sees one moment."""
 
 from collections.abc import Collection, Sequence
+from functools import cache
 from typing import Any
 
 from sqlalchemy import Row, Select, bindparam, case, func, null, select
@@ -9,7 +10,7 @@ from vega_celery.lifecycle.events import KNOWN
 from vega_celery.lifecycle.states import WAITING
 from vega_celery.store.database import Database
 from vega_celery.store.schema import events, tasks
-from vega_celery.store.sql import among, flag, now, one_of
+from vega_celery.store.sql import among, descending, flag, now, one_of
 
 Found = Row[Any]
 
@@ -61,14 +62,12 @@ _WAITING_IN = (
 )
 
 
-def _subtree() -> Select[Any]:
+@cache
+def _subtree(on_postgres: bool) -> Select[Any]:
     top = select(*_shown(tasks.c)).where(tasks.c.id == bindparam("id")).cte("subtree", recursive=True)
     child = tasks.alias("child")
     below = select(*_shown(child.c)).where(child.c.parent_id == top.c.id)
-    return select(top.union_all(below))
-
-
-_SUBTREE = _subtree()
+    return select(descending(top, below, on_postgres))
 
 
 def tasks_by_id(database: Database, ids: Collection[str]) -> list[Found]:
@@ -94,7 +93,7 @@ def stripes(database: Database, ids: Collection[str]) -> list[Found]:
 
 def subtree(database: Database, task_id: str) -> list[Found]:
     """The task and all below it, in the order started."""
-    return sorted(database.by_index(_SUBTREE, id=task_id), key=lambda found: found.seq)
+    return sorted(database.by_index(_subtree(database.is_postgres), id=task_id), key=lambda found: found.seq)
 
 
 def history(database: Database, task_id: str, after: int = 0) -> list[Found]:

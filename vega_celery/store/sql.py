@@ -7,12 +7,14 @@ from typing import Any
 
 from sqlalchemy import (
     ARRAY,
+    CTE,
     Boolean,
     ColumnElement,
     Connection,
     Dialect,
     Double,
     Executable,
+    Select,
     Table,
     Text,
     TypeDecorator,
@@ -23,6 +25,7 @@ from sqlalchemy import (
     insert,
     literal_column,
     select,
+    true,
 )
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
@@ -87,6 +90,15 @@ def one_of(column: ColumnElement[Any], words: Iterable[str]) -> ColumnElement[bo
 
 def flag(condition: ColumnElement[bool], name: str) -> ColumnElement[bool]:
     return cast(condition, Boolean).label(name)
+
+
+def descending(found: CTE, children: Select[Any], on_postgres: bool, *is_entered: ColumnElement[bool]) -> CTE:
+    """The rows of the recursive `found`, and level by level the `children` of each that `is_entered`."""
+    if on_postgres:
+        # Where one join has most of the rows, the planner would else read them all for each row that was found.
+        looked_up = children.correlate(found).offset(literal_column("0")).lateral("children")
+        children = select(looked_up).select_from(found.join(looked_up, true()))
+    return found.union_all(children.where(*is_entered))
 
 
 def insert_many(

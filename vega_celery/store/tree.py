@@ -11,7 +11,7 @@ from vega_celery.lifecycle.drafts import LANES, Kind, Role
 from vega_celery.lifecycle.states import FINAL, WAITING, CancelReason, State
 from vega_celery.store.rows import Row
 from vega_celery.store.schema import tasks
-from vega_celery.store.sql import among, flag, one_of
+from vega_celery.store.sql import among, descending, flag, one_of
 from vega_celery.store.step import Step
 
 ARGUMENTS = ("payload", "options", "input", "undo")
@@ -81,6 +81,10 @@ def _unspared_or_undo(c: Any) -> Any:
     return _unspared(c) | (c.role == Role.UNDO.value)
 
 
+def _no_undo(c: Any) -> Any:
+    return c.role != Role.UNDO.value
+
+
 def _cancelling(c: Any) -> Any:
     return one_of(c.state, [State.CANCELLING])
 
@@ -95,30 +99,26 @@ def _begun(c: Any) -> Any:
 
 @cache
 def _below(
-    position: int | None, enters: Condition, top: Condition, wanted: Condition, on_postgres: bool
+    position: int | None, takes: Condition, enters: Condition, top: Condition, wanted: Condition, on_postgres: bool
 ) -> Select[Any]:
     """Rows come level by level. It lists wide joins, and does not enter them."""
     t, child = tasks.c, tasks.alias("child").c
     page = (t.branch >= bindparam("low")) & (t.branch < bindparam("high"))
     in_span = true() if position is None else t.branch.is_(None) if position == _UNNUMBERED else page
     first = select(*_columns(t), literal_column("0").label("depth"))
-    found = first.where(among(t.parent_id), in_span, enters(t), top(t)).cte("below", recursive=True)
+    found = first.where(among(t.parent_id), in_span, takes(t), top(t)).cte("below", recursive=True)
     f = found.c
-    deeper = select(*_columns(child)).where(child.parent_id == f.id, enters(child))
-    if on_postgres:
-        # Where one join has most of the rows, the planner would else read them all for each row that was found.
-        looked_up = deeper.correlate(found).offset(literal_column("0")).lateral("children")
-        deeper = select(looked_up).select_from(found.join(looked_up, true()))
-    is_entered = f.role != Role.UNDO.value if enters is _unspared_or_undo else true()
-    deeper = deeper.add_columns(f.depth + literal_column("1")).where(f.has_children, f.total <= NARROW, is_entered)
-    walked = found.union_all(deeper)
+    depth = (f.depth + literal_column("1")).label("depth")
+    children = select(*_columns(child), depth).where(child.parent_id == f.id, takes(child))
+    walked = descending(found, children, on_postgres, f.has_children, f.total <= NARROW, enters(f))
     return select(walked, flag(wanted(walked.c), "matches")).where(wanted(walked.c) | (walked.c.total > NARROW))
 
 
 def _read(
     step: Step,
     spans: Sequence[Span],
-    enters: Condition,
+    takes: Condition,
+    enters: Condition = _any,
     top: Condition = _any,
     wanted: Condition = _any,
     most: int | None = None,
@@ -126,18 +126,20 @@ def _read(
     """The spans have one position."""
     position = spans[0].position
     on_postgres = step.transaction.database.is_postgres
-    statement = _below(position and min(position, 0), enters, top, wanted, on_postgres).limit(most)
+    statement = _below(position and min(position, 0), takes, enters, top, wanted, on_postgres).limit(most)
     page = {"low": position, "high": (position or 0) + PAGE}
     return list(step.execute(statement, ids=[span.top_id for span in spans], **page))
 
 
-def _walk(step: Step, top: Row, enters: Condition, wanted: Condition = _any) -> Iterator[Found[Any]]:
-    """Parents come before their children."""
+def _walk(
+    step: Step, top: Row, takes: Condition, wanted: Condition = _any, enters: Condition = _any
+) -> Iterator[Found[Any]]:
+    """Of the rows that it `takes`, it gives the `wanted`, and goes below those that it `enters`. Parents come first."""
     spans = [Span.first(top)] if top.has_children else []
     while spans:
         span = spans.pop()
         spans += span.following(step)
-        for found in _read(step, [span], enters, wanted=wanted):
+        for found in _read(step, [span], takes, enters, wanted=wanted):
             if is_wide(found):
                 spans.append(Span.first(found))
             if found.matches:
@@ -190,7 +192,7 @@ _IS_ANCESTOR = _ancestors()
 
 def undoomed(step: Step, spans: Sequence[Span], losers_only: bool) -> list[Found[Any]]:
     """What a cascade has still to reach, or only the unfinished branches and all below them. Past `PAGE`, cut off."""
-    return _read(step, spans, _undoomed, _losing if losers_only else _any, most=PAGE + 1)
+    return _read(step, spans, _undoomed, top=_losing if losers_only else _any, most=PAGE + 1)
 
 
 def parts(step: Step, span: Span) -> list[Found[Any]]:
@@ -208,7 +210,7 @@ def cancelling(step: Step, top: Row) -> Iterator[Found[Any]]:
 
 def unsettled(step: Step, top: Row) -> Iterator[Found[Any]]:
     """What has not ended, compensations included, and the joins that have yet to start theirs."""
-    return _walk(step, top, _unspared_or_undo, _unsettled)
+    return _walk(step, top, _unspared_or_undo, _unsettled, enters=_no_undo)
 
 
 def has_begun_below(step: Step, top: Row) -> bool:
