@@ -1,17 +1,22 @@
-"""A TCP proxy on loopback, whose open connections can go silent."""
+"""A proxy on loopback, whose open connections can go silent."""
 
 import socket
 import threading
+import time
 from contextlib import suppress
 
 
 class Proxy:
-    """Listens on `self.port`, and forwards to `port`."""
+    """Listens on `self.port`, or on a Unix socket at `path`, and forwards to `port`."""
 
-    def __init__(self, port):
+    def __init__(self, port, path=None):
         self._upstream = port
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.port = self._listener.getsockname()[1]
+        self._listener = socket.create_server(
+            path or ("127.0.0.1", 0), family=socket.AF_UNIX if path else socket.AF_INET
+        )
+        self.port = None if path else self._listener.getsockname()[1]
+        self.pause = 0  # after each piece that it forwards
+        self.bytes_until_stall = float("inf")  # then the connection that is in use stops being read
         self._links, self._triggers, self._lock = [], [], threading.Lock()
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -61,6 +66,12 @@ class Proxy:
                     if self._triggers and source is link.client:
                         self._trigger(link, data)
                     sink.sendall(data)
+                    if self.pause:
+                        time.sleep(self.pause)
+                    self.bytes_until_stall -= len(data)
+                    if self.bytes_until_stall < 0:
+                        self.bytes_until_stall, link.is_silent = float("inf"), True
+                        return
         if not link.is_silent:
             link.close()
 
@@ -76,7 +87,7 @@ class _Link:
     def __init__(self, client, server):
         self.client, self.server = client, server
         self.is_silent = self.is_closed = False
-        for end in (client, server):
+        for end in (it for it in (client, server) if it.family == socket.AF_INET):
             end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def close(self):

@@ -5,6 +5,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from importlib.util import find_spec
+from tempfile import TemporaryDirectory
 
 import pytest
 from sqlalchemy import create_engine, make_url, text
@@ -93,6 +94,31 @@ def test_silence_in_the_middle_of_a_large_request_is_noticed(store, aside):
     store.all(ONE)
     store.proxy.silence()
     assert aside(store.all, text("SELECT length(:text)"), text="x" * 20_000_000).result(PATIENCE) == [(20_000_000,)]
+
+
+LARGE = 20_000_000
+TRANSFERS = {
+    "request": lambda store: store.all(text("SELECT length(:text)"), text="x" * LARGE)[0][0],
+    "reply": lambda store: len(store.all(text(f"SELECT repeat('x', {LARGE})"))[0][0]),
+}
+
+
+@pytest.mark.parametrize("transfer", TRANSFERS)
+@pytest.mark.parametrize("trouble", ["stalls", "is slow"])
+def test_a_large_transfer_ends_on_a_socket_that_counts_no_bytes(bare, driver, stack, aside, transfer, trouble):
+    bare.vega.migrate()
+    folder = stack.enter_context(TemporaryDirectory())  # a socket's path must be short
+    proxy = stack.enter_context(closing(Proxy(make_url(bare.url).port, f"{folder}/.s.PGSQL.5432")))
+    url = make_url(bare.url)._replace(drivername=f"postgresql+{driver}", host=None, port=None)
+    store = stack.enter_context(
+        closing(Database(url.update_query_dict({"host": folder}).render_as_string(False), lease=1))
+    )
+    store.all(ONE)
+    if trouble == "stalls":
+        proxy.bytes_until_stall = LARGE // 10
+    else:
+        proxy.pause = 0.008  # more than two leases in all
+    assert aside(TRANSFERS[transfer], store).result(PATIENCE) == LARGE
 
 
 def test_a_long_statement_a_lock_wait_and_a_slow_client_are_not_cut(store, aside, caplog):

@@ -3,29 +3,28 @@
 The length of a wait proves nothing, since a statement may be long or wait for a lock. So a thread looks at the
 process's connections, and when one has waited for a while it asks the server over a new one. If the server is
 not at work on that statement, its session is ended, which frees its locks, and the socket is shut, which makes
-the driver raise. The statement itself pays nothing for this.
+the driver raise. The statement itself pays nothing for this. psycopg2 blocks every greenlet while it waits, so the
+threads are real ones.
 """
 
 import _socket
 import os
-import sys
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
-from importlib import import_module
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any, NamedTuple
 
+from vega_celery.store import sockets
 from vega_celery.store.contact import Contact
 from vega_celery.store.raw import last_result
 from vega_celery.store.sql import POSTGRES_STARTED, READ_COMMITTED
+from vega_celery.store.unpatched import in_thread, unpatched
 
 _ACTIVE = 1  # libpq's status between a statement and the end of its reply
 _LOOKS = 4  # in each period of patience
 _LONGEST_PATIENCE, _SHORTEST_PATIENCE = 5.0, 0.2
 _PROBE_SECONDS = 5
-# Fields of Linux's tcp_info: tcpi_bytes_acked with tcpi_bytes_received, and tcpi_notsent_bytes.
-_MOVED, _UNSENT = slice(120, 136), slice(144, 148)
 # Sessions are shown only to the role that logged in.
 _ASK = READ_COMMITTED + "; SET LOCAL ROLE NONE; SELECT {} FROM pg_stat_activity WHERE {}"
 
@@ -56,27 +55,20 @@ class Line:
 
     def waiting_mark(self) -> tuple[int, bytes] | None:
         """None unless it waits for the server. Two marks differ if it got anywhere in between."""
-        with self._socket() as own:
+        with self.socket() as own:
             if own is None:
                 return None
             with suppress(BlockingIOError):
                 own.recv(1, _socket.MSG_PEEK)
                 return None  # the reply is here, and its reader is slow
-            counters = b""
-            if sys.platform == "linux" and own.family != _socket.AF_UNIX:
-                counters = own.getsockopt(_socket.IPPROTO_TCP, _socket.TCP_INFO, _UNSENT.stop)
-            raw = self.raw()
-            if (
-                raw is not None
-                and not raw.closed
-                and (raw.info.transaction_status == _ACTIVE or any(counters[_UNSENT]))
-            ):
-                return self.uses, counters[_MOVED]
+            counts, raw = sockets.counts(own), self.raw()
+            if raw is not None and not raw.closed and (raw.info.transaction_status == _ACTIVE or counts.has_unsent):
+                return self.uses, counts.moved
         return None
 
     def cut(self) -> None:
         self.was_cut = True
-        with self._socket() as own:
+        with self.socket() as own:
             if own is not None:
                 own.shutdown(_socket.SHUT_RDWR)
 
@@ -96,13 +88,10 @@ class Line:
         own = (
             self.session() if self.backend else f"({self.session()} OR state = 'disabled' AND pid <> pg_backend_pid())"
         )
-        if self.mark and self.mark[1]:
-            return f"{own} AND wait_event_type IS DISTINCT FROM 'Client'"
-        # With no count of bytes, a slow transfer looks the same as one that has stopped.
-        return f"{own} AND (wait_event_type IS DISTINCT FROM 'Client' OR state = 'active')"
+        return f"{own} AND wait_event_type IS DISTINCT FROM 'Client'"
 
     @contextmanager
-    def _socket(self) -> Iterator[Any]:
+    def socket(self) -> Iterator[Any]:
         """A duplicate, since the owner may close the descriptor and another file may get its number."""
         raw, own = self.raw(), None
         if raw is not None:
@@ -126,7 +115,7 @@ class Watcher:
         self._pause = min(max(lease / 5, _SHORTEST_PATIENCE), _LONGEST_PATIENCE) / _LOOKS
         self._lines: list[Line] = []
         self._is_looking = False
-        self._changing = _unpatched("_thread", "allocate_lock")()
+        self._changing = unpatched("_thread", "allocate_lock")()
         self._probe: _Probe | None = None
 
     def watch(self, raw: Any) -> Line:
@@ -135,13 +124,13 @@ class Watcher:
             self._lines.append(line)
             if not self._is_looking:
                 with suppress(RuntimeError):  # Python starts no thread while it exits
-                    _in_thread(self._keep_looking)
+                    in_thread(self._keep_looking)
                     self._is_looking = True
         return line
 
     def _keep_looking(self) -> None:
         while True:
-            _unpatched("time", "sleep")(self._pause)
+            unpatched("time", "sleep")(self._pause)
             with self._changing:
                 lines = self._lines = [line for line in self._lines if not getattr(line.raw(), "closed", True)]
                 if not lines:
@@ -159,7 +148,7 @@ class Watcher:
         suspects = [line for line in lines if line.same_looks >= (1 if line.is_stale else _LOOKS)]
         if suspects and (self._probe is None or self._probe.is_over()):
             self._probe = _Probe(self._connect, self._pause, suspects, self._contact)
-            _in_thread(self._probe.run)
+            in_thread(self._probe.run)
 
 
 class _Probe:
@@ -169,7 +158,7 @@ class _Probe:
         self._connect, self._pause, self._contact = connect, pause, contact
         self._marks = {line: line.mark for line in suspects}
         self._own: Line | None = None
-        self._give_up = time.monotonic() + _PROBE_SECONDS + 2 * pause
+        self._give_up = time.monotonic() + _PROBE_SECONDS + (_LOOKS + 1) * pause
 
     def is_over(self) -> bool:
         if time.monotonic() < self._give_up:
@@ -190,9 +179,7 @@ class _Probe:
 
     def _judge(self, raw: Any) -> None:
         idle = [line for line in self._marks if not last_result(raw.cursor(), _ASK.format("1", line.work()))]
-        if idle:
-            _unpatched("time", "sleep")(self._pause)  # a statement or its reply may be on its way
-        for line in idle:
+        for line in self._still(idle):
             if last_result(raw.cursor(), _ASK.format("1", line.work())) or line.waiting_mark() != self._marks[line]:
                 continue
             if not line.is_stale:
@@ -203,22 +190,10 @@ class _Probe:
             finally:
                 line.cut()
 
-
-def _unpatched(module: str, name: str) -> Any:
-    """psycopg2 blocks every greenlet while it waits, so the watcher cannot be one."""
-    if "gevent.monkey" in sys.modules:
-        return sys.modules["gevent.monkey"].get_original(module, name)
-    if "eventlet.patcher" in sys.modules:
-        return getattr(sys.modules["eventlet.patcher"].original(module), name)
-    return getattr(import_module(module), name)
-
-
-def _in_thread(job: Callable[[], None]) -> None:
-    def run() -> None:
-        try:
-            job()
-        finally:
-            if "gevent.monkey" in sys.modules:
-                sys.modules["gevent"].get_hub().destroy(destroy_loop=True)  # this thread's, which holds descriptors
-
-    _unpatched("_thread", "start_new_thread")(run, ())
+    def _still(self, lines: list[Line]) -> list[Line]:
+        """A statement or its reply may be on its way. Where no bytes are counted, only this shows a slow transfer."""
+        is_uncounted = any(mark and not mark[1] and not line.is_stale for line, mark in self._marks.items())
+        with ExitStack() as stack:
+            held = {own.fileno(): line for line in lines if (own := stack.enter_context(line.socket()))}
+            moving = sockets.moving(held, self._pause * (_LOOKS if is_uncounted else 1))
+        return [line for descriptor, line in held.items() if descriptor not in moving]
