@@ -2,12 +2,14 @@
 
 import threading
 from contextlib import ExitStack
+from unittest import mock
 
 import pytest
 from sqlalchemy import make_url
 
 from tests.support import PATIENCE, current, faults, probe, until, vega
 from tests.support.stock import echo, gated
+from vega_celery.worker import receipts
 from vega_celery.worker.upkeep import cancels
 
 CONF = {"vega_lease_seconds": 1}
@@ -101,3 +103,19 @@ def test_a_recycled_process_leaves_no_report_to_be_rescued(bare):
     assert [echo.delay(number).get(PATIENCE) for number in range(3)] == [0, 1, 2]
     until(lambda: not bare.sql("SELECT 1 FROM vega_tasks WHERE report_at IS NOT NULL"))
     assert bare.rescues() == []
+
+
+def test_a_process_that_exits_waits_for_the_marks_on_their_way(monkeypatch):
+    taken, may_end, order = threading.Event(), threading.Event(), []
+
+    def mark_slowly(database, ids):
+        taken.set()
+        may_end.wait(PATIENCE)
+        order.append(ids)
+
+    monkeypatch.setattr(receipts.outbox, "mark_reported", mark_slowly)
+    receipts.note("a database", mock.Mock(id="a"), at_once=False)
+    assert taken.wait(PATIENCE)
+    threading.Timer(0.05, may_end.set).start()
+    receipts._flush()
+    assert order == [["a"]]

@@ -1,8 +1,10 @@
 """A time limit counts what the body and its hooks do, and no wait for the store."""
 
+import subprocess
 import threading
 import time
 from contextlib import contextmanager
+from unittest import mock
 
 import billiard
 import pytest
@@ -17,6 +19,8 @@ from tests.trouble import any_pool
 from vega_celery.runtime.messages import PARCEL_SECONDS
 from vega_celery.runtime.persisting import persist
 from vega_celery.store import stopwatch
+from vega_celery.worker import limits
+from vega_celery.worker.processes import is_alive
 
 CONF = {"vega_lease_seconds": 3600}
 LIMIT = 3
@@ -211,6 +215,17 @@ def test_a_kill_at_the_limit_does_not_hang_a_pool_that_shares_one_pipe(bare):
         is_killed_as_it_reports.delay().get(PATIENCE)
     worker.logged("SIGKILL")
     assert [echo.delay(number).get(PATIENCE) for number in range(3)] == [0, 1, 2]
+
+
+def test_the_pipe_stays_locked_until_the_killed_process_is_dead():
+    """A release wakes one waiter, which must not be the one that is dying."""
+    with subprocess.Popen(["sleep", "60"]) as dying, mock.patch.object(limits.shared_memory, "of"):
+        own, was_alive = limits.ProcessLimits("worker", {}), []
+        own._strike_hard = lambda job: threading.Timer(0.05, dying.kill).start()
+        own.pipe_lock = mock.Mock(release=lambda: was_alive.append(is_alive(dying.pid)))
+        with mock.patch.object(limits, "_PIPE_SECONDS", PATIENCE):
+            own._kill(mock.Mock(worker_pids=lambda: [dying.pid]))
+    assert was_alive == [False]
 
 
 def test_a_process_that_died_before_its_limit_is_lost_and_did_not_time_out(bare):

@@ -2,7 +2,6 @@
 
 import threading
 from collections import deque
-from contextlib import suppress
 
 from celery import signals
 
@@ -18,6 +17,7 @@ _BATCH_SECONDS = 0.25
 
 _unmarked: deque[tuple[Database, str]] = deque()
 _is_scheduled = threading.Lock()
+_flushing = threading.Lock()
 
 
 def note(database: Database, claim: Claim, at_once: bool) -> None:
@@ -40,19 +40,21 @@ def _mark() -> None:
 @signals.worker_process_shutdown.connect
 @signals.worker_shutdown.connect
 def _flush(**_: object) -> None:
-    ids: dict[Database, list[str]] = {}
-    with suppress(IndexError):  # two threads may be here
-        while True:
+    """A process that exits waits here for the marks that its timer's thread has taken."""
+    with _flushing:
+        ids: dict[Database, list[str]] = {}
+        while _unmarked:
             database, task_id = _unmarked.popleft()
             ids.setdefault(database, []).append(task_id)
-    for database, own in ids.items():
-        outbox.mark_reported(database, own)
+        for database, own in ids.items():
+            outbox.mark_reported(database, own)
 
 
 def _after_fork() -> None:
     _unmarked.clear()
-    if _is_scheduled.locked():
-        _is_scheduled.release()
+    for lock in (_is_scheduled, _flushing):
+        if lock.locked():
+            lock.release()
 
 
 at_fork(after_in_child=_after_fork)
