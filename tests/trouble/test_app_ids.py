@@ -15,16 +15,16 @@ def id_of(name="shop", broker="redis://one/0", backend="redis://one/1", **conf):
     return app_id.of(app)
 
 
-def live(it, **more):
-    return App(it, 0, 0, NOW + 1, **more)
+def live(it, tasks="abc"):
+    return App(it, 0, 0, NOW + 1, tasks=frozenset(tasks))
 
 
-def gone(it, leases=100, **more):
-    return App(it, 0, 0, NOW - leases, **more)
+def gone(it, leases=100, tasks="abc", **more):
+    return App(it, 0, 0, NOW - leases, tasks=frozenset(tasks), **more)
 
 
-def caller(it, leases=0):
-    return App(it, NOW - leases)
+def caller(it, leases=0, tasks="a"):
+    return App(it, NOW - leases, tasks=frozenset(tasks))
 
 
 OWN, ELSEWHERE = id_of(), id_of(broker="redis://two/0", backend="redis://two/1")
@@ -51,6 +51,13 @@ def test_credentials_and_defaults_make_no_other_id():
         (gone(id_of("billing", "redis://two/0")), False),
         (caller(id_of("billing", "redis://two/0", "redis://two/1"), leases=100), False),
         (caller(id_of("web", "redis://two/0", None), leases=100), True),
+        (caller(id_of("web", "redis://two/0", None), leases=100, tasks="x"), False),
+        (caller(ELSEWHERE, tasks="x"), False),
+        (App(ELSEWHERE, NOW), False),
+        (gone(ELSEWHERE, tasks="abxyz"), True),
+        (gone(ELSEWHERE, tasks="ayz"), False),
+        (gone(id_of(broker="redis://two/0", task_default_queue="renamed")), True),
+        (live(id_of(backend="redis://two/1"), tasks="xyz"), False),
     ],
 )
 def test_whether_another_id_is_the_apps_own(other, is_own):

@@ -5,11 +5,12 @@ from contextlib import ExitStack, closing
 import pytest
 from celery import Celery
 
-from tests.support import PATIENCE, by_hand, faults, probe, reaches, task, until, vega
+from tests.support import PATIENCE, by_hand, current, faults, probe, reaches, task, until, vega
 from tests.support.faults import WIDE
 from tests.support.sites import Site, embedded_conf
 from tests.support.stock import echo, fail, gated, record
 from vega_celery import Vega
+from vega_celery.lifecycle.apps import LEASES_UNTIL_MOVED
 
 CONF = {"vega_lease_seconds": 0.5}
 
@@ -105,6 +106,29 @@ def test_two_live_apps_of_one_name_are_kept_apart(bare, another):
         assert probe.notes("ran") == [site.folder.name] * 10
 
 
+def without_stock_tasks():
+    tasks = current.site.app.tasks
+    for name in [name for name in tasks if name.startswith("stock.")]:
+        tasks.unregister(name)
+
+
+@pytest.mark.parametrize("had_a_worker", [True, False])
+def test_an_idle_app_of_the_same_name_with_other_tasks_is_not_taken_over(bare, another, had_a_worker):
+    mail, billing = another("mail"), another("billing")
+    billing.modules.remove(__name__)
+    if had_a_worker:
+        billing.start_worker(concurrency=1).stop()
+    leave_work_for_upkeep(billing)
+    mail.activate()
+    mails = mail.start_worker(concurrency=1, prelude=without_stock_tasks)
+    faults.leases_pass(mail, LEASES_UNTIL_MOVED + 6)
+    assert vega.find(state="error") == []
+    assert "unregistered" not in mails.logs()
+    billing.activate()
+    billing.start_worker(concurrency=1)
+    assert sorted(probe.noted("ran", 4)) == LEFT
+
+
 @pytest.mark.parametrize("change", ["name", "broker"])
 def test_an_app_that_is_renamed_or_moved_keeps_its_rows(bare, another, change):
     before = another("before")
@@ -162,11 +186,11 @@ def test_rows_with_no_app_are_any_workers_and_the_bare_command_keeps_a_rows_app(
     assert sorted(probe.noted("ran", 5)) == sorted([*LEFT, "resumed"])
 
 
-@pytest.mark.parametrize("billing_is_up", [True, False])
-def test_an_app_on_the_same_broker_does_not_send_the_links_of_anothers_join(bare, another, billing_is_up):
+@pytest.mark.parametrize(("name", "billing_is_up"), [("mail", True), ("mail", False), ("billing", False)])
+def test_an_app_on_the_same_broker_does_not_send_the_links_of_anothers_join(bare, another, name, billing_is_up):
     shared = {**same_broker(bare), "result_backend": None, "vega_lease_seconds": 4}
     billing = another("billing", app_name="billing", task_default_queue="billing", **shared)
-    mail = another("mail", app_name="mail", task_default_queue="mail", **shared)
+    mail = another("mail", app_name=name, task_default_queue="mail", **shared)
     mail.modules.remove(__name__)
     mails = mail.start_worker(concurrency=1)
     billing.activate()

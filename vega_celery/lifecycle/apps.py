@@ -4,12 +4,13 @@ A row carries the id of the app that wrote it. One app can have several ids: its
 broker in another way than its workers do, and it may be renamed or moved.
 """
 
-from collections.abc import Collection, Iterable
+import zlib
+from collections.abc import Collection, Iterable, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
 LEASES_UNTIL_MOVED = 8
-"""An app that has had no worker for this long has moved, if another has its name."""
+"""An app that has had no worker for this long has moved, if another has its name and its tasks."""
 
 LEASES_SIDE_BY_SIDE = 240
 """Two that have both had workers for this long are two apps, and no move."""
@@ -22,10 +23,11 @@ class Traits(NamedTuple):
     host: str  # of the broker
     broker: str  # the rest of its address
     backend: str  # empty if it has none
+    queue: str  # its default one
 
     @classmethod
     def of(cls, app_id: str) -> "Traits":
-        return cls(*[*app_id.split("."), "", "", ""][:4])
+        return cls(*[*app_id.split("."), "", "", "", ""][:5])
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class App:
     served_until: float | None = None  # when the last lease of its workers ends
     hears: frozenset[str] = frozenset()  # the apps whose messages have reached its workers
     beside: frozenset[str] = frozenset()
+    tasks: frozenset[str] | None = None  # marks of those that its workers track, or else of those that it has called
 
     @property
     def traits(self) -> Traits:
@@ -43,6 +46,12 @@ class App:
 
     def is_served(self, now: float) -> bool:
         return self.served_until is not None and self.served_until > now
+
+
+def marks(task_names: Iterable[str]) -> frozenset[str]:
+    """Short, since every worker reads them again and again."""
+    own = (name for name in task_names if not name.startswith("vega."))
+    return frozenset(f"{zlib.crc32(name.encode()):x}" for name in own)
 
 
 def ids_of(own: App, known: Collection[App], now: float, lease: float) -> set[str]:
@@ -60,23 +69,37 @@ def ids_of(own: App, known: Collection[App], now: float, lease: float) -> set[st
     return ids
 
 
-def namesakes_and_idle(own: App, ids: Iterable[App], now: float, lease: float) -> set[str]:
-    """Those of its ids whose links and chains it may route. One with another name and workers may be a neighbour."""
+def ids_to_report(own: App, ids: Iterable[App], now: float, lease: float) -> set[str]:
+    """Those of its ids whose links and chains it may route. Any other that has workers may be a neighbour."""
     since = now - LEASES_UNTIL_MOVED * lease
-    return {it.id for it in ids if it.traits.name == own.traits.name or not it.is_served(since)}
+    return {it.id for it in ids if _routes_alike(own, it) or not it.is_served(since)}
 
 
 def may_be_a_neighbour(own: App, other: App, waited: float, lease: float) -> bool:
     """Whether workers of its own may yet come for a report that has waited so long."""
     has_workers = other.served_until is not None or waited < LEASES_UNTIL_MOVED * lease
-    return other.traits.name != own.traits.name and has_workers
+    return has_workers and not _routes_alike(own, other)
+
+
+def _share_tasks(one: Set[str] | None, other: Set[str] | None) -> bool:
+    """Whether most of the smaller set is in the larger, or nothing is known. Two apps can both track a library's."""
+    return not one or not other or 2 * len(one & other) > min(len(one), len(other))
+
+
+def _are_namesakes(one: App, other: App) -> bool:
+    """A name alone proves little: many an app is called "proj"."""
+    return one.traits.name == other.traits.name and _share_tasks(one.tasks, other.tasks)
+
+
+def _routes_alike(one: App, other: App) -> bool:
+    return _are_namesakes(one, other) and one.traits.queue == other.traits.queue
 
 
 def _is_same(one: App, other: App) -> bool:
     if other.id in one.hears or one.id in other.hears:
         return True
     a, b = one.traits, other.traits
-    fits = a.name == b.name or a.backend == b.backend or any(_has_no_backend_or_worker(it) for it in (one, other))
+    fits = _are_namesakes(one, other) or a.backend == b.backend or any(map(_has_no_backend_or_worker, (one, other)))
     return (a.host, a.broker) == (b.host, b.broker) and fits
 
 
@@ -91,6 +114,9 @@ def _has_kin(app: App, others: Iterable[App], now: float) -> bool:
 
 def _is_heir(own: App, one: App, other: App, now: float, lease: float) -> bool:
     if other.is_served(now) or any(other.id in it.beside or it.id in other.beside for it in (own, one)):
+        return False
+    tasks = (own.tasks or frozenset()) | (one.tasks or frozenset())
+    if not tasks or other.tasks is None or not _share_tasks(tasks, other.tasks):
         return False
     has_name = one.traits.name == other.traits.name
     is_caller_by_other_host = other.served_until is None and one.traits.broker == other.traits.broker

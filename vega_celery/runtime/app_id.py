@@ -1,4 +1,4 @@
-"""The id that an app writes on its rows, made from its name, broker and result backend. Credentials are left out."""
+"""The id on an app's rows, made from its name, broker, backend and default queue. Credentials are left out."""
 
 import hashlib
 from typing import Any
@@ -16,7 +16,8 @@ def of(app: Any) -> str:
     backend = app.backend_cls or app.conf.result_backend or "disabled"
     backend = backend if isinstance(backend, str) else getattr(backend, "__name__", type(backend).__name__)
     place = (hosts, rest) if backend.startswith("rpc") else _address(backend, app.conf.result_backend_transport_options)
-    return ".".join(Traits(_hash(app.main), _hash(hosts), _hash(rest), "" if backend == "disabled" else _hash(place)))
+    results = "" if backend == "disabled" else _hash(place)
+    return ".".join(Traits(_hash(app.main), _hash(hosts), _hash(rest), results, _hash(app.conf.task_default_queue)))
 
 
 def _address(urls: Any, options: Any) -> tuple[list[str], list[str]]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from celery import Celery
 
+from vega_celery.lifecycle.apps import Traits
 from vega_celery.lifecycle.errors import SetupError
 from vega_celery.runtime import checks
 from vega_celery.store.engines import Source
@@ -50,7 +51,8 @@ class Settings:
 
 def _app_ids(given: Any) -> tuple[str, ...]:
     ids = [given] if isinstance(given, str) else given
-    if not isinstance(ids, list | tuple | set) or not all(isinstance(it, str) and it.count(".") == 3 for it in ids):
+    dots = len(Traits._fields) - 1
+    if not isinstance(ids, list | tuple | set) or not all(isinstance(it, str) and it.count(".") == dots for it in ids):
         raise ValueError(
             f"vega_adopts must be a list of apps' ids, as `vega check` prints them, not {checks.brief(given)}"
         )

@@ -5,10 +5,23 @@ import time
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import ColumnElement, Connection, Double, bindparam, case, exists, select, union, update
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Double,
+    Select,
+    bindparam,
+    case,
+    exists,
+    func,
+    select,
+    union_all,
+    update,
+)
 from sqlalchemy.dialects import postgresql, sqlite
 
-from vega_celery.lifecycle.apps import App, ids_of, may_be_a_neighbour, namesakes_and_idle
+from vega_celery.lifecycle.apps import App, ids_of, ids_to_report, may_be_a_neighbour
+from vega_celery.lifecycle.drafts import Kind
 from vega_celery.store.schema import apps, forgotten, parcels, tasks
 from vega_celery.store.sql import among, now
 
@@ -17,6 +30,7 @@ if TYPE_CHECKING:
 
 _FRONT_OF_A_QUEUE = 1000
 _OF_TASKS = (parcels, forgotten)
+_SETS = ("hears", "beside", "tasks")
 
 _ALL = select(now(), *apps.c)
 _lease = bindparam("lease", type_=Double)
@@ -28,9 +42,11 @@ _SERVE = (
         served_until=now() + _lease,
     )
 )
-_RELATE = update(apps).where(apps.c.id == bindparam("app"))
+_UPDATE = update(apps).where(apps.c.id == bindparam("app"))
 _ADD = {
-    is_postgres: dialect.insert(apps).values(id=bindparam("app"), found_at=now()).on_conflict_do_nothing()
+    is_postgres: dialect.insert(apps)
+    .values(id=bindparam("app"), found_at=now(), tasks=bindparam("marks"))
+    .on_conflict_do_nothing()
     for is_postgres, dialect in ((True, postgresql), (False, sqlite))
 }
 
@@ -68,7 +84,7 @@ class Ownership:
         known = {it: App(it, at) for it in (*also, *self._sure)} | known
         self.ids = self._sure.union(*(ids_of(known[it], known.values(), at, lease) for it in self._sure))
         own = [known[it] for it in self.ids]
-        self.reported_ids = self._sure.union(*(namesakes_and_idle(known[it], own, at, lease) for it in self._sure))
+        self.reported_ids = self._sure.union(*(ids_to_report(known[it], own, at, lease) for it in self._sure))
         self._judged, self._judged_at, self._stale_at = known, at, time.monotonic() + lease / 5
 
     def doubts(self, app_id: str | None, ended_at: float, lease: float) -> bool:
@@ -83,48 +99,60 @@ def read(connection: Connection) -> tuple[float, dict[str, App]]:
     """The database's time, and the apps."""
     rows = connection.execute(_ALL).all()
     known = {
-        it.id: App(it.id, it.found_at, it.served_from, it.served_until, _set(it.hears), _set(it.beside)) for it in rows
+        it.id: App(it.id, it.found_at, it.served_from, it.served_until, *(_set(it._mapping[name]) for name in _SETS))
+        for it in rows
     }
     return rows[0][0] if rows else 0.0, known
 
 
-def add(database: "Database", app_id: str) -> None:
-    database.write(_ADD[database.is_postgres], app=app_id)
+def add(database: "Database", app_id: str, marks: Collection[str]) -> None:
+    database.write(_ADD[database.is_postgres], app=app_id, marks=json.dumps(sorted(marks)))
 
 
-def serve(database: "Database", app_id: str) -> None:
+def serve(database: "Database", app_id: str, marks: Collection[str]) -> None:
     """Says that the app has a worker for another lease."""
     if not database.write(_SERVE, app=app_id, lease=float(database.lease)):
-        add(database, app_id)
+        add(database, app_id, marks)
         database.write(_SERVE, app=app_id, lease=float(database.lease))
 
 
-def relate(database: "Database", app_id: str, hears: Collection[str], beside: Collection[str]) -> None:
-    """Of two workers that write at once one loses, and writes again at its next look."""
-    database.write(_RELATE, app=app_id, hears=json.dumps(sorted(hears)), beside=json.dumps(sorted(beside)))
+def learn(database: "Database", app: App, **more: Collection[str]) -> bool:
+    """Adds to its sets, and says whether that was news. Of two workers that write at once, one must write again."""
+    had = {name: getattr(app, name) for name in more}
+    news = {name: json.dumps(sorted({*had[name], *it})) for name, it in more.items() if not had[name].issuperset(it)}
+    return bool(news and database.write(_UPDATE, app=app.id, **news))
 
 
-def unlisted(database: "Database", queues: Sequence[str], at: float) -> list[str]:
-    """Apps that upkeep has work for, and that are not in the table. Callers never write to it."""
+def callers(database: "Database", queues: Sequence[str], at: float) -> dict[str, set[str]]:
+    """The apps that upkeep has work for and that never had a worker, with some of the tasks that they called."""
     t = tasks.c
-    fronts = [
-        select(t.app).where(t.queue == queue, t.sent_at.is_not(None)).order_by(t.sent_at).limit(_FRONT_OF_A_QUEUE)
-        for queue in queues
-    ]
+    rows = select(t.app, t.id)
     sources = [
-        select(t.app).where(t.wake_at <= at + database.lease / 5),
-        select(t.app).where(t.report_at <= at),
-        *(select(select(t.app).where(t.id == it.c.task_id).scalar_subquery()).select_from(it) for it in _OF_TASKS),
-        *fronts,
+        rows.where(t.wake_at <= at + database.lease / 5),
+        rows.where(t.report_at <= at),
+        *(select(select(t.app).where(t.id == it.c.task_id).scalar_subquery(), it.c.task_id) for it in _OF_TASKS),
+        *(
+            rows.where(t.queue == queue, t.sent_at.is_not(None)).order_by(t.sent_at).limit(_FRONT_OF_A_QUEUE)
+            for queue in queues
+        ),
     ]
-    found: set[str] = set()
+    found: dict[str, set[str]] = {}
     for first in range(0, len(sources), 100):  # SQLite limits the terms of a union
-        terms = (select(source.subquery().c[0]) for source in sources[first : first + 100])
-        app = union(*terms).subquery().c[0]
-        found.update(
-            it for (it,) in database.all(select(app).where(app.is_not(None), ~exists().where(apps.c.id == app)))
-        )
-    return sorted(found)
+        for app_id, name in database.all(union_all(*map(_called, sources[first : first + 100]))):
+            found.setdefault(app_id, set()).update([name] if name else [])
+    return found
+
+
+def _called(source: Select[Any]) -> Select[Any]:
+    """For each caller in the source, the task of one row, or that of its first branch."""
+    columns = source.subquery().c
+    app, task_id = columns[0], columns[1]
+    is_served = exists().where(apps.c.id == app, apps.c.served_until.is_not(None))
+    one = select(app.label("app"), func.min(task_id).label("id")).where(app.is_not(None), ~is_served).group_by(app)
+    found, named = one.subquery().c, tasks.alias().c
+    name = select(named.name).where(named.kind == Kind.TASK.value).limit(1)
+    names = name.where(named.id == found.id), name.where(named.parent_id == found.id, named.branch == 0)
+    return select(found.app, func.coalesce(*(it.scalar_subquery() for it in names)))
 
 
 def _set(stored: str | None) -> frozenset[str]:

@@ -278,6 +278,7 @@ apps = Table(
     Column("served_until", Double),
     Column("hears", Name),
     Column("beside", Name),
+    Column("tasks", Name, nullable=False),
 )
 
 # Rows that a job of upkeep has failed on.

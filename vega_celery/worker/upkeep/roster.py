@@ -4,7 +4,7 @@ import logging
 import time
 from typing import TYPE_CHECKING
 
-from vega_celery.lifecycle.apps import long_beside
+from vega_celery.lifecycle.apps import long_beside, marks
 from vega_celery.store import apps, workers
 from vega_celery.store.workers import Peer
 
@@ -36,16 +36,20 @@ class Roster:
         if time.monotonic() < self._next_look or (own_id := database.app.id) is None:
             return
         self._next_look = time.monotonic() + node.heartbeat.interval
-        apps.serve(database, own_id)
+        tasks, heard = marks(node.task_names), self._heard - {own_id}
+        apps.serve(database, own_id, tasks)
         at, known = database.run(apps.read)
-        own, heard = known[own_id], self._heard - {own_id}
-        new = {*apps.unlisted(database, node.queues, at), *heard} - set(known)
-        for app_id in new:
-            apps.add(database, app_id)
-        hears, beside = own.hears | heard, own.beside | long_beside(own, known.values(), at, database.lease)
-        if has_news := (hears, beside) != (own.hears, own.beside):
-            apps.relate(database, own_id, hears, beside)
-        if new or has_news:
+        beside = long_beside(known[own_id], known.values(), at, database.lease)
+        has_news = apps.learn(database, known[own_id], hears=heard, beside=beside, tasks=tasks)
+        callers = apps.callers(database, node.queues, at)
+        for app_id in {*callers, *heard}:
+            called = marks(callers.get(app_id, ()))
+            if app_id in known:
+                has_news |= apps.learn(database, known[app_id], tasks=called)
+            else:
+                apps.add(database, app_id, called)
+                has_news = True
+        if has_news:
             at, known = database.run(apps.read)
         database.app.judge(at, known, database.lease)
         for app_id in set(known) - database.app.ids - self._strangers:

@@ -84,6 +84,7 @@ def upgrade() -> None:
         sa.Column("served_until", sa.Double),
         sa.Column("hears", Name),
         sa.Column("beside", Name),
+        sa.Column("tasks", Name, nullable=False),
         schema=schema,
     )
     op.create_table(
