@@ -138,21 +138,20 @@ def callers(database: "Database", queues: Sequence[str], at: float) -> dict[str,
     ]
     found: dict[str, set[str]] = {}
     for first in range(0, len(sources), 100):  # SQLite limits the terms of a union
-        for app_id, name in database.all(union_all(*map(_called, sources[first : first + 100]))):
-            found.setdefault(app_id, set()).update([name] if name else [])
+        for it in database.all(union_all(*map(_called, sources[first : first + 100]))):
+            found.setdefault(it.app, set()).update([it.name] if it.name else [])
     return found
 
 
 def _called(source: Select[Any]) -> Select[Any]:
     """For each caller in the source, the task of one row, or that of its first branch."""
-    columns = source.subquery().c
-    app, task_id = columns[0], columns[1]
+    app, task_id = source.subquery().c
     is_served = exists().where(apps.c.id == app, apps.c.served_until.is_not(None))
     one = select(app.label("app"), func.min(task_id).label("id")).where(app.is_not(None), ~is_served).group_by(app)
     found, named = one.subquery().c, tasks.alias().c
     name = select(named.name).where(named.kind == Kind.TASK.value).limit(1)
     names = name.where(named.id == found.id), name.where(named.parent_id == found.id, named.branch == 0)
-    return select(found.app, func.coalesce(*(it.scalar_subquery() for it in names)))
+    return select(found.app, func.coalesce(*(it.scalar_subquery() for it in names)).label("name"))
 
 
 def _set(stored: str | None) -> frozenset[str]:
