@@ -25,6 +25,11 @@ def fetch(url):
     return url
 
 
+@task(key="export-{number}", on_conflict="raise")
+def export(number):
+    return number
+
+
 def branch(join, number):
     found = vega.runtime.database.run(
         lambda it: it.exec_driver_sql(
@@ -38,14 +43,16 @@ def reach_deadline(join):
     vega.runtime.apply(lambda work: timers.wake(work, [join.id], early=True))
 
 
-def test_a_keyed_map_is_written_admitted_and_cancelled_a_few_keys_at_a_time(bare):
+@pytest.mark.parametrize("name", ["sync", "export"])
+def test_a_keyed_map_is_written_admitted_and_cancelled_a_few_keys_at_a_time(bare, name):
+    keyed = globals()[name]
     with largest_step() as most:
-        join = vega.map(sync, range(KEYED))
+        join = vega.map(keyed, range(KEYED))
         assert (tally(join), counts(join)) == ({"queued": KEYED}, (0, 0, KEYED))
         assert join.cancel() == "cancelled"
         assert tally(join) == {"cancelled": KEYED}
     assert most["stripes"] < MOST_STRIPES and most["events"] < MOST_KEYED_EVENTS
-    assert sync.delay(KEYED - 1).snapshot().state == "queued"
+    assert keyed.delay(KEYED - 1).snapshot().state == "queued"
 
 
 def test_a_gate_lets_a_keyed_map_through_a_few_keys_at_a_time_and_in_order(bare):
@@ -161,6 +168,29 @@ def test_a_wide_call_that_is_refused_writes_nothing(bare, last, error):
     with pytest.raises(error):
         vega.wait_all([echo.s().set(task_id="twice"), *(sync.s(n) for n in range(120)), last()])
     assert (written(bare), jobs()) == (1, [])
+
+
+def test_a_wide_map_that_would_raise_over_its_own_key_writes_nothing(bare):
+    with pytest.raises(KeyHeld, match="export-7"):
+        vega.map(export, [*range(120), 7])
+    assert (written(bare), jobs()) == (0, [])
+
+
+def test_a_wide_join_does_not_raise_over_a_task_that_it_borrows_or_that_is_ending(bare):
+    lent, ending = export.apply_async([119], task_id="lent"), export.delay(118)
+    by_hand.claim(ending)
+    ending.cancel()
+    join = vega.wait_all([*(export.s(n) for n in range(119)), export.s(119).set(task_id=lent.id)])
+    assert (tally(join), counts(join)) == ({"queued": 118, "parked:coordinator": 1}, (0, 0, 120))
+
+
+def test_a_key_that_is_taken_while_a_wide_map_is_written_drops_its_item(bare):
+    with caller_dies():
+        join = vega.map(export, range(120), tolerate=1)
+    holder = export.delay(119)
+    finish()
+    late = branch(join, 119).snapshot()
+    assert (late.reason, late.cause_id, tally(join)) == ("dedupe", holder.id, {"queued": 119, "cancelled": 1})
 
 
 def test_a_wide_map_shares_each_key_once(bare):

@@ -1,8 +1,10 @@
 """What a newcomer does about others with its key, and how the key passes on."""
 
+from collections import Counter
 from itertools import count
 
 from vega_celery.lifecycle.drafts import Policy
+from vega_celery.lifecycle.errors import KeyHeld
 from vega_celery.lifecycle.states import CancelReason
 from vega_celery.signals import cascade
 from vega_celery.store import keys, tree
@@ -21,6 +23,15 @@ def rival(step: Step, key: str, parent: Row | None, name: str | None = None) -> 
         if name in (None, holder.name):
             return holder
     return step.find(next(iter(keys.waiters(step, key, name, most=1)), None))
+
+
+def require_free(step: Step, wanted: list[str], join: Row) -> None:
+    """For the branches of a wide join under `raise`. Only a key that seems to be taken is locked."""
+    if repeated := [key for key, times in Counter(wanted).items() if times > 1]:
+        raise KeyHeld(repeated[0], join.id)
+    for key in keys.contended(step, wanted):
+        if other := rival(step, key, join):
+            raise KeyHeld(key, other.id)
 
 
 def contend(step: Step, row: Row, key: str) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from vega_celery.lifecycle.drafts import Borrowed, Draft, Entry, Lane, Policy, Run
+from vega_celery.lifecycle.drafts import ANSWERED_AT_THE_CALL, Borrowed, Draft, Entry, Lane, Policy, Run
 
 WEIGHT = 2000
 """Of one batch."""
@@ -29,8 +29,9 @@ class Needs:
     lenders: list[str] = field(default_factory=list)
     given_ids: list[str] = field(default_factory=list)  # of branches, which borrow a task that has one
     unused_ids: list[str] = field(default_factory=list)
-    shares: bool = False
-    is_answered_whole: bool = False  # whether the call raises is known only once every branch is written
+    free_keys: list[list[str]] = field(default_factory=list)  # under `raise`: each key, and its branch's given id
+    has_answers: bool = False  # a branch is under `share` or `raise`
+    is_refused: bool = False  # such a branch cannot start at the call
 
 
 @dataclass
@@ -131,10 +132,12 @@ def _note(entry: Entry, needs: Needs, given: set[str], is_nested: bool) -> None:
         needs.dependencies += [] if entry.task_id in given or not is_nested else [entry.task_id]
     if not isinstance(entry, Lane):
         return
-    policy = entry.steps[0].key_policy
-    needs.shares |= policy == Policy.SHARE
-    cannot_share = is_nested or len(entry.steps) > 1
-    needs.is_answered_whole |= policy == Policy.RAISE or (policy == Policy.SHARE and cannot_share)
+    first = entry.steps[0]
+    if first.key_policy in ANSWERED_AT_THE_CALL:
+        needs.has_answers = True
+        needs.is_refused |= is_nested or len(entry.steps) > 1
+    if first.key_policy == Policy.RAISE:
+        needs.free_keys.append([first.key or "", _given_id(first) or ""])
     for step in entry.steps:
         _note_step(step, needs, given, may_exist=step is entry.steps[-1])
 

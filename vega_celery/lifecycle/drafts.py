@@ -54,6 +54,9 @@ class Policy(Word):
     RAISE = "raise"
 
 
+ANSWERED_AT_THE_CALL = (Policy.SHARE, Policy.RAISE)
+
+
 @dataclass(frozen=True)
 class Plan:
     """A join's rule, stored as JSON."""

@@ -13,7 +13,16 @@ from celery import Signature
 from celery.result import AsyncResult
 
 from vega_celery.lifecycle.batches import Batches
-from vega_celery.lifecycle.drafts import Borrowed, Draft, Entry, Kind, Lane, compensation_id, new_id
+from vega_celery.lifecycle.drafts import (
+    ANSWERED_AT_THE_CALL,
+    Borrowed,
+    Draft,
+    Entry,
+    Kind,
+    Lane,
+    compensation_id,
+    new_id,
+)
 from vega_celery.runtime import ambient, celery_private, checks, drafting, keying, messages, parts, starter
 from vega_celery.runtime.alike_branches import AlikeBranches
 from vega_celery.runtime.core import Runtime
@@ -23,7 +32,6 @@ from vega_celery.runtime.parts import Part
 from vega_celery.runtime.spool import Spool
 from vega_celery.runtime.starter import Place
 from vega_celery.settle import compensation
-from vega_celery.settle.building import ANSWERED_AT_THE_CALL
 
 MAX_WIDTH = 10_000_000
 

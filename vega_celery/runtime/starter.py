@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from vega_celery.lifecycle.drafts import RERUNS, Draft, Role, call_id, new_id
+from vega_celery.lifecycle.drafts import ANSWERED_AT_THE_CALL, RERUNS, Draft, Role, call_id, new_id
 from vega_celery.lifecycle.errors import Aborted, ClaimLost, KeyHeld
 from vega_celery.lifecycle.states import CancelReason
 from vega_celery.runtime import ambient, composing, drafting, revoking, time_limits, transaction
@@ -16,7 +16,6 @@ from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.handle import Handle
 from vega_celery.runtime.persisting import persist
 from vega_celery.settle import small_joins, starting
-from vega_celery.settle.building import ANSWERED_AT_THE_CALL
 from vega_celery.settle.starting import Origin
 from vega_celery.settle.work import Work
 from vega_celery.store import fast, stopwatch

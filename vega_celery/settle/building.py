@@ -6,7 +6,19 @@ from typing import Any, NoReturn
 
 from vega_celery.keys import policies
 from vega_celery.lifecycle.batches import Batches
-from vega_celery.lifecycle.drafts import Borrowed, Draft, Entry, Kind, Lane, Phase, Policy, Role, Run, new_id
+from vega_celery.lifecycle.drafts import (
+    ANSWERED_AT_THE_CALL,
+    Borrowed,
+    Draft,
+    Entry,
+    Kind,
+    Lane,
+    Phase,
+    Policy,
+    Role,
+    Run,
+    new_id,
+)
 from vega_celery.lifecycle.errors import KeyHeld, UnknownTask
 from vega_celery.lifecycle.jobs import Job
 from vega_celery.lifecycle.states import State
@@ -18,8 +30,6 @@ from vega_celery.store import branches, waits
 from vega_celery.store.rows import Row
 from vega_celery.store.step import FEW
 from vega_celery.store.waits import Why
-
-ANSWERED_AT_THE_CALL = (Policy.SHARE, Policy.RAISE)
 
 
 def build(work: Work, row: Row, draft: Draft, admit: bool) -> None:
@@ -162,10 +172,12 @@ def _in_batches(work: Work, join: Row, draft: Draft) -> Batches | None:
     if not (work.is_bounded and isinstance(batches, Batches) and batches.later):
         return None
     needs = batches.needs
-    if needs.is_answered_whole or (needs.shares and not _starts_branches(join)):
+    if needs.is_refused or (needs.has_answers and not _starts_branches(join)):
         return None
     _require_all(needs.dependencies, branches.lenders(work, needs.dependencies), "dependency")
-    _require_lenders(work, join, [*needs.lenders, *branches.lenders(work, needs.given_ids)])
+    existing = branches.lenders(work, needs.given_ids)
+    _require_lenders(work, join, [*needs.lenders, *existing])
+    policies.require_free(work, [key for key, task_id in needs.free_keys if task_id not in existing], join)
     for task_id in branches.lenders(work, needs.unused_ids):
         _refuse_used_id(task_id)
     return batches
@@ -190,7 +202,13 @@ def _answer(work: Work, join: Row, lane: Lane, starts: bool) -> Lane | Borrowed:
         )
     if not starts:
         return Lane(lane.name, [replace(draft, key_policy=Policy.QUEUE.value)])
-    answer = answer_conflict(work, draft, join)
+    try:
+        answer = answer_conflict(work, draft, join)
+    except KeyHeld:
+        if work.caller_waits:
+            raise
+        # It was taken after the call had found it free, and earlier branches have begun.
+        return Lane(lane.name, [replace(draft, key_policy=Policy.DROP.value)])
     if isinstance(answer, Draft) and draft.key_policy == Policy.RAISE:
         return Lane(lane.name, [answer])
     if isinstance(answer, Draft):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from vega_celery.lifecycle.drafts import (
+    ANSWERED_AT_THE_CALL,
     Borrowed,
     Draft,
     Entry,
@@ -50,7 +51,7 @@ def start(work: Work, draft: Draft, origin: Origin) -> str:
         stand_ins.take_over(work, found, draft)
         return found.id
     draft, parent, starter = found
-    if draft.key_policy in building.ANSWERED_AT_THE_CALL:
+    if draft.key_policy in ANSWERED_AT_THE_CALL:
         answer = building.answer_conflict(work, draft, parent)
         if isinstance(answer, Row):
             if draft.is_frozen or draft.continues:

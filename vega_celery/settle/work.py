@@ -19,7 +19,7 @@ class Work(Step):
         self.freed_keys: dict[str, None] = {}
         self.owing: list[tuple[int, int, Row]] = []
         self.building: set[str] = set()  # joins whose branches are still being written
-        self.caller_waits = False  # a new row's cycle is the caller's error
+        self.caller_waits = False  # a new row's cycle, or its held key, is the caller's error
         self.reported_by_caller: set[str] = set()
         self.caller_has_reported = False
         self._order = count()

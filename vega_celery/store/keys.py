@@ -1,5 +1,6 @@
 """Who holds a key and who waits for it. These columns change only under the key's own stripe."""
 
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from vega_celery.lifecycle.states import State
 from vega_celery.store import floors
 from vega_celery.store.database import stripe_of
 from vega_celery.store.schema import tasks
+from vega_celery.store.sql import among
 from vega_celery.store.step import Step
 
 NO_TURN = -1
@@ -29,7 +31,8 @@ NO_TURN = -1
 
 _t = tasks.c
 _has_key = _t.key == floors.KEY
-_ALL = (1 << 31) - 1
+_ALL, _PAGE = (1 << 31) - 1, 1000
+_CONTENDED = select(_t.key).where(among(_t.key, "keys"), _t.key_turn.is_not(None), _t.reason.is_(None)).distinct()
 
 
 class Standing(NamedTuple):
@@ -60,6 +63,12 @@ def waiters(step: Step, key: str, name: str | None = None, most: int = _ALL, in_
     """Contenders that do not hold the key: those in line, and those not yet due."""
     lock(step, key)
     return list(step.execute(_waiters(name is not None, in_line), of_key=key, name=name, most=most).scalars())
+
+
+def contended(step: Step, wanted: Sequence[str]) -> Iterator[str]:
+    """Those that a task which is not ending holds or waits for. They are not locked, so this may be out of date."""
+    for at in range(0, len(wanted), _PAGE):
+        yield from list(step.execute(_CONTENDED, keys=wanted[at : at + _PAGE]).scalars())
 
 
 def _earliest(rows: Select[Any], where: ColumnElement[bool], most: Any) -> Select[Any]:

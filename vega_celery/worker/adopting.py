@@ -4,12 +4,11 @@ import hashlib
 from dataclasses import dataclass
 from typing import Any
 
-from vega_celery.lifecycle.drafts import RERUNS, Draft, Policy
+from vega_celery.lifecycle.drafts import ANSWERED_AT_THE_CALL, RERUNS, Draft, Policy
 from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.drafting import Drafter
 from vega_celery.runtime.messages import CALL_HEADER, CONTINUATIONS, SERIALIZER, Message
 from vega_celery.settle import attempts, starting
-from vega_celery.settle.building import ANSWERED_AT_THE_CALL
 from vega_celery.settle.consequences import drain
 from vega_celery.settle.work import Work
 from vega_celery.store.claims import Claim, Claimant
