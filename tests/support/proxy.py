@@ -15,7 +15,7 @@ class Proxy:
             path or ("127.0.0.1", 0), family=socket.AF_UNIX if path else socket.AF_INET
         )
         self.port = None if path else self._listener.getsockname()[1]
-        self.pause = 0  # after each piece that it forwards
+        self.piece, self.pause = 1 << 16, 0  # the bytes that it reads at once, and its rest before a large piece
         self.bytes_until_stall = float("inf")  # then the connection that is in use stops being read
         self._links, self._triggers, self._lock = [], [], threading.Lock()
         threading.Thread(target=self._accept, daemon=True).start()
@@ -61,13 +61,13 @@ class Proxy:
 
     def _forward(self, link, source, sink):
         with suppress(OSError):
-            while data := source.recv(1 << 16):
+            while data := source.recv(self.piece):
                 if not link.is_silent:
                     if self._triggers and source is link.client:
                         self._trigger(link, data)
-                    sink.sendall(data)
-                    if self.pause:
+                    if self.pause and len(data) > 10_000:
                         time.sleep(self.pause)
+                    sink.sendall(data)
                     self.bytes_until_stall -= len(data)
                     if self.bytes_until_stall < 0:
                         self.bytes_until_stall, link.is_silent = float("inf"), True

@@ -3,7 +3,7 @@
 import pytest
 from celery import Celery
 
-from vega_celery.lifecycle.apps import App, ids_of, long_beside
+from vega_celery.lifecycle.apps import App, ids_of, long_beside, may_be_a_neighbour
 from vega_celery.runtime import app_id
 
 NOW = 10_000
@@ -53,7 +53,7 @@ def test_credentials_and_defaults_make_no_other_id():
         (caller(id_of("web", "redis://two/0", None), leases=100), True),
         (caller(id_of("web", "redis://two/0", None), leases=100, tasks="x"), False),
         (caller(ELSEWHERE, tasks="x"), False),
-        (App(ELSEWHERE, NOW), False),
+        (caller(ELSEWHERE, tasks=""), False),
         (gone(ELSEWHERE, tasks="abxyz"), True),
         (gone(ELSEWHERE, tasks="ayz"), False),
         (gone(id_of(broker="redis://two/0", task_default_queue="renamed")), True),
@@ -77,6 +77,14 @@ def test_another_apps_caller_is_not_taken_for_ones_own():
 def test_an_app_that_is_renamed_and_later_moved_keeps_all_its_rows():
     known = [live(ELSEWHERE), gone(OWN), gone(id_of("first name"))]
     assert ids_of(known[0], known, NOW, 1) == {it.id for it in known}
+
+
+@pytest.mark.parametrize(
+    ("tasks", "waited", "waits"), [("a", 1, True), ("a", 100, False), ("x", 100, True), ("", 100, True)]
+)
+def test_a_link_that_cannot_be_routed_waits_for_good_unless_its_caller_has_our_tasks(tasks, waited, waits):
+    other = caller(id_of(task_default_queue="other"), tasks=tasks)
+    assert may_be_a_neighbour(live(OWN), other, waited, 1) == waits
 
 
 def test_two_apps_are_side_by_side_only_after_a_long_time():

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from functools import partial
 from importlib.util import find_spec
 from tempfile import TemporaryDirectory
 
@@ -15,6 +16,7 @@ from tests.support.proxy import Proxy
 from tests.support.servers import Databases
 from tests.support.stock import echo, gated, record
 from tests.trouble.postgres import changed, holding, on_postgres, someone_waits, through
+from vega_celery.runtime.persisting import persist
 from vega_celery.runtime.waiting import look_once
 from vega_celery.store.database import Database
 
@@ -96,29 +98,44 @@ def test_silence_in_the_middle_of_a_large_request_is_noticed(store, aside):
     assert aside(store.all, text("SELECT length(:text)"), text="x" * 20_000_000).result(PATIENCE) == [(20_000_000,)]
 
 
-LARGE = 20_000_000
 TRANSFERS = {
-    "request": lambda store: store.all(text("SELECT length(:text)"), text="x" * LARGE)[0][0],
-    "reply": lambda store: len(store.all(text(f"SELECT repeat('x', {LARGE})"))[0][0]),
+    "request": lambda store, size: store.all(text("SELECT length(:text)"), text="x" * size)[0][0],
+    "reply": lambda store, size: len(store.all(text(f"SELECT repeat('x', {size})"))[0][0]),
 }
 
 
-@pytest.mark.parametrize("transfer", TRANSFERS)
-@pytest.mark.parametrize("trouble", ["stalls", "is slow"])
-def test_a_large_transfer_ends_on_a_socket_that_counts_no_bytes(bare, driver, stack, aside, transfer, trouble):
+@pytest.fixture
+def by_socket(bare, driver, stack):
+    """A `Database` with a short lease, behind a `proxy` on a Unix socket, where no bytes are counted."""
     bare.vega.migrate()
     folder = stack.enter_context(TemporaryDirectory())  # a socket's path must be short
-    proxy = stack.enter_context(closing(Proxy(make_url(bare.url).port, f"{folder}/.s.PGSQL.5432")))
-    url = make_url(bare.url)._replace(drivername=f"postgresql+{driver}", host=None, port=None)
-    store = stack.enter_context(
-        closing(Database(url.update_query_dict({"host": folder}).render_as_string(False), lease=1))
-    )
+    url = make_url(bare.url)
+    proxy = stack.enter_context(closing(Proxy(url.port, f"{folder}/.s.PGSQL.5432")))
+    url = url._replace(drivername=f"postgresql+{driver}", host=None, port=None).update_query_dict({"host": folder})
+    database = stack.enter_context(closing(Database(url.render_as_string(False), lease=3)))
+    database.proxy = proxy
+    database.all(ONE)
+    return database
+
+
+@pytest.mark.parametrize("transfer", TRANSFERS)
+def test_a_transfer_that_stalls_on_a_unix_socket_is_made_again(by_socket, aside, transfer):
+    by_socket.proxy.bytes_until_stall = 2_000_000
+    assert aside(TRANSFERS[transfer], by_socket, 20_000_000).result(PATIENCE) == 20_000_000
+
+
+@pytest.mark.parametrize("transfer", TRANSFERS)
+def test_a_slow_transfer_on_a_unix_socket_is_not_cut(by_socket, aside, transfer, caplog):
+    by_socket.proxy.pause = 0.15
+    assert aside(TRANSFERS[transfer], by_socket, 2_000_000).result(PATIENCE) == 2_000_000
+    assert SILENT not in caplog.text
+
+
+def test_a_request_that_a_proxy_takes_whole_and_passes_on_late_gets_through(store, aside):
+    """Nothing tells this from silence, so the work gets longer each time that it is cut."""
     store.all(ONE)
-    if trouble == "stalls":
-        proxy.bytes_until_stall = LARGE // 10
-    else:
-        proxy.pause = 0.008  # more than two leases in all
-    assert aside(TRANSFERS[transfer], store).result(PATIENCE) == LARGE
+    store.proxy.pause = 1.5
+    assert aside(persist, partial(TRANSFERS["request"], store, 20_000)).result(PATIENCE) == 20_000
 
 
 def test_a_long_statement_a_lock_wait_and_a_slow_client_are_not_cut(store, aside, caplog):

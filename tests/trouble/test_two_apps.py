@@ -188,11 +188,11 @@ def test_rows_with_no_app_are_any_workers_and_the_bare_command_keeps_a_rows_app(
 
 @pytest.mark.parametrize(("name", "billing_is_up"), [("mail", True), ("mail", False), ("billing", False)])
 def test_an_app_on_the_same_broker_does_not_send_the_links_of_anothers_join(bare, another, name, billing_is_up):
-    shared = {**same_broker(bare), "result_backend": None, "vega_lease_seconds": 4}
+    shared = {**same_broker(bare), "result_backend": None}
     billing = another("billing", app_name="billing", task_default_queue="billing", **shared)
     mail = another("mail", app_name=name, task_default_queue="mail", **shared)
     mail.modules.remove(__name__)
-    mails = mail.start_worker(concurrency=1)
+    mails = mail.start_worker(concurrency=1, prelude=without_stock_tasks)
     billing.activate()
     if billing_is_up:
         billing.start_worker(concurrency=1)
@@ -200,7 +200,7 @@ def test_an_app_on_the_same_broker_does_not_send_the_links_of_anothers_join(bare
         vega.wait_all([echo.s().set(queue="nobody")], tolerate=1, deadline=0.01, link=invoice.si(number))
     if not billing_is_up:
         until(lambda: len(vega.find(state="success")) == 10)
-        faults.leases_pass(mail, 0.5)
+        faults.leases_pass(mail, LEASES_UNTIL_MOVED + 2)
         billing.start_worker(concurrency=1)
     assert sorted(probe.noted("invoiced", 10)) == list(range(10))
     assert "unregistered" not in mails.logs()

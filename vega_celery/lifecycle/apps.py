@@ -38,7 +38,7 @@ class App:
     served_until: float | None = None  # when the last lease of its workers ends
     hears: frozenset[str] = frozenset()  # the apps whose messages have reached its workers
     beside: frozenset[str] = frozenset()
-    tasks: frozenset[str] | None = None  # marks of those that its workers track, or else of those that it has called
+    tasks: frozenset[str] = frozenset()  # marks of those that its workers track, or else that it has called
 
     @property
     def traits(self) -> Traits:
@@ -77,18 +77,19 @@ def ids_to_report(own: App, ids: Iterable[App], now: float, lease: float) -> set
 
 def may_be_a_neighbour(own: App, other: App, waited: float, lease: float) -> bool:
     """Whether workers of its own may yet come for a report that has waited so long."""
-    has_workers = other.served_until is not None or waited < LEASES_UNTIL_MOVED * lease
-    return has_workers and not _routes_alike(own, other)
+    is_own_caller = other.served_until is None and _share_tasks(own.tasks, other.tasks)
+    return not _routes_alike(own, other) and not (is_own_caller and waited >= LEASES_UNTIL_MOVED * lease)
 
 
-def _share_tasks(one: Set[str] | None, other: Set[str] | None) -> bool:
-    """Whether most of the smaller set is in the larger, or nothing is known. Two apps can both track a library's."""
-    return not one or not other or 2 * len(one & other) > min(len(one), len(other))
+def _share_tasks(one: Set[str], other: Set[str]) -> bool:
+    """Whether most of the smaller set is in the larger. Two apps can both track a library's."""
+    return 2 * len(one & other) > min(len(one), len(other))
 
 
 def _are_namesakes(one: App, other: App) -> bool:
     """A name alone proves little: many an app is called "proj"."""
-    return one.traits.name == other.traits.name and _share_tasks(one.tasks, other.tasks)
+    has_other_tasks = one.tasks and other.tasks and not _share_tasks(one.tasks, other.tasks)
+    return one.traits.name == other.traits.name and not has_other_tasks
 
 
 def _routes_alike(one: App, other: App) -> bool:
@@ -115,8 +116,7 @@ def _has_kin(app: App, others: Iterable[App], now: float) -> bool:
 def _is_heir(own: App, one: App, other: App, now: float, lease: float) -> bool:
     if other.is_served(now) or any(other.id in it.beside or it.id in other.beside for it in (own, one)):
         return False
-    tasks = (own.tasks or frozenset()) | (one.tasks or frozenset())
-    if not tasks or other.tasks is None or not _share_tasks(tasks, other.tasks):
+    if not _share_tasks(own.tasks | one.tasks, other.tasks):
         return False
     has_name = one.traits.name == other.traits.name
     is_caller_by_other_host = other.served_until is None and one.traits.broker == other.traits.broker

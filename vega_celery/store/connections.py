@@ -66,7 +66,7 @@ class Connections:
         while (line := sessions.of(connection).line).is_stale:
             _discard(connection)
             connection = self._check_out()
-        line.uses += 1
+        line.begin_use()
         try:
             result = work(connection)
         except BaseException as error:

@@ -24,7 +24,7 @@ from vega_celery.store.unpatched import in_thread, unpatched
 _ACTIVE = 1  # libpq's status between a statement and the end of its reply
 _LOOKS = 4  # in each period of patience
 _LONGEST_PATIENCE, _SHORTEST_PATIENCE = 5.0, 0.2
-_PROBE_SECONDS = 5
+_PROBE_SECONDS = _REPEAT_SECONDS = 5
 # Sessions are shown only to the role that logged in.
 _ASK = READ_COMMITTED + "; SET LOCAL ROLE NONE; SELECT {} FROM pg_stat_activity WHERE {}"
 
@@ -43,7 +43,7 @@ class Line:
         self._contact, self._silences = contact, contact.silences
         self.tag = f"/* vega {os.urandom(8).hex()} */ "
         self.backend: Backend | None = None  # None behind a pooler
-        self.uses = 0
+        self.uses, self.patience = 0, 1
         self.was_cut = False
         self.mark: tuple[int, bytes] | None = None
         self.same_looks = 0
@@ -52,6 +52,11 @@ class Line:
     def is_stale(self) -> bool:
         """Whether it was open when one went silent."""
         return self._silences != self._contact.silences
+
+    def begin_use(self) -> None:
+        """Bytes that a proxy has taken and not passed on look like silence. So work that was cut gets longer next."""
+        self.uses += 1
+        self.patience = self._contact.patience if time.monotonic() < self._contact.cut_at + _REPEAT_SECONDS else 1
 
     def waiting_mark(self) -> tuple[int, bytes] | None:
         """None unless it waits for the server. Two marks differ if it got anywhere in between."""
@@ -145,7 +150,7 @@ class Watcher:
             line.same_looks = line.same_looks + 1 if mark is not None and mark == line.mark else 0
             line.mark = mark
         # Once one has gone silent, the others are not given as long.
-        suspects = [line for line in lines if line.same_looks >= (1 if line.is_stale else _LOOKS)]
+        suspects = [line for line in lines if line.same_looks >= (1 if line.is_stale else _LOOKS * line.patience)]
         if suspects and (self._probe is None or self._probe.is_over()):
             self._probe = _Probe(self._connect, self._pause, suspects, self._contact)
             in_thread(self._probe.run)
@@ -184,6 +189,7 @@ class _Probe:
                 continue
             if not line.is_stale:
                 self._contact.silences += 1
+                self._contact.cut_at, self._contact.patience = time.monotonic(), 2 * line.patience
             line.was_cut = True
             try:
                 last_result(raw.cursor(), _ASK.format("pg_terminate_backend(pid)", line.session()))

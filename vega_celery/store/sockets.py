@@ -9,6 +9,11 @@ from typing import Any, NamedTuple
 
 from vega_celery.store.unpatched import unpatched
 
+if sys.platform == "linux":
+    import fcntl
+    import termios
+
+_GLANCE = 0.01
 # Fields of Linux's tcp_info: tcpi_bytes_acked with tcpi_bytes_received, and tcpi_notsent_bytes.
 _MOVED, _UNSENT = slice(120, 136), slice(144, 148)
 
@@ -20,25 +25,32 @@ class Counts(NamedTuple):
 
 def counts(own: Any) -> Counts:
     if sys.platform != "linux" or own.family == _socket.AF_UNIX:
-        return Counts(b"", not _ready([], [own.fileno()], 0))
+        return Counts(b"", bool(_backlog(own.fileno())))
     info = own.getsockopt(_socket.IPPROTO_TCP, _socket.TCP_INFO, _UNSENT.stop)
     return Counts(info[_MOVED], any(info[_UNSENT]))
 
 
 def moving(descriptors: Collection[int], seconds: float) -> set[int]:
-    """Those that get data in this time, or room to write. The owner may be quicker for one piece, but not for all."""
-    still, until = set(descriptors), time.monotonic() + seconds
-    full = still - _ready([], still, 0)
-    while still and (left := until - time.monotonic()) > 0:
-        still -= _ready(still, full & still, left)
-    return set(descriptors) - still
+    """Those that get data in this time, or whose backlog changes. The owner may hide one piece, but not all."""
+    still, until = {it: _backlog(it) for it in descriptors}, time.monotonic() + seconds
+    while still and time.monotonic() < until:
+        readable = _ready(still, _GLANCE)
+        still = {it: backlog for it, backlog in still.items() if it not in readable and _backlog(it) == backlog}
+    return set(descriptors) - still.keys()
 
 
-def _ready(to_read: Collection[int], to_write: Collection[int], seconds: float) -> set[int]:
+def _backlog(descriptor: int) -> int:
+    """The bytes that the peer has not taken. Off Linux, only whether there is no room for more."""
+    if sys.platform != "linux":
+        return not _ready([descriptor], 0, to_write=True)
+    return int.from_bytes(fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+
+
+def _ready(descriptors: Collection[int], seconds: float, to_write: bool = False) -> set[int]:
     if sys.platform == "win32":
-        readable, writable, _ = unpatched("select", "select")(to_read, to_write, [], seconds)
-        return {*readable, *writable}
+        reading, writing = ([], descriptors) if to_write else (descriptors, [])
+        return {it for found in unpatched("select", "select")(reading, writing, [], seconds) for it in found}
     poll = unpatched("select", "poll")()  # `select` takes no descriptor past 1023
-    for it in {*to_read, *to_write}:
-        poll.register(it, select.POLLIN * (it in to_read) | select.POLLOUT * (it in to_write))
+    for it in descriptors:
+        poll.register(it, select.POLLOUT if to_write else select.POLLIN)
     return {it for it, _ in poll.poll(seconds * 1000)}
