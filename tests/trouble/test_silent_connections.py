@@ -18,6 +18,7 @@ from tests.support.stock import echo, gated, record
 from tests.trouble.postgres import changed, holding, on_postgres, someone_waits, through
 from vega_celery.runtime.persisting import persist
 from vega_celery.runtime.waiting import look_once
+from vega_celery.store import sessions, silence
 from vega_celery.store.database import Database
 
 pytestmark = on_postgres
@@ -131,11 +132,29 @@ def test_a_slow_transfer_on_a_unix_socket_is_not_cut(by_socket, aside, transfer,
     assert SILENT not in caplog.text
 
 
-def test_a_request_that_a_proxy_takes_whole_and_passes_on_late_gets_through(store, aside):
+def test_a_request_that_a_proxy_takes_whole_and_passes_on_late_gets_through(store, aside, monkeypatch):
     """Nothing tells this from silence, so the work gets longer each time that it is cut."""
+    monkeypatch.setattr(silence, "_REPEAT_SECONDS", 1.4)  # less than one upload
     store.all(ONE)
     store.proxy.pause = 1.5
-    assert aside(persist, partial(TRANSFERS["request"], store, 20_000)).result(PATIENCE) == 20_000
+    twice = aside(persist, lambda: [TRANSFERS["request"](store, 20_000) for _ in range(2)])
+    assert twice.result(PATIENCE) == [20_000] * 2
+
+
+def test_an_upload_that_outlasts_the_limit_for_a_frozen_process_gets_through(bare, driver, stack, aside, monkeypatch):
+    """PostgreSQL counts a transaction as idle until it has read a whole message."""
+    monkeypatch.setattr(sessions, "_SHORTEST_FREEZE", 1)
+    bare.vega.migrate()
+    proxy, url = proxied(changed(bare.url, drivername=f"postgresql+{driver}"), stack)
+    store = stack.enter_context(closing(Database(url, lease=1)))
+    monkeypatch.setattr(silence.Watcher, "_look", lambda *_: None)
+    store.all(ONE)
+    proxy.pause = 1.5
+
+    def upload(transaction):
+        return transaction.connection.exec_driver_sql(f"SELECT length('{'x' * 20_000}')").scalar()
+
+    assert aside(persist, partial(store.transact, upload)).result(PATIENCE) == 20_000
 
 
 def test_a_long_statement_a_lock_wait_and_a_slow_client_are_not_cut(store, aside, caplog):

@@ -70,12 +70,14 @@ class Connections:
         try:
             result = work(connection)
         except BaseException as error:
+            line.end_use(is_lost=line.was_cut or connection.invalidated)
             if line.was_cut:
                 logger.warning("A connection to %s went silent, so all are replaced", urls.shown(self._url))
             if isinstance(error, exc.DBAPIError) and sqlstate(error) == errors.READ_ONLY:
                 connection.invalidate()
             connection.close()
             raise
+        line.end_use(is_lost=False)
         if self._spare:
             connection.close()
         else:

@@ -8,5 +8,5 @@ class Contact:
     has_logged_in: bool = False
     could_write: bool = False
     silences: int = 0  # how often its connections have gone silent
-    cut_at: float = float("-inf")  # the last time, by the monotonic clock
+    slow_at: float = float("-inf")  # when `patience` was last needed, by the monotonic clock
     patience: int = 1  # for work that is repeated at once, in multiples of the usual

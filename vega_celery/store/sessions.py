@@ -25,12 +25,14 @@ SELECT pg_backend_pid(), {POSTGRES_STARTED}, {POSTGRES_NOW},
     current_setting('default_transaction_isolation'), current_setting('transaction_read_only')"""
 # A kept plan must not be one that suited the table while it was small.
 _OWN_SETTINGS = ("jit = off", "enable_seqscan = off", "default_transaction_isolation = 'read committed'")
+_SHORTEST_FREEZE = 5
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED; "
 
 
 class Session(NamedTuple):
     line: Line
     begin: str
+    frozen_seconds: float
     needs_transaction: bool  # a statement on its own would have the wrong role or isolation level
 
 
@@ -50,13 +52,13 @@ def start(raw: Any, role: str | None, watcher: Watcher, contact: Contact) -> Ses
     as_role = ['ROLE "{}"'.format(role.replace('"', '""'))] if role else []
     [(pid, server_start, at, isolation, read_only)] = last_result(raw.cursor(), _set("LOCAL", as_role) + _HELLO)
     # A frozen client must not keep its locks. Waiting for those of others is ordinary, and no failure.
-    frozen_ms = min(int(max(watcher.lease, 5) * 1000), 2**31 - 1)
-    settings = [*as_role, "lock_timeout = 0", f"idle_in_transaction_session_timeout = {frozen_ms}"]
+    frozen = max(watcher.lease, _SHORTEST_FREEZE)
+    settings = [*as_role, "lock_timeout = 0", _idle_limit(frozen)]
     # A pooler such as PgBouncer has to invent the process id that it announces, as its client has no one server.
     if pid != raw.info.backend_pid:
-        session = Session(line, _BEGIN + _set("LOCAL", settings), bool(role) or isolation != "read committed")
+        session = Session(line, _BEGIN + _set("LOCAL", settings), frozen, bool(role) or isolation != "read committed")
     else:
-        session = Session(line, _BEGIN, False)
+        session = Session(line, _BEGIN, frozen, False)
         line.backend, raw.cursor_factory = Backend(pid, server_start, at), plain_cursor
         raw.cursor().execute(_set("SESSION", [*settings, *_OWN_SETTINGS]))
         if is_psycopg:
@@ -64,6 +66,10 @@ def start(raw: Any, role: str | None, watcher: Watcher, contact: Contact) -> Ses
     contact.has_logged_in = True
     contact.could_write |= read_only == "off"
     return session
+
+
+def _idle_limit(seconds: float) -> str:
+    return f"idle_in_transaction_session_timeout = {min(int(seconds * 1000), 2**31 - 1)}"
 
 
 def _set(scope: str, settings: list[str]) -> str:
@@ -77,7 +83,10 @@ def of(connection: Connection) -> Session:
 
 def begin(connection: Connection, then: str = "") -> list[Any]:
     """Begins a transaction and runs `then` in it, in one round trip."""
-    return script_result(connection, of(connection).begin + then)
+    session = of(connection)
+    if session.line.patience > 1:  # the server takes a long upload for idleness
+        then = _set("LOCAL", [_idle_limit(session.frozen_seconds * session.line.patience)]) + then
+    return script_result(connection, session.begin + then)
 
 
 @contextmanager

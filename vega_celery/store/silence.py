@@ -43,7 +43,7 @@ class Line:
         self._contact, self._silences = contact, contact.silences
         self.tag = f"/* vega {os.urandom(8).hex()} */ "
         self.backend: Backend | None = None  # None behind a pooler
-        self.uses, self.patience = 0, 1
+        self.uses, self.patience, self._used_from = 0, 1, 0.0
         self.was_cut = False
         self.mark: tuple[int, bytes] | None = None
         self.same_looks = 0
@@ -54,9 +54,17 @@ class Line:
         return self._silences != self._contact.silences
 
     def begin_use(self) -> None:
-        """Bytes that a proxy has taken and not passed on look like silence. So work that was cut gets longer next."""
-        self.uses += 1
-        self.patience = self._contact.patience if time.monotonic() < self._contact.cut_at + _REPEAT_SECONDS else 1
+        self.uses, self._used_from = self.uses + 1, time.monotonic()
+        self.patience = self._contact.patience if self._used_from < self._contact.slow_at + _REPEAT_SECONDS else 1
+
+    def end_use(self, is_lost: bool) -> None:
+        """A slow upload can look like silence, or to the server like a frozen process. So its repeat gets longer.
+
+        That holds for as long as slow uses follow each other, since the repeat may be several.
+        """
+        if (is_lost or self.patience > 1) and (now := time.monotonic()) - self._used_from >= _SHORTEST_PATIENCE:
+            was_too_short = is_lost and now - self._used_from >= _SHORTEST_PATIENCE * self.patience
+            self._contact.slow_at, self._contact.patience = now, self.patience * (2 if was_too_short else 1)
 
     def waiting_mark(self) -> tuple[int, bytes] | None:
         """None unless it waits for the server. Two marks differ if it got anywhere in between."""
@@ -189,7 +197,6 @@ class _Probe:
                 continue
             if not line.is_stale:
                 self._contact.silences += 1
-                self._contact.cut_at, self._contact.patience = time.monotonic(), 2 * line.patience
             line.was_cut = True
             try:
                 last_result(raw.cursor(), _ASK.format("pg_terminate_backend(pid)", line.session()))
