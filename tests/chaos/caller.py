@@ -26,6 +26,11 @@ class Caller:
         """How many tasks there are, and how many of them are open."""
         return self._sql(f"SELECT count(*), count(*) FILTER (WHERE {open_if}) FROM vega_tasks")[0]
 
+    def is_backing_off(self):
+        """Whether a message that was lost again and again is not yet due to be sent once more."""
+        waits = "SELECT 1 FROM {} WHERE sent_at + backoff > date_part('epoch', clock_timestamp())"
+        return any(self._sql(waits.format(table)) for table in ("vega_tasks", "vega_parcels"))
+
     def unstarted_roots(self):
         return self._sql("SELECT count(*) FROM vega_tasks WHERE sent_at IS NOT NULL AND parent_id IS NULL")[0][0]
 

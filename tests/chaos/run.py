@@ -101,10 +101,10 @@ def _open_site(stack, folder, lease):
 
 
 def _let_finish(caller, saboteur, quiet_limit):
-    """Until all has ended and nothing is owed, or nothing has changed for `quiet_limit` seconds."""
+    """Until all has ended and nothing is owed, or nothing has changed for `quiet_limit` seconds past any back-off."""
     last, changed_at = None, time.monotonic()
     while (now := caller.look(OWING))[1] and time.monotonic() - changed_at < quiet_limit:
-        if now != last:
+        if now != last or caller.is_backing_off():
             last, changed_at = now, time.monotonic()
         caller.cancel_midway()
         saboteur.supervise()
