@@ -106,14 +106,15 @@ TRANSFERS = {
 
 
 @pytest.fixture
-def by_socket(bare, driver, stack):
-    """A `Database` with a short lease, behind a `proxy` on a Unix socket, where no bytes are counted."""
+def by_socket(request, bare, driver, stack, monkeypatch):
+    """A `Database` behind a `proxy` on a Unix socket, where no bytes are counted. The parameter is its lease."""
+    monkeypatch.setattr(silence, "_LONGEST_PATIENCE", 0.3)
     bare.vega.migrate()
     folder = stack.enter_context(TemporaryDirectory())  # a socket's path must be short
     url = make_url(bare.url)
     proxy = stack.enter_context(closing(Proxy(url.port, f"{folder}/.s.PGSQL.5432")))
     url = url._replace(drivername=f"postgresql+{driver}", host=None, port=None).update_query_dict({"host": folder})
-    database = stack.enter_context(closing(Database(url.render_as_string(False), lease=3)))
+    database = stack.enter_context(closing(Database(url.render_as_string(False), lease=getattr(request, "param", 1))))
     database.proxy = proxy
     database.all(ONE)
     return database
@@ -126,9 +127,15 @@ def test_a_transfer_that_stalls_on_a_unix_socket_is_made_again(by_socket, aside,
 
 
 @pytest.mark.parametrize("transfer", TRANSFERS)
-def test_a_slow_transfer_on_a_unix_socket_is_not_cut(by_socket, aside, transfer, caplog):
-    by_socket.proxy.pause = 0.15
-    assert aside(TRANSFERS[transfer], by_socket, 2_000_000).result(PATIENCE) == 2_000_000
+def test_a_transfer_that_takes_leases_on_a_unix_socket_gets_through(by_socket, aside, transfer):
+    by_socket.proxy.pause = 0.08
+    assert aside(persist, partial(TRANSFERS[transfer], by_socket, 2_000_000)).result(PATIENCE) == 2_000_000
+
+
+@pytest.mark.parametrize("by_socket", [PATIENCE], indirect=True)
+def test_a_slow_upload_on_a_unix_socket_is_given_a_lease(by_socket, aside, caplog):
+    by_socket.proxy.pause = 0.08
+    assert aside(TRANSFERS["request"], by_socket, 2_000_000).result(PATIENCE) == 2_000_000
     assert SILENT not in caplog.text
 
 

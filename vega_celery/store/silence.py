@@ -12,7 +12,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any, NamedTuple
 
 from vega_celery.store import sockets
@@ -44,7 +44,7 @@ class Line:
         self.tag = f"/* vega {os.urandom(8).hex()} */ "
         self.backend: Backend | None = None  # None behind a pooler
         self.uses, self.patience, self._used_from = 0, 1, 0.0
-        self.was_cut = False
+        self.was_cut = self._has_unsent = False
         self.mark: tuple[int, bytes] | None = None
         self.same_looks = 0
 
@@ -68,20 +68,21 @@ class Line:
 
     def waiting_mark(self) -> tuple[int, bytes] | None:
         """None unless it waits for the server. Two marks differ if it got anywhere in between."""
-        with self.socket() as own:
+        with self._socket() as own:
             if own is None:
                 return None
             with suppress(BlockingIOError):
                 own.recv(1, _socket.MSG_PEEK)
                 return None  # the reply is here, and its reader is slow
             counts, raw = sockets.counts(own), self.raw()
+            self._has_unsent = counts.has_unsent
             if raw is not None and not raw.closed and (raw.info.transaction_status == _ACTIVE or counts.has_unsent):
                 return self.uses, counts.moved
         return None
 
     def cut(self) -> None:
         self.was_cut = True
-        with self.socket() as own:
+        with self._socket() as own:
             if own is not None:
                 own.shutdown(_socket.SHUT_RDWR)
 
@@ -95,16 +96,21 @@ class Line:
             f"AND date_part('epoch', backend_start) <= {seen_at!r}"
         )
 
-    def work(self) -> str:
+    def work(self, lease: float) -> str:
         """The rows that show the server at work for it."""
         # With track_activities off no text is shown, so any busy session may be this one.
         own = (
             self.session() if self.backend else f"({self.session()} OR state = 'disabled' AND pid <> pg_backend_pid())"
         )
-        return f"{own} AND wait_event_type IS DISTINCT FROM 'Client'"
+        if (self.mark and self.mark[1]) or time.monotonic() > self._used_from + lease * self.patience:
+            return f"{own} AND wait_event_type IS DISTINCT FROM 'Client'"
+        # With no count of bytes, a slow transfer looks the same as one that has stopped. It is given a lease.
+        return (
+            "true" if self._has_unsent else f"{own} AND (wait_event_type IS DISTINCT FROM 'Client' OR state = 'active')"
+        )
 
     @contextmanager
-    def socket(self) -> Iterator[Any]:
+    def _socket(self) -> Iterator[Any]:
         """A duplicate, since the owner may close the descriptor and another file may get its number."""
         raw, own = self.raw(), None
         if raw is not None:
@@ -160,18 +166,20 @@ class Watcher:
         # Once one has gone silent, the others are not given as long.
         suspects = [line for line in lines if line.same_looks >= (1 if line.is_stale else _LOOKS * line.patience)]
         if suspects and (self._probe is None or self._probe.is_over()):
-            self._probe = _Probe(self._connect, self._pause, suspects, self._contact)
+            self._probe = _Probe(self._connect, self._pause, self.lease, suspects, self._contact)
             in_thread(self._probe.run)
 
 
 class _Probe:
     """One question to the server. It has a thread of its own, since its connection can go silent too."""
 
-    def __init__(self, connect: Callable[[], Any], pause: float, suspects: list[Line], contact: Contact) -> None:
-        self._connect, self._pause, self._contact = connect, pause, contact
+    def __init__(
+        self, connect: Callable[[], Any], pause: float, lease: float, suspects: list[Line], contact: Contact
+    ) -> None:
+        self._connect, self._pause, self._lease, self._contact = connect, pause, lease, contact
         self._marks = {line: line.mark for line in suspects}
         self._own: Line | None = None
-        self._give_up = time.monotonic() + _PROBE_SECONDS + (_LOOKS + 1) * pause
+        self._give_up = time.monotonic() + _PROBE_SECONDS + 2 * pause
 
     def is_over(self) -> bool:
         if time.monotonic() < self._give_up:
@@ -191,9 +199,14 @@ class _Probe:
         self._own, self._give_up = None, 0
 
     def _judge(self, raw: Any) -> None:
-        idle = [line for line in self._marks if not last_result(raw.cursor(), _ASK.format("1", line.work()))]
-        for line in self._still(idle):
-            if last_result(raw.cursor(), _ASK.format("1", line.work())) or line.waiting_mark() != self._marks[line]:
+        def is_busy(line: Line) -> bool:
+            return bool(last_result(raw.cursor(), _ASK.format("1", line.work(self._lease))))
+
+        idle = [line for line in self._marks if not is_busy(line)]
+        if idle:
+            unpatched("time", "sleep")(self._pause)  # a statement or its reply may be on its way
+        for line in idle:
+            if is_busy(line) or line.waiting_mark() != self._marks[line]:
                 continue
             if not line.is_stale:
                 self._contact.silences += 1
@@ -202,11 +215,3 @@ class _Probe:
                 last_result(raw.cursor(), _ASK.format("pg_terminate_backend(pid)", line.session()))
             finally:
                 line.cut()
-
-    def _still(self, lines: list[Line]) -> list[Line]:
-        """A statement or its reply may be on its way. Where no bytes are counted, only this shows a slow transfer."""
-        is_uncounted = any(mark and not mark[1] and not line.is_stale for line, mark in self._marks.items())
-        with ExitStack() as stack:
-            held = {own.fileno(): line for line in lines if (own := stack.enter_context(line.socket()))}
-            moving = sockets.moving(held, self._pause * (_LOOKS if is_uncounted else 1))
-        return [line for descriptor, line in held.items() if descriptor not in moving]
