@@ -7,6 +7,7 @@ from itertools import count
 
 import psutil
 from celery import Celery
+from sqlalchemy import text
 
 from benchmarks import systems
 from benchmarks.systems import vega as base
@@ -84,7 +85,10 @@ def deep_failure(depth):
 
 def wide_deadline(size):
     """The peak resident MB of the largest worker process."""
-    join = vega.map(item, range(size), merge="none", deadline=1, queue="nobody")
+    join = vega.map(item, range(size), merge="none", deadline=3600, queue="nobody")
+    # The deadline comes once the planner knows that this join has all the rows.
+    for statement in ("ANALYZE vega_tasks", "UPDATE vega_tasks SET wake_at = 1 WHERE wake_at IS NOT NULL"):
+        vega.runtime.database.write(text(statement))
     assert f"{size} of {size}" in str(_error_of(join))
     while _scalar("SELECT count(*) FROM vega_deferred"):
         time.sleep(0.2)
