@@ -1,5 +1,7 @@
 """No step grows with the width of the work, and the answer is the one that a single step would give."""
 
+from functools import partial
+
 import pytest
 
 from tests.support import PATIENCE, by_hand, probe, task, until, vega
@@ -246,6 +248,27 @@ def test_nothing_begins_that_a_cascade_has_yet_to_reach(bare, how):
     by_hand.claim(lent)
     finish()
     assert tally(join) == {"cancelled": 121}
+
+
+@pytest.mark.parametrize("how", ["cancel", "deadline"])
+def test_a_body_that_ends_before_a_cascade_reaches_it_counts_as_cancelled(bare, how):
+    by_hand.report_for_duty()
+    inner = vega.wait_all.s([echo.s().set(task_id="nested"), echo.s(), echo.s()], cancel_rest=True, task_id="inner")
+    join = vega.wait_all([*(sync.s(n) for n in range(120)), inner], tolerate="all", deadline=3600)
+    ending = [branch(join, 119), vega.handle("nested"), echo.apply_async(parent=branch(join, 118))]
+    claims, dependent = [by_hand.claim(it) for it in ending], echo.apply_async(after=ending[0])
+    with caller_dies():
+        join.cancel() if how == "cancel" else reach_deadline(join)
+        assert [it.snapshot().state for it in ending] == ["running"] * 3
+        for claim in reversed(claims):
+            by_hand.succeed(claim)
+    finish()
+    read = partial(bare.sql, "SELECT state, reason, cause_id FROM vega_tasks WHERE id = :id")
+    assert [tuple(read(id=it.id)[0]) for it in (*ending, vega.handle("inner"))] == [
+        (state, "parent", join.id) for state in ("success", "success", "success", "cancelled")
+    ]
+    assert (dependent.snapshot().reason, tally(join)) == ("dep-failure", {"cancelled": 120, "success": 1})
+    assert vega.check() == []
 
 
 def test_a_key_and_a_compensation_wait_for_the_last_page_of_a_cascade(bare):

@@ -119,6 +119,7 @@ def settle(work: Work, task_id: str, epoch: int, ending: Ending) -> Settled | No
             _drop_one_of_two(work, row, epoch, ending)
             return None
         row.twin_epoch = row.twin_claim = row.twin_worker_id = None
+    cascade.catch_up(work, row)
     if ending.how is How.HALTED:
         cascade.cancel(work, row, CancelReason.ABORT, row.id)
     row.live_epoch = row.worker_id = None

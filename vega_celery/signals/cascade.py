@@ -2,7 +2,8 @@
 
 A child is written under its tree's lock and reads its parent's `doom_id`; the cascade sets `doom_id` on
 every row that it passes, finished or not, under the same lock. So a child is either found or born cancelled.
-A large subtree takes several steps. Until the last, a claim in that tree looks whether the cascade is coming for it.
+A large subtree takes several steps. Until the last, an attempt in that tree looks whether the cascade is coming for it,
+as it begins and as it ends.
 """
 
 from collections import Counter, deque
@@ -12,7 +13,7 @@ from typing import Any
 from vega_celery.lifecycle.drafts import Role
 from vega_celery.lifecycle.jobs import Deferred, Job
 from vega_celery.lifecycle.states import FINAL, CancelReason, State
-from vega_celery.store import tree
+from vega_celery.store import deferred, tree
 from vega_celery.store.rows import Row
 from vega_celery.store.step import Step
 from vega_celery.store.tree import Span
@@ -41,6 +42,14 @@ def doom(step: Step, row: Row, cause_id: str) -> None:
     if row.doom_id is None:
         row.doom_id = cause_id
         sweep(step, row, cause_id)
+
+
+def catch_up(step: Step, row: Row) -> None:
+    """Brings a cascade that is on its way down to this row now, so the row ends as it would after a single step."""
+    if row.verdict is None and (way := deferred.way_of_sweep(step, row)):
+        cause_id = way[0].doom_id or way[0].id
+        for below in (*way[1:], row):
+            cancel(step, below, CancelReason.PARENT, cause_id)
 
 
 def sweep(step: Step, top: Row, cause_id: str, losers_only: bool = False, from_branch: int | None = None) -> None:

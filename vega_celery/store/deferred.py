@@ -65,25 +65,34 @@ def busy_trees(step: Step, root_ids: Iterable[str]) -> Collection[str]:
 
 def will_be_swept(step: Step, row: Row) -> bool:
     """Whether a cancel that is on its way down will reach this unfinished row."""
-    return not row.spared and _is_coming(step, row.parent_id, row.role in LANES)
+    return bool(way_of_sweep(step, row))
+
+
+def way_of_sweep(step: Step, row: Row) -> list[Row]:
+    """The ancestors that such a cancel has to pass, from the one that it has got to. Empty if none is coming."""
+    return [] if row.spared else _way(step, row.parent_id, row.role in LANES)
 
 
 def will_branches_be_swept(step: Step, join_id: str) -> bool:
-    """The same for a join's unfinished branches."""
-    return _is_coming(step, join_id, is_lane=True)
+    return bool(_way(step, join_id, is_lane=True))
 
 
-def _is_coming(step: Step, parent_id: str | None, is_lane: bool) -> bool:
-    if parent_id is None or not _finds(step, _IN_TREE_OF, task=parent_id, of_job=Job.SWEEP.value):
-        return False
+def _way(step: Step, parent_id: str | None, is_lane: bool) -> list[Row]:
+    if parent_id is None or parent_id in step.in_trees_with_no_sweep:
+        return []
+    if not _finds(step, _IN_TREE_OF, task=parent_id, of_job=Job.SWEEP.value):
+        step.in_trees_with_no_sweep.add(parent_id)
+        return []
+    way = []
     while parent := step.find(parent_id):
+        way.append(parent)
         # A join that is not doomed sweeps only its unfinished branches.
         if parent.doom_id is not None or (is_lane and parent.plan is not None and of_task(step, parent, Job.SWEEP)):
-            return True
+            return way[::-1]
         if parent.spared:
-            return False
+            break
         parent_id, is_lane = parent.parent_id, parent.role in LANES and not parent.is_final
-    return False
+    return []
 
 
 def keep(step: Step, root_id: str) -> None:

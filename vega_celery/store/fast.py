@@ -48,21 +48,23 @@ noted AS (
 SELECT created_at FROM new LIMIT 1"""
 
 # `column + 1` keeps the planner off the partial index on that column: the id finds the row.
+_NO_SWEEP = f"""(t.parent_id IS NULL OR NOT EXISTS (
+        SELECT FROM {{deferred}} d WHERE d.root_id = t.root_id AND d.job = {Job.SWEEP.value}))"""
+
 _CLAIM = f"""
 WITH {_LOCKED},
 claimed AS (
-    UPDATE {{tasks}} SET state = 'running', epoch = epoch + 1, live_epoch = epoch + 1, attempt = attempt + 1,
+    UPDATE {{tasks}} t SET state = 'running', epoch = epoch + 1, live_epoch = epoch + 1, attempt = attempt + 1,
         claim = %(token)s, worker_id = %(worker_id)s, worker = %(hostname)s,
         started_at = at, wake_at = at + backup_after, sent_at = NULL
     FROM clock WHERE id = %(id)s AND state = 'queued' AND epoch = %(epoch)s AND sent_at + 1 > 0
-        AND coalesce(shared_losses, 0) < {SUSPECT_FROM} AND (parent_id IS NULL OR NOT EXISTS (
-            SELECT FROM {{deferred}} d WHERE d.root_id = {{tasks}}.root_id AND d.job = {Job.SWEEP.value}))
+        AND coalesce(shared_losses, 0) < {SUSPECT_FROM} AND {_NO_SWEEP}
     RETURNING at, {", ".join(Claim._fields)}),
 noted AS (INSERT INTO {{events}} (task_id, what, attempt, at) SELECT id, 'running', attempt, at FROM claimed)
 SELECT {", ".join(Claim._fields)} FROM claimed"""
 
-_QUIET = """t.state = 'running' AND t.twin_epoch + 1 IS NULL AND t.key_turn + 1 IS NULL
-        AND NOT (t.watched OR t.compensates OR t.windowed)"""
+_QUIET = f"""t.state = 'running' AND t.twin_epoch + 1 IS NULL AND t.key_turn + 1 IS NULL
+        AND NOT (t.watched OR t.compensates OR t.windowed) AND {_NO_SWEEP}"""
 
 _SUCCESS = """state = 'success', result = given.result, progress = coalesce(given.progress, t.progress),
         finished_at = at, settled_epoch = t.live_epoch, live_epoch = NULL, worker_id = NULL, wake_at = NULL,

@@ -63,6 +63,7 @@ class Step:
         self.outgoing: dict[str, Row] = {}
         self.new_waits: list[dict[str, Any]] = []
         self.absent: set[str] = set()  # if one is written meanwhile, the unique index says so
+        self.in_trees_with_no_sweep: set[str] = set()  # tasks for which that has been looked up
         self._rows: dict[str, Row] = {}
         self._new: dict[str, dict[str, Any]] = {}
         self._changes: Changes = {}
@@ -85,6 +86,7 @@ class Step:
         """The job is done with those of the tree of the row `tree`."""
         self._deferred.append(Deferred(tree.root_id, tree.stripe, job.value, task_id, **details))
         self.effects.trees[tree.root_id] = tree.stripe
+        self.in_trees_with_no_sweep.clear()
         self._deferred_bytes += len(details.get("data") or b"")
         if self._deferred_bytes > _MOST_UNWRITTEN_BYTES:
             self.flush()
