@@ -47,10 +47,10 @@ noted AS (
     FROM json_populate_recordset(NULL::{{events}}, %(events)s::json) WHERE EXISTS (SELECT FROM new))
 SELECT created_at FROM new LIMIT 1"""
 
-# `column + 1` keeps the planner off the partial index on that column: the id finds the row.
 _NO_SWEEP = f"""(t.parent_id IS NULL OR NOT EXISTS (
         SELECT FROM {{deferred}} d WHERE d.root_id = t.root_id AND d.job = {Job.SWEEP.value}))"""
 
+# `column + 1` keeps the planner off the partial index on that column: the id finds the row.
 _CLAIM = f"""
 WITH {_LOCKED},
 claimed AS (

@@ -25,13 +25,14 @@ from vega_celery.store.database import stripe_of
 from vega_celery.store.schema import tasks
 from vega_celery.store.sql import among
 from vega_celery.store.step import Step
+from vega_celery.store.tree import PAGE
 
 NO_TURN = -1
 """The turn of a contender that does not wait. No look-up reads the index entries that it leaves."""
 
 _t = tasks.c
 _has_key = _t.key == floors.KEY
-_ALL, _PAGE = (1 << 31) - 1, 1000
+_ALL = (1 << 31) - 1
 _CONTENDED = select(_t.key).where(among(_t.key, "keys"), _t.key_turn.is_not(None), _t.reason.is_(None)).distinct()
 
 
@@ -67,8 +68,8 @@ def waiters(step: Step, key: str, name: str | None = None, most: int = _ALL, in_
 
 def contended(step: Step, wanted: Sequence[str]) -> Iterator[str]:
     """Those that a task which is not ending holds or waits for. They are not locked, so this may be out of date."""
-    for at in range(0, len(wanted), _PAGE):
-        yield from list(step.execute(_CONTENDED, keys=wanted[at : at + _PAGE]).scalars())
+    for at in range(0, len(wanted), PAGE):
+        yield from list(step.execute(_CONTENDED, keys=wanted[at : at + PAGE]).scalars())
 
 
 def _earliest(rows: Select[Any], where: ColumnElement[bool], most: Any) -> Select[Any]:

@@ -24,7 +24,8 @@ from vega_celery.store.unpatched import in_thread, unpatched
 _ACTIVE = 1  # libpq's status between a statement and the end of its reply
 _LOOKS = 4  # in each period of patience
 _LONGEST_PATIENCE, _SHORTEST_PATIENCE = 5.0, 0.2
-_PROBE_SECONDS = _REPEAT_SECONDS = 5
+_PROBE_SECONDS = 5
+_REPEAT_SECONDS = 5  # a use that begins this soon after a slow one counts as its repeat
 # Sessions are shown only to the role that logged in.
 _ASK = READ_COMMITTED + "; SET LOCAL ROLE NONE; SELECT {} FROM pg_stat_activity WHERE {}"
 
