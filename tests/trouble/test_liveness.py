@@ -24,6 +24,9 @@ def take_every_connection(stack):
 
 def hold_up_all_else():
     def job(node):
+        # Not before the pool has started: a fork waits until SQLite is at rest, which it then never would be.
+        if node.consumer is None:
+            return
         with ExitStack() as stack:
             take_every_connection(stack)
             probe.note("held")

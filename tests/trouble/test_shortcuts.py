@@ -13,7 +13,7 @@ from celery.exceptions import Ignore, Reject
 from celery.result import AsyncResult
 
 from tests.conftest import open_site
-from tests.support import PATIENCE, app, probe, task, until, vega
+from tests.support import PATIENCE, app, current, probe, task, until, vega
 from tests.support.sites import UNFINISHED
 from tests.support.stock import echo
 from tests.trouble import observed
@@ -24,6 +24,7 @@ from vega_celery.settle import attempts, small_joins
 from vega_celery.settle.attempts import Ending, How
 from vega_celery.store import fast, parcels
 from vega_celery.worker import receipts
+from vega_celery.worker.deliveries import Deliveries
 
 CONF = {"vega_max_recoveries": 1, "vega_max_payload_bytes": 20_000, "result_extended": True}
 WIDTHS = {"single": 1, "branch": 2, "item": 4}
@@ -51,6 +52,15 @@ NOT_COMPARED = {"call", "epoch", "sequel"}
 
 class Stop(BaseException):
     pass
+
+
+def wait_until_accepted():
+    """Celery gives a message to another process if one dies before the pool has read that it took it.
+
+    The row then records a duplicate, and upkeep recovers it, with or without the shortcuts.
+    """
+    [(token,)] = current.site.sql("SELECT claim FROM vega_tasks WHERE id = :id", id=current_context().id)
+    probe.hold(token.partition("/")[0], heed=False)
 
 
 def end(self, how):
@@ -87,8 +97,10 @@ def end(self, how):
         vega.handle(context.id).get(PATIENCE, disable_sync_subtasks=False)
         return "stale"
     if how == "exits":
+        wait_until_accepted()
         sys.exit(3)
     if how == "dies always" or (how == "dies once" and is_first):
+        wait_until_accepted()
         os.kill(os.getpid(), signal.SIGKILL)
     if how == "returns a handle":
         return echo.delay(how)
@@ -125,6 +137,8 @@ def observe():
         return celerys(dispatcher, kind, **fields)
 
     EventDispatcher.send = send
+    begin = Deliveries.begin
+    Deliveries.begin = lambda deliveries, request: (begin(deliveries, request), probe.release(request.token))
     # A report that a killed process has yet to mark would be made again.
     note = receipts.note
     receipts.note = lambda database, claim, at_once: note(database, claim, True)
