@@ -102,7 +102,7 @@ def test_arrivals_and_counts_cost_the_same_in_a_small_join_and_a_wide_one(bare):
 
 
 def test_wide_map_is_written_and_cancelled_in_a_fixed_number_of_statements_a_page(bare):
-    assert vega.check() == []
+    echo.delay().cancel()  # a process's first call also prepares the store
     statements = []
     for width in (100, 3000):
         with cost(bare) as spent:

@@ -1,6 +1,6 @@
 """Two Celery apps on one database keep to their own rows, and one app keeps its rows under another name or address."""
 
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 
 import pytest
 from celery import Celery
@@ -11,6 +11,7 @@ from tests.support.sites import Site, embedded_conf
 from tests.support.stock import echo, fail, gated, record
 from vega_celery import Vega
 from vega_celery.lifecycle.apps import LEASES_UNTIL_MOVED
+from vega_celery.runtime import background
 
 CONF = {"vega_lease_seconds": 0.5}
 
@@ -116,6 +117,7 @@ def without_stock_tasks():
 def test_an_idle_app_of_the_same_name_with_other_tasks_is_not_taken_over(bare, another, had_a_worker):
     mail, billing = another("mail"), another("billing")
     billing.modules.remove(__name__)
+    billing.configure()
     if had_a_worker:
         billing.start_worker(concurrency=1).stop()
     leave_work_for_upkeep(billing)
@@ -127,6 +129,29 @@ def test_an_idle_app_of_the_same_name_with_other_tasks_is_not_taken_over(bare, a
     billing.activate()
     billing.start_worker(concurrency=1)
     assert sorted(probe.noted("ran", 4)) == LEFT
+
+
+def record_anything(*_):
+    pass
+
+
+@pytest.mark.parametrize("way", ["directly", "in a transaction"])
+def test_an_app_is_known_by_all_its_tasks_before_it_has_had_a_worker(bare, another, way):
+    """It has called only a task that both apps have. Its others are not yet in Celery's registry."""
+    mail = another("mail")
+    billing = Celery("site", set_as_current=False)
+    billing.conf.update(another("billing").conf)
+    with closing(Vega(billing).runtime), bare.engine().connect() as connection:
+        common, *_ = (billing.vega.task(name=name)(record_anything) for name in (record.name, "charge", "refund"))
+        with billing.vega.transaction(connection) if way == "in a transaction" else nullcontext():
+            timed = common.apply_async(["billing's", "ran"], countdown=0.01)
+        connection.commit()
+        assert not billing.finalized
+        mail.activate()
+        mail.start_worker(concurrency=1)
+        faults.leases_pass(mail, LEASES_UNTIL_MOVED + 6)
+        assert probe.notes("ran") == []
+        assert timed.cancel()
 
 
 @pytest.mark.parametrize("change", ["name", "broker"])
@@ -159,6 +184,29 @@ def test_a_caller_may_reach_the_broker_by_another_hostname(bare, another):
     bare.activate()
     bare.start_worker(concurrency=1, vega_lease_seconds=3)
     assert sorted(probe.noted("ran", 4)) == LEFT
+
+
+def test_a_caller_is_known_by_its_tasks_also_if_its_overdue_rows_name_none(bare, another):
+    workers, caller = another("workers"), another("caller")
+    gate = echo.apply_async(countdown=3600)
+    timed = vega.wait_all([gate], deadline=0.01, tolerate=1)
+    workers.activate()
+    workers.start_worker(concurrency=1)
+    caller.activate()
+    reaches(timed, "success")
+
+
+def test_a_caller_is_known_by_a_commit_that_follows_a_rollback_and_that_it_does_not_outlive(bare, another, monkeypatch):
+    workers, caller = another("workers"), another("caller")
+    monkeypatch.setattr(background, "call_later", lambda *_: None)
+    with caller.engine().connect() as connection:
+        for end in (connection.rollback, connection.commit):
+            with vega.transaction(connection):
+                record.delay(end.__name__, "ran")
+            end()
+    workers.activate()
+    workers.start_worker(concurrency=1)
+    assert probe.noted("ran") == ["commit"]
 
 
 def test_a_caller_that_differs_in_everything_is_known_by_its_first_message(bare, another):

@@ -38,7 +38,7 @@ class App:
     served_until: float | None = None  # when the last lease of its workers ends
     hears: frozenset[str] = frozenset()  # the apps whose messages have reached its workers
     beside: frozenset[str] = frozenset()
-    tasks: frozenset[str] = frozenset()  # marks of those that its workers track, or else that it has called
+    tasks: frozenset[str] = frozenset()  # marks of those that its workers and callers track
 
     @property
     def traits(self) -> Traits:

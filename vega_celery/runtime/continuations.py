@@ -14,9 +14,9 @@ from celery.app.task import Context
 from vega_celery.lifecycle.drafts import call_id
 from vega_celery.runtime import ambient, celery_private, codec, inheriting, outages
 from vega_celery.runtime.ambient import Predecessor
-from vega_celery.runtime.drafting import is_tracked
 from vega_celery.runtime.messages import RELAY_ERROR
 from vega_celery.runtime.signatures import PARTS, leaves, with_fixed_ids
+from vega_celery.runtime.task_names import is_tracked
 from vega_celery.settle import stand_ins
 
 if TYPE_CHECKING:

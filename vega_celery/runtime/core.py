@@ -17,6 +17,7 @@ from vega_celery.runtime import app_id, django_link, reporter, time_limits
 from vega_celery.runtime.publisher import Publisher
 from vega_celery.runtime.sandbox import Sandbox, temporary_database
 from vega_celery.runtime.settings import DEFAULT_DATABASE, Settings, configured_database
+from vega_celery.runtime.task_names import TaskNames
 from vega_celery.settle import consequences, jobs
 from vega_celery.settle.work import Work
 from vega_celery.store import stopwatch
@@ -42,6 +43,7 @@ class Runtime:
         self.has_broker = True
         self.is_live_worker = False  # a worker that started with eager mode off
         self.publisher = Publisher(self)
+        self.task_names = TaskNames(app)
         self.leave_to_upkeep: Callable[[dict[str, int]], object] = lambda trees: None
         self.source = source
         self._database: Database | None = None
@@ -126,7 +128,9 @@ class Runtime:
             inline.run_eagerly(self, task_id)
 
     def apply(self, change: Callable[[Work], T], stripes: Iterable[int] = (), producer: Any = None) -> T:
-        django_link.refuse_to_wait_for_own_lock(self.database)
+        database = self.database
+        django_link.refuse_to_wait_for_own_lock(database)
+        self.task_names.store(database)
         result, effects = self._commit(change, stripes)
         self.follow_up(effects, producer)
         return result

@@ -48,10 +48,6 @@ class TaskOptions:
     as_models: keying.AsModels | None = None
 
 
-def is_tracked(task: Any) -> bool:
-    return hasattr(task, "vega_options")
-
-
 def has_backend(owner: Any) -> bool:
     return not isinstance(owner.backend, DisabledBackend)
 

@@ -26,11 +26,12 @@ from vega_celery.lifecycle.drafts import (
 from vega_celery.runtime import ambient, celery_private, checks, drafting, keying, messages, parts, starter
 from vega_celery.runtime.alike_branches import AlikeBranches
 from vega_celery.runtime.core import Runtime
-from vega_celery.runtime.drafting import Drafter, is_tracked
+from vega_celery.runtime.drafting import Drafter
 from vega_celery.runtime.join_call import JoinCall, JoinSignature
 from vega_celery.runtime.parts import Part
 from vega_celery.runtime.spool import Spool
 from vega_celery.runtime.starter import Place
+from vega_celery.runtime.task_names import is_tracked
 from vega_celery.settle import compensation
 
 MAX_WIDTH = 10_000_000

@@ -14,10 +14,10 @@ from vega_celery.lifecycle.drafts import Draft
 from vega_celery.runtime import ambient, celery_private, codec, continuations, drafting, signatures, starter
 from vega_celery.runtime.context import Attempt
 from vega_celery.runtime.core import Runtime, runtime_of
-from vega_celery.runtime.drafting import is_tracked
 from vega_celery.runtime.join_call import JoinSignature
 from vega_celery.runtime.messages import RELAY, RELAY_ERROR
 from vega_celery.runtime.persisting import persist
+from vega_celery.runtime.task_names import is_tracked
 from vega_celery.settle import stand_ins
 
 

@@ -168,6 +168,9 @@ def stripes_for(draft_id: str, origin: Origin) -> list[int]:
 
 def _start_with_one_statement(runtime: Runtime, draft: Draft) -> Effects | None:
     database = runtime.database
+    if not database.is_postgres:
+        return None
+    runtime.task_names.store(database)
     if letter := fast.start(database, draft.id or "", draft):
         return Effects(letters=[letter])
     return small_joins.start(database, draft) if runtime.has_broker else None

@@ -8,9 +8,10 @@ import celery
 
 from vega_celery.lifecycle.errors import SetupError
 from vega_celery.runtime import celery_private, checks, decorating
-from vega_celery.runtime.drafting import TaskOptions, is_tracked
+from vega_celery.runtime.drafting import TaskOptions
 from vega_celery.runtime.settings import setting
 from vega_celery.runtime.task import tracked_class
+from vega_celery.runtime.task_names import Definition, TaskNames, is_tracked
 from vega_celery.runtime.typing import Decorator
 
 
@@ -19,6 +20,7 @@ def _shared_task(function: Callable[..., Any] | None = None, /, **options: Any) 
 
     def decorate(function: Callable[..., Any]) -> Any:
         body, prepared = decorating.prepare(function, options, celery.current_app)
+        TaskNames.shared.append(Definition.of(function, options))
         return celery.shared_task(**prepared)(body)
 
     return decorate if function is None else decorate(function)

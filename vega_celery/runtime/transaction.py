@@ -17,6 +17,7 @@ from vega_celery.settle import starting, timers
 from vega_celery.settle.starting import Origin
 from vega_celery.settle.work import Work
 from vega_celery.store import callers, reads
+from vega_celery.store.database import Transaction
 
 logger = logging.getLogger("vega_celery")
 
@@ -37,9 +38,12 @@ class CallersWrites:
         runtime = self._runtime
         if runtime.is_temporary:
             return self._stage_apart(draft, origin)
-        task_id = callers.write(
-            runtime.database, self._connection(), lambda it: starting.stage(Work(it), draft, origin)
-        )
+
+        def write(transaction: Transaction) -> str:
+            runtime.task_names.store(transaction.database, transaction)
+            return starting.stage(Work(transaction), draft, origin)
+
+        task_id = callers.write(runtime.database, self._connection(), write)
         self._on_commit(task_id)
         return task_id
 

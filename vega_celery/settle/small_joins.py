@@ -1,4 +1,4 @@
-"""Starts a small root join with one statement. The step runs as ever, but in memory, since it reads nothing."""
+"""Starts a small root join with one PostgreSQL statement. The step reads nothing, so it runs in memory."""
 
 from dataclasses import replace
 from itertools import islice
@@ -16,7 +16,7 @@ _MOST_BRANCHES, _MOST_BYTES = 16, 16 << 10
 
 def start(database: Database, draft: Draft) -> Effects | None:
     """None if the join is not that simple, or exists. Nothing is written then."""
-    if not database.is_postgres or draft.kind != Kind.JOIN or not draft.has_new_id or draft.is_open or draft.then:
+    if draft.kind != Kind.JOIN or not draft.has_new_id or draft.is_open or draft.then:
         return None
     plan = Plan.load(draft.plan or "{}")
     if plan.deadline is not None or plan.max_parallel is not None:

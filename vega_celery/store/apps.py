@@ -2,34 +2,19 @@
 
 import json
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Set
 from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import (
-    ColumnElement,
-    Connection,
-    Double,
-    Select,
-    bindparam,
-    case,
-    exists,
-    func,
-    select,
-    union_all,
-    update,
-)
+from sqlalchemy import ColumnElement, Connection, Double, bindparam, case, exists, select, update
 from sqlalchemy.dialects import postgresql, sqlite
 
 from vega_celery.lifecycle.apps import App, ids_of, ids_to_report, may_be_a_neighbour
-from vega_celery.lifecycle.drafts import Kind
-from vega_celery.store.schema import apps, forgotten, parcels, tasks
+from vega_celery.store.schema import apps, tasks
 from vega_celery.store.sql import among, now
 
 if TYPE_CHECKING:
     from vega_celery.store.database import Database
 
-_FRONT_OF_A_QUEUE = 1000
-_OF_TASKS = (parcels, forgotten)
 _SETS = ("hears", "beside", "tasks")
 
 _ALL = select(now(), *apps.c)
@@ -43,11 +28,13 @@ _SERVE = (
     )
 )
 _UPDATE = update(apps).where(apps.c.id == bindparam("app"))
+_TASKS = select(apps.c.tasks).where(apps.c.id == bindparam("app"))
+_REPLACE_TASKS = _UPDATE.where(apps.c.tasks == bindparam("before"))
 _ADD = {
-    is_postgres: dialect.insert(apps)
+    name: dialect.insert(apps)
     .values(id=bindparam("app"), found_at=now(), tasks=bindparam("marks"))
     .on_conflict_do_nothing()
-    for is_postgres, dialect in ((True, postgresql), (False, sqlite))
+    for name, dialect in (("postgresql", postgresql), ("sqlite", sqlite))
 }
 
 
@@ -105,53 +92,31 @@ def read(connection: Connection) -> tuple[float, dict[str, App]]:
     return rows[0][0] if rows else 0.0, known
 
 
-def add(database: "Database", app_id: str, marks: Collection[str]) -> None:
-    database.write(_ADD[database.is_postgres], app=app_id, marks=json.dumps(sorted(marks)))
+def add_tasks(connection: Connection, app_id: str, marks: Set[str]) -> None:
+    """Adds the app too, if it is new."""
+    while not (stored := connection.scalar(_TASKS, {"app": app_id})) or not marks <= _set(stored):
+        if stored is None:
+            connection.execute(_ADD[connection.dialect.name], {"app": app_id, "marks": _text(marks)})
+        else:
+            connection.execute(_REPLACE_TASKS, {"app": app_id, "before": stored, "tasks": _text(marks | _set(stored))})
 
 
-def serve(database: "Database", app_id: str, marks: Collection[str]) -> None:
+def serve(database: "Database", app_id: str, marks: Set[str]) -> None:
     """Says that the app has a worker for another lease."""
     if not database.write(_SERVE, app=app_id, lease=float(database.lease)):
-        add(database, app_id, marks)
+        database.run(lambda connection: add_tasks(connection, app_id, marks))
         database.write(_SERVE, app=app_id, lease=float(database.lease))
 
 
 def learn(database: "Database", app: App, **more: Collection[str]) -> bool:
     """Adds to its sets, and says whether that was news. Of two workers that write at once, one must write again."""
     had = {name: getattr(app, name) for name in more}
-    news = {name: json.dumps(sorted({*had[name], *it})) for name, it in more.items() if not had[name].issuperset(it)}
+    news = {name: _text({*had[name], *it}) for name, it in more.items() if not had[name].issuperset(it)}
     return bool(news and database.write(_UPDATE, app=app.id, **news))
 
 
-def callers(database: "Database", queues: Sequence[str], at: float) -> dict[str, set[str]]:
-    """The apps that upkeep has work for and that never had a worker, with some of the tasks that they called."""
-    t = tasks.c
-    rows = select(t.app, t.id)
-    sources = [
-        rows.where(t.wake_at <= at + database.lease / 5),
-        rows.where(t.report_at <= at),
-        *(select(select(t.app).where(t.id == it.c.task_id).scalar_subquery(), it.c.task_id) for it in _OF_TASKS),
-        *(
-            rows.where(t.queue == queue, t.sent_at.is_not(None)).order_by(t.sent_at).limit(_FRONT_OF_A_QUEUE)
-            for queue in queues
-        ),
-    ]
-    found: dict[str, set[str]] = {}
-    for first in range(0, len(sources), 100):  # SQLite limits the terms of a union
-        for it in database.all(union_all(*map(_called, sources[first : first + 100]))):
-            found.setdefault(it.app, set()).update([it.name] if it.name else [])
-    return found
-
-
-def _called(source: Select[Any]) -> Select[Any]:
-    """For each caller in the source, the task of one row, or that of its first branch."""
-    app, task_id = source.subquery().c
-    is_served = exists().where(apps.c.id == app, apps.c.served_until.is_not(None))
-    one = select(app.label("app"), func.min(task_id).label("id")).where(app.is_not(None), ~is_served).group_by(app)
-    found, named = one.subquery().c, tasks.alias().c
-    name = select(named.name).where(named.kind == Kind.TASK.value).limit(1)
-    names = name.where(named.id == found.id), name.where(named.parent_id == found.id, named.branch == 0)
-    return select(found.app, func.coalesce(*(it.scalar_subquery() for it in names)).label("name"))
+def _text(items: Set[str]) -> str:
+    return json.dumps(sorted(items))
 
 
 def _set(stored: str | None) -> frozenset[str]:

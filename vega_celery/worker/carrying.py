@@ -14,9 +14,9 @@ from celery.exceptions import NotRegistered
 from vega_celery.lifecycle import values
 from vega_celery.runtime import celery_private, messages, routing
 from vega_celery.runtime.core import Runtime, runtime_of
-from vega_celery.runtime.drafting import is_tracked
 from vega_celery.runtime.messages import Stamp
 from vega_celery.runtime.persisting import persist
+from vega_celery.runtime.task_names import is_tracked
 from vega_celery.settle import attempts, cancelling
 from vega_celery.store import outbox, parcels
 from vega_celery.store.claims import Claimant

@@ -16,7 +16,7 @@ from celery.exceptions import NotRegistered
 from vega_celery.lifecycle.drafts import new_id
 from vega_celery.runtime import ambient, celery_private, codec, messages, reporter
 from vega_celery.runtime.core import Runtime
-from vega_celery.runtime.drafting import is_tracked
+from vega_celery.runtime.task_names import is_tracked
 from vega_celery.settle import attempts, cancelling, forgetting, timers
 from vega_celery.settle.attempts import Ending, How
 from vega_celery.settle.work import Work

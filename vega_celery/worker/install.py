@@ -10,9 +10,9 @@ from celery.worker import state
 from celery.worker.control import Panel
 
 from vega_celery.runtime import celery_private, revoking, tracking
-from vega_celery.runtime.drafting import is_tracked
 from vega_celery.runtime.messages import CARRIER, HEADER, Stamp
 from vega_celery.runtime.publisher import SENDER
+from vega_celery.runtime.task_names import is_tracked
 from vega_celery.signals import bell
 from vega_celery.store.errors import is_outage
 from vega_celery.worker import carrying, node, pools, requests

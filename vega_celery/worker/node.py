@@ -16,9 +16,8 @@ from celery.platforms import EX_FAILURE
 from celery.worker import state
 
 from vega_celery.lifecycle.drafts import new_id
-from vega_celery.runtime import background, django_link
+from vega_celery.runtime import background, django_link, task_names
 from vega_celery.runtime.core import UPKEEP_THREAD, Runtime, runtime_of
-from vega_celery.runtime.drafting import is_tracked
 from vega_celery.runtime.routing import ANY_QUEUE
 from vega_celery.signals import bell
 from vega_celery.store import agenda, workers
@@ -74,7 +73,7 @@ class Node:
 
     @property
     def task_names(self) -> list[str]:
-        return [name for name, task in list(self.runtime.app.tasks.items()) if is_tracked(task)]
+        return task_names.registered(self.runtime.app)
 
     @property
     def has_room(self) -> bool:

@@ -14,8 +14,8 @@ from celery.worker.control import Panel
 
 from vega_celery.lifecycle.states import State
 from vega_celery.runtime import celery_private, codec, messages
-from vega_celery.runtime.drafting import is_tracked
 from vega_celery.runtime.messages import HEADER, PARCEL_SECONDS
+from vega_celery.runtime.task_names import is_tracked
 from vega_celery.settle import recovery
 from vega_celery.settle.attempts import Ending, How
 from vega_celery.settle.work import Work

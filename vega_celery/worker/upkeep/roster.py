@@ -40,16 +40,7 @@ class Roster:
         apps.serve(database, own_id, tasks)
         at, known = database.run(apps.read)
         beside = long_beside(known[own_id], known.values(), at, database.lease)
-        has_news = apps.learn(database, known[own_id], hears=heard, beside=beside, tasks=tasks)
-        callers = apps.callers(database, node.queues, at)
-        for app_id in {*callers, *heard}:
-            called = marks(callers.get(app_id, ()))
-            if app_id in known:
-                has_news |= apps.learn(database, known[app_id], tasks=called)
-            else:
-                apps.add(database, app_id, called)
-                has_news = True
-        if has_news:
+        if apps.learn(database, known[own_id], hears=heard, beside=beside, tasks=tasks):
             at, known = database.run(apps.read)
         database.app.judge(at, known, database.lease)
         for app_id in set(known) - database.app.ids - self._strangers:
