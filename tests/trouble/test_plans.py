@@ -28,6 +28,26 @@ def with_rows_read(read):
 
 
 @pytest.mark.parametrize("bare", ["postgres"], indirect=True)
+def test_a_cancel_of_many_wide_joins_goes_through_each_branch_about_once(bare, monkeypatch):
+    joins, width = 60, tree.PAGE // 3
+    with vega.scope() as scope:
+        for _ in range(joins):
+            vega.map(echo, range(width))
+    undoomed, entries = tree.undoomed, []
+
+    def counted(step, *rest):
+        before = step.transaction.connection.scalar(READ)
+        found = undoomed(step, *rest)
+        entries.append(step.transaction.connection.scalar(READ) - before)
+        return found
+
+    monkeypatch.setattr(tree, "undoomed", counted)
+    scope.cancel()
+    assert vega.find(state="queued") == []
+    assert joins * width <= sum(entries) <= 4 * joins * width
+
+
+@pytest.mark.parametrize("bare", ["postgres"], indirect=True)
 def test_a_walk_reads_only_what_it_finds(bare, monkeypatch):
     wide = vega.map(echo, range(WIDTH))
     bare.sql("ALTER TABLE vega_tasks SET (autovacuum_enabled = off)")

@@ -75,7 +75,8 @@ def _sweep(step: Step, in_tree: Row, cause_id: str, spans: Iterable[tuple[Span, 
     while left:
         span, losers_only = left.popleft()
         together, kind = [span], (span.position, losers_only)
-        while left and len(together) < tree.NARROW and (left[0][0].position, left[0][1]) == kind:
+        most = 1 if span.is_page else tree.NARROW  # a read that is cut off has still looked at every page it was given
+        while left and len(together) < most and (left[0][0].position, left[0][1]) == kind:
             together.append(left.popleft()[0])
         found = tree.undoomed(step, together, losers_only)
         reached = _affordable(step, found)

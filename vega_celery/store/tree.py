@@ -34,6 +34,10 @@ class Span(NamedTuple):
     def first(cls, top: Any) -> "Span":
         return cls(top.id, None if top.total <= NARROW else _UNNUMBERED)
 
+    @property
+    def is_page(self) -> bool:
+        return self.position not in (None, _UNNUMBERED)
+
     def following(self, step: Step) -> list["Span"]:
         if self.position is None:
             return []
