@@ -2,7 +2,10 @@
 
 import os
 import signal
+import threading
+import time
 
+import billiard
 import pytest
 from celery.exceptions import WorkerLostError
 
@@ -52,6 +55,19 @@ def waits_in_its_first_attempt():
     probe.note("runs")
     if current_context().attempt == 1:
         probe.hold("never")
+
+
+@task
+def is_slow_to_leave_the_pipe():
+    """Ends its process once, as on a busy machine. billiard blocks SIGTERM meanwhile, but in one thread only."""
+    if current_context().attempt == 1:
+        writer = billiard.current_process()._target.outq._writer
+        send = writer.send_bytes
+        writer.send_bytes = lambda message: (send(message), time.sleep(0.5))
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        os.kill(os.getpid(), signal.SIGTERM)
+        probe.hold("never")
+    return "ran again"
 
 
 @task
@@ -117,6 +133,11 @@ def test_at_most_once_holds_for_the_items_of_a_map(site):
     merged = vega.map(at_most_once.s(fatal=25), range(WIDE), tolerate=1).get(PATIENCE)
     assert isinstance(merged[25].error, WorkerLostError)
     assert sorted(probe.notes("runs")) == list(range(WIDE))
+
+
+@pytest.mark.parametrize("_fleet", ["sqlite"], indirect=True)
+def test_a_process_that_is_stopped_does_not_silence_a_pool_that_shares_one_pipe(site):
+    assert is_slow_to_leave_the_pipe.delay().get(PATIENCE) == "ran again"
 
 
 def test_a_task_that_is_stopped_with_its_whole_process_group_runs_again(site, fleet):

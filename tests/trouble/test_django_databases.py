@@ -56,6 +56,11 @@ def test_a_transaction_inside_atomic_on_another_database_is_refused(project):
     project.scenario("a_test_case_on_two_databases", "setups")
 
 
+def test_a_first_call_in_atomic_does_not_wait_for_its_own_lock_to_create_the_tables(tmp_path):
+    database = on_sqlite(tmp_path, OPTIONS={"transaction_mode": "IMMEDIATE"})
+    Project(tmp_path, database, CELERY_VEGA_AUTO_MIGRATE=True).scenario("first_call_before_migrate", "setups")
+
+
 def test_a_sqlite_name_may_be_a_uri(tmp_path):
     project = Project(tmp_path, on_sqlite(tmp_path, NAME=f"file:{tmp_path}/shop.sqlite3?mode=rwc"))
     project.manage("migrate")

@@ -1,6 +1,7 @@
 """Two Celery apps on one database keep to their own rows, and one app keeps its rows under another name or address."""
 
 from contextlib import ExitStack, closing, nullcontext
+from functools import partial
 
 import pytest
 from celery import Celery
@@ -135,14 +136,15 @@ def record_anything(*_):
     pass
 
 
-@pytest.mark.parametrize("way", ["directly", "in a transaction"])
+@pytest.mark.parametrize("way", ["directly", "in a transaction", "by vega_track"])
 def test_an_app_is_known_by_all_its_tasks_before_it_has_had_a_worker(bare, another, way):
     """It has called only a task that both apps have. Its others are not yet in Celery's registry."""
     mail = another("mail")
     billing = Celery("site", set_as_current=False)
-    billing.conf.update(another("billing").conf)
+    billing.conf.update(another("billing").conf, vega_track=["*"] if way == "by vega_track" else [])
     with closing(Vega(billing).runtime), bare.engine().connect() as connection:
-        common, *_ = (billing.vega.task(name=name)(record_anything) for name in (record.name, "charge", "refund"))
+        decorator = partial(billing.task, shared=False) if way == "by vega_track" else billing.vega.task
+        common, *_ = (decorator(name=name)(record_anything) for name in (record.name, "charge", "refund"))
         with billing.vega.transaction(connection) if way == "in a transaction" else nullcontext():
             timed = common.apply_async(["billing's", "ran"], countdown=0.01)
         connection.commit()
@@ -161,8 +163,9 @@ def test_an_app_that_is_renamed_or_moved_keeps_its_rows(bare, another, change):
     leave_work_for_upkeep(before)
     kept = {**same_broker(before), "result_backend": before.conf["result_backend"]}
     after = another("after", app_name="renamed", **kept) if change == "name" else another("after")
-    after.start_worker(concurrency=1)
+    worker = after.start_worker(concurrency=1)
     assert sorted(probe.noted("ran", 4)) == LEFT
+    worker.logged(f"{before.vega.runtime.database.app.id} uses this database too, and counts as this app")
 
 
 def test_an_app_that_changed_everything_is_named_by_the_check_and_can_be_adopted(bare, another):

@@ -20,9 +20,9 @@ from vega_celery.runtime import (
     revoking,
     signatures,
     time_limits,
-    tracking,
 )
 from vega_celery.runtime.composing import Recorder
+from vega_celery.runtime.settings import is_tracked_by_name
 
 logger = logging.getLogger("vega_celery")
 
@@ -64,7 +64,7 @@ def _sender(app: Any, celerys: Any) -> Any:
         if isinstance(producer, Recorder):
             producer.routed_to = options.get("queue")
         if hasattr(app, "vega"):
-            is_named = not isinstance(producer, Recorder) and tracking.is_wanted(app, name)
+            is_named = not isinstance(producer, Recorder) and is_tracked_by_name(app, name)
             if is_named or inheriting.has_a_say(options.get("headers")):
                 producer = _Finishing(producer, partial(_finish, is_named))
         return celerys(producer, name, message, *args, **options)

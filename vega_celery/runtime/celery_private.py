@@ -2,13 +2,13 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial, reduce, wraps
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import celery
-from billiard import common
+from billiard import common, pool
 from celery import canvas, result
 from celery.app.amqp import AMQP
 
@@ -17,6 +17,7 @@ from vega_celery.lifecycle.errors import SetupError
 _canvas: Any = canvas
 _result: Any = result
 _billiard: Any = common
+_pool: Any = pool
 
 if TYPE_CHECKING:
     _Base: Any
@@ -27,12 +28,16 @@ Chain: Any = _canvas._chain
 
 _NAMES = {
     "billiard.common": ["_should_have_exited"],
-    "billiard.pool": ["Pool.TimeoutHandler.on_soft_timeout", "Pool.TimeoutHandler.on_hard_timeout", "Worker.workloop"],
+    "billiard.pool": [
+        *("Pool.TimeoutHandler.on_soft_timeout", "Pool.TimeoutHandler.on_hard_timeout"),
+        *("Worker.workloop", "DEATH"),
+    ],
     "billiard.process": ["BaseProcess.terminate_controlled"],
     "celery.app.amqp": ["AMQP._create_task_sender"],
     "celery.app.task": ["Task._get_exec_options", "Task.__trace__"],
     "celery.app.trace": ["TraceInfo", "build_tracer", "trace_ok_t"],
     "celery.canvas": ["_chain.run", "_chain.unchain_tasks", "Signature._apply_async", "Signature._type"],
+    "celery.local": ["Proxy._Proxy__args", "Proxy._Proxy__kwargs"],
     "celery.result": ["AsyncResult._get_task_meta", "denied_join_result", "task_join_will_block"],
     "celery.utils.dispatch": ["Signal._live_receivers"],
     "celery.worker.control": ["Panel.data"],
@@ -55,7 +60,7 @@ def check(app: Any) -> None:
 
 def _missing(app: Any) -> Iterator[str]:
     owners: list[Any] = [(module, import_module(module), names) for module, names in _NAMES.items()]
-    owners += [("Celery", app, ["_tasks"]), ("AsyncResult", result.AsyncResult("any", app=app), ["_cache"])]
+    owners += [("Celery", app, ["_tasks", "_pending"]), ("AsyncResult", result.AsyncResult("any", app=app), ["_cache"])]
     for where, owner, names in owners:
         for name in names:
             try:
@@ -67,6 +72,19 @@ def _missing(app: Any) -> Iterator[str]:
 def registry(app: Any) -> Any:
     """The app's tasks so far. `app.tasks` would finalise the app."""
     return app._tasks
+
+
+def pending_tasks(app: Any) -> Iterator[tuple[Callable[..., Any], dict[str, Any]]]:
+    """The function and options of each task that is decorated, and not yet in the registry."""
+    for proxy in list(app._pending):
+        with suppress(AttributeError):  # it has been used, and so registered
+            (function,), options = (object.__getattribute__(proxy, it) for it in ("_Proxy__args", "_Proxy__kwargs"))
+            yield function, options
+
+
+def count_tasks(app: Any) -> int:
+    """Changes when a task is decorated."""
+    return len(app._tasks) + len(app._pending)
 
 
 def task_of(signature: Any) -> Any:
@@ -133,6 +151,12 @@ def ended_by_pool(processes: Any) -> set[int]:
 def pipe_lock(processes: Any) -> Any:
     """The lock under which a prefork pool's processes write to one pipe. None where each has its own."""
     return getattr(processes._outqueue, "_wlock", None)
+
+
+def wrap_goodbye(processes: Any, wrap: Callable[..., None]) -> None:
+    """The pool answers a process that says it is exiting with SIGTERM. That becomes `wrap(it, pid, code)`."""
+    handlers = processes._result_handler.state_handlers
+    handlers[_pool.DEATH] = partial(wrap, handlers[_pool.DEATH])
 
 
 def sqs_length(channel: Any, queue: str) -> int:

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 from celery import Celery
@@ -69,3 +70,19 @@ def setting(app: "Celery[Any]", name: str, default: Any = None) -> Any:
 
 def configured_database(app: "Celery[Any]") -> Source | None:
     return setting(app, "database_url") or os.environ.get("VEGA_DATABASE_URL") or None
+
+
+def is_tracked_by_name(app: "Celery[Any]", name: str) -> bool:
+    """Whether a pattern of `vega_track` matches the name, and none that begins with `!` does."""
+    if name.startswith(("celery.", "vega.")):
+        return False
+    matches = [it for it in track_patterns(app) if fnmatchcase(name, it.removeprefix("!"))]
+    return bool(matches) and not any(it.startswith("!") for it in matches)
+
+
+def track_patterns(app: "Celery[Any]") -> list[str]:
+    given = setting(app, "track", ())
+    patterns = [given] if isinstance(given, str) else given
+    if not isinstance(patterns, list | tuple | set | frozenset) or not all(isinstance(it, str) for it in patterns):
+        raise SetupError(f"vega_track must be a list of names or patterns such as 'shop.*', not {checks.brief(given)}")
+    return list(patterns)

@@ -1,17 +1,16 @@
 """Tracking that needs no `vega.task`: `shared_task`, and `vega_track` for tasks that are not edited at all."""
 
 from collections.abc import Callable
-from fnmatch import fnmatchcase
 from typing import Any
 
 import celery
 
 from vega_celery.lifecycle.errors import SetupError
-from vega_celery.runtime import celery_private, checks, decorating
+from vega_celery.runtime import celery_private, decorating, task_names
 from vega_celery.runtime.drafting import TaskOptions
-from vega_celery.runtime.settings import setting
+from vega_celery.runtime.settings import is_tracked_by_name, track_patterns
 from vega_celery.runtime.task import tracked_class
-from vega_celery.runtime.task_names import Definition, TaskNames, is_tracked
+from vega_celery.runtime.task_names import is_tracked
 from vega_celery.runtime.typing import Decorator
 
 
@@ -20,7 +19,7 @@ def _shared_task(function: Callable[..., Any] | None = None, /, **options: Any) 
 
     def decorate(function: Callable[..., Any]) -> Any:
         body, prepared = decorating.prepare(function, options, celery.current_app)
-        TaskNames.shared.append(Definition.of(function, options))
+        task_names.shared.append((body, prepared))
         return celery.shared_task(**prepared)(body)
 
     return decorate if function is None else decorate(function)
@@ -80,29 +79,13 @@ def track_registered(app: Any) -> None:
         _track_if_wanted(app, task)
 
 
-def is_wanted(app: Any, name: str) -> bool:
-    """Whether a pattern of `vega_track` matches the name, and none that begins with `!` does."""
-    if name.startswith(("celery.", "vega.")):
-        return False
-    matches = [it for it in _patterns(app) if fnmatchcase(name, it.removeprefix("!"))]
-    return bool(matches) and not any(it.startswith("!") for it in matches)
-
-
 def _track_if_wanted(app: Any, task: Any) -> None:
     if not is_tracked(task):
         # A strategy of its own may run the body some other way than through Celery's tracer, and so with no claim.
         is_ordinary = task.Strategy == celery.Task.Strategy
-        if not (is_wanted(app, task.name) and (is_ordinary or task.name in _patterns(app))):
+        if not (is_tracked_by_name(app, task.name) and (is_ordinary or task.name in track_patterns(app))):
             return
         task.vega_options = TaskOptions(cascade_errors=False, by_name=True)
     if any(kind.__module__.partition(".")[0] == "celery_batches" for kind in type(task).__mro__):
         raise SetupError(f"{task.name} cannot be tracked, since celery-batches runs many calls as one")
     task.__class__ = tracked_class(type(task))
-
-
-def _patterns(app: Any) -> list[str]:
-    given = setting(app, "track", ())
-    patterns = [given] if isinstance(given, str) else given
-    if not isinstance(patterns, list | tuple | set | frozenset) or not all(isinstance(it, str) for it in patterns):
-        raise SetupError(f"vega_track must be a list of names or patterns such as 'shop.*', not {checks.brief(given)}")
-    return list(patterns)

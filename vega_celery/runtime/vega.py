@@ -34,7 +34,6 @@ from vega_celery.runtime.drafting import task_id_of
 from vega_celery.runtime.handle import Handle, existing
 from vega_celery.runtime.join_call import JoinCall
 from vega_celery.runtime.join_methods import JoinMethod
-from vega_celery.runtime.task_names import Definition
 from vega_celery.runtime.typing import Decorator
 from vega_celery.settle import cancelling, pruning
 from vega_celery.settle.pruning import OnProgress
@@ -69,7 +68,6 @@ class Vega:
     def _task(self, function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         def decorate(function: Callable[..., Any]) -> Any:
             body, prepared = decorating.prepare(function, options, self.app)
-            self.runtime.task_names.own.append(Definition.of(function, options))
             return self.app.task(**{"shared": False, **prepared})(body)
 
         return decorate if function is None else decorate(function)

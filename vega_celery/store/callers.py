@@ -1,5 +1,7 @@
 """Writing through a connection that belongs to the application."""
 
+import os
+import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -7,7 +9,7 @@ from typing import Any, TypeVar
 from sqlalchemy import Connection, exc, inspect, select
 
 from vega_celery.lifecycle.errors import SetupError
-from vega_celery.store import errors
+from vega_celery.store import errors, urls
 from vega_celery.store.database import CallersTransaction, Database
 from vega_celery.store.schema import identity
 
@@ -33,10 +35,7 @@ def around(database: Database, raw: Any, vendor: str) -> Connection:
     """A SQLAlchemy connection over one of Django's."""
     if vendor != database.url.get_backend_name():
         raise _another_database(database)
-    if database.is_postgres or database.is_prepared or not raw.in_transaction:
-        _ = database.id
-    else:
-        database.require_existing()
+    _prepare(database, raw)
     foreign: Any = _Foreign(raw)
     return Connection(database.engine, foreign)
 
@@ -87,10 +86,7 @@ def require_same_store(database: Database, connection: Connection) -> None:
     if getattr(connection.connection.dbapi_connection, "autocommit", False) is True:
         raise SetupError("this connection is in autocommit, so it has no transaction for tasks to join")
     if connection.dialect.name == database.url.get_backend_name():
-        if not database.is_prepared and not database.is_postgres and _holds_a_lock(connection):
-            # Creating the tables would wait for the lock that this very transaction holds.
-            database.require_existing()
-        store_id = database.id
+        store_id = _prepare(database, connection.connection.dbapi_connection)
         if not database.is_postgres and _is_writing(connection):
             _take_write_lock(connection)
         if inspect(connection).has_table(identity.name, database.schema):
@@ -98,6 +94,16 @@ def require_same_store(database: Database, connection: Connection) -> None:
                 if connection.scalar(select(identity.c.id)) == store_id:
                     return
     raise _another_database(database)
+
+
+def _prepare(database: Database, raw: Any) -> str:
+    """The store's id. To create its tables, or switch it to WAL, would wait for a lock that `raw` holds."""
+    if not database.is_prepared and not database.is_postgres and _holds_a_lock(raw):
+        [(mode,)], [(_, _, file), *_] = raw.execute("PRAGMA journal_mode"), raw.execute("PRAGMA database_list")
+        if mode != "wal" and os.path.realpath(file) == os.path.realpath(urls.file_of(database.url)):
+            raise SetupError(f"{database} cannot be set up from inside a transaction on it: run `vega migrate` first")
+        database.require_existing()
+    return database.id
 
 
 def _take_write_lock(connection: Connection) -> None:
@@ -113,13 +119,13 @@ def _another_database(database: Database) -> SetupError:
     return SetupError(f"this connection is not to vega's database, {database}, so the two cannot commit together")
 
 
-def _holds_a_lock(connection: Connection) -> bool:
+def _holds_a_lock(raw: Any) -> bool:
     """With `autocommit=False` a transaction is always open. SQLite refuses a checkpoint once it has read or written."""
-    if not _is_writing(connection):
+    if not getattr(raw, "in_transaction", False):
         return False
     try:
-        connection.exec_driver_sql("PRAGMA wal_checkpoint").all()
-    except exc.OperationalError:
+        raw.execute("PRAGMA wal_checkpoint").fetchall()
+    except sqlite3.OperationalError:
         return True
     return False
 

@@ -12,6 +12,8 @@ from vega_celery.worker import node, shared_memory, shutdown
 from vega_celery.worker.limits import GreenLimits, ProcessLimits
 from vega_celery.worker.requests import TrackedRequest
 
+_GOODBYE_SECONDS = 0.1
+
 
 class FitPool(bootsteps.Step):
     requires = ("celery.worker.components:Pool",)
@@ -34,6 +36,8 @@ def _start(celerys: Any, own: node.Node, limits: ProcessLimits, *, initializer: 
     timed = type(celerys.__name__, (celerys,), {"TimeoutHandler": limits.handler(celerys.TimeoutHandler)})
     processes = timed(initializer=initializer, **options)
     limits.pipe_lock = celery_private.pipe_lock(processes)
+    if limits.pipe_lock is not None:
+        celery_private.wrap_goodbye(processes, partial(_end_once_unlocked, limits.pipe_lock))
     celerys_shrink = processes.shrink
 
     def shrink(n: int = 1) -> None:
@@ -46,6 +50,16 @@ def _start(celerys: Any, own: node.Node, limits: ProcessLimits, *, initializer: 
 
     processes.shrink = shrink
     return processes
+
+
+def _end_once_unlocked(pipe_lock: Any, end: Callable[[int, int], object], pid: int, code: int) -> None:
+    """The process may still hold the lock under which it wrote, and ended then it would silence all the others.
+
+    One that is not ended here exits by itself, a second later.
+    """
+    if pipe_lock.acquire(True, _GOODBYE_SECONDS):
+        pipe_lock.release()
+        end(pid, code)
 
 
 def _time_tracked_tasks(pool: Any, timed: Callable[..., Any]) -> None:

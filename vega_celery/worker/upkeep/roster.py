@@ -20,7 +20,7 @@ class Roster:
     def __init__(self, node: "Node") -> None:
         self._node = node
         self._heard: set[str] = set()
-        self._strangers: set[str] = set()
+        self._logged: dict[str, bool] = {}  # by id: whether it was found to be this app's
         self._next_look = 0.0
         self._peers: list[Peer] = []
         self._peers_at = float("-inf")
@@ -43,9 +43,11 @@ class Roster:
         if apps.learn(database, known[own_id], hears=heard, beside=beside, tasks=tasks):
             at, known = database.run(apps.read)
         database.app.judge(at, known, database.lease)
-        for app_id in set(known) - database.app.ids - self._strangers:
-            self._strangers.add(app_id)
-            logger.info("The app %s uses this database too, and its tasks are left to its own workers", app_id)
+        for app_id in set(known) - {own_id}:
+            if self._logged.get(app_id) != (is_own := app_id in database.app.ids):
+                self._logged[app_id] = is_own
+                verdict = "counts as this app" if is_own else "its tasks are left to its own workers"
+                logger.info("The app %s uses this database too, and %s", app_id, verdict)
 
     def peers(self, max_age: float = 0) -> list[Peer]:
         """This app's other live workers."""

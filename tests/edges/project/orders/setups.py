@@ -1,5 +1,6 @@
 """Scenarios for other ways to set a project's databases up. Each runs in a process of its own, with no worker."""
 
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -42,6 +43,14 @@ def store_down_after_the_commit():
         transaction.on_commit(lambda: later.append("called"))
     down.stop()
     assert (later, handle.snapshot().state) == (["called"], "idle")
+
+
+def first_call_before_migrate():
+    for around in (nullcontext, vega.transaction):
+        with pytest.raises(SetupError, match="migrate"), transaction.atomic(), around():
+            charge.delay(1)
+    charge.delay(2)
+    assert len(vega.find()) == 1
 
 
 def atomic_on_another_database():
