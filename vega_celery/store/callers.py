@@ -68,7 +68,7 @@ def _in_schema(database: Database, connection: Connection) -> Iterator[None]:
 
 @contextmanager
 def _savepoint(database: Database, connection: Connection) -> Iterator[None]:
-    if not database.is_postgres and not _is_writing(connection):
+    if not database.is_postgres and not _in_transaction(connection.connection.dbapi_connection):
         # The driver begins only at the first write, and the release of an outermost savepoint would commit.
         connection.exec_driver_sql("BEGIN IMMEDIATE")
     connection.exec_driver_sql("SAVEPOINT vega")
@@ -83,11 +83,12 @@ def _savepoint(database: Database, connection: Connection) -> Iterator[None]:
 
 def require_same_store(database: Database, connection: Connection) -> None:
     """Compares the stores' ids, since two URLs can name one database. Leaves the caller's transaction usable."""
-    if getattr(connection.connection.dbapi_connection, "autocommit", False) is True:
+    raw = connection.connection.dbapi_connection
+    if getattr(raw, "autocommit", False) is True:
         raise SetupError("this connection is in autocommit, so it has no transaction for tasks to join")
     if connection.dialect.name == database.url.get_backend_name():
-        store_id = _prepare(database, connection.connection.dbapi_connection)
-        if not database.is_postgres and _is_writing(connection):
+        store_id = _prepare(database, raw)
+        if not database.is_postgres and _in_transaction(raw):
             _take_write_lock(connection)
         if inspect(connection).has_table(identity.name, database.schema):
             with _in_schema(database, connection):
@@ -99,7 +100,8 @@ def require_same_store(database: Database, connection: Connection) -> None:
 def _prepare(database: Database, raw: Any) -> str:
     """The store's id. To create its tables, or switch it to WAL, would wait for a lock that `raw` holds."""
     if not database.is_prepared and not database.is_postgres and _holds_a_lock(raw):
-        [(mode,)], [(_, _, file), *_] = raw.execute("PRAGMA journal_mode"), raw.execute("PRAGMA database_list")
+        [(mode,)] = raw.execute("PRAGMA journal_mode")
+        [(_, _, file), *_] = raw.execute("PRAGMA database_list")
         if mode != "wal" and os.path.realpath(file) == os.path.realpath(urls.file_of(database.url)):
             raise SetupError(f"{database} cannot be set up from inside a transaction on it: run `vega migrate` first")
         database.require_existing()
@@ -121,7 +123,7 @@ def _another_database(database: Database) -> SetupError:
 
 def _holds_a_lock(raw: Any) -> bool:
     """With `autocommit=False` a transaction is always open. SQLite refuses a checkpoint once it has read or written."""
-    if not getattr(raw, "in_transaction", False):
+    if not _in_transaction(raw):
         return False
     try:
         raw.execute("PRAGMA wal_checkpoint").fetchall()
@@ -130,5 +132,5 @@ def _holds_a_lock(raw: Any) -> bool:
     return False
 
 
-def _is_writing(connection: Connection) -> bool:
-    return bool(getattr(connection.connection.dbapi_connection, "in_transaction", False))
+def _in_transaction(raw: Any) -> bool:
+    return bool(getattr(raw, "in_transaction", False))
