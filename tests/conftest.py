@@ -16,7 +16,7 @@ from tests.support.sites import Site, embedded_conf, served_conf
 
 BACKENDS = ["sqlite", "postgres"]
 POSTGRES_URL, REDIS_URL = os.environ.get("VEGA_TEST_POSTGRES_URL"), os.environ.get("VEGA_TEST_REDIS_URL")
-WITH_FAULTS = {"faults", "trouble", "chaos", "upgrade"}
+WITH_FAULTS = {"faults", "chaos", "upgrade"}
 
 
 def pytest_configure(config):

@@ -1,5 +1,6 @@
 """A durable lifecycle, tree cancellation and fenced joins for Celery, in SQL."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -18,3 +19,6 @@ else:
         return list(__getattr__("__all__"))
 
     _FUNCTIONS = ("__all__", "current_context", "shared_task")
+
+    # Pickles that code for schema 0001 made name `Handle` by this path. They find it here.
+    sys.modules["vega_celery.runtime.handle"] = sys.modules[__name__]

@@ -1,5 +1,10 @@
 """The public names."""
 
+from vega_celery.app.tracking import shared_task
+from vega_celery.app.typing import TrackedTask
+from vega_celery.app.vega import Vega
+from vega_celery.calls.blocks import OpenJoin, Scope
+from vega_celery.handles.handle import Handle
 from vega_celery.lifecycle.errors import (
     Aborted,
     DeadlineExceeded,
@@ -17,13 +22,9 @@ from vega_celery.lifecycle.errors import (
 from vega_celery.lifecycle.events import Event
 from vega_celery.lifecycle.snapshots import Counts, Node, Progress, Snapshot, Unreadable
 from vega_celery.lifecycle.states import CancelReason, State
-from vega_celery.runtime.blocks import OpenJoin, Scope
-from vega_celery.runtime.context import Context, current_context
-from vega_celery.runtime.handle import Handle
-from vega_celery.runtime.tracking import shared_task
-from vega_celery.runtime.typing import TrackedTask
-from vega_celery.runtime.vega import Vega
-from vega_celery.signals.signal import Signal
+from vega_celery.runtime.ambient import current_context
+from vega_celery.runtime.cancel_signal import Signal
+from vega_celery.runtime.context import Context
 from vega_celery.store.invariants import Finding
 
 __all__ = [

@@ -15,7 +15,7 @@ from typing import Any
 from sqlalchemy import create_engine, event, exc, make_url
 from sqlalchemy.pool import NullPool
 
-from vega_celery.store.forking import at_fork, sqlite_gate
+from vega_celery.store.connections.forking import at_fork, sqlite_gate
 
 _kombu: Any = import_module("kombu.transport.sqlalchemy")
 _SURE_POLLS_PER_SECOND = 2

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from celery.concurrency.asynpool import AsynPool
 
-from tests.edges.projects import on_postgres
+from tests.django.projects import on_postgres
 from tests.support import current, sites
 
 CUSTOMERS = ("ash", "birch")

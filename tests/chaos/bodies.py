@@ -11,7 +11,7 @@ from celery.backends.base import DisabledBackend
 
 from tests.support import current, task, vega
 from vega_celery import Failure, State, current_context
-from vega_celery.runtime.persisting import persist
+from vega_celery.runtime.outages import through_outage
 
 RECOVERIES = 100
 
@@ -118,7 +118,7 @@ def fan_out(spec):
 def add_one_by_one(branches, waits_after, options):
     with vega.open_join(**options) as join:
         for index, branch in enumerate(branches):
-            while index == waits_after and persist(join.snapshot).state in (State.IDLE, State.PARKED_DEPS):
+            while index == waits_after and through_outage(join.snapshot).state in (State.IDLE, State.PARKED_DEPS):
                 time.sleep(0.1)
             join.add(branch)
             write("added", join=join.id, index=index)

@@ -7,7 +7,7 @@ from celery.result import denied_join_result
 
 from tests.chaos import bodies, workload
 from vega_celery import NotResumable, UnknownTask
-from vega_celery.runtime.persisting import persist
+from vega_celery.runtime.outages import through_outage
 
 UNFINISHED = "finished_at IS NULL"
 OWING = f"{UNFINISHED} OR report_at IS NOT NULL OR (compensates AND state <> 'success')"
@@ -47,7 +47,7 @@ class Caller:
                 self._cancel(self.random.choice(self.random.choice(stages))["path"])
         for task_id in self.random.sample(list(self.roots)[-300:], 5):
             with suppress(NotResumable):
-                persist(lambda task_id=task_id: self.site.vega.handle(task_id).resume())
+                through_outage(lambda task_id=task_id: self.site.vega.handle(task_id).resume())
                 self.resumed.add(task_id)
 
     def cancel_midway(self):
@@ -62,16 +62,16 @@ class Caller:
         # This keeps Celery from subscribing to each result, which nobody would read.
         with denied_join_result():
             if "stages" in spec:
-                persist(lambda: bodies.native_canvas(spec).apply_async())
+                through_outage(lambda: bodies.native_canvas(spec).apply_async())
             else:
-                persist(lambda: bodies.signature(spec).apply_async(task_id=path))
+                through_outage(lambda: bodies.signature(spec).apply_async(task_id=path))
         (self.canvases if "stages" in spec else self.roots)[path] = spec
         if spec.get("is_cancelled_midway"):
             self._to_cancel_midway.append(path)
 
     def _cancel(self, task_id):
-        persist(lambda: self.site.vega.handle(task_id).cancel())
+        through_outage(lambda: self.site.vega.handle(task_id).cancel())
         self.cancels.setdefault(task_id, time.time())
 
     def _sql(self, statement, **parameters):
-        return persist(lambda: self.site.sql(statement, **parameters))
+        return through_outage(lambda: self.site.sql(statement, **parameters))

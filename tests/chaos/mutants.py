@@ -1,13 +1,13 @@
 """Each takes one safeguard out of the workers, to show that the run notices."""
 
-from vega_celery.store import fast
+from vega_celery.store import shortcuts
 from vega_celery.store.rows import Row
 from vega_celery.worker.upkeep.resending import Resender
 
 
 def epoch():
     Row.is_live = lambda row, _: row.live_epoch is not None
-    fast.succeed = lambda *_, **__: set()
+    shortcuts.succeed = lambda *_, **__: set()
 
 
 def resend():

@@ -16,7 +16,7 @@ def upkeep_mostly_holds_the_lock():
             probe.note("held")
             pause.wait(node.tick * 2)
 
-    cancels.ring_for_stopped = job
+    cancels.wake_stopped = job
 
 
 @task

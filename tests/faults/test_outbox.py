@@ -35,7 +35,7 @@ def test_a_message_that_could_not_be_published_is_sent_by_a_worker_with_its_opti
         handle = shows_its_delivery.apply_async(headers={"tenant": "t1"}, queue="side", time_limit=77)
     assert handle.get(PATIENCE) == ["t1", "side", 77]
     assert probe.notes("sent") == [handle.id]
-    until(lambda: not vega.runtime.publisher.is_resting)
+    until(lambda: not vega.runtime.broker.is_resting)
 
 
 def test_an_emptied_broker_is_refilled_so_a_purge_is_no_cancel(site):

@@ -13,9 +13,9 @@ from tests.machine.model import FAILED, FINAL, UNKEPT, Model, Refused
 from tests.support import current, task, vega
 from vega_celery import Failure, NotResumable, WaitCycle
 from vega_celery.runtime import codec
-from vega_celery.runtime.messages import Stamp
+from vega_celery.runtime.broker.messages import VegaHeader
 from vega_celery.settle.attempts import Ending, How
-from vega_celery.store import parcels, step
+from vega_celery.store import parcels, unit_of_work
 from vega_celery.store.claims import Claimant
 from vega_celery.worker import claiming, running
 
@@ -61,7 +61,7 @@ class Base(RuleBasedStateMachine):
             self.site.sql(f"DELETE FROM vega_{table}")
         self.model, self.numbers, self.blocks = Model(), count(), {}
         self.last_agreed, self.unsettled, self.has_forked = [], [], False
-        if step.BUDGET == 1:
+        if unit_of_work.BUDGET == 1:
             self.model.before_settling = lambda model: self.unsettled.append(copy.deepcopy(model))
         self.live, self.stale = [], []  # attempts, as (model id, claim, claimant)
         self.spent_parcels, self.batches = [], []  # a batch is the attempts of one claim on a parcel
@@ -95,7 +95,7 @@ class Base(RuleBasedStateMachine):
         return Claimant(f"t{next(self.numbers)}", worker, worker)
 
     def deliver(self, row, epoch, by):
-        return claiming._claim(self.runtime, row.id, Stamp("", row.stripe, epoch, "celery", 0, 0), by)
+        return claiming._claim(self.runtime, row.id, VegaHeader("", row.stripe, epoch, "celery", 0, 0), by)
 
     def carry(self, parcel, most, by):
         return [claim for claim, _ in parcels.claim(self.runtime.database, parcel.id, parcel.stripe, most, by)[0]]
@@ -125,7 +125,7 @@ class Base(RuleBasedStateMachine):
                 raise
             refusal = error
         # A branch that is admitted in a later step fails with its cycle, since the call has returned.
-        self.model.raises_cycles = refusal is not None or step.BUDGET > 1
+        self.model.raises_cycles = refusal is not None or unit_of_work.BUDGET > 1
         try:
             predict()
             self.model.settle()

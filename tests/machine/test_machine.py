@@ -12,8 +12,8 @@ from tests.machine.calls import SHORTEST_PARCEL, Calls
 from tests.machine.parcels import Parcels
 from tests.machine.reports import Reports
 from tests.support import vega
-from vega_celery.runtime import alike_branches
-from vega_celery.store import floors, parcels, step
+from vega_celery.calls.joins import series
+from vega_celery.store import floors, parcels, unit_of_work
 
 CONF = {"vega_lease_seconds": base.HOUR}
 EXAMPLES = os.environ.get("VEGA_MACHINE_EXAMPLES")
@@ -23,11 +23,11 @@ class Machine(Calls, Attempts, Parcels, Reports):
     pass
 
 
-@pytest.mark.parametrize(("budget", "examples"), [(step.BUDGET, 14), (1, 6)], ids=["whole", "deferred"])
+@pytest.mark.parametrize(("budget", "examples"), [(unit_of_work.BUDGET, 14), (1, 6)], ids=["whole", "deferred"])
 def test_the_store_agrees_with_the_model(bare, monkeypatch, budget, examples):
     """With a budget of 1 a step defers all that it can, and no answer may change that its order does not decide."""
-    monkeypatch.setattr(step, "BUDGET", budget)
-    monkeypatch.setattr(alike_branches, "_SHORTEST_RUN", SHORTEST_PARCEL)
+    monkeypatch.setattr(unit_of_work, "BUDGET", budget)
+    monkeypatch.setattr(series, "_SHORTEST_SERIES", SHORTEST_PARCEL)
     monkeypatch.setattr(parcels, "_FIRST_PIECES", 1)
     monkeypatch.setattr(floors, "_ONE_IN", 2)
     bare.modules.append(base.__name__)

@@ -2,7 +2,7 @@
 
 from contextlib import closing
 
-from tests.edges.projects import Project, on_postgres
+from tests.django.projects import Project, on_postgres
 from tests.support import servers
 
 

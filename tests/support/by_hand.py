@@ -5,12 +5,13 @@ from contextlib import contextmanager
 from tests.support import current
 from vega_celery.lifecycle.drafts import new_id
 from vega_celery.runtime import ambient, codec
-from vega_celery.runtime.context import Attempt
-from vega_celery.runtime.messages import Stamp
+from vega_celery.runtime.attempt import Attempt
+from vega_celery.runtime.broker.messages import VegaHeader
+from vega_celery.runtime.cancel_signal import CancelWatch
 from vega_celery.settle.attempts import Ending, How
-from vega_celery.signals.signal import Watch
-from vega_celery.store import reads, workers
+from vega_celery.store import workers
 from vega_celery.store.claims import Claimant
+from vega_celery.store.reads import task_reads
 from vega_celery.worker import claiming, running
 
 WORKER_ID = "by-hand"
@@ -29,7 +30,7 @@ def report_for_duty():
 def delivery(handle, epoch=0):
     """A function that claims the task as its message would. It gives the claim, or None."""
     database = _runtime().database
-    stamp = Stamp(database.id, reads.standing(database, handle.id).stripe, epoch, "celery", 0, 0)
+    stamp = VegaHeader(database.id, task_reads.standing(database, handle.id).stripe, epoch, "celery", 0, 0)
     return lambda: claiming._claim(_runtime(), handle.id, stamp, Claimant(new_id(), WORKER_ID, WORKER_ID))
 
 
@@ -56,7 +57,7 @@ def halt(claimed):
 def body_of(claimed):
     """Calls in the block come from the claimed task's body."""
     runtime = _runtime()
-    attempt = Attempt(runtime, runtime.app.tasks["stock.echo"], claimed, Watch(runtime.database, new_id()))
+    attempt = Attempt(runtime, runtime.app.tasks["stock.echo"], claimed, CancelWatch(runtime.database, new_id()))
     attempt.in_body = True
     with ambient.within(ambient.Ambient(attempt, claimed.id)):
         yield

@@ -10,7 +10,7 @@ from tests.support import current, probe
 from tests.support.sites import Site
 from tests.support.waits import PATIENCE, until
 from tests.support.workers import processes
-from vega_celery.runtime.publisher import Publisher
+from vega_celery.runtime import publisher
 from vega_celery.settle import recovery
 from vega_celery.store import branches, outbox, parcels
 from vega_celery.worker import claiming, running
@@ -22,8 +22,8 @@ STEPS = {
     "parcel claim": (parcels, "claim"),
     "settle": (running, "commit"),
     "last write": (outbox, "collect"),  # inside a transaction, with the commit still to come
-    "branch write": (branches, "write_run"),
-    "publish": (Publisher, "send"),
+    "branch write": (branches, "write_series"),
+    "publish": (publisher, "send"),
     "recovery": (recovery, "reap"),
 }
 

@@ -3,13 +3,13 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.parser import text_string_to_metric_families
 from sqlalchemy import text
 
+from tests.cli.test_scale import seed
 from tests.support import by_hand, until
 from tests.support.stock import echo
-from tests.test_cli_scale import seed
 from tests.web.conftest import client_of
 from vega_celery.settle.attempts import Ending, How
-from vega_celery.store import census
 from vega_celery.store.database import Database
+from vega_celery.store.reads import census
 from vega_celery.web import Collector
 from vega_celery.worker import running
 

@@ -20,7 +20,7 @@ from vega_celery import Vega
 from vega_celery.lifecycle.errors import SetupError
 from vega_celery.runtime import codec
 from vega_celery.settle.attempts import Ending, How
-from vega_celery.store import overview
+from vega_celery.store.reads import overview
 from vega_celery.web import dashboard, server
 from vega_celery.worker import running
 

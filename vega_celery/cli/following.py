@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from vega_celery.cli.screen import Screen
 from vega_celery.cli.session import cause_of
-from vega_celery.store.errors import is_outage
+from vega_celery.store.connections.errors import is_outage
 
 T = TypeVar("T")
 

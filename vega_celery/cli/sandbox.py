@@ -18,10 +18,10 @@ import billiard
 
 from vega_celery.cli import trees
 from vega_celery.cli.screen import Screen
+from vega_celery.handles.handle import Handle
 from vega_celery.inspection import folding, lookup
 from vega_celery.runtime import waiting
 from vega_celery.runtime.core import runtime_of
-from vega_celery.runtime.handle import Handle
 
 STORE = "vega.sqlite3"
 _LOG = "worker.log"

@@ -10,6 +10,7 @@ from celery import Celery
 from celery.app.utils import find_app
 from sqlalchemy.exc import SQLAlchemyError
 
+from vega_celery.app.vega import Vega
 from vega_celery.cli.program import TARGET, Target
 from vega_celery.cli.screen import Screen
 from vega_celery.inspection import phrases
@@ -17,7 +18,6 @@ from vega_celery.inspection.plain import escaped
 from vega_celery.lifecycle.errors import SetupError, VegaError
 from vega_celery.runtime import checks
 from vega_celery.runtime.settings import configured_database
-from vega_celery.runtime.vega import Vega
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -13,9 +13,9 @@ from django.db import DEFAULT_DB_ALIAS
 from django.db.backends.base.creation import BaseDatabaseCreation
 from django.db.models.signals import post_migrate
 
+from vega_celery.app.vega import Vega
 from vega_celery.runtime import django_link
 from vega_celery.runtime.core import Runtime, runtime_of
-from vega_celery.runtime.vega import Vega
 
 
 class VegaConfig(AppConfig):  # type: ignore[misc]
@@ -36,7 +36,7 @@ class _Tests:
 
 def _migrate(using: str, **_: Any) -> None:
     runtime = runtime_of(current_app)
-    if using != DEFAULT_DB_ALIAS or runtime.is_temporary:
+    if using != DEFAULT_DB_ALIAS or runtime.database.is_temporary:
         return
     # A store outside Django's database has no test copy, and running the tests must not migrate the real one.
     if not _Tests.have_begun or django_link.holds(runtime.database):

@@ -8,11 +8,11 @@ from vega_celery.inspection import fleet, lookup, phrases
 from vega_celery.lifecycle.drafts import Kind, Phase, Plan, Role
 from vega_celery.lifecycle.snapshots import Snapshot
 from vega_celery.lifecycle.states import CancelReason, State
+from vega_celery.lifecycle.waits import WaitKind
 from vega_celery.runtime.core import Runtime
-from vega_celery.settle import stand_ins
-from vega_celery.store import causes
-from vega_celery.store.reads import Found
-from vega_celery.store.waits import Why
+from vega_celery.settle import placeholders
+from vega_celery.store.reads import causes
+from vega_celery.store.reads.task_reads import Found
 
 _LONGEST = 200
 
@@ -76,7 +76,7 @@ class Reader:
 
     def clause(self, it: Subject, for_key: bool) -> Clause:
         state = it.task.state
-        if for_key and state.is_final and (wait := causes.awaited(self._database, it.task.id).get(Why.RELEASE)):
+        if for_key and state.is_final and (wait := causes.awaited(self._database, it.task.id).get(WaitKind.RELEASE)):
             return Clause("has ended, but keeps the key until the end of ", wait.target_id)
         if it.row.reason is not None:
             cause = self._cancelled(it)
@@ -190,13 +190,13 @@ class Reader:
 
     def _parked(self, it: Subject) -> Clause:
         waits = causes.awaited(self._database, it.task.id)
-        if wait := waits.get(Why.RESULT):
+        if wait := waits.get(WaitKind.RESULT):
             what = "its last step" if it.plan.has_then_steps else "the handle that it returned"
-            what = "the task that answered its call" if it.task.name == stand_ins.FOLLOWER else what
+            what = "the task that answered its call" if it.task.name == placeholders.FOLLOWER else what
             return Clause(f"waits for {what}, ", wait.target_id)
-        if wait := waits.get(Why.FEED):
+        if wait := waits.get(WaitKind.FEED):
             return Clause("waits for the step before it, ", wait.target_id)
-        if wait := waits.get(Why.AFTER):
+        if wait := waits.get(WaitKind.AFTER):
             return Clause("waits for " + f"{wait.targets:,} tasks, among them " * (wait.targets > 1), wait.target_id)
         if it.row.phase == Phase.WAITING:
             return self._gathering(it, waits)
@@ -211,7 +211,7 @@ class Reader:
         deadline = left and f"deadline in {left}"
         if not pending:
             words = f"waits for its block to be closed{_notes([deadline])} by "
-            if owner := waits.get(Why.OWNER):
+            if owner := waits.get(WaitKind.OWNER):
                 return Clause(words, owner.target_id)
             return Clause(f"{words}the process that opened it")
         needed = it.plan.need and task.counts and it.plan.need - task.counts.succeeded
@@ -223,14 +223,14 @@ class Reader:
         lead = ", among them " if pending > 1 else ": "
         if own is not None and not own.task.state.is_final:
             return Clause(f"{words}{lead}{_branch(own, it)}", own_id)
-        lent = waits.get(Why.BRANCH)
+        lent = waits.get(WaitKind.BRANCH)
         return Clause(words) if lent is None else Clause(f"{words}{lead}the borrowed ", lent.target_id)
 
     def _idle(self, it: Subject) -> Clause:
         if it.row.wake_at is not None:
             nobody = ", and none is up" * (not any(worker.queues for worker in self._workers))
             return Clause(f"was committed with its caller's transaction and waits for a worker to admit it{nobody}")
-        if not it.row.is_open and (owner := causes.awaited(self._database, it.task.id).get(Why.OWNER)):
+        if not it.row.is_open and (owner := causes.awaited(self._database, it.task.id).get(WaitKind.OWNER)):
             return Clause("may be clean-up, and waits for the end of ", owner.target_id)
         join = None if it.task.parent_id is None else self.subject(it.task.parent_id)
         if join is not None and it.row.role == Role.THEN:

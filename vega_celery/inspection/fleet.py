@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from vega_celery.inspection import lookup
 from vega_celery.lifecycle.snapshots import Snapshot
 from vega_celery.runtime.core import Runtime
-from vega_celery.store import causes
 from vega_celery.store import workers as heartbeats
+from vega_celery.store.reads import causes
 
 _KEYS, _FOR_EACH_KEY = 12, 3
 

@@ -9,9 +9,9 @@ from vega_celery.lifecycle.errors import UnknownTask
 from vega_celery.lifecycle.snapshots import Snapshot
 from vega_celery.lifecycle.states import State
 from vega_celery.runtime.core import Runtime
-from vega_celery.store import overview
 from vega_celery.store.database import Database
-from vega_celery.store.reads import Found
+from vega_celery.store.reads import overview
+from vega_celery.store.reads.task_reads import Found
 
 WIDEST = 20
 """A node with more children than this is folded."""

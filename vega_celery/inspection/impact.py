@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from vega_celery.lifecycle.states import ACTIVE, FINAL, State
 from vega_celery.runtime.core import Runtime
-from vega_celery.store import causes
+from vega_celery.store.reads import causes
 
 
 @dataclass(frozen=True)

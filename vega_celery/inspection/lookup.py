@@ -8,12 +8,13 @@ from datetime import datetime, timezone
 from types import SimpleNamespace
 from typing import Any
 
+from vega_celery.handles import views
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.errors import UnknownTask, VegaError
 from vega_celery.lifecycle.snapshots import Snapshot
-from vega_celery.runtime import checks, views
+from vega_celery.runtime import checks
 from vega_celery.runtime.core import Runtime
-from vega_celery.store import overview, reads
+from vega_celery.store.reads import overview, task_reads
 
 _CANDIDATES = 3
 _BATCH = 2000
@@ -39,7 +40,9 @@ def full_id(runtime: Runtime, typed: str) -> str:
     """The task with this id, else the only one whose id starts with it."""
     # An unset shell variable must not match the only task there is.
     found = (
-        reads.ids_with_prefix(runtime.database, typed, _CANDIDATES + 1) if typed and checks.is_storable(typed) else []
+        task_reads.ids_with_prefix(runtime.database, typed, _CANDIDATES + 1)
+        if typed and checks.is_storable(typed)
+        else []
     )
     if not found:
         raise UnknownTask(typed)
@@ -63,7 +66,7 @@ def now(runtime: Runtime) -> datetime:
 
 def snapshots(runtime: Runtime, ids: Sequence[str], *, brief: bool) -> list[Snapshot]:
     """In the order of `ids`, without any that were pruned. Brief ones have no large result and no traceback."""
-    read, view = (overview.brief_rows, _brief) if brief else (reads.tasks_by_id, views.snapshot)
+    read, view = (overview.brief_rows, _brief) if brief else (task_reads.tasks_by_id, views.snapshot)
     found = {
         row.id: view(runtime, row)
         for at in range(0, len(ids), _BATCH)
@@ -72,7 +75,7 @@ def snapshots(runtime: Runtime, ids: Sequence[str], *, brief: bool) -> list[Snap
     return [found[task_id] for task_id in ids if task_id in found]
 
 
-def _brief(runtime: Runtime, row: reads.Found) -> Snapshot:
+def _brief(runtime: Runtime, row: task_reads.Found) -> Snapshot:
     plain: Any = SimpleNamespace(**row._asdict())
     if row.error is not None:
         start = _ERROR_START.match(row.error)

@@ -10,8 +10,8 @@ from vega_celery.lifecycle.drafts import Kind, Phase, Plan
 from vega_celery.lifecycle.events import ATTEMPT_DROPPED, BACKUP_STARTED
 from vega_celery.lifecycle.states import ACTIVE, FINAL, State
 from vega_celery.runtime.core import Runtime
-from vega_celery.store import causes
-from vega_celery.store.reads import Found
+from vega_celery.store.reads import causes
+from vega_celery.store.reads.task_reads import Found
 
 MOST_ROWS = 400
 _MOST_STEPS = 10_000

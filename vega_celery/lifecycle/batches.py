@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from vega_celery.lifecycle.drafts import ANSWERED_AT_THE_CALL, Borrowed, Draft, Entry, Lane, Policy, Run
+from vega_celery.lifecycle.drafts import ANSWERED_AT_THE_CALL, Borrowed, Branch, Draft, Entry, Policy, Series
 
 WEIGHT = 2000
 """Of one batch."""
@@ -67,7 +67,15 @@ def load(stored: bytes) -> list[Entry]:
     return batch
 
 
-_KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Draft, Lane, Borrowed, Run, Batches, Needs)}
+_STORED_NAMES = {
+    Draft: "Draft",
+    Branch: "Lane",
+    Borrowed: "Borrowed",
+    Series: "Run",
+    Batches: "Batches",
+    Needs: "Needs",
+}
+_KINDS: dict[str, Any] = {name: kind for kind, name in _STORED_NAMES.items()}
 
 
 def _as_json(value: Any) -> dict[str, Any]:
@@ -75,7 +83,7 @@ def _as_json(value: Any) -> dict[str, Any]:
         return {"": base64.b64encode(value).decode()}
     defaults = _DEFAULTS if isinstance(value, Draft) else {}
     fields = {name: it for name, it in vars(value).items() if name not in defaults or it != defaults[name]}
-    return {"is": type(value).__name__, **fields}
+    return {"is": _STORED_NAMES[type(value)], **fields}
 
 
 def _from_json(stored: dict[str, Any]) -> Any:
@@ -99,7 +107,7 @@ def _cut(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
 
 
 def _pieces(entry: Entry) -> Iterator[Entry]:
-    if not isinstance(entry, Run):
+    if not isinstance(entry, Series):
         yield entry
         return
     size = max(1, WEIGHT // _OF_A_RIDER)
@@ -109,7 +117,7 @@ def _pieces(entry: Entry) -> Iterator[Entry]:
 
 
 def _weight(entry: Entry) -> int:
-    if isinstance(entry, Run):
+    if isinstance(entry, Series):
         return len(entry.payloads) * _OF_A_RIDER + sum(map(len, entry.payloads)) // _BYTES_PER_UNIT
     if isinstance(entry, Borrowed):
         return _OF_ANY_OTHER
@@ -130,7 +138,7 @@ def _note(entry: Entry, needs: Needs, given: set[str], is_nested: bool) -> None:
     if isinstance(entry, Borrowed):
         needs.lenders += [] if entry.task_id in given or is_nested else [entry.task_id]
         needs.dependencies += [] if entry.task_id in given or not is_nested else [entry.task_id]
-    if not isinstance(entry, Lane):
+    if not isinstance(entry, Branch):
         return
     first = entry.steps[0]
     if first.key_policy in ANSWERED_AT_THE_CALL:

@@ -23,12 +23,12 @@ class Role(Word):
 
     CHILD = "child"
     BRANCH = "branch"
-    STEP = "step"  # an earlier step of a chain whose last step is the branch
+    CHAIN_STEP = "step"  # an earlier step of a chain whose last step is the branch
     THEN = "then"  # a step of a `then` that cannot run as the join's own node
     UNDO = "undo"  # a step of a compensation
 
 
-LANES = (Role.BRANCH, Role.STEP)
+BRANCH_ROLES = (Role.BRANCH, Role.CHAIN_STEP)
 
 
 class Phase(Word):
@@ -155,7 +155,7 @@ COLUMNS = tuple(takewhile(lambda name: name != "after", _DEFAULTS))
 
 
 @dataclass
-class Lane:
+class Branch:
     """One branch: a task, a join, or the steps of a chain."""
 
     name: str | None  # JSON
@@ -169,7 +169,7 @@ class Borrowed:
 
 
 @dataclass
-class Run:
+class Series:
     """Many branches that differ only in their arguments and headers, written by one statement."""
 
     template: Draft
@@ -181,15 +181,15 @@ class Run:
     ids: list[str] = field(default_factory=list)
     options: list[bytes] = field(default_factory=list)
 
-    def lanes(self) -> Iterator[Lane]:
+    def branches(self) -> Iterator[Branch]:
         for at, (name, payload, shown) in enumerate(zip(self.names, self.payloads, self.shown, strict=True)):
             draft = replace(self.template, payload=payload, shown=shown)
             if self.ids:
                 draft.id, draft.has_new_id, draft.options = self.ids[at], True, self.options[at]
-            yield Lane(name, [draft])
+            yield Branch(name, [draft])
 
 
-Entry = Lane | Borrowed | Run
+Entry = Branch | Borrowed | Series
 
 _CALLS = uuid.UUID("6f0d6c0e-5a0b-4d55-9d0c-3b8f2f6f7a11")
 

@@ -1,1 +1,1 @@
-"""What the caller touches: Vega, the task class, handles and publishing."""
+"""What callers and workers share."""

@@ -1,15 +1,14 @@
 """What surrounds a call: the running attempt, the innermost scope, and the caller's transaction."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from vega_celery.lifecycle.drafts import call_id
-
-if TYPE_CHECKING:
-    from vega_celery.runtime.context import Attempt
-    from vega_celery.runtime.transaction import CallersWrites
+from vega_celery.lifecycle.drafts import Draft, call_id
+from vega_celery.runtime.attempt import Attempt, Unwinding
+from vega_celery.runtime.context import Context
+from vega_celery.settle.starting import Origin
 
 
 class Predecessor(NamedTuple):
@@ -33,11 +32,17 @@ class Replacing(NamedTuple):
     nesting: int
 
 
+class OpenTransaction(Protocol):
+    """The caller's, inside `vega.transaction`."""
+
+    def stage(self, draft: Draft, origin: Origin) -> str: ...
+
+
 class Ambient(NamedTuple):
-    attempt: "Attempt | None" = None
+    attempt: Attempt | None = None
     parent_id: str | None = None
-    scope: Any = None
-    transaction: "CallersWrites | None" = None
+    scope_unwinding: Unwinding | None = None  # that of the innermost scope
+    transaction: OpenTransaction | None = None
     predecessor: Predecessor | None = None
     replacing: Replacing | None = None
     starts_chord: bool = False  # Celery tries once to start a chord's body, so that start waits out an outage
@@ -49,6 +54,10 @@ _current: ContextVar[Ambient] = ContextVar("vega_ambient", default=_NOTHING)
 current = _current.get
 
 
+def current_context() -> Context:
+    return current().attempt or Context()
+
+
 @contextmanager
 def within(ambient: Ambient) -> Iterator[None]:
     token = _current.set(ambient)
@@ -58,5 +67,5 @@ def within(ambient: Ambient) -> Iterator[None]:
         _current.reset(token)
 
 
-def outside_any_task(parent_id: str | None, predecessor: Predecessor | None = None) -> Any:
+def outside_any_task(parent_id: str | None, predecessor: Predecessor | None = None) -> AbstractContextManager[None]:
     return within(Ambient(parent_id=parent_id, predecessor=predecessor))

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from itertools import count
 
-from vega_celery.store.forking import at_fork
+from vega_celery.store.connections.forking import at_fork
 
 logger = logging.getLogger("vega_celery")
 

@@ -17,11 +17,11 @@ from kombu.exceptions import EncodeError, SerializationError
 from kombu.utils.encoding import safe_repr
 from kombu.utils.json import register_type
 
-from vega_celery.joins import failures
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.errors import Failure, JoinFailed
 from vega_celery.lifecycle.states import CancelReason
 from vega_celery.runtime import time_limits
+from vega_celery.settle.joins import failures
 from vega_celery.store import database
 
 Accept = Collection[str] | None

@@ -13,18 +13,17 @@ from celery.backends.rpc import RPCBackend
 from kombu.serialization import prepare_accept_content
 
 from vega_celery.lifecycle.errors import SetupError
-from vega_celery.runtime import app_id, django_link, reporter, time_limits
-from vega_celery.runtime.publisher import Publisher
-from vega_celery.runtime.sandbox import Sandbox, temporary_database
+from vega_celery.runtime import app_id, django_link, time_limits
+from vega_celery.runtime.broker.connection import Broker
+from vega_celery.runtime.mode import Mode
 from vega_celery.runtime.settings import DEFAULT_DATABASE, Settings, configured_database
 from vega_celery.runtime.task_names import TaskNames
-from vega_celery.settle import consequences, jobs
-from vega_celery.settle.work import Work
-from vega_celery.store import stopwatch
+from vega_celery.settle import deferred_jobs, step
+from vega_celery.store import stopwatch, temporary
 from vega_celery.store.apps import Ownership
+from vega_celery.store.connections.engines import Source
 from vega_celery.store.database import Database
-from vega_celery.store.engines import Source
-from vega_celery.store.step import Effects
+from vega_celery.store.unit_of_work import Effects, UnitOfWork
 
 T = TypeVar("T")
 
@@ -38,16 +37,18 @@ class Runtime:
     _instances: ClassVar["weakref.WeakValueDictionary[int, Runtime]"] = weakref.WeakValueDictionary()
     _numbers = count()
 
-    def __init__(self, app: Any, source: Source | None) -> None:
+    def __init__(self, app: Any, source: Source | None, chooser: Callable[["Runtime"], Callable[[], Mode]]) -> None:
+        """`chooser` makes the function that says which mode this runtime is in."""
         self.app = app
-        self.has_broker = True
-        self.is_live_worker = False  # a worker that started with eager mode off
-        self.publisher = Publisher(self)
-        self.task_names = TaskNames(app)
-        self.leave_to_upkeep: Callable[[dict[str, int]], object] = lambda trees: None
         self.source = source
+        self.broker = Broker(app)
+        self.task_names = TaskNames(app)
+        self.has_broker = True  # False in the `vega` command when it is given no app
+        self.is_live_worker = False  # a worker that started with eager mode off
+        self.leave_to_upkeep: Callable[[dict[str, int]], object] = lambda trees: None
         self._database: Database | None = None
         self._djangos_name: Any = None  # which changes when Django's test runner takes over
+        self._choose_mode = chooser(self)
         self._instances[next(self._numbers)] = self
 
     @classmethod
@@ -58,38 +59,6 @@ class Runtime:
     @cached_property
     def settings(self) -> Settings:
         return Settings.of(self.app)
-
-    @property
-    def database(self) -> Database:
-        if self.is_inline:
-            return self._temporary if Sandbox.active is None else Sandbox.active.database
-        if self._database is None or (
-            self._djangos_name and self._djangos_name != _name(django_link.default_connection())
-        ):
-            self._database = self._open()
-        return self._database
-
-    @cached_property
-    def _temporary(self) -> Database:
-        return temporary_database(self)
-
-    def _open(self) -> Database:
-        source, settings = self.source or configured_database(self.app), self.settings
-        if source is None and (django := django_link.default_connection()) is not None:
-            self._djangos_name = _name(django)
-            if django_link.is_in_memory(django):
-                return self._temporary
-            source = django_link.source(django)
-        options = {"schema": settings.schema, "auto_migrate": settings.auto_migrate, "lease": settings.lease_seconds}
-        database = Database(source or DEFAULT_DATABASE, **options)  # type: ignore[arg-type]
-        if self.has_broker:
-            database.app = Ownership(app_id.of(self.app), settings.adopts)
-        return database
-
-    def close(self) -> None:
-        self.publisher.close()
-        if self._database is not None:
-            self._database.close()
 
     @cached_property
     def accept(self) -> set[str]:
@@ -104,44 +73,63 @@ class Runtime:
         return bool(self.app.conf.worker_send_task_events or self.app.conf.task_send_sent_event)
 
     @property
-    def is_eager(self) -> bool:
-        return Sandbox.active is None and self.always_eager
+    def mode(self) -> Mode:
+        return self._choose_mode()
 
     @property
-    def is_inline(self) -> bool:
-        """Whether tasks run in this process, from a throw-away store."""
-        return Sandbox.active is not None or self.always_eager
+    def database(self) -> Database:
+        return self._choose_mode().database
 
     @property
-    def always_eager(self) -> bool:
-        """Celery's settings are slow to read, and this one is read for every statement. Only tests change it."""
-        return not self.is_live_worker and bool(self.app.conf.task_always_eager)
+    def configured_database(self) -> Database:
+        if self._database is None or (
+            self._djangos_name and self._djangos_name != _name(django_link.default_connection())
+        ):
+            self._database = self._open()
+        return self._database
 
-    @property
-    def is_temporary(self) -> bool:
-        return self.is_inline or self.database is vars(self).get("_temporary")
+    @cached_property
+    def temporary_database(self) -> Database:
+        return temporary.temporary_database(self)
 
-    def run_if_eager(self, task_id: str | None = None) -> None:
-        if self.is_eager:
-            from vega_celery.worker import inline  # it imports this module
+    def close(self) -> None:
+        self.broker.close()
+        if self._database is not None:
+            self._database.close()
 
-            inline.run_eagerly(self, task_id)
-
-    def apply(self, change: Callable[[Work], T], stripes: Iterable[int] = (), producer: Any = None) -> T:
+    def apply(self, change: Callable[[UnitOfWork], T], stripes: Iterable[int] = (), producer: Any = None) -> T:
+        """Commits `change` through the settle step, and follows it up."""
         database = self.database
         django_link.refuse_to_wait_for_own_lock(database)
         self.task_names.store(database)
-        result, effects = self._commit(change, stripes)
+        result, effects = self.commit(change, stripes)
         self.follow_up(effects, producer)
         return result
 
+    def commit(self, change: Callable[[UnitOfWork], T], stripes: Iterable[int]) -> tuple[T, Effects]:
+        """The first half of `apply`, for a caller that follows it up later."""
+        mode = self.mode
+        return step.apply(mode.database, change, stripes, mode.publishes)
+
     def follow_up(self, effects: Effects, producer: Any = None) -> None:
         """The change is committed, so nothing here may fail the caller. Upkeep does whatever is left undone."""
-        self._tell_others(effects, producer)
+        self.mode.after_commit(effects, producer)
         if effects.trees and is_upkeep():
             self.leave_to_upkeep(effects.trees)
         elif effects.trees:
             self._finish(effects.trees)
+
+    def go_on(self, root_id: str, stripe: int, alone: bool = False) -> dict[str, int]:
+        """One transaction of a tree's deferred jobs. Returns the trees that have more."""
+        began = time.monotonic()
+        _, effects = self.commit(partial(deferred_jobs.go_on, root_id=root_id, stripe=stripe, alone=alone), [stripe])
+        committed = time.monotonic()
+        self.mode.after_commit(effects, None)
+        if effects.trees and not self.database.is_postgres and not self.database.is_temporary:
+            # SQLite's other writers do not queue. They try again after a rest, and must then find it free.
+            rest = min(committed - began, _LONGEST_REST)
+            time.sleep(max(0.0, committed + rest - time.monotonic()))
+        return effects.trees
 
     @stopwatch.paused
     def _finish(self, trees: dict[str, int]) -> None:
@@ -153,35 +141,22 @@ class Runtime:
                 time_limits.reraise(error)
                 logger.warning("The rest of the work in tree %s is left to the workers' upkeep: %r", root_id, error)
 
-    def go_on(self, root_id: str, stripe: int, alone: bool = False) -> dict[str, int]:
-        """One step of a tree's deferred jobs. Returns the trees that have more."""
-        began = time.monotonic()
-        _, effects = self._commit(partial(jobs.go_on, root_id=root_id, stripe=stripe, alone=alone), [stripe])
-        took = time.monotonic() - began
-        self._tell_others(effects, None)
-        if effects.trees and not self.database.is_postgres and not self.is_temporary:
-            # SQLite's other writers do not queue. They try again after a rest, and must then find it free.
-            time.sleep(max(0.0, min(took, _LONGEST_REST) - (time.monotonic() - began - took)))
-        return effects.trees
-
-    def _commit(self, change: Callable[[Work], T], stripes: Iterable[int]) -> tuple[T, Effects]:
-        return consequences.apply(self.database, change, stripes, self.has_broker and not self.is_inline)
-
-    def _tell_others(self, effects: Effects, producer: Any) -> None:
-        if not self.has_broker or self.is_inline:
-            return
-        try:
-            reporter.forget(self, effects.forgets)  # before a new run with that id can store its result
-            if effects.revokes:
-                self.publisher.revoke(effects.revokes)
-            if effects.letters or effects.parcels:
-                self.publisher.send([*effects.letters, *effects.parcels], producer)
-            self.publisher.send_unsent(effects.unsent)
-            if effects.reports and not is_upkeep() and not self.publisher.is_resting:
-                reporter.report_or_hand_over(self, effects)
-        except Exception as error:
-            time_limits.reraise(error)
-            logger.warning("A follow-up failed, and is left to the workers' upkeep: %r", error, exc_info=True)
+    def _open(self) -> Database:
+        source, settings = self.source or configured_database(self.app), self.settings
+        if source is None and (django := django_link.default_connection()) is not None:
+            self._djangos_name = _name(django)
+            if django_link.is_in_memory(django):
+                return self.temporary_database
+            source = django_link.source(django)
+        database = Database(
+            source or DEFAULT_DATABASE,
+            schema=settings.schema,
+            auto_migrate=settings.auto_migrate,
+            lease=settings.lease_seconds,
+        )
+        if self.has_broker:
+            database.app = Ownership(app_id.of(self.app), settings.adopts)
+        return database
 
 
 def _name(django_connection: Any) -> Any:

@@ -10,7 +10,7 @@ from sqlalchemy import URL
 
 from vega_celery.lifecycle.errors import SetupError
 from vega_celery.runtime import time_limits
-from vega_celery.store import engines, urls
+from vega_celery.store.connections import engines, urls
 from vega_celery.store.database import Database
 
 _NOT_FOR_LIBPQ = ("context", "cursor_factory", "connection_factory", "row_factory", "prepare_threshold")

@@ -1,42 +1,39 @@
-"""Whether a report failed because the database, the broker or the result backend is down."""
+"""A worker keeps what it has received or finished until the database is back."""
 
-from contextlib import suppress
-from typing import Any, cast
+import logging
+import time
+from collections.abc import Callable
+from typing import TypeVar
 
-from celery import states
-from celery.backends.base import DisabledBackend
-from celery.backends.rpc import RPCBackend
-from kombu.exceptions import ContentDisallowed, OperationalError, SerializationError
+from celery.exceptions import SoftTimeLimitExceeded
 
-from vega_celery.lifecycle.drafts import new_id
-from vega_celery.lifecycle.errors import KeyHeld
-from vega_celery.store import errors
+from vega_celery.store import stopwatch
+from vega_celery.store.connections.errors import Meaning, meaning
 
-WILL_NEVER_WORK = (
-    *(SerializationError, ContentDisallowed, KeyHeld),
-    *(TypeError, ValueError, LookupError, NotImplementedError),
-)
+T = TypeVar("T")
 
+logger = logging.getLogger("vega_celery")
 
-def is_outage(error: Exception, backend: Any) -> bool:
-    if isinstance(error, WILL_NEVER_WORK):
-        return False
-    lost = (OperationalError, ConnectionError, TimeoutError, *getattr(backend, "connection_errors", ()))
-    return errors.is_outage(error) or isinstance(error, lost) or _is_down(backend, error)
+_sleep = stopwatch.paused(lambda seconds: time.sleep(seconds))
 
 
-def _is_down(backend: Any, error: Exception) -> bool:
-    """Each backend has errors of its own, and one that is full still reads. So it is asked to store something."""
-    if backend is None or isinstance(backend, DisabledBackend):
-        return False
-    if isinstance(backend, RPCBackend):
-        with cast(Any, backend).app.connection_for_write() as connection:
-            return isinstance(error, connection.connection_errors)
-    probe = f"vega-probe-{new_id()}"
-    try:
-        backend.store_result(probe, None, states.SUCCESS)
-    except Exception:
-        return True
-    with suppress(Exception):
-        backend.forget(probe)
-    return False
+def through_outage(write: Callable[[], T], in_body: bool = False) -> T:
+    """Repeats `write` through an outage. It must be safe to repeat after a commit whose reply was lost."""
+    failures, watch = 0, stopwatch.current()
+    reading = watch.read() if watch else 0.0
+    while True:
+        try:
+            if failures:
+                _sleep(min(0.05 * 2 ** min(failures, 5), 1.0))
+            return write()
+        except SoftTimeLimitExceeded:
+            if in_body:
+                raise
+        except Exception as error:
+            if meaning(error) is not Meaning.PASSING:
+                raise
+            if watch:
+                watch.set(reading)  # tries that fail at once would add up over a long outage
+            if failures % 30 == 0:
+                logger.warning("The database cannot be reached; waiting for it: %s", getattr(error, "orig", error))
+            failures += 1

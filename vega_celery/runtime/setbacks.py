@@ -3,19 +3,18 @@
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.errors import VegaError
+from vega_celery.runtime.core import Runtime
 from vega_celery.settle import giving_up
-from vega_celery.settle.giving_up import Ending
-from vega_celery.settle.work import Work
-from vega_celery.store import reads, setbacks
-from vega_celery.store.errors import Meaning, meaning
+from vega_celery.settle.giving_up import GiveUp
+from vega_celery.store import setbacks
+from vega_celery.store.connections.errors import Meaning, meaning
+from vega_celery.store.reads import task_reads
 from vega_celery.store.setbacks import Setback
-
-if TYPE_CHECKING:
-    from vega_celery.runtime.core import Runtime
+from vega_celery.store.unit_of_work import UnitOfWork
 
 logger = logging.getLogger("vega_celery")
 
@@ -34,11 +33,11 @@ R = TypeVar("R", bound=Item)
 
 
 def attempt(
-    runtime: "Runtime",
+    runtime: Runtime,
     job: str,
     items: Sequence[R],
-    change: Callable[[Work, Sequence[R]], object],
-    end: Ending = giving_up.fail,
+    change: Callable[[UnitOfWork, Sequence[R]], object],
+    end: GiveUp = giving_up.fail,
 ) -> list[R]:
     """Commits `change` for the items together, or if that fails, for each alone. Returns those that are not done."""
     database = runtime.database
@@ -58,7 +57,9 @@ def attempt(
     return left
 
 
-def commit(runtime: "Runtime", items: Sequence[R], change: Callable[[Work, Sequence[R]], object]) -> Exception | None:
+def commit(
+    runtime: Runtime, items: Sequence[R], change: Callable[[UnitOfWork, Sequence[R]], object]
+) -> Exception | None:
     """Returns an error that is these rows' own, and raises any other."""
     try:
         runtime.apply(lambda work: change(work, items), [it.stripe for it in items])
@@ -70,7 +71,7 @@ def commit(runtime: "Runtime", items: Sequence[R], change: Callable[[Work, Seque
 
 
 def count(
-    runtime: "Runtime", job: str, task_id: str, error: Exception, end: Ending = giving_up.fail, is_last: bool = False
+    runtime: Runtime, job: str, task_id: str, error: Exception, end: GiveUp = giving_up.fail, is_last: bool = False
 ) -> float | None:
     """Counts a failure that is the row's own. Returns the seconds to back off, or None if it has given the row up."""
     database = runtime.database
@@ -85,7 +86,7 @@ def count(
         return pause
     stored = values.stored_error(VegaError, f"its {job} kept failing, and was given up: {cause}")
     change = partial(giving_up.give_up, job=job, task_id=task_id, error=stored, end=end)
-    if failed := commit(runtime, reads.stripes(database, [task_id]), lambda work, _: change(work)):
+    if failed := commit(runtime, task_reads.stripes(database, [task_id]), lambda work, _: change(work)):
         logger.error("Upkeep could not give up the %s of task %s, and tries again", job, task_id, exc_info=failed)
         return pause
     logger.error("Upkeep gave up the %s of task %s: %s", job, task_id, cause, exc_info=error)

@@ -10,7 +10,7 @@ from celery import Celery
 from vega_celery.lifecycle.apps import Traits
 from vega_celery.lifecycle.errors import SetupError
 from vega_celery.runtime import checks
-from vega_celery.store.engines import Source
+from vega_celery.store.connections.engines import Source
 
 DEFAULT_DATABASE = "sqlite:///vega.sqlite3"
 

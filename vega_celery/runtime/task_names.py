@@ -6,15 +6,12 @@ from typing import Any
 from vega_celery.lifecycle.apps import marks
 from vega_celery.runtime import celery_private
 from vega_celery.runtime.settings import is_tracked_by_name
+from vega_celery.runtime.tracked import is_tracked
 from vega_celery.store import apps
 from vega_celery.store.database import Database, Transaction
 
 shared: list[tuple[Callable[..., Any], Mapping[str, Any]]] = []
 """The function and options of each `shared_task`, which every app gets when it is finalised."""
-
-
-def is_tracked(task: Any) -> bool:
-    return hasattr(task, "vega_options")
 
 
 def registered(app: Any) -> list[str]:

@@ -7,7 +7,7 @@ from typing import TypeVar
 from celery.exceptions import TimeoutError
 
 from vega_celery.runtime import celery_private
-from vega_celery.store.errors import is_outage
+from vega_celery.store.connections.errors import is_outage
 
 T = TypeVar("T")
 

@@ -9,15 +9,14 @@ from vega_celery.lifecycle.drafts import Draft
 from vega_celery.lifecycle.errors import UnknownTask
 from vega_celery.lifecycle.events import ATTEMPT_DROPPED, BACKUP_STARTED
 from vega_celery.lifecycle.states import CancelReason, State
-from vega_celery.settle import arming, joining, resuming, suspects
-from vega_celery.settle.consequences import announce
-from vega_celery.settle.work import Work
-from vega_celery.signals import cascade
+from vega_celery.lifecycle.waits import WaitKind
+from vega_celery.settle import cascade, resuming, suspects, waiting
+from vega_celery.settle.joins import joining
+from vega_celery.settle.step import announce
 from vega_celery.store import deferred, parcels
 from vega_celery.store.claims import Claim, Claimant
 from vega_celery.store.rows import Row
-from vega_celery.store.step import BLOBS
-from vega_celery.store.waits import Why
+from vega_celery.store.unit_of_work import BLOBS, UnitOfWork
 
 _FREE_RUNS = 100  # a task can be why it is interrupted, as by outlasting the broker's consumer timeout
 
@@ -61,7 +60,7 @@ class Settled(NamedTuple):
     is_cancelled: bool
 
 
-def claim(work: Work, task_id: str, epoch: int, by: Claimant) -> Claim | None:
+def claim(work: UnitOfWork, task_id: str, epoch: int, by: Claimant) -> Claim | None:
     """A message names the epoch at which it was sent, so one from before a retry cannot start the retry."""
     row = work.find(task_id)
     if row is None:
@@ -86,7 +85,7 @@ def claim(work: Work, task_id: str, epoch: int, by: Claimant) -> Claim | None:
     return as_claim(work, row, row.epoch)
 
 
-def claim_backup(work: Work, parcel_id: str, by: Claimant) -> Claim | None:
+def claim_backup(work: UnitOfWork, parcel_id: str, by: Claimant) -> Claim | None:
     parcel = parcels.take(work, parcel_id)
     row = work.find(parcel.task_id) if parcel else None
     if parcel is None or row is None or row.state is not State.RUNNING or row.live_epoch != parcel.epoch:
@@ -98,12 +97,12 @@ def claim_backup(work: Work, parcel_id: str, by: Claimant) -> Claim | None:
     return as_claim(work, row, row.epoch)
 
 
-def as_claim(work: Work, row: Row, epoch: int) -> Claim:
+def as_claim(work: UnitOfWork, row: Row, epoch: int) -> Claim:
     columns = (work.blob(row, name) if name in BLOBS else getattr(row, name) for name in Claim._fields)
     return Claim._make(columns)._replace(epoch=epoch)
 
 
-def settle(work: Work, task_id: str, epoch: int, ending: Ending) -> Settled | None:
+def settle(work: UnitOfWork, task_id: str, epoch: int, ending: Ending) -> Settled | None:
     """None if the attempt's outcome does not count."""
     row = work.find(task_id)
     if row is None:
@@ -133,7 +132,7 @@ def settle(work: Work, task_id: str, epoch: int, ending: Ending) -> Settled | No
     return Settled(row.state, row.reason is not None)
 
 
-def _end_attempt(work: Work, row: Row, ending: Ending) -> None:
+def _end_attempt(work: UnitOfWork, row: Row, ending: Ending) -> None:
     how = How.LOST if _must_pay(row, ending.how) else ending.how
     if how in (How.RAISED, How.HALTED):
         for child in work.rows(ending.clean_up).values():
@@ -166,10 +165,10 @@ def _must_pay(row: Row, how: How) -> bool:
     """Whether a loss that is not the task's doing counts even so. It does for one that may run only once."""
     if how is How.INTERRUPTED:
         return row.max_recoveries == 0 or row.attempt - row.retries > _FREE_RUNS
-    return how is How.LOST_WITH_OTHERS and not suspects.is_spared(row)
+    return how is How.LOST_WITH_OTHERS and not suspects.is_free_loss(row)
 
 
-def _spare(work: Work, row: Row, clean_up: Row) -> None:
+def _spare(work: UnitOfWork, row: Row, clean_up: Row) -> None:
     if clean_up.doom_id is None:
         clean_up.spared = True
         if clean_up.wake_at is None:
@@ -179,17 +178,17 @@ def _spare(work: Work, row: Row, clean_up: Row) -> None:
         resuming.restart_spared(work, clean_up, row)
 
 
-def _follow(work: Work, row: Row, target_id: str) -> None:
+def _follow(work: UnitOfWork, row: Row, target_id: str) -> None:
     target = work.find(target_id)
     if target is None:
         work.fail(row, values.stored_error(UnknownTask, f"it returned the handle of unknown task {target_id!r}"))
         return
-    announce(work, [row], [Why.OWNER])
+    announce(work, [row], [WaitKind.OWNER])
     work.move(row, State.PARKED_DEPS)
-    arming.follow(work, row, target)
+    waiting.follow(work, row, target)
 
 
-def _retry(work: Work, row: Row, again: Draft) -> None:
+def _retry(work: UnitOfWork, row: Row, again: Draft) -> None:
     if again.payload is not None and row.takes_input and not again.takes_input:
         row.takes_input, row.input = False, None
         if row.plan is not None:
@@ -205,11 +204,11 @@ def _retry(work: Work, row: Row, again: Draft) -> None:
     row.retries, row.redelivered = max(again.retries, row.retries + 1), None
     row.shared_losses = row.was_likeliest = None  # its body has ended, and brought nothing down
     row.due_at = again.due_at if again.delay is None else work.now + again.delay
-    announce(work, [row], [Why.OWNER])
+    announce(work, [row], [WaitKind.OWNER])
     work.send(row, "retry")
 
 
-def _drop_one_of_two(work: Work, row: Row, epoch: int, ending: Ending) -> None:
+def _drop_one_of_two(work: UnitOfWork, row: Row, epoch: int, ending: Ending) -> None:
     if epoch == row.live_epoch:
         row.live_epoch, row.claim, row.worker_id = row.twin_epoch, row.twin_claim, row.twin_worker_id
     row.twin_epoch = row.twin_claim = row.twin_worker_id = None

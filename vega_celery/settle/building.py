@@ -4,35 +4,33 @@ from collections.abc import Container, Iterable
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from vega_celery.keys import policies
 from vega_celery.lifecycle.batches import Batches
 from vega_celery.lifecycle.drafts import (
     ANSWERED_AT_THE_CALL,
     Borrowed,
+    Branch,
     Draft,
     Entry,
     Kind,
-    Lane,
     Phase,
     Policy,
     Role,
-    Run,
+    Series,
     new_id,
 )
 from vega_celery.lifecycle.errors import KeyHeld, UnknownTask
 from vega_celery.lifecycle.jobs import Job
 from vega_celery.lifecycle.states import State
-from vega_celery.settle import admission, arming, compensation, joining, stand_ins, writing
-from vega_celery.settle.consequences import drain
-from vega_celery.settle.work import Work
-from vega_celery.signals import cascade
+from vega_celery.lifecycle.waits import WaitKind
+from vega_celery.settle import admission, cascade, key_policies, placeholders, waiting, writing
+from vega_celery.settle.joins import compensation, joining
+from vega_celery.settle.step import drain
 from vega_celery.store import branches, waits
 from vega_celery.store.rows import Row
-from vega_celery.store.step import FEW
-from vega_celery.store.waits import Why
+from vega_celery.store.unit_of_work import FEW, UnitOfWork
 
 
-def build(work: Work, row: Row, draft: Draft, admit: bool) -> None:
+def build(work: UnitOfWork, row: Row, draft: Draft, admit: bool) -> None:
     """Completes a row that was just written. A join is admitted first, so that branches are written queued."""
     work.building.add(row.id)
     if admit:
@@ -62,27 +60,27 @@ def build(work: Work, row: Row, draft: Draft, admit: bool) -> None:
     joining.evaluate(work, row)
 
 
-def add(work: Work, join: Row, entry: Entry) -> str | None:
+def add(work: UnitOfWork, join: Row, entry: Entry) -> str | None:
     """Adds branches at the end. Returns the id that stands for a single one."""
     starts = _starts_branches(join)
-    if isinstance(entry, Run):
+    if isinstance(entry, Series):
         join.has_children = True
         common = {**writing.position(join.id, join), **_inherited(join), "role": Role.BRANCH.value, "app": join.app}
-        branches.write_run(work, join, entry, common, queued=starts)
+        branches.write_series(work, join, entry, common, queued=starts)
         join.total += len(entry.payloads)
         return None
-    if isinstance(entry, Lane) and (existing := _existing(work, entry.steps[-1])):
+    if isinstance(entry, Branch) and (existing := _existing(work, entry.steps[-1])):
         entry = Borrowed(entry.name, existing.id)  # as when a task is started again under its id
-    is_answered = isinstance(entry, Lane) and entry.steps[0].key_policy in ANSWERED_AT_THE_CALL
-    if isinstance(entry, Lane) and is_answered:
+    is_answered = isinstance(entry, Branch) and entry.steps[0].key_policy in ANSWERED_AT_THE_CALL
+    if isinstance(entry, Branch) and is_answered:
         entry = _answer(work, join, entry, starts)
     branch, join.total = join.total, join.total + 1
     if isinstance(entry, Borrowed):
         _require_lenders(work, join, [work.row(entry.task_id, "branch").id])
         join.borrows = True
-        wait = waits.add(work, join, Why.BRANCH, entry.task_id, branch, entry.name)
+        wait = waits.add(work, join, WaitKind.BRANCH, entry.task_id, branch, entry.name)
         if join.phase != Phase.GATED:
-            arming.arm(work, join, [wait])
+            waiting.arm(work, join, [wait])
         return entry.task_id
     for step in entry.steps[:-1]:
         _require_unused_id(work, step)
@@ -98,7 +96,7 @@ def add(work: Work, join: Row, entry: Entry) -> str | None:
     return rows[-1].id
 
 
-def add_batch(work: Work, join: Row, entries: Iterable[Entry]) -> str | None:
+def add_batch(work: UnitOfWork, join: Row, entries: Iterable[Entry]) -> str | None:
     """To a join that exists, and may have been decided. Returns the id that stands for the last branch."""
     task_id, first = None, join.total
     work.building.add(join.id)
@@ -111,7 +109,7 @@ def add_batch(work: Work, join: Row, entries: Iterable[Entry]) -> str | None:
     return task_id
 
 
-def seal(work: Work, join: Row) -> None:
+def seal(work: UnitOfWork, join: Row) -> None:
     """The last batch is written."""
     join.is_open = False
     if joining.is_waiting(join):
@@ -120,10 +118,10 @@ def seal(work: Work, join: Row) -> None:
         joining.evaluate(work, join)
 
 
-def answer_conflict(work: Work, draft: Draft, parent: Row | None) -> Draft | Row:
+def answer_conflict(work: UnitOfWork, draft: Draft, parent: Row | None) -> Draft | Row:
     """For `share` and `raise`: the task to share, or the draft, which now only queues."""
     key, shares = draft.key or "", draft.key_policy == Policy.SHARE
-    other = policies.rival(work, key, parent, draft.name if shares else None)
+    other = key_policies.rival(work, key, parent, draft.name if shares else None)
     if other is None:
         return replace(draft, key_policy=Policy.QUEUE.value)
     if not shares:
@@ -131,8 +129,8 @@ def answer_conflict(work: Work, draft: Draft, parent: Row | None) -> Draft | Row
     return other
 
 
-def require_dependencies(work: Work, draft: Draft) -> None:
-    known = work.rows(draft.after) if len(draft.after) <= FEW else branches.lenders(work, draft.after)
+def require_dependencies(work: UnitOfWork, draft: Draft) -> None:
+    known = work.rows(draft.after) if len(draft.after) <= FEW else branches.existing(work, draft.after)
     _require_all(draft.after, known, "dependency")
 
 
@@ -141,8 +139,8 @@ def _require_all(ids: Iterable[str], known: Container[str], role: str) -> None:
         raise UnknownTask(unknown, role)
 
 
-def _require_lenders(work: Work, join: Row, ids: list[str]) -> None:
-    found = branches.lenders(work, ids)
+def _require_lenders(work: UnitOfWork, join: Row, ids: list[str]) -> None:
+    found = branches.existing(work, ids)
     _require_all(ids, found, "branch")
     for task_id, lender in found.items():
         if lender.is_forgotten:
@@ -154,7 +152,7 @@ def _require_lenders(work: Work, join: Row, ids: list[str]) -> None:
             )
 
 
-def _admit_now(work: Work, rows: list[Row]) -> None:
+def _admit_now(work: UnitOfWork, rows: list[Row]) -> None:
     """Whatever the step has cost so far."""
     for row in rows:
         drain(work)
@@ -166,7 +164,7 @@ def _starts_branches(join: Row) -> bool:
     return joining.lets_branches_start(join) and join.rule.max_parallel is None
 
 
-def _in_batches(work: Work, join: Row, draft: Draft) -> Batches | None:
+def _in_batches(work: UnitOfWork, join: Row, draft: Draft) -> Batches | None:
     """None if all branches are to be written now. Raises whatever a later batch would, while nothing has begun."""
     batches = draft.branches
     if not (work.is_bounded and isinstance(batches, Batches) and batches.later):
@@ -174,16 +172,16 @@ def _in_batches(work: Work, join: Row, draft: Draft) -> Batches | None:
     needs = batches.needs
     if needs.is_refused or (needs.has_answers and not _starts_branches(join)):
         return None
-    _require_all(needs.dependencies, branches.lenders(work, needs.dependencies), "dependency")
-    existing = branches.lenders(work, needs.given_ids)
+    _require_all(needs.dependencies, branches.existing(work, needs.dependencies), "dependency")
+    existing = branches.existing(work, needs.given_ids)
     _require_lenders(work, join, [*needs.lenders, *existing])
-    policies.require_free(work, [key for key, task_id in needs.free_keys if task_id not in existing], join)
-    for task_id in branches.lenders(work, needs.unused_ids):
+    key_policies.require_free(work, [key for key, task_id in needs.free_keys if task_id not in existing], join)
+    for task_id in branches.existing(work, needs.unused_ids):
         _refuse_used_id(task_id)
     return batches
 
 
-def _defer_writing(work: Work, join: Row, batches: Batches) -> None:
+def _defer_writing(work: UnitOfWork, join: Row, batches: Batches) -> None:
     """Until it is sealed it is open, so it neither completes nor is resumed, and its deadline has not begun."""
     join.is_open = True
     if joining.is_waiting(join):
@@ -193,7 +191,7 @@ def _defer_writing(work: Work, join: Row, batches: Batches) -> None:
     work.defer(Job.SEAL, join)
 
 
-def _answer(work: Work, join: Row, lane: Lane, starts: bool) -> Lane | Borrowed:
+def _answer(work: UnitOfWork, join: Row, lane: Branch, starts: bool) -> Branch | Borrowed:
     draft = lane.steps[0]
     if len(lane.steps) > 1 or (not starts and join.doom_id is None and join.phase != Phase.DECIDED):
         raise ValueError(
@@ -201,34 +199,34 @@ def _answer(work: Work, join: Row, lane: Lane, starts: bool) -> Lane | Borrowed:
             "then: it cannot be in a chain, a nested join, or a join that waits to start"
         )
     if not starts:
-        return Lane(lane.name, [replace(draft, key_policy=Policy.QUEUE.value)])
+        return Branch(lane.name, [replace(draft, key_policy=Policy.QUEUE.value)])
     try:
         answer = answer_conflict(work, draft, join)
     except KeyHeld:
         if work.caller_waits:
             raise
         # It was taken after the call had found it free, and earlier branches have begun.
-        return Lane(lane.name, [replace(draft, key_policy=Policy.DROP.value)])
+        return Branch(lane.name, [replace(draft, key_policy=Policy.DROP.value)])
     if isinstance(answer, Draft) and draft.key_policy == Policy.RAISE:
-        return Lane(lane.name, [answer])
+        return Branch(lane.name, [answer])
     if isinstance(answer, Draft):
         shared = replace(answer, id=answer.id or new_id())
         answer = writing.write(work, shared, None, app=join.app)
         work.transaction.lock([answer.stripe])
         build(work, answer, shared, admit=True)
     elif draft.continues:
-        return Lane(lane.name, [stand_ins.follower(draft, answer, draft.id)])
+        return Branch(lane.name, [placeholders.follower(draft, answer, draft.id)])
     return Borrowed(lane.name, answer.id)
 
 
-def _existing(work: Work, step: Draft) -> Row | None:
+def _existing(work: UnitOfWork, step: Draft) -> Row | None:
     row = None if step.has_new_id else work.find(step.id)
     if row is not None and row.is_new:
         raise ValueError(f"task_id {step.id!r} is given twice in this join")
     return row
 
 
-def _require_unused_id(work: Work, step: Draft) -> None:
+def _require_unused_id(work: UnitOfWork, step: Draft) -> None:
     if _existing(work, step) is not None:
         _refuse_used_id(step.id)
 
@@ -241,7 +239,7 @@ def _inherited(join: Row) -> dict[str, Any]:
     return {"backup_after": join.rule.backup_after, "keeps_payload": join.keeps_payload or join.compensates}
 
 
-def _build_nested(work: Work, rows: list[Row], drafts: list[Draft]) -> None:
+def _build_nested(work: UnitOfWork, rows: list[Row], drafts: list[Draft]) -> None:
     for row, draft in zip(rows, drafts, strict=True):
         require_dependencies(work, draft)
         if row.kind != Kind.TASK or row.state is State.SUCCESS:

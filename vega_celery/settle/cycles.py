@@ -9,20 +9,20 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from vega_celery.lifecycle import values
-from vega_celery.lifecycle.drafts import LANES, Kind, Phase, Role
+from vega_celery.lifecycle.drafts import BRANCH_ROLES, Kind, Phase, Role
 from vega_celery.lifecycle.errors import WaitCycle
 from vega_celery.lifecycle.states import PARKED, State
-from vega_celery.settle.work import Work
+from vega_celery.lifecycle.waits import GATES, WaitKind
 from vega_celery.store import branches, keys, wait_graph, waits
 from vega_celery.store.rows import Row
-from vega_celery.store.waits import Why
+from vega_celery.store.unit_of_work import UnitOfWork
 
 _NAMED = 8
 _NESTED = 8  # how many joins above a row are looked at, beyond the budget
 _GROWTH = 4
 
 
-def refuse(work: Work, row: Row, targets: Collection[str] | None = None) -> None:
+def refuse(work: UnitOfWork, row: Row, targets: Collection[str] | None = None) -> None:
     """Call when `row` has begun to wait, with the `targets` of its new waits if they are known.
 
     A cycle raises if the row is the caller's, and else fails the row.
@@ -54,7 +54,7 @@ class _Budget:
             raise _Spent
 
 
-def _cycle(work: Work, start: Row, targets: Collection[str] | None) -> list[Row]:
+def _cycle(work: UnitOfWork, start: Row, targets: Collection[str] | None) -> list[Row]:
     most = 0
     while True:
         behind = _Behind(work, start, targets)
@@ -76,7 +76,7 @@ class _Behind:
     What the join waited for before could end without the join. So, unless it is in `seen`, it can end without `start`.
     """
 
-    work: Work
+    work: UnitOfWork
     start: Row
     targets: Collection[str] | None
     seen: set[str] = field(default_factory=set)
@@ -133,7 +133,7 @@ class _Behind:
         return not is_new and wait_graph.borrows(self.work, join, row)
 
 
-def _stuck_path(work: Work, behind: _Behind, budget: _Budget) -> list[Row]:
+def _stuck_path(work: UnitOfWork, behind: _Behind, budget: _Budget) -> list[Row]:
     start = behind.start
     needs: dict[str, list[Row]] = {}
     needed_by: dict[str, list[Row]] = {}
@@ -174,7 +174,9 @@ def _stuck_path(work: Work, behind: _Behind, budget: _Budget) -> list[Row]:
     return [*path.values(), row] if path else []
 
 
-def _needs(work: Work, row: Row, holders: dict[str, list[str]], budget: _Budget | None = None) -> tuple[list[str], int]:
+def _needs(
+    work: UnitOfWork, row: Row, holders: dict[str, list[str]], budget: _Budget | None = None
+) -> tuple[list[str], int]:
     """The tasks that the row waits for, and how many of them it could do without. `_waiters` is its inverse."""
     if row.state is State.PARKED_COORDINATOR and row.key is not None:
         if row.key not in holders:
@@ -184,23 +186,23 @@ def _needs(work: Work, row: Row, holders: dict[str, list[str]], budget: _Budget 
         join = work.row(row.parent_id)
         if join.phase == Phase.GATED or (row.role == Role.THEN and join.phase == Phase.WAITING):
             return [join.id], 0
-        if join.rule.max_parallel is not None and row.role in LANES and (row.branch or 0) >= join.next_branch:
+        if join.rule.max_parallel is not None and row.role in BRANCH_ROLES and (row.branch or 0) >= join.next_branch:
             blocked = work.rows(_blocked(work, join, budget)).values()
             return [it.id for it in blocked if it.windowed], join.rule.max_parallel - 1
     if row.state is not State.PARKED_DEPS:
         return [], 0
     own = _blocked(work, row, budget) if _is_gathering(row) else []
-    kinds = [Why.BRANCH] if _is_gathering(row) else [*waits.GATES, Why.RESULT]
+    kinds = [WaitKind.BRANCH] if _is_gathering(row) else [*GATES, WaitKind.RESULT]
     return [wait.target_id for wait in waits.of(work, row, kinds) if wait.pending] + own, 0
 
 
-def _blocked(work: Work, join: Row, budget: _Budget | None) -> list[str]:
+def _blocked(work: UnitOfWork, join: Row, budget: _Budget | None) -> list[str]:
     if budget is not None:
         budget.spend(join.total)
     return branches.blocked(work, join)
 
 
-def _waiters(work: Work, row: Row, budget: _Budget) -> list[str]:
+def _waiters(work: UnitOfWork, row: Row, budget: _Budget) -> list[str]:
     """All but its own join that may wait for the row. Idle rows that nothing waits for are left out."""
     ids: list[str] = []
 
@@ -217,10 +219,10 @@ def _waiters(work: Work, row: Row, budget: _Budget) -> list[str]:
     if row.windowed and row.parent_id is not None:
         join = work.row(row.parent_id)
         budget.spend(1 + join.total - join.next_branch)
-        add(wait_graph.idle_lanes(work, join, join.next_branch))
+        add(wait_graph.idle_branches(work, join, join.next_branch))
     if row.phase == Phase.GATED and row.has_children:
         budget.spend(1 + row.total)
-        add(wait_graph.idle_lanes(work, row, 0))
+        add(wait_graph.idle_branches(work, row, 0))
     if row.phase in (Phase.GATED, Phase.WAITING) and row.rule.has_then_steps:
         budget.spend(1)
         add(wait_graph.idle_then_steps(work, row))
@@ -231,7 +233,7 @@ def _is_gathering(row: Row) -> bool:
     return row.state is State.PARKED_DEPS and row.kind != Kind.TASK and row.phase == Phase.WAITING
 
 
-def _gatherer(work: Work, row: Row) -> Row | None:
+def _gatherer(work: UnitOfWork, row: Row) -> Row | None:
     """The join that waits for this row as one of its own, while the row is itself waiting."""
-    join = work.find(row.parent_id) if row.role in LANES and row.state in PARKED else None
+    join = work.find(row.parent_id) if row.role in BRANCH_ROLES and row.state in PARKED else None
     return join if join is not None and _is_gathering(join) else None

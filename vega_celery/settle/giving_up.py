@@ -5,22 +5,22 @@ from collections.abc import Callable
 from vega_celery.lifecycle import events
 from vega_celery.lifecycle.drafts import Phase
 from vega_celery.lifecycle.states import State
-from vega_celery.settle.work import Work
 from vega_celery.store import setbacks
 from vega_celery.store.rows import Row
+from vega_celery.store.unit_of_work import UnitOfWork
 
-Ending = Callable[[Work, Row, bytes], object]
+GiveUp = Callable[[UnitOfWork, Row, bytes], object]
 """What giving up does to the row, given the error to store."""
 
 
-def give_up(work: Work, job: str, task_id: str, error: bytes, end: Ending) -> None:
+def give_up(work: UnitOfWork, job: str, task_id: str, error: bytes, end: GiveUp) -> None:
     row = work.find(task_id)
     if setbacks.take(work, job, task_id) and row is not None:
         work.note(row, *events.given_up(job))
         end(work, row, error)
 
 
-def fail(work: Work, row: Row, error: bytes) -> None:
+def fail(work: UnitOfWork, row: Row, error: bytes) -> None:
     """From any state. An attempt that is still running loses its claim."""
     if row.is_final:
         return

@@ -8,12 +8,12 @@ from functools import partial
 
 from vega_celery.lifecycle.drafts import Kind, Role
 from vega_celery.lifecycle.states import State
-from vega_celery.settle import compensation
+from vega_celery.lifecycle.waits import WaitKind
+from vega_celery.settle.joins import compensation
 from vega_celery.store import deferred, floors, pruning
 from vega_celery.store.database import Database, Transaction
 from vega_celery.store.rows import Row
-from vega_celery.store.step import Step
-from vega_celery.store.waits import Why
+from vega_celery.store.unit_of_work import UnitOfWork
 
 _MOST_MOVED = 1000
 
@@ -51,14 +51,14 @@ class _Rehearsal:
 def _prune_batch(
     transaction: Transaction, ids: list[str], cutoff: float, rehearsal: _Rehearsal | None
 ) -> tuple[set[str], dict[str, list[str]]]:
-    batch = _Batch(Step(transaction), cutoff, rehearsal)
+    batch = _Batch(UnitOfWork(transaction), cutoff, rehearsal)
     batch.prune(ids)
     return batch.gone, batch.moved
 
 
 class _Batch:
-    def __init__(self, step: Step, cutoff: float, rehearsal: _Rehearsal | None) -> None:
-        self._step, self._cutoff, self._is_real = step, cutoff, rehearsal is None
+    def __init__(self, work: UnitOfWork, cutoff: float, rehearsal: _Rehearsal | None) -> None:
+        self._work, self._cutoff, self._is_real = work, cutoff, rehearsal is None
         self._before = rehearsal or _Rehearsal()
         self._waiters: dict[str, list[tuple[str, str]]] = {}
         self._keeps_children: dict[str, bool] = {}
@@ -66,32 +66,32 @@ class _Batch:
         self.moved: dict[str, list[str]] = {}  # by the parent that takes them over
 
     def prune(self, ids: list[str]) -> None:
-        step = self._step
-        rows = list(step.rows(ids).values())
-        step.rows({row.parent_id for row in rows if row.parent_id is not None})
+        work = self._work
+        rows = list(work.rows(ids).values())
+        work.rows({row.parent_id for row in rows if row.parent_id is not None})
         self._read_waiters(rows)
-        busy = deferred.busy_trees(step, (row.root_id for row in rows))
+        busy = deferred.busy_trees(work, (row.root_id for row in rows))
         for row in (row for row in rows if row.root_id not in busy):
             if (
                 self._is_unneeded(row)
-                and not self._is_kept_by(step.find(row.parent_id))
+                and not self._is_kept_by(work.find(row.parent_id))
                 and self._pass_on_children(row)
             ):
                 self.gone.add(row.id)
-                if self._is_real and (parent := step.find(row.parent_id)):
+                if self._is_real and (parent := work.find(row.parent_id)):
                     parent.is_pruned = True
         if self._is_real:
-            pruning.remove(step, list(self.gone))
-            step.flush()
+            pruning.remove(work, list(self.gone))
+            work.flush()
 
     def _find(self, task_id: str | None) -> Row | None:
-        return None if task_id in self.gone or task_id in self._before.gone else self._step.find(task_id)
+        return None if task_id in self.gone or task_id in self._before.gone else self._work.find(task_id)
 
     def _read_waiters(self, rows: list[Row]) -> None:
         # Not only `watched` rows: a wait on a task that had already ended never marks it.
         self._waiters |= {row.id: [] for row in rows}
-        found = pruning.waits_on(self._step, [row.id for row in rows])
-        self._step.rows(wait.waiter_id for wait in found)
+        found = pruning.waits_on(self._work, [row.id for row in rows])
+        self._work.rows(wait.waiter_id for wait in found)
         for wait in found:
             self._waiters[wait.target_id].append((wait.waiter_id, wait.kind))
 
@@ -108,7 +108,9 @@ class _Batch:
         for waiter_id, kind in self._waiters[row.id]:
             waiter = self._find(waiter_id)
             # A failed task can be resumed, and then needs its dependencies and borrowed branches again.
-            may_resume = waiter is not None and waiter.state is not State.SUCCESS and kind in (Why.AFTER, Why.BRANCH)
+            may_resume = (
+                waiter is not None and waiter.state is not State.SUCCESS and kind in (WaitKind.AFTER, WaitKind.BRANCH)
+            )
             if waiter is not None and (not waiter.is_final or may_resume):
                 return False
         return True
@@ -125,7 +127,7 @@ class _Batch:
             is_kept = not (self._is_old(parent) if is_settled else self._is_unneeded(parent))
             # A body that runs again enters its finished scopes and open joins again.
             is_closed = is_settled and parent.kind == Kind.TASK
-            parent = None if is_kept or is_closed else self._step.find(parent.parent_id)
+            parent = None if is_kept or is_closed else self._work.find(parent.parent_id)
         self._keeps_children |= dict.fromkeys(passed, is_kept)
         return is_kept
 
@@ -133,14 +135,14 @@ class _Batch:
         """A link of a long line goes, and its parent takes its children, so that a cancel still reaches them."""
         if not row.has_children:
             return True
-        stored = pruning.children(self._step, row.id, _MOST_MOVED + pruning.BATCH + 1 if self._is_real else None)
+        stored = pruning.children(self._work, row.id, _MOST_MOVED + pruning.BATCH + 1 if self._is_real else None)
         taken = self.moved.get(row.id) or self._before.moved.get(row.id, [])
         ids = [it for it in dict.fromkeys(stored + taken) if it not in self.gone and it not in self._before.gone]
         if not ids:
             return True
         if row.parent_id is None or len(ids) > _MOST_MOVED:
             return False
-        children = self._step.rows(ids).values()
+        children = self._work.rows(ids).values()
         if not all(self._is_old(it) and (it.role == Role.CHILD or row.state is State.SUCCESS) for it in children):
             return False
         self.moved[row.parent_id] = self.moved.get(row.parent_id, self._before.moved.get(row.parent_id, [])) + ids

@@ -4,24 +4,23 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from vega_celery.lifecycle.states import CancelReason
-from vega_celery.settle import attempts
+from vega_celery.settle import attempts, cascade
 from vega_celery.settle.attempts import Ending, How
-from vega_celery.settle.consequences import drain
+from vega_celery.settle.step import drain
 from vega_celery.settle.suspects import Blame
-from vega_celery.settle.work import Work
-from vega_celery.signals import cascade
 from vega_celery.store import losses, parcels, workers
 from vega_celery.store.claims import Claim
-from vega_celery.store.losses import Verdict
+from vega_celery.store.losses import Judgement
 from vega_celery.store.parcels import Route
-from vega_celery.store.workers import Holding
+from vega_celery.store.unit_of_work import UnitOfWork
+from vega_celery.store.workers import Held
 
 
-def end_claims(work: Work, claims: Sequence[Holding], ending: Ending) -> None:
+def end_claims(work: UnitOfWork, claims: Sequence[Held], ending: Ending) -> None:
     _end_each(work, claims, lambda _: ending)
 
 
-def _end_each(work: Work, claims: Sequence[Holding], ending_of: Callable[[Holding], Ending]) -> None:
+def _end_each(work: UnitOfWork, claims: Sequence[Held], ending_of: Callable[[Held], Ending]) -> None:
     """Of rows that were claimed together, none is known to be at fault: each runs again alone, at no cost."""
     work.rows(claim.id for claim in claims)
     together = Counter(claim.token for claim in claims)
@@ -31,18 +30,18 @@ def _end_each(work: Work, claims: Sequence[Holding], ending_of: Callable[[Holdin
         drain(work)
 
 
-def reap(work: Work, worker_id: str, held: Sequence[Holding], lost: bytes) -> None:
+def reap(work: UnitOfWork, worker_id: str, held: Sequence[Held], lost: bytes) -> None:
     """Recovers what a silent process held, unless it has reported since. With no verdict, each claim pays."""
     if workers.is_alive(work.transaction.connection, worker_id):
         return
-    verdict = losses.verdict_on(work.transaction.connection, worker_id)
+    verdict = losses.judgement_on(work.transaction.connection, worker_id)
     _end_each(work, [it for it in held if it.epoch is not None], lambda claim: _loss(claim, lost, verdict))
     for row in work.rows(it.id for it in held if it.epoch is None).values():
         if row.worker_id == worker_id and row.is_open and row.attempt == 0:
             cascade.cancel(work, row, CancelReason.ORPHANED_INTENT, row.id)
 
 
-def _loss(claim: Holding, lost: bytes, verdict: Verdict | None) -> Ending:
+def _loss(claim: Held, lost: bytes, verdict: Judgement | None) -> Ending:
     if verdict is None:
         return Ending(How.LOST, lost, by_body=False)
     if verdict.was_stopping:
@@ -53,7 +52,7 @@ def _loss(claim: Holding, lost: bytes, verdict: Verdict | None) -> Ending:
     return Ending(How.LOST if verdict.is_blamed else How.LOST_WITH_OTHERS, lost, by_body=False, blame=Blame.LIKELIEST)
 
 
-def give_back(work: Work, claims: Sequence[Claim], route: Route) -> None:
+def give_back(work: UnitOfWork, claims: Sequence[Claim], route: Route) -> None:
     """Returns rows of a parcel that were claimed and not started, for other workers to take."""
     rows = work.rows(claim.id for claim in claims)
     for claim in claims:

@@ -9,29 +9,28 @@ from vega_celery.lifecycle import values
 from vega_celery.lifecycle.drafts import (
     COLUMNS,
     Borrowed,
+    Branch,
     Draft,
     Entry,
     Kind,
-    Lane,
     Phase,
     Role,
-    Run,
+    Series,
     call_id,
     new_id,
 )
 from vega_celery.lifecycle.errors import NotResumable
 from vega_celery.lifecycle.states import FINAL, State
-from vega_celery.settle import building, stand_ins, writing
-from vega_celery.settle.work import Work
+from vega_celery.lifecycle.waits import WaitKind
+from vega_celery.settle import building, placeholders, writing
 from vega_celery.store import branches, deferred, tree, waits
 from vega_celery.store.rows import Row
-from vega_celery.store.step import BLOBS
-from vega_celery.store.waits import Why
+from vega_celery.store.unit_of_work import BLOBS, UnitOfWork
 
 _NOT_CARRIED_OVER = ("id", "origin_id", "retries", "due_at", "is_open", "call", "run", "known_as", "epoch")
 
 
-def resume(work: Work, task_id: str) -> str | None:
+def resume(work: UnitOfWork, task_id: str) -> str | None:
     """None if the tree has deferred jobs, which are to be done first."""
     row = work.row(task_id)
     if row.resumed_id is not None and work.find(row.resumed_id):
@@ -62,12 +61,12 @@ def resume(work: Work, task_id: str) -> str | None:
     return new.id
 
 
-def restart_spared(work: Work, row: Row, parent: Row) -> None:
+def restart_spared(work: UnitOfWork, row: Row, parent: Row) -> None:
     draft = inherit(work, _restore(work, row), row)
     building.build(work, writing.write(work, draft, parent, spared=True), draft, admit=True)
 
 
-def counterpart(work: Work, starter: Row | None, call: str | None) -> Row | None:
+def counterpart(work: UnitOfWork, starter: Row | None, call: str | None) -> Row | None:
     """The task that the same call started in an earlier run of this body."""
     earlier = work.find(starter.origin_id) if starter is not None and call is not None else None
     while earlier is not None:
@@ -77,7 +76,7 @@ def counterpart(work: Work, starter: Row | None, call: str | None) -> Row | None
     return None
 
 
-def latest(work: Work, row: Row) -> Row:
+def latest(work: UnitOfWork, row: Row) -> Row:
     while newer := work.find(row.resumed_id):
         row = newer
     return row
@@ -87,7 +86,7 @@ def is_reusable(row: Row) -> bool:
     return row.state is State.SUCCESS and not row.spent
 
 
-def inherit(work: Work, draft: Draft, earlier: Row) -> Draft:
+def inherit(work: UnitOfWork, draft: Draft, earlier: Row) -> Draft:
     """The draft as the successor of `earlier`, and likewise all its branches."""
     task_id = earlier.resumed_id = draft.id or new_id()
     draft = replace(draft, has_new_id=True)
@@ -125,23 +124,23 @@ def _require_whole(row: Row) -> None:
         raise NotResumable(f"part of what task {row.id} did has been pruned, so it would be done twice")
 
 
-def _afresh(work: Work, draft: Draft) -> Draft:
+def _afresh(work: UnitOfWork, draft: Draft) -> Draft:
     """The draft without the ids that the earlier run has used, at any depth."""
     if draft.kind == Kind.TASK and draft.payload is None:
         raise NotResumable(f"a result of {draft.name} was handed to a compensation, and its arguments are erased")
 
     def lane(entry: Entry) -> Entry:
-        return Lane(entry.name, [_afresh(work, step) for step in entry.steps]) if isinstance(entry, Lane) else entry
+        return Branch(entry.name, [_afresh(work, step) for step in entry.steps]) if isinstance(entry, Branch) else entry
 
     fresh = replace(draft, id=None if work.find(draft.id) else draft.id)
     return replace(fresh, branches=map(lane, draft.branches), then=[_afresh(work, step) for step in draft.then])
 
 
-def lane_of(work: Work, branch: Row) -> list[Row]:
-    return branches.lane(work, work.row(branch.parent_id or ""), branch.branch or 0)
+def rows_of_branch(work: UnitOfWork, branch: Row) -> list[Row]:
+    return branches.rows_of(work, work.row(branch.parent_id or ""), branch.branch or 0)
 
 
-def inherit_lane(work: Work, lane: Lane, earlier: list[Row]) -> Entry:
+def inherit_branch(work: UnitOfWork, lane: Branch, earlier: list[Row]) -> Entry:
     if len(earlier) != len(lane.steps):
         return lane
     earlier = [latest(work, row) for row in earlier]
@@ -150,17 +149,17 @@ def inherit_lane(work: Work, lane: Lane, earlier: list[Row]) -> Entry:
     if busy := next((row for row in earlier if not row.is_final), None):
         raise NotResumable(f"a step of a chain was resumed as {busy.id}, which is {busy.state}")
     steps = [replace(step, id=None) if work.find(step.id) else step for step in lane.steps]
-    return Lane(lane.name, [inherit(work, *pair) for pair in zip(steps, earlier, strict=True)])
+    return Branch(lane.name, [inherit(work, *pair) for pair in zip(steps, earlier, strict=True)])
 
 
-def _inherit_branches(work: Work, earlier: Row, entries: Iterable[Entry]) -> Iterator[Entry]:
-    old = {branch: list(rows) for branch, rows in groupby(branches.lanes(work, earlier), lambda row: row.branch)}
-    singles = (single for entry in entries for single in (entry.lanes() if isinstance(entry, Run) else [entry]))
+def _inherit_branches(work: UnitOfWork, earlier: Row, entries: Iterable[Entry]) -> Iterator[Entry]:
+    old = {branch: list(rows) for branch, rows in groupby(branches.all_rows(work, earlier), lambda row: row.branch)}
+    singles = (single for entry in entries for single in (entry.branches() if isinstance(entry, Series) else [entry]))
     for branch, entry in enumerate(singles):
-        yield inherit_lane(work, entry, old.get(branch, [])) if isinstance(entry, Lane) else entry
+        yield inherit_branch(work, entry, old.get(branch, [])) if isinstance(entry, Branch) else entry
 
 
-def _leftovers(work: Work, reused: Row) -> list[Draft]:
+def _leftovers(work: UnitOfWork, reused: Row) -> list[Draft]:
     """A reused task does not run again, so the children that a cascade took from it are restarted here."""
     if reused.doom_id is None:
         return []
@@ -178,7 +177,7 @@ def _leftovers(work: Work, reused: Row) -> list[Draft]:
     return drafts
 
 
-def _restore(work: Work, row: Row) -> Draft:
+def _restore(work: UnitOfWork, row: Row) -> Draft:
     """The draft that a stored row was made from."""
     columns: dict[str, Any] = {
         name: work.blob(row, name) if name in BLOBS else getattr(row, name)
@@ -194,20 +193,20 @@ def _restore(work: Work, row: Row) -> Draft:
         origin = work.find(row.origin_id)
         return draft if origin is None else _restore(work, origin)
     if row.has_gates:
-        targets = work.rows(wait.target_id for wait in waits.of(work, row, [Why.AFTER])).values()
+        targets = work.rows(wait.target_id for wait in waits.of(work, row, [WaitKind.AFTER])).values()
         draft.after = tuple(target.resumed_id or target.id for target in (latest(work, it) for it in targets))
-    if row.name == stand_ins.FOLLOWER:
-        draft.follows = latest(work, work.row(waits.of(work, row, [Why.RESULT])[0].target_id)).id
+    if row.name == placeholders.FOLLOWER:
+        draft.follows = latest(work, work.row(waits.of(work, row, [WaitKind.RESULT])[0].target_id)).id
     if row.kind != Kind.TASK:
         draft.branches = _restore_branches(work, row)
         draft.then = [_restore(work, step) for step in branches.then_steps(work, row)]
     return draft
 
 
-def _restore_branches(work: Work, join: Row) -> Iterator[Entry]:
+def _restore_branches(work: UnitOfWork, join: Row) -> Iterator[Entry]:
     _require_whole(join)
-    own = {branch: list(rows) for branch, rows in groupby(branches.lanes(work, join), lambda row: row.branch)}
-    lent = {wait.branch: wait for wait in waits.of(work, join, [Why.BRANCH])}
+    own = {branch: list(rows) for branch, rows in groupby(branches.all_rows(work, join), lambda row: row.branch)}
+    lent = {wait.branch: wait for wait in waits.of(work, join, [WaitKind.BRANCH])}
     for branch in range(join.total):
         if branch in lent:
             target = latest(work, work.row(lent[branch].target_id, "branch"))
@@ -215,4 +214,4 @@ def _restore_branches(work: Work, join: Row) -> Iterator[Entry]:
                 raise NotResumable(f"the result of borrowed task {target.id} was handed to a compensation")
             yield Borrowed(lent[branch].branch_name, target.id)
         else:
-            yield Lane(own[branch][-1].branch_name, [_restore(work, row) for row in own[branch]])
+            yield Branch(own[branch][-1].branch_name, [_restore(work, row) for row in own[branch]])

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from vega_celery.lifecycle.drafts import (
     ANSWERED_AT_THE_CALL,
     Borrowed,
+    Branch,
     Draft,
     Entry,
     Kind,
-    Lane,
     Merge,
     Policy,
     Role,
@@ -17,14 +17,13 @@ from vega_celery.lifecycle.drafts import (
 )
 from vega_celery.lifecycle.errors import ClaimLost
 from vega_celery.lifecycle.states import CancelReason, State
-from vega_celery.settle import building, joining, resuming, stand_ins, used_ids, writing
-from vega_celery.settle.work import Work
-from vega_celery.signals import cascade
+from vega_celery.lifecycle.waits import WaitKind
+from vega_celery.settle import building, cascade, placeholders, resuming, used_ids, writing
+from vega_celery.settle.joins import joining
 from vega_celery.store import tree, waits
 from vega_celery.store.claims import Claim
 from vega_celery.store.rows import Row
-from vega_celery.store.step import FEW
-from vega_celery.store.waits import Why
+from vega_celery.store.unit_of_work import FEW, UnitOfWork
 
 
 @dataclass(frozen=True)
@@ -42,20 +41,20 @@ class Origin:
     is_wanted: bool = False  # what the body returns goes to a join, or to the next step of a chain
 
 
-def start(work: Work, draft: Draft, origin: Origin) -> str:
+def start(work: UnitOfWork, draft: Draft, origin: Origin) -> str:
     """Returns the id of the task that does the work, which may have existed."""
     work.caller_waits = True
     found = _look_up(work, draft, origin)
     if isinstance(found, Row):
         _follow(work, draft, origin, found, start)
-        stand_ins.take_over(work, found, draft)
+        placeholders.take_over(work, found, draft)
         return found.id
     draft, parent, starter = found
     if draft.key_policy in ANSWERED_AT_THE_CALL:
         answer = building.answer_conflict(work, draft, parent)
         if isinstance(answer, Row):
             if draft.is_frozen or draft.continues:
-                start(work, stand_ins.follower(draft, answer, draft.id), replace(origin, call=None))
+                start(work, placeholders.follower(draft, answer, draft.id), replace(origin, call=None))
             return answer.id
         draft, parent = answer, None if draft.key_policy == Policy.SHARE else parent
     in_held_scope = parent is not None and parent.kind == Kind.SCOPE and parent.state is State.IDLE
@@ -67,17 +66,17 @@ def start(work: Work, draft: Draft, origin: Origin) -> str:
         starter.has_children = True
     elif parent is not None:
         _attach(work, row, parent)
-    if draft.name == stand_ins.REPLACEMENT and row.state is State.IDLE:
+    if draft.name == placeholders.REPLACEMENT and row.state is State.IDLE:
         work.move(row, State.PARKED_DEPS)
     elif (draft.is_open or is_held) and starter is not None:
-        waits.watch(work, row, Why.OWNER, starter)
+        waits.watch(work, row, WaitKind.OWNER, starter)
     elif draft.is_open and not row.is_final:
         row.worker_id = origin.process_id
     building.build(work, row, draft, admit=not is_held)
     return row.id
 
 
-def stage(work: Work, draft: Draft, origin: Origin) -> str:
+def stage(work: UnitOfWork, draft: Draft, origin: Origin) -> str:
     """Writes the task idle, in the caller's transaction. Its timer activates it once it can be seen."""
     found = _look_up(work, draft, origin)
     if isinstance(found, Row):
@@ -93,14 +92,14 @@ def stage(work: Work, draft: Draft, origin: Origin) -> str:
     return row.id
 
 
-def activate(work: Work, row: Row) -> None:
+def activate(work: UnitOfWork, row: Row) -> None:
     row.wake_at = None
     if parent := work.find(row.parent_id):
         _attach(work, row, parent)
     work.to_admit.append(row)
 
 
-def add_branch(work: Work, join_id: str, entry: Lane | Borrowed, origin: Origin, add_id: str) -> str:
+def add_branch(work: UnitOfWork, join_id: str, entry: Branch | Borrowed, origin: Origin, add_id: str) -> str:
     """`add_id` is the same when the call is repeated, by a recovered body or after a lost reply."""
     work.caller_waits = True
     starter = _fence(work, origin)
@@ -115,20 +114,22 @@ def add_branch(work: Work, join_id: str, entry: Lane | Borrowed, origin: Origin,
     join.named = entry.name is not None
     task_id = building.add_batch(work, join, [added])
     if join.borrows:
-        waits.add(work, join, Why.ADDED, add_id, name=task_id)
+        waits.add(work, join, WaitKind.ADDED, add_id, name=task_id)
     return task_id or join.id
 
 
-def _unless_added(work: Work, join: Row, entry: Lane | Borrowed, origin: Origin, starter: Row | None) -> Entry | str:
+def _unless_added(
+    work: UnitOfWork, join: Row, entry: Branch | Borrowed, origin: Origin, starter: Row | None
+) -> Entry | str:
     """The branch to add, or its id if an earlier attempt or run of the body has added it."""
     is_resumed = starter is not None and starter.origin_id is not None
-    if isinstance(entry, Lane):
+    if isinstance(entry, Branch):
         existing = work.find(entry.steps[-1].id)
         earlier = existing or resuming.counterpart(work, starter, origin.call)
         if earlier is not None and join.id in (earlier.parent_id, resuming.latest(work, earlier).parent_id):
             return earlier.id if earlier.parent_id == join.id else resuming.latest(work, earlier).id
         if earlier is not None and is_resumed and earlier.role == Role.BRANCH:
-            return resuming.inherit_lane(work, entry, resuming.lane_of(work, earlier))
+            return resuming.inherit_branch(work, entry, resuming.rows_of_branch(work, earlier))
         if earlier is not None and (existing or resuming.is_reusable(earlier)):
             entry = Borrowed(entry.name, earlier.id)
         else:
@@ -136,7 +137,7 @@ def _unless_added(work: Work, join: Row, entry: Lane | Borrowed, origin: Origin,
     return entry.task_id if join.state is State.SUCCESS and is_resumed else entry
 
 
-def close(work: Work, join_id: str, origin: Origin, failed: bool, clean_up: list[str]) -> None:
+def close(work: UnitOfWork, join_id: str, origin: Origin, failed: bool, clean_up: list[str]) -> None:
     """Ends the `with` block of an open join or a scope."""
     _fence(work, origin)
     join = work.row(join_id)
@@ -159,14 +160,14 @@ def close(work: Work, join_id: str, origin: Origin, failed: bool, clean_up: list
 
 
 def _follow(
-    work: Work, draft: Draft, origin: Origin, existing: Row, write: Callable[[Work, Draft, Origin], str]
+    work: UnitOfWork, draft: Draft, origin: Origin, existing: Row, write: Callable[[UnitOfWork, Draft, Origin], str]
 ) -> None:
     is_another = used_ids.is_another_call(work, draft, existing, origin.may_repeat)
     if is_another and (follower := used_ids.follower(draft, existing)):
         write(work, follower, replace(origin, call=None))
 
 
-def _look_up(work: Work, draft: Draft, origin: Origin) -> Row | tuple[Draft, Row | None, Row | None]:
+def _look_up(work: UnitOfWork, draft: Draft, origin: Origin) -> Row | tuple[Draft, Row | None, Row | None]:
     """The task if it exists; else the draft to write, its parent and the task whose body calls."""
     claim = origin.claim
     work.rows(filter(None, [draft.id, origin.parent_id, claim and claim.id, *draft.after[:FEW]]))
@@ -198,7 +199,7 @@ def _look_up(work: Work, draft: Draft, origin: Origin) -> Row | tuple[Draft, Row
     return draft, None if origin.parent_id is None else work.row(origin.parent_id, "parent"), starter
 
 
-def _fence(work: Work, origin: Origin) -> Row | None:
+def _fence(work: UnitOfWork, origin: Origin) -> Row | None:
     if origin.claim is None:
         return None
     starter = work.find(origin.claim.id)
@@ -207,7 +208,7 @@ def _fence(work: Work, origin: Origin) -> Row | None:
     return starter
 
 
-def _attach(work: Work, row: Row, parent: Row) -> None:
+def _attach(work: UnitOfWork, row: Row, parent: Row) -> None:
     parent.has_children = True
     if parent.doom_id is not None and not row.spared:
         cascade.cancel(work, row, CancelReason.PARENT, parent.doom_id)

@@ -9,11 +9,11 @@ import random
 from collections.abc import Collection, Sequence
 from enum import Enum, auto
 
-from vega_celery.settle.work import Work
 from vega_celery.store import losses
 from vega_celery.store.database import stripe_of
-from vega_celery.store.losses import SUSPECT_FROM, Suspect, Verdict
+from vega_celery.store.losses import SUSPECT_FROM, Judgement, Suspect
 from vega_celery.store.rows import Row
+from vega_celery.store.unit_of_work import UnitOfWork
 
 _TURN_LEASES = 2
 _MOST_DOUBLINGS = 8
@@ -32,7 +32,7 @@ def is_suspect(row: Row) -> bool:
     return (row.shared_losses or 0) >= SUSPECT_FROM
 
 
-def must_wait(work: Work, row: Row, worker_id: str) -> bool:
+def must_wait(work: UnitOfWork, row: Row, worker_id: str) -> bool:
     """Whether another suspect has its turn in this worker.
 
     A turn ends, since a healthy task may run for days. It doubles with each loss, to outlast a slow culprit, and
@@ -50,29 +50,29 @@ def must_wait(work: Work, row: Row, worker_id: str) -> bool:
     return work.now < latest.started_at + leases * work.transaction.database.lease / len(running)
 
 
-def put_off(work: Work, row: Row) -> None:
+def put_off(work: UnitOfWork, row: Row) -> None:
     """It waits in the store, where it takes no place in a pool and another worker may get it."""
     row.sent_at = row.worker_id = None
     row.due_at = work.now + work.transaction.database.lease * random.uniform(0.02, 0.2)
     work.send(row)
 
 
-def judge(tokens: Collection[str], suspects: Sequence[Suspect]) -> Verdict:
+def judge(tokens: Collection[str], suspects: Sequence[Suspect]) -> Judgement:
     """`tokens` are those of all the claims that a worker was lost with."""
     if len(tokens) == 1:
-        return Verdict(likeliest=next(iter(tokens)), is_blamed=True)
+        return Judgement(likeliest=next(iter(tokens)), is_blamed=True)
     if not suspects:
-        return Verdict()
+        return Judgement()
     latest = max(suspects, key=lambda it: it.started_at)
-    return Verdict(likeliest=latest.token, is_blamed=bool(latest.was_likeliest))
+    return Judgement(likeliest=latest.token, is_blamed=bool(latest.was_likeliest))
 
 
-def is_spared(row: Row) -> bool:
+def is_free_loss(row: Row) -> bool:
     """Whether a loss that it shares is free. There is an end to that, so no task loops for ever."""
     return row.max_recoveries > 0 and (row.shared_losses or 0) < _FREE_LOSSES + row.max_recoveries
 
 
-def note_loss(work: Work, row: Row, blame: Blame) -> None:
+def note_loss(work: UnitOfWork, row: Row, blame: Blame) -> None:
     row.was_likeliest = blame is Blame.LIKELIEST
     if is_suspect(row) and blame is Blame.POSSIBLE:
         row.due_at = work.now + work.transaction.database.lease  # the likeliest goes first

@@ -2,14 +2,15 @@
 
 from vega_celery.lifecycle.drafts import Phase
 from vega_celery.lifecycle.states import State
-from vega_celery.settle import admission, giving_up, joining, starting
-from vega_celery.settle.consequences import drain
-from vega_celery.settle.work import Work
+from vega_celery.settle import admission, giving_up, starting
+from vega_celery.settle.joins import joining
+from vega_celery.settle.step import drain
 from vega_celery.store import parcels
 from vega_celery.store.rows import Row
+from vega_celery.store.unit_of_work import UnitOfWork
 
 
-def wake(work: Work, ids: list[str], early: bool = False) -> None:
+def wake(work: UnitOfWork, ids: list[str], early: bool = False) -> None:
     """Acts on those of the rows whose time has come, or with `early`, as if it had."""
     for row in sorted(work.rows(ids).values(), key=lambda row: (row.wake_at or 0, row.seq)):
         if row.wake_at is not None and (early or row.wake_at <= work.now):
@@ -20,7 +21,7 @@ def wake(work: Work, ids: list[str], early: bool = False) -> None:
             drain(work)
 
 
-def give_up(work: Work, row: Row, error: bytes) -> None:
+def give_up(work: UnitOfWork, row: Row, error: bytes) -> None:
     """A task that only waits for its backup runs on without one."""
     if row.wake_at is None or row.wake_at > work.now:
         return
@@ -30,7 +31,7 @@ def give_up(work: Work, row: Row, error: bytes) -> None:
         giving_up.fail(work, row, error)
 
 
-def _wake(work: Work, row: Row) -> None:
+def _wake(work: UnitOfWork, row: Row) -> None:
     if row.state is State.IDLE:
         starting.activate(work, row)
     elif row.state is State.RUNNING:

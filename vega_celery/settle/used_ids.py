@@ -7,14 +7,14 @@ task answers it, and whatever was to follow the call goes on from that task.
 from dataclasses import replace
 
 from vega_celery.lifecycle.drafts import RERUNS, Draft, Kind, call_id, new_id, retired_id
-from vega_celery.settle import stand_ins
-from vega_celery.settle.work import Work
+from vega_celery.settle import placeholders
 from vega_celery.store import renaming
 from vega_celery.store.rows import Row
+from vega_celery.store.unit_of_work import UnitOfWork
 
 
-def is_another_call(work: Work, draft: Draft, existing: Row, may_repeat: bool) -> bool:
-    if not draft.has_given_id or existing.call == draft.call or existing.name == stand_ins.TOMBSTONE:
+def is_another_call(work: UnitOfWork, draft: Draft, existing: Row, may_repeat: bool) -> bool:
+    if not draft.has_given_id or existing.call == draft.call or existing.name == placeholders.TOMBSTONE:
         return False
     # The row may not say which call wrote it. Before a slash stands a message, and after it one delivery.
     if may_repeat and (existing.call is None or existing.call.split("/")[0] == (draft.call or "").split("/")[0]):
@@ -27,7 +27,7 @@ def runs_again(draft: Draft, existing: Row) -> bool:
     return (draft.call or "").startswith(RERUNS) and is_alike and existing.is_final and existing.kind == Kind.TASK
 
 
-def retire(work: Work, existing: Row, draft: Draft) -> Draft:
+def retire(work: UnitOfWork, existing: Row, draft: Draft) -> Draft:
     """Moves the ended run to another id, and returns the draft of the run that takes its place."""
     task_id, moved_to = existing.id, retired_id(existing.id, existing.call)
     existing.run, existing.known_as = existing.run or task_id, task_id
@@ -44,7 +44,7 @@ def follower(draft: Draft, existing: Row) -> Draft | None:
     """Bare links are not sent for a row that does not say which call wrote it, since they may be its own."""
     if not (draft.has_next_step or (draft.continues and (draft.is_frozen or existing.call is not None))):
         return None
-    return stand_ins.follower(draft, existing, _follower_id(draft), known_as=draft.id)
+    return placeholders.follower(draft, existing, _follower_id(draft), known_as=draft.id)
 
 
 def _follower_id(draft: Draft) -> str:

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from vega_celery.lifecycle.drafts import Draft, Kind, Phase, Role, new_id
-from vega_celery.settle.work import Work
+from vega_celery.lifecycle.waits import WaitKind
 from vega_celery.store import waits
 from vega_celery.store.database import stripe_of
 from vega_celery.store.rows import Row
-from vega_celery.store.waits import Why
+from vega_celery.store.unit_of_work import UnitOfWork
 
 _LONG_ID = 512  # bytes. Up to that, an id can be indexed together with any other.
 
@@ -19,7 +19,7 @@ def position(task_id: str, parent: Row | None) -> dict[str, Any]:
     return {"parent_id": parent.id, "root_id": parent.root_id, "stripe": parent.stripe}
 
 
-def write(work: Work, draft: Draft, parent: Row | None, fed_by: Row | None = None, **columns: Any) -> Row:
+def write(work: UnitOfWork, draft: Draft, parent: Row | None, fed_by: Row | None = None, **columns: Any) -> Row:
     task_id = draft.id or new_id()
     columns.setdefault("app", draft.app or work.transaction.database.app.id)
     row = work.create({**draft.columns(), "id": task_id, **position(task_id, parent), **columns})
@@ -33,30 +33,30 @@ def write(work: Work, draft: Draft, parent: Row | None, fed_by: Row | None = Non
         row.phase = Phase.GATED.value
         row.compensates = draft.undo is not None
     for target_id in draft.after:
-        waits.add(work, row, Why.AFTER, target_id)
+        waits.add(work, row, WaitKind.AFTER, target_id)
     if fed_by is not None:
-        waits.add(work, row, Why.FEED, fed_by.id)
+        waits.add(work, row, WaitKind.FEED, fed_by.id)
     if draft.follows is not None:
-        waits.add(work, row, Why.RESULT, draft.follows)
+        waits.add(work, row, WaitKind.RESULT, draft.follows)
     row.has_gates = bool(draft.after) or fed_by is not None or draft.follows is not None
     return row
 
 
-def _reserve_waits(work: Work, row: Row, ancestor: Row | None) -> None:
+def _reserve_waits(work: UnitOfWork, row: Row, ancestor: Row | None) -> None:
     """PostgreSQL cannot index a wait between two very long ids. It must refuse this call, and not a later cancel."""
     while ancestor is not None:
         if ancestor.key is not None or ancestor.compensates:
-            waits.add(work, ancestor, Why.RELEASE, row.id, branch=-1)  # never armed
+            waits.add(work, ancestor, WaitKind.RELEASE, row.id, branch=-1)  # never armed
         ancestor = work.find(ancestor.parent_id)
 
 
-def write_chain(work: Work, steps: Sequence[Draft], parent: Row, role: Role, **columns: Any) -> list[Row]:
+def write_chain(work: UnitOfWork, steps: Sequence[Draft], parent: Row, role: Role, **columns: Any) -> list[Row]:
     """Children of `parent` that each feed the next."""
     parent.has_children = True
     rows: list[Row] = []
     for draft in steps:
         is_early = role is Role.BRANCH and draft is not steps[-1]
-        own_role = Role.STEP if is_early else role
+        own_role = Role.CHAIN_STEP if is_early else role
         rows.append(
             write(work, draft, parent, rows[-1] if rows else None, role=own_role.value, app=parent.app, **columns)
         )

@@ -12,7 +12,7 @@ from vega_celery.store.schema import deferred, forgotten, parcels, setbacks, tas
 from vega_celery.store.setbacks import has_failed, is_resting
 from vega_celery.store.sql import among, now
 
-TIMER, REPORT, FORGET, RECOVERY, MESSAGE, STEP = "timer", "report", "forget", "recovery", "message", "step"
+TIMER, REPORT, FORGET, RECOVERY, MESSAGE, DEFERRED_JOB = "timer", "report", "forget", "recovery", "message", "step"
 """The jobs, as setbacks and events name them."""
 
 _HORIZON = 1.0  # longer than a tick. It keeps the search out of another app's timers.

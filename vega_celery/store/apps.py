@@ -3,17 +3,14 @@
 import json
 import time
 from collections.abc import Collection, Set
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Double, bindparam, case, exists, select, update
 from sqlalchemy.dialects import postgresql, sqlite
 
-from vega_celery.lifecycle.apps import App, ids_of, ids_to_report, may_be_a_neighbour
+from vega_celery.lifecycle.apps import App, ids_of, ids_to_report, long_beside, may_be_a_neighbour
 from vega_celery.store.schema import apps, tasks
 from vega_celery.store.sql import among, now
-
-if TYPE_CHECKING:
-    from vega_celery.store.database import Database
 
 _SETS = ("hears", "beside", "tasks")
 
@@ -101,18 +98,24 @@ def add_tasks(connection: Connection, app_id: str, marks: Set[str]) -> None:
             connection.execute(_REPLACE_TASKS, {"app": app_id, "before": stored, "tasks": _text(marks | _set(stored))})
 
 
-def serve(database: "Database", app_id: str, marks: Set[str]) -> None:
-    """Says that the app has a worker for another lease."""
-    if not database.write(_SERVE, app=app_id, lease=float(database.lease)):
-        database.run(lambda connection: add_tasks(connection, app_id, marks))
-        database.write(_SERVE, app=app_id, lease=float(database.lease))
-
-
-def learn(database: "Database", app: App, **more: Collection[str]) -> bool:
-    """Adds to its sets, and says whether that was news. Of two workers that write at once, one must write again."""
-    had = {name: getattr(app, name) for name in more}
-    news = {name: _text({*had[name], *it}) for name, it in more.items() if not had[name].issuperset(it)}
-    return bool(news and database.write(_UPDATE, app=app.id, **news))
+def report(
+    connection: Connection, app_id: str, marks: Set[str], hears: Set[str], lease: float
+) -> tuple[float, dict[str, App]]:
+    """A worker says that its app is served for another lease, and what it knows of it. Returns what `read` does."""
+    served = {"app": app_id, "lease": float(lease)}
+    if not connection.execute(_SERVE, served).rowcount:
+        add_tasks(connection, app_id, marks)
+        connection.execute(_SERVE, served)
+    at, known = read(connection)
+    own = known[app_id]
+    has_new_tasks = not marks <= own.tasks
+    if has_new_tasks:
+        add_tasks(connection, app_id, marks)
+    # Of two workers that write these at once, one is overwritten, and writes again at its next report.
+    sets = {"hears": (own.hears, hears), "beside": (own.beside, long_beside(own, known.values(), at, lease))}
+    if news := {name: _text(old | new) for name, (old, new) in sets.items() if not new <= old}:
+        connection.execute(_UPDATE, {"app": app_id, **news})
+    return read(connection) if news or has_new_tasks else (at, known)
 
 
 def _text(items: Set[str]) -> str:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from sqlalchemy import Connection, exc, inspect, select
 
 from vega_celery.lifecycle.errors import SetupError
-from vega_celery.store import errors, urls
+from vega_celery.store.connections import errors, urls
 from vega_celery.store.database import CallersTransaction, Database
 from vega_celery.store.schema import identity
 
@@ -40,12 +40,12 @@ def around(database: Database, raw: Any, vendor: str) -> Connection:
     return Connection(database.engine, foreign)
 
 
-def write(database: Database, connection: Connection, work: Callable[[CallersTransaction], T]) -> T:
-    """If `work` raises, it leaves nothing in the caller's transaction, which can go on."""
+def write(database: Database, connection: Connection, action: Callable[[CallersTransaction], T]) -> T:
+    """If `action` raises, it leaves nothing in the caller's transaction, which can go on."""
     for is_last_try in (False, True):
         try:
             with _in_schema(database, connection), _savepoint(database, connection):
-                return work(CallersTransaction(database, connection))
+                return action(CallersTransaction(database, connection))
         except exc.DBAPIError as error:
             error.hide_parameters = True  # the caller's engine would show the task's arguments
             if refusal := errors.too_long_to_wait(error):

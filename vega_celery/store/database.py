@@ -21,11 +21,12 @@ from typing import Any, TypeVar
 from sqlalchemy import URL, Connection, Engine, Executable, Row, exc, select
 
 from vega_celery.lifecycle.errors import SetupError
-from vega_celery.store import engines, errors, migrate, sessions, stopwatch, timeouts, urls
+from vega_celery.store import migrate, stopwatch
 from vega_celery.store.apps import Ownership
-from vega_celery.store.connections import Connections
-from vega_celery.store.contact import Contact
-from vega_celery.store.forking import at_fork, sqlite_gate
+from vega_celery.store.connections import engines, errors, sessions, timeouts, urls
+from vega_celery.store.connections.contact import Contact
+from vega_celery.store.connections.forking import at_fork, sqlite_gate
+from vega_celery.store.connections.pool import Connections
 from vega_celery.store.sql import POSTGRES_NOW, SQLITE_NOW, now, sqlstate
 
 T = TypeVar("T")
@@ -107,6 +108,8 @@ class NoTransaction(Transaction):
 class Database:
     """One store. Nothing is opened until first use, and everything is opened anew after a fork."""
 
+    is_temporary = False
+
     def __init__(
         self,
         source: engines.Source,
@@ -176,9 +179,9 @@ class Database:
         if self._opened is not None:
             self._opened.close()
 
-    def run(self, work: Callable[[Connection], T]) -> T:
-        """Runs statements that need no transaction. `work` must be safe to repeat."""
-        return self._run(work)
+    def run(self, action: Callable[[Connection], T]) -> T:
+        """Runs statements that need no transaction. `action` must be safe to repeat."""
+        return self._run(action)
 
     def all(self, statement: Executable, **parameters: Any) -> list[Row[Any]]:
         return self.run(lambda connection: list(connection.execute(statement, parameters)))
@@ -190,15 +193,15 @@ class Database:
     def write(self, statement: Executable, **parameters: Any) -> int:
         return self.run(lambda connection: connection.execute(statement, parameters).rowcount)
 
-    def transact(self, work: Callable[[Transaction], T], stripes: Iterable[int] = (), shared: bool = False) -> T:
-        """Runs `work` in a transaction that holds `stripes`, again if it met another writer."""
+    def transact(self, action: Callable[[Transaction], T], stripes: Iterable[int] = (), shared: bool = False) -> T:
+        """Runs `action` in a transaction that holds `stripes`, again if it met another writer."""
         wanted = set(stripes)
 
         def once(connection: Connection, this: _Try) -> T:
             with sessions.committing(connection):
                 transaction = Transaction(self, connection, wanted, self._begin(connection, wanted, shared))
                 this.limit_waits(connection)
-                return work(transaction)
+                return action(transaction)
 
         while True:
             try:
@@ -210,13 +213,13 @@ class Database:
         ordered = ",".join(str(int(stripe)) for stripe in sorted(stripes))
         return f"SELECT {function}({self.lock_space}, stripe) FROM unnest('{{{ordered}}}'::int[]) stripe"
 
-    def _run(self, work: Callable[[Connection], T], settings: str = "") -> T:
+    def _run(self, action: Callable[[Connection], T], settings: str = "") -> T:
         def once(connection: Connection, this: _Try) -> T:
             if not self.is_postgres or (this.is_first and not (settings or sessions.of(connection).needs_transaction)):
-                return work(connection)
+                return action(connection)
             with sessions.transaction(connection, settings):
                 this.limit_waits(connection)
-                return work(connection)
+                return action(connection)
 
         return self._repeat(once, _RETRIED)
 

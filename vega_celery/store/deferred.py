@@ -4,13 +4,13 @@ from collections.abc import Collection, Iterable
 
 from sqlalchemy import Executable, bindparam, delete, func, select, update
 
-from vega_celery.lifecycle.drafts import LANES
+from vega_celery.lifecycle.drafts import BRANCH_ROLES
 from vega_celery.lifecycle.jobs import Deferred, Job
 from vega_celery.store.database import Database
 from vega_celery.store.rows import Row
 from vega_celery.store.schema import deferred, tasks
 from vega_celery.store.sql import among, now
-from vega_celery.store.step import Step
+from vega_celery.store.unit_of_work import UnitOfWork
 
 _d = deferred.c
 _of_tree = _d.root_id == bindparam("root")
@@ -38,66 +38,66 @@ _DROP = delete(deferred).where(_of_task)
 _OF_TASK = select(_d.seq).where(_of_task).limit(1)
 
 
-def first(step: Step, root_id: str) -> tuple[Job, str] | None:
+def first(work: UnitOfWork, root_id: str) -> tuple[Job, str] | None:
     """The tree's next job, and its task."""
-    found = step.execute(_FIRST, root=root_id).first()
+    found = work.execute(_FIRST, root=root_id).first()
     return None if found is None else (Job(found.job), found.task_id)
 
 
-def take(step: Step, root_id: str, job: Job, most: int) -> list[Deferred]:
-    found = list(step.execute(_NEXT.limit(most), root=root_id, of_job=job.value))
-    step.execute(_REMOVE, root=root_id, of_job=job.value, last=found[-1].seq)
+def take(work: UnitOfWork, root_id: str, job: Job, most: int) -> list[Deferred]:
+    found = list(work.execute(_NEXT.limit(most), root=root_id, of_job=job.value))
+    work.execute(_REMOVE, root=root_id, of_job=job.value, last=found[-1].seq)
     return [Deferred._make(it[1:]) for it in found]
 
 
-def in_tree(step: Step, row: Row, up_to: Job = Job.ERASE) -> bool:
+def in_tree(work: UnitOfWork, row: Row, up_to: Job = Job.ERASE) -> bool:
     """Whether the row's tree has that job, or one that comes before it."""
-    return _finds(step, _IN_TREE, root=row.root_id, of_job=up_to.value)
+    return _finds(work, _IN_TREE, root=row.root_id, of_job=up_to.value)
 
 
-def of_task(step: Step, row: Row, job: Job) -> bool:
-    return _finds(step, _OF_TASK, task=row.id, of_job=job.value)
+def of_task(work: UnitOfWork, row: Row, job: Job) -> bool:
+    return _finds(work, _OF_TASK, task=row.id, of_job=job.value)
 
 
-def busy_trees(step: Step, root_ids: Iterable[str]) -> Collection[str]:
-    return set(step.execute(_BUSY, ids=set(root_ids)).scalars())
+def busy_trees(work: UnitOfWork, root_ids: Iterable[str]) -> Collection[str]:
+    return set(work.execute(_BUSY, ids=set(root_ids)).scalars())
 
 
-def will_be_swept(step: Step, row: Row) -> bool:
+def will_be_swept(work: UnitOfWork, row: Row) -> bool:
     """Whether a cancel that is on its way down will reach this unfinished row."""
-    return bool(way_of_sweep(step, row))
+    return bool(way_of_sweep(work, row))
 
 
-def way_of_sweep(step: Step, row: Row) -> list[Row]:
+def way_of_sweep(work: UnitOfWork, row: Row) -> list[Row]:
     """The ancestors that such a cancel has to pass, from the one that it has got to. Empty if none is coming."""
-    return [] if row.spared else _way(step, row.parent_id, row.role in LANES)
+    return [] if row.spared else _way(work, row.parent_id, row.role in BRANCH_ROLES)
 
 
-def will_branches_be_swept(step: Step, join_id: str) -> bool:
-    return bool(_way(step, join_id, is_lane=True))
+def will_branches_be_swept(work: UnitOfWork, join_id: str) -> bool:
+    return bool(_way(work, join_id, is_lane=True))
 
 
-def _way(step: Step, parent_id: str | None, is_lane: bool) -> list[Row]:
-    if parent_id is None or parent_id in step.in_trees_with_no_sweep:
+def _way(work: UnitOfWork, parent_id: str | None, is_lane: bool) -> list[Row]:
+    if parent_id is None or parent_id in work.in_trees_with_no_sweep:
         return []
-    if not _finds(step, _IN_TREE_OF, task=parent_id, of_job=Job.SWEEP.value):
-        step.in_trees_with_no_sweep.add(parent_id)
+    if not _finds(work, _IN_TREE_OF, task=parent_id, of_job=Job.SWEEP.value):
+        work.in_trees_with_no_sweep.add(parent_id)
         return []
     way = []
-    while parent := step.find(parent_id):
+    while parent := work.find(parent_id):
         way.append(parent)
         # A join that is not doomed sweeps only its unfinished branches.
-        if parent.doom_id is not None or (is_lane and parent.plan is not None and of_task(step, parent, Job.SWEEP)):
+        if parent.doom_id is not None or (is_lane and parent.plan is not None and of_task(work, parent, Job.SWEEP)):
             return way[::-1]
         if parent.spared:
             break
-        parent_id, is_lane = parent.parent_id, parent.role in LANES and not parent.is_final
+        parent_id, is_lane = parent.parent_id, parent.role in BRANCH_ROLES and not parent.is_final
     return []
 
 
-def keep(step: Step, root_id: str) -> None:
+def keep(work: UnitOfWork, root_id: str) -> None:
     """Says that someone is going on with the tree."""
-    step.execute(_TOUCH, root=root_id, at=step.jobs_due_at)
+    work.execute(_TOUCH, root=root_id, at=work.jobs_due_at)
 
 
 def due(database: Database, for_seconds: float = 0) -> dict[str, int]:
@@ -105,16 +105,16 @@ def due(database: Database, for_seconds: float = 0) -> dict[str, int]:
     return {found.root_id: found.stripe for found in database.all(_DUE, seconds=float(for_seconds))}
 
 
-def put_off(step: Step, row: Row, job: Job, seconds: float) -> None:
+def put_off(work: UnitOfWork, row: Row, job: Job, seconds: float) -> None:
     """The job moves to its own task's tree, where it holds up no other that waited for the same task."""
-    step.execute(
-        _PUT_OFF, of_job=job.value, task=row.id, root_id=row.root_id, stripe=row.stripe, due_at=step.now + seconds
+    work.execute(
+        _PUT_OFF, of_job=job.value, task=row.id, root_id=row.root_id, stripe=row.stripe, due_at=work.now + seconds
     )
 
 
-def drop(step: Step, row: Row, job: Job) -> None:
-    step.execute(_DROP, of_job=job.value, task=row.id)
+def drop(work: UnitOfWork, row: Row, job: Job) -> None:
+    work.execute(_DROP, of_job=job.value, task=row.id)
 
 
-def _finds(step: Step, statement: Executable, **parameters: object) -> bool:
-    return step.execute(statement, **parameters).first() is not None
+def _finds(work: UnitOfWork, statement: Executable, **parameters: object) -> bool:
+    return work.execute(statement, **parameters).first() is not None

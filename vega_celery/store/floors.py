@@ -15,7 +15,7 @@ from sqlalchemy import BigInteger, ColumnElement, Sequence, bindparam, delete, f
 from vega_celery.lifecycle.states import State
 from vega_celery.store.database import Database
 from vega_celery.store.schema import key_floors, tasks
-from vega_celery.store.step import Step
+from vega_celery.store.unit_of_work import UnitOfWork
 
 HIGH = 1 << 32
 # Between two numbers there is room for the turns that code for schema 0001 counts on from the first.
@@ -69,13 +69,13 @@ def is_due(number: int) -> bool:
     return zlib.crc32(str(number).encode()) % _ONE_IN == 0
 
 
-def lift(step: Step, key: str, old: int | None, new: int, slots: list[int]) -> None:
+def lift(work: UnitOfWork, key: str, old: int | None, new: int, slots: list[int]) -> None:
     """Slots that are held now are listed, so that one long holder does not keep the floor down."""
-    values = {"of_key": key, "new": new, "slots": "{" + ",".join(map(str, slots)) + "}", "at": step.now}
+    values = {"of_key": key, "new": new, "slots": "{" + ",".join(map(str, slots)) + "}", "at": work.now}
     if old is None:
-        step.execute(_ADD, **values)
+        work.execute(_ADD, **values)
     else:
-        step.execute(_MOVE, **values, old=old)
+        work.execute(_MOVE, **values, old=old)
 
 
 def prune(database: Database, cutoff: float) -> None:

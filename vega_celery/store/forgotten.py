@@ -5,7 +5,7 @@ from sqlalchemy import bindparam, case, delete, insert, select, update
 from vega_celery.store.database import Database
 from vega_celery.store.schema import forgotten
 from vega_celery.store.sql import among
-from vega_celery.store.step import Step
+from vega_celery.store.unit_of_work import UnitOfWork
 
 BATCH = 100
 _SHORTEST, _LONGEST, _SHARE_OF_WAIT = 0.25, 600.0, 0.25
@@ -21,17 +21,17 @@ _PUT_OFF = (
 )
 
 
-def add(step: Step, task_id: str) -> None:
-    remove(step, [task_id])
-    step.execute(insert(forgotten), task_id=task_id, asked_at=step.now, due_at=step.now + _SHORTEST)
+def add(work: UnitOfWork, task_id: str) -> None:
+    remove(work, [task_id])
+    work.execute(insert(forgotten), task_id=task_id, asked_at=work.now, due_at=work.now + _SHORTEST)
 
 
-def remove(step: Step, ids: list[str]) -> None:
-    step.execute(_REMOVE, ids=ids)
+def remove(work: UnitOfWork, ids: list[str]) -> None:
+    work.execute(_REMOVE, ids=ids)
 
 
-def put_off(step: Step, ids: list[str]) -> None:
-    step.execute(_PUT_OFF, ids=ids, at=step.now)
+def put_off(work: UnitOfWork, ids: list[str]) -> None:
+    work.execute(_PUT_OFF, ids=ids, at=work.now)
 
 
 def due(database: Database, at: float) -> list[str]:

@@ -7,13 +7,13 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Select, exists, func, or_, select
 
-from vega_celery.lifecycle.drafts import LANES, Kind, Phase, Role
+from vega_celery.lifecycle.drafts import BRANCH_ROLES, Kind, Phase, Role
 from vega_celery.lifecycle.states import ACTIVE, FINAL, State
+from vega_celery.lifecycle.waits import GATES, ON_END, ON_VERDICT, WaitKind
 from vega_celery.store import overdue
 from vega_celery.store.database import Database
 from vega_celery.store.schema import deferred, events, parcels, tasks, waits
 from vega_celery.store.sql import one_of
-from vega_celery.store.waits import GATES, ON_END, ON_VERDICT, Why
 
 # These hold once the tree's deferred jobs are done.
 _DEFERRABLE = ("delivery", "cascade", "idle", "parked", "wait", "counts", "join", "compensation", "key-held")
@@ -41,14 +41,14 @@ def _rules() -> Iterator[tuple[str, str, Select[Any]]]:
     def has_verdict(row: Any) -> ColumnElement[bool]:
         return or_(one_of(row.state, FINAL), row.reason.is_not(None))
 
-    def awaits(*kinds: Why) -> ColumnElement[bool]:
+    def awaits(*kinds: WaitKind) -> ColumnElement[bool]:
         return exists().where(w.waiter_id == t.id, w.pending, one_of(w.kind, kinds))
 
     def arrivals(succeeded: bool) -> ColumnElement[int]:
         good = is_in(State.SUCCESS, other) & other.reason.is_(None)
         counted = one_of(other.state, FINAL) | (other.reason.is_not(None) & (t.kind == Kind.JOIN.value))
         own = select(func.count()).where(other.parent_id == t.id, other.role == Role.BRANCH.value, counted)
-        lent = select(func.count()).where(w.waiter_id == t.id, w.kind == Why.BRANCH.value, other.id == w.target_id)
+        lent = select(func.count()).where(w.waiter_id == t.id, w.kind == WaitKind.BRANCH.value, other.id == w.target_id)
         which = good if succeeded else ~good
         return own.where(which).scalar_subquery() + lent.where(counted, which).scalar_subquery()
 
@@ -108,14 +108,16 @@ def _rules() -> Iterator[tuple[str, str, Select[Any]]]:
         where(
             is_in(State.IDLE),
             t.wake_at.is_(None),
-            ~awaits(Why.OWNER),
+            ~awaits(WaitKind.OWNER),
             ~exists().where(
                 parent,
                 ~one_of(other.state, FINAL),
                 or_(
                     other.phase == Phase.GATED.value,
                     (other.phase == Phase.WAITING.value)
-                    & or_(t.role == Role.THEN.value, one_of(t.role, LANES) & other.plan.contains("max_parallel")),
+                    & or_(
+                        t.role == Role.THEN.value, one_of(t.role, BRANCH_ROLES) & other.plan.contains("max_parallel")
+                    ),
                 ),
             ),
         ),
@@ -124,7 +126,7 @@ def _rules() -> Iterator[tuple[str, str, Select[Any]]]:
         "parked",
         "it is parked and waits for nothing",
         where(is_in(State.PARKED_DEPS), t.wake_at.is_(None), t.phase.is_distinct_from(Phase.WAITING.value)).where(
-            ~awaits(*GATES, Why.RESULT), ~(t.is_open & (t.kind == Kind.TASK.value))
+            ~awaits(*GATES, WaitKind.RESULT), ~(t.is_open & (t.kind == Kind.TASK.value))
         ),
     )
     missed = (one_of(w.kind, ON_VERDICT) & has_verdict(other)) | (one_of(w.kind, ON_END) & one_of(other.state, FINAL))
@@ -133,7 +135,7 @@ def _rules() -> Iterator[tuple[str, str, Select[Any]]]:
         "it missed the end of a task that it waits for",
         select(w.waiter_id)
         .where(w.pending, ~exists().where(other.id == w.target_id, other.watched, ~missed), t.id == w.waiter_id)
-        .where(~final | one_of(w.kind, [Why.STOP, Why.RELEASE])),
+        .where(~final | one_of(w.kind, [WaitKind.STOP, WaitKind.RELEASE])),
     )
     yield (
         "counts",
@@ -148,12 +150,12 @@ def _rules() -> Iterator[tuple[str, str, Select[Any]]]:
     yield (
         "compensation",
         "its compensation is owed and waits for nothing",
-        where(t.compensates, one_of(t.state, [State.ERROR, State.CANCELLED]), ~awaits(Why.STOP)),
+        where(t.compensates, one_of(t.state, [State.ERROR, State.CANCELLED]), ~awaits(WaitKind.STOP)),
     )
     yield (
         "key-held",
         "it has ended and still has its key",
-        where(final, t.key_turn.is_not(None), ~awaits(Why.RELEASE)),
+        where(final, t.key_turn.is_not(None), ~awaits(WaitKind.RELEASE)),
     )
     yield (
         "key-free",

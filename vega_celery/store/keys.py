@@ -24,8 +24,8 @@ from vega_celery.store import floors
 from vega_celery.store.database import stripe_of
 from vega_celery.store.schema import tasks
 from vega_celery.store.sql import among
-from vega_celery.store.step import Step
 from vega_celery.store.tree import PAGE
+from vega_celery.store.unit_of_work import UnitOfWork
 
 NO_TURN = -1
 """The turn of a contender that does not wait. No look-up reads the index entries that it leaves."""
@@ -43,33 +43,33 @@ class Standing(NamedTuple):
     lowest_slot: int  # all who take a slot count up from here, so the unique index refuses a second holder
 
 
-def lock(step: Step, key: str) -> None:
-    step.transaction.lock([stripe_of(key)])
+def lock(work: UnitOfWork, key: str) -> None:
+    work.transaction.lock([stripe_of(key)])
 
 
-def standing(step: Step, key: str) -> Standing:
-    lock(step, key)
-    is_postgres = step.transaction.database.is_postgres
-    found = step.execute(_standing(is_postgres), of_key=key).all()
+def standing(work: UnitOfWork, key: str) -> Standing:
+    lock(work, key)
+    is_postgres = work.transaction.database.is_postgres
+    found = work.execute(_standing(is_postgres), of_key=key).all()
     holders = {it.number: it.id for it in found if it.what == "holder" and it.id is not None}
     line = sorted((it.number, it.id, it.more or 1) for it in found if it.what == "waiter")
     turn, floor = next((it.number, it.more) for it in found if it.what == "next")
     if is_postgres and floors.is_due(turn):
-        floors.lift(step, key, floor, turn, list(holders))
+        floors.lift(work, key, floor, turn, list(holders))
         floor = turn
     return Standing(holders, line[0][1:] if line else None, turn, floor or floors.HIGH)
 
 
-def waiters(step: Step, key: str, name: str | None = None, most: int = _ALL, in_line: bool = False) -> list[str]:
+def waiters(work: UnitOfWork, key: str, name: str | None = None, most: int = _ALL, in_line: bool = False) -> list[str]:
     """Contenders that do not hold the key: those in line, and those not yet due."""
-    lock(step, key)
-    return list(step.execute(_waiters(name is not None, in_line), of_key=key, name=name, most=most).scalars())
+    lock(work, key)
+    return list(work.execute(_waiters(name is not None, in_line), of_key=key, name=name, most=most).scalars())
 
 
-def contended(step: Step, wanted: Sequence[str]) -> Iterator[str]:
+def contended(work: UnitOfWork, wanted: Sequence[str]) -> Iterator[str]:
     """Those that a task which is not ending holds or waits for. They are not locked, so this may be out of date."""
     for at in range(0, len(wanted), PAGE):
-        yield from list(step.execute(_CONTENDED, keys=wanted[at : at + PAGE]).scalars())
+        yield from list(work.execute(_CONTENDED, keys=wanted[at : at + PAGE]).scalars())
 
 
 def _earliest(rows: Select[Any], where: ColumnElement[bool], most: Any) -> Select[Any]:

@@ -18,7 +18,7 @@ class Suspect(NamedTuple):
     was_likeliest: bool | None
 
 
-class Verdict(NamedTuple):
+class Judgement(NamedTuple):
     """On a worker that fell silent."""
 
     was_stopping: bool = False
@@ -51,11 +51,11 @@ def note_stopping(database: Database, worker_id: str) -> None:
     database.write(_STOPPING, worker=worker_id)
 
 
-def record(database: Database, worker_id: str, verdict: Verdict) -> None:
+def record(database: Database, worker_id: str, verdict: Judgement) -> None:
     """The first stands. Claims are recovered a tree at a time, so to a later look the last would seem to be alone."""
     database.write(_JUDGE, worker=worker_id, token=verdict.likeliest, pays=verdict.is_blamed)
 
 
-def verdict_on(connection: Connection, worker_id: str) -> Verdict | None:
+def judgement_on(connection: Connection, worker_id: str) -> Judgement | None:
     found = connection.execute(_VERDICT, {"worker": worker_id}).first()
-    return None if found is None else Verdict(bool(found.is_stopping), found.likeliest, bool(found.is_blamed))
+    return None if found is None else Judgement(bool(found.is_stopping), found.likeliest, bool(found.is_blamed))

@@ -13,7 +13,7 @@ from sqlalchemy import Connection, column, delete, exc, false, insert, inspect, 
 from sqlalchemy.schema import CreateSchema
 
 from vega_celery.lifecycle.errors import SetupError
-from vega_celery.store import sessions
+from vega_celery.store.connections import sessions
 from vega_celery.store.schema import identity, metadata
 from vega_celery.store.sql import sqlstate
 

@@ -32,7 +32,7 @@ from vega_celery.store.database import Database
 from vega_celery.store.parcels import Parcel
 from vega_celery.store.schema import parcels, tasks
 from vega_celery.store.sql import among, now
-from vega_celery.store.step import Step
+from vega_celery.store.unit_of_work import UnitOfWork
 
 BATCH = 200
 PASSED_OVER = 0.5
@@ -40,7 +40,7 @@ PASSED_OVER = 0.5
 _LONGEST_BACKOFF = 3600.0
 
 
-class Letter(NamedTuple):
+class StoredMessage(NamedTuple):
     """All that a task's message is made from."""
 
     id: str
@@ -59,7 +59,7 @@ class Letter(NamedTuple):
     run: str | None = None
 
 
-_LETTER = tuple(tasks.c[name] for name in Letter._fields)
+_LETTER = tuple(tasks.c[name] for name in StoredMessage._fields)
 _LETTERS = select(*_LETTER).where(among(tasks.c.id))
 
 
@@ -184,52 +184,52 @@ _REPORTED_ONE = update(tasks).where(among(tasks.c.id), tasks.c.report_at.is_not(
 _REPORTED_MANY = _unlocked(tasks, among(tasks.c.id), tasks.c.report_at.is_not(None)).values(_reported)
 
 
-def collect(step: Step) -> None:
+def collect(work: UnitOfWork) -> None:
     """Ends a step: a few messages are taken at once, which saves a statement; many wait in the outbox."""
-    _leave_to_other_apps(step)
-    rows = list(step.outgoing.values())
-    if not step.has_broker or len(rows) > BATCH:
-        step.effects.unsent += [row.id for row in rows]
+    _leave_to_other_apps(work)
+    rows = list(work.outgoing.values())
+    if not work.has_broker or len(rows) > BATCH:
+        work.effects.unsent += [row.id for row in rows]
         return
     stored = []
     for row in rows:
-        row.sent_at = step.now
+        row.sent_at = work.now
         if all(name in vars(row) for name in ("payload", "options", "canvas")):
-            step.effects.letters.append(Letter(*(getattr(row, name) for name in Letter._fields)))
+            work.effects.messages.append(StoredMessage(*(getattr(row, name) for name in StoredMessage._fields)))
         else:
             stored.append(row.id)
     if stored:
-        step.effects.letters += [Letter._make(found) for found in step.execute(_LETTERS, ids=stored)]
+        work.effects.messages += [StoredMessage._make(found) for found in work.execute(_LETTERS, ids=stored)]
 
 
-def _leave_to_other_apps(step: Step) -> None:
+def _leave_to_other_apps(work: UnitOfWork) -> None:
     """Their messages and reports need their own broker and backend, and wait in the rows for their workers."""
-    transaction, effects = step.transaction, step.effects
+    transaction, effects = work.transaction, work.effects
 
     def is_others(task_id: str) -> bool:
-        row, database = step.find(task_id), transaction.database
+        row, database = work.find(task_id), transaction.database
         if row is None or row.app == database.app.id:
             return False
         return not database.app.covers(row.app, transaction.connection, database.lease)
 
-    step.outgoing = {task_id: row for task_id, row in step.outgoing.items() if not is_others(task_id)}
-    effects.reports = [it for it in effects.reports if not (step.has_read(it) and is_others(it))]
+    work.outgoing = {task_id: row for task_id, row in work.outgoing.items() if not is_others(task_id)}
+    effects.reports = [it for it in effects.reports if not (work.has_read(it) and is_others(it))]
     if others := [parcel.id for parcel in effects.parcels if is_others(parcel.task_id)]:
-        step.execute(_UNSEND_PARCELS, ids=others)
+        work.execute(_UNSEND_PARCELS, ids=others)
         effects.parcels = [parcel for parcel in effects.parcels if parcel.id not in others]
 
 
-def letter(database: Database, task_id: str) -> Letter | None:
+def message_of(database: Database, task_id: str) -> StoredMessage | None:
     found = database.all(_LETTERS, ids=[task_id])
-    return Letter._make(found[0]) if found else None
+    return StoredMessage._make(found[0]) if found else None
 
 
-def take_unsent(database: Database, ids: list[str]) -> list[Letter]:
+def take_unsent(database: Database, ids: list[str]) -> list[StoredMessage]:
     return _in_order(database.all(_TAKE_UNSENT, ids=ids, apps=database.app.ids))
 
 
-def _in_order(taken: list[Any]) -> list[Letter]:
-    return [Letter._make(found[1:]) for found in sorted(taken, key=lambda found: found.seq)]
+def _in_order(taken: list[Any]) -> list[StoredMessage]:
+    return [StoredMessage._make(found[1:]) for found in sorted(taken, key=lambda found: found.seq)]
 
 
 def take_overdue(
@@ -239,7 +239,7 @@ def take_overdue(
     sent: tuple[float, float],
     priority: int | None = None,
     most: int = BATCH,
-) -> tuple[list[Letter], list[Parcel]]:
+) -> tuple[list[StoredMessage], list[Parcel]]:
     """A batch of the queue's messages that no worker holds, and whose `sent_at` is in the half-open range `sent`."""
     where = {"in_queue": queue, "names": names, "since": sent[0], "before": sent[1], "apps": database.app.ids}
     where["most"] = most
@@ -265,9 +265,9 @@ def names_passed_over(database: Database, queues: Collection[str]) -> list[tuple
     return [(it.queue, it.name) for it in database.all(_NAMES_PASSED_OVER, queues=queues, apps=database.app.ids)]
 
 
-def passed_over(database: Database, queue: str, name: str) -> list[Letter | Parcel]:
+def passed_over(database: Database, queue: str, name: str) -> list[StoredMessage | Parcel]:
     letters, packed = (database.all(it, queue=queue, name=name, apps=database.app.ids) for it in _PASSED_OVER)
-    return [*map(Letter._make, letters), *map(Parcel._make, packed)]
+    return [*map(StoredMessage._make, letters), *map(Parcel._make, packed)]
 
 
 def put_back(database: Database, ids: list[str]) -> None:

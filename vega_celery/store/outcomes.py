@@ -10,19 +10,19 @@ from sqlalchemy import ColumnElement, Select, bindparam, case, func, null, or_, 
 
 from vega_celery.lifecycle.drafts import Role
 from vega_celery.lifecycle.states import FINAL, State
+from vega_celery.lifecycle.waits import WaitKind
 from vega_celery.store.rows import Row
 from vega_celery.store.schema import tasks, waits
 from vega_celery.store.sql import one_of
-from vega_celery.store.step import Step
 from vega_celery.store.tree import PAGE
-from vega_celery.store.waits import Why
+from vega_celery.store.unit_of_work import UnitOfWork
 
 _SMALL = 16 << 10
 Execute = Callable[..., Iterable[Any]]
 """A step's `execute`, or a database's `by_index`."""
 
 
-class Which(Enum):
+class Selection(Enum):
     ALL = auto()
     SUCCEEDED = auto()
     FAILED = auto()
@@ -53,18 +53,18 @@ class Outcome(NamedTuple):
 _t = tasks.c
 _size = func.coalesce(func.length(_t.result), func.length(_t.error), 0)
 _succeeded = (_t.state == State.SUCCESS.value) & _t.reason.is_(None)
-_WHICH: dict[Which, ColumnElement[bool]] = {
-    Which.ALL: true(),
-    Which.SUCCEEDED: _succeeded,
-    Which.FAILED: or_(_t.id.is_(None), _t.reason.is_not(None), one_of(_t.state, [State.ERROR, State.CANCELLED])),
-    Which.FAILED_OR_PENDING: _t.id.is_(None) | ~_succeeded,
+_WHICH: dict[Selection, ColumnElement[bool]] = {
+    Selection.ALL: true(),
+    Selection.SUCCEEDED: _succeeded,
+    Selection.FAILED: or_(_t.id.is_(None), _t.reason.is_not(None), one_of(_t.state, [State.ERROR, State.CANCELLED])),
+    Selection.FAILED_OR_PENDING: _t.id.is_(None) | ~_succeeded,
 }
 _RESULT = select(_t.result).where(_t.id == bindparam("id"))
 _ERROR = select(_t.error).where(_t.id == bindparam("id"))
 
 
 @cache
-def _select(borrowed: bool, which: Which, errors: bool, results: bool) -> Any:
+def _select(borrowed: bool, which: Selection, errors: bool, results: bool) -> Any:
     columns = (
         *(_t.state, _t.reason, _t.cause_id, _t.finished_at, _size.label("size")),
         _t.error if errors else null(),
@@ -74,7 +74,7 @@ def _select(borrowed: bool, which: Which, errors: bool, results: bool) -> Any:
         return (
             select(waits.c.branch, waits.c.branch_name, waits.c.target_id, *columns)
             .join_from(waits, tasks, _t.id == waits.c.target_id, isouter=True)
-            .where(waits.c.waiter_id == bindparam("join"), waits.c.kind == Why.BRANCH.value, _WHICH[which])
+            .where(waits.c.waiter_id == bindparam("join"), waits.c.kind == WaitKind.BRANCH.value, _WHICH[which])
         )
     return select(_t.branch, _t.branch_name, _t.id, *columns).where(
         *(_t.parent_id == bindparam("join"), _t.role == Role.BRANCH.value, _WHICH[which]),
@@ -84,14 +84,14 @@ def _select(borrowed: bool, which: Which, errors: bool, results: bool) -> Any:
 
 @cache
 def _sum(borrowed: bool) -> Select[Any]:
-    return select(func.coalesce(func.sum(_select(borrowed, Which.ALL, False, False).subquery().c.size), 0))
+    return select(func.coalesce(func.sum(_select(borrowed, Selection.ALL, False, False).subquery().c.size), 0))
 
 
 class Outcomes:
     def __init__(self, execute: Execute, join_id: str, total: int, borrows: bool) -> None:
         self.execute, self.join_id, self.total, self.borrows = execute, join_id, total, borrows
 
-    def read(self, which: Which = Which.ALL, errors: bool = False, results: bool = False) -> Iterator[Outcome]:
+    def read(self, which: Selection = Selection.ALL, errors: bool = False, results: bool = False) -> Iterator[Outcome]:
         """In the order of the branches, a page at a time."""
 
         def found(borrowed: bool, where: dict[str, Any]) -> list[Outcome]:
@@ -115,8 +115,8 @@ class Outcomes:
         return next((found[0] for found in list(self.execute(statement, **parameters))), None)
 
 
-def of(step: Step, join: Row) -> Outcomes:
-    return Outcomes(step.execute, join.id, join.total, join.borrows)
+def of(work: UnitOfWork, join: Row) -> Outcomes:
+    return Outcomes(work.execute, join.id, join.total, join.borrows)
 
 
 def error_of(execute: Execute, task_id: str) -> bytes | None:

@@ -14,7 +14,7 @@ from vega_celery.store.database import Database, Transaction
 from vega_celery.store.rows import Row
 from vega_celery.store.schema import parcels, tasks
 from vega_celery.store.sql import insert_many
-from vega_celery.store.step import Step
+from vega_celery.store.unit_of_work import UnitOfWork
 
 _FIRST_PIECES, _MOST_PIECES = 16, 500
 
@@ -89,25 +89,25 @@ _CLAIM = (
 )
 
 
-def add(step: Step, task: Row, route: Route, low: int | None, high: int | None, epoch: int | None = None) -> None:
+def add(work: UnitOfWork, task: Row, route: Route, low: int | None, high: int | None, epoch: int | None = None) -> None:
     """A join's first branches go in several parcels, so that many processes start when its turn in the queue comes."""
     where = (route.name, route.queue, route.priority, route.options)
     whole = Parcel("", task.id, task.stripe, low, high, epoch, *where, 0.0)
-    _post(step, whole, [(low, high)] if low is None or high is None else _cut(low, high, ceil(high / _FIRST_PIECES)))
+    _post(work, whole, [(low, high)] if low is None or high is None else _cut(low, high, ceil(high / _FIRST_PIECES)))
 
 
-def take(step: Step, parcel_id: str) -> Parcel | None:
+def take(work: UnitOfWork, parcel_id: str) -> Parcel | None:
     """Deleting the parcel is what makes a duplicate of its message do nothing."""
-    found = step.execute(_TAKE, parcel=parcel_id).first()
+    found = work.execute(_TAKE, parcel=parcel_id).first()
     return None if found is None else Parcel._make(found)
 
 
-def riders(step: Step, parcel: Parcel) -> list[Row]:
-    ids = step.execute(_RIDERS, join=parcel.task_id, low=parcel.low, high=parcel.high).scalars()
-    return list(step.rows(ids).values())
+def branches_in(work: UnitOfWork, parcel: Parcel) -> list[Row]:
+    ids = work.execute(_RIDERS, join=parcel.task_id, low=parcel.low, high=parcel.high).scalars()
+    return list(work.rows(ids).values())
 
 
-def rider_ids(database: Database, parcel_id: str) -> list[str]:
+def branch_ids(database: Database, parcel_id: str) -> list[str]:
     return [
         rider.id
         for it in database.all(_READ, parcel=parcel_id)
@@ -115,11 +115,11 @@ def rider_ids(database: Database, parcel_id: str) -> list[str]:
     ]
 
 
-def unpack(step: Step, parcel_id: str) -> None:
+def unpack(work: UnitOfWork, parcel_id: str) -> None:
     """Gives each of its branches a message of its own."""
-    if (parcel := take(step, parcel_id)) is not None:
-        for row in riders(step, parcel):
-            step.send(row)
+    if (parcel := take(work, parcel_id)) is not None:
+        for row in branches_in(work, parcel):
+            work.send(row)
 
 
 def claim(
@@ -131,55 +131,55 @@ def claim(
     workers. One whose message is still on its way is only shortened.
     """
 
-    def work(transaction: Transaction) -> tuple[list[tuple[Claim, Any]], list[Parcel]]:
-        step = Step(transaction)
-        parcel = take(step, parcel_id) if is_delivered else _shorten(step, parcel_id, most)
+    def action(transaction: Transaction) -> tuple[list[tuple[Claim, Any]], list[Parcel]]:
+        work = UnitOfWork(transaction)
+        parcel = take(work, parcel_id) if is_delivered else _shorten(work, parcel_id, most)
         if parcel is None or parcel.low is None or parcel.high is None:
             return [], []
-        if deferred.will_branches_be_swept(step, parcel.task_id):
+        if deferred.will_branches_be_swept(work, parcel.task_id):
             return [], []
         high = parcel.high
         cut = high if high - parcel.low <= max(most, whole) else parcel.low + most
-        where = {"join": parcel.task_id, "low": parcel.low, "high": cut, "at": step.now}
-        found = list(step.execute(_CLAIM, **where, token=by.token, by=by.worker_id, hostname=by.hostname))
+        where = {"join": parcel.task_id, "low": parcel.low, "high": cut, "at": work.now}
+        found = list(work.execute(_CLAIM, **where, token=by.token, by=by.worker_id, hostname=by.hostname))
         found.sort(key=lambda row: row.branch)
         if found:
-            step.note_many([row.id for row in found], [row.attempt for row in found], State.RUNNING)
+            work.note_many([row.id for row in found], [row.attempt for row in found], State.RUNNING)
         claimed = [(Claim(*row[: len(CLAIMED)]), row) for row in found]
-        if cut == high or not (found or step.execute(_ANY_RIDER, join=parcel.task_id, low=cut, high=high).first()):
+        if cut == high or not (found or work.execute(_ANY_RIDER, join=parcel.task_id, low=cut, high=high).first()):
             if not is_delivered:
-                take(step, parcel_id)
+                take(work, parcel_id)
             return claimed, []
         if not is_delivered:
             return claimed, [parcel._replace(low=cut)]
         # Split at a whole number of claims, so that no claim comes out short.
         middle = cut if high - cut <= 2 * whole else cut + (high - cut) // most // 2 * most
-        _post(step, parcel, [(low, top) for low, top in ((cut, middle), (middle, high)) if low < top])
-        return claimed, step.effects.parcels
+        _post(work, parcel, [(low, top) for low, top in ((cut, middle), (middle, high)) if low < top])
+        return claimed, work.effects.parcels
 
-    return database.transact(work, [stripe], shared=True)
+    return database.transact(action, [stripe], shared=True)
 
 
 def scatter(database: Database, parcel_id: str, stripe: int, most: int) -> list[Parcel]:
     """Cuts the parcel into ones of `most` rows or fewer, whose messages are to be sent."""
 
-    def work(transaction: Transaction) -> list[Parcel]:
-        step = Step(transaction)
-        parcel = take(step, parcel_id)
+    def action(transaction: Transaction) -> list[Parcel]:
+        work = UnitOfWork(transaction)
+        parcel = take(work, parcel_id)
         if parcel is None or parcel.low is None or parcel.high is None:
             return []
         low, high = parcel.low, parcel.high
-        if step.execute(_ANY_RIDER, join=parcel.task_id, low=low, high=high).first():
+        if work.execute(_ANY_RIDER, join=parcel.task_id, low=low, high=high).first():
             size = max(min(most, ceil((high - low) / _FIRST_PIECES)), ceil((high - low) / _MOST_PIECES))
-            _post(step, parcel, _cut(low, high, size))
-        return step.effects.parcels
+            _post(work, parcel, _cut(low, high, size))
+        return work.effects.parcels
 
-    return database.transact(work, [stripe], shared=True)
+    return database.transact(action, [stripe], shared=True)
 
 
-def _shorten(step: Step, parcel_id: str, most: int) -> Parcel | None:
+def _shorten(work: UnitOfWork, parcel_id: str, most: int) -> Parcel | None:
     """Returns it as it was. It is changed in place, so a process that gets its message meanwhile finds the rest."""
-    found = step.execute(_SHORTEN, parcel=parcel_id, most=most).first()
+    found = work.execute(_SHORTEN, parcel=parcel_id, most=most).first()
     return None if found is None else Parcel._make(found)._replace(low=found.low - most)
 
 
@@ -187,11 +187,11 @@ def _cut(low: int, high: int, size: int) -> list[tuple[int, int]]:
     return [(at, min(at + size, high)) for at in range(low, high, size)]
 
 
-def _post(step: Step, like: Parcel, ranges: Sequence[tuple[int | None, int | None]]) -> None:
-    like = like._replace(sent_at=step.now if step.has_broker else 0.0, worker_id=None, backoff=None)
+def _post(work: UnitOfWork, like: Parcel, ranges: Sequence[tuple[int | None, int | None]]) -> None:
+    like = like._replace(sent_at=work.now if work.has_broker else 0.0, worker_id=None, backoff=None)
     new = [like._replace(id=new_id(), low=low, high=high) for low, high in ranges]
     varying = {name: [getattr(parcel, name) for parcel in new] for name in ("id", "low", "high")}
     common = {name: value for name, value in like._asdict().items() if name not in varying}
-    step.flush()
-    insert_many(step.transaction.connection, parcels, common, varying)
-    step.effects.parcels += new
+    work.flush()
+    insert_many(work.transaction.connection, parcels, common, varying)
+    work.effects.parcels += new

@@ -5,11 +5,11 @@ from typing import Any
 from sqlalchemy import Row as Found
 from sqlalchemy import bindparam, delete, func, select
 
+from vega_celery.lifecycle.waits import Wait
 from vega_celery.store.database import Database
 from vega_celery.store.schema import events, parcels, tasks, waits
 from vega_celery.store.sql import among, now
-from vega_celery.store.step import Step
-from vega_celery.store.waits import Wait
+from vega_celery.store.unit_of_work import UnitOfWork
 
 BATCH = 250
 
@@ -46,14 +46,14 @@ def before(database: Database, seq: int) -> list[Found[Any]]:
     return database.all(_BEFORE, seq=seq)
 
 
-def children(step: Step, parent_id: str, most: int | None) -> list[str]:
-    return list(step.execute(_CHILDREN.limit(most), parent=parent_id).scalars())
+def children(work: UnitOfWork, parent_id: str, most: int | None) -> list[str]:
+    return list(work.execute(_CHILDREN.limit(most), parent=parent_id).scalars())
 
 
-def waits_on(step: Step, ids: list[str]) -> list[Wait]:
-    return [Wait._make(found) for found in step.execute(_WAITS_ON, ids=ids)] if ids else []
+def waits_on(work: UnitOfWork, ids: list[str]) -> list[Wait]:
+    return [Wait._make(found) for found in work.execute(_WAITS_ON, ids=ids)] if ids else []
 
 
-def remove(step: Step, ids: list[str]) -> None:
+def remove(work: UnitOfWork, ids: list[str]) -> None:
     for statement in _DELETE if ids else ():
-        step.execute(statement, ids=ids)
+        work.execute(statement, ids=ids)

@@ -8,7 +8,7 @@ from vega_celery.store import tree
 from vega_celery.store.rows import Row
 from vega_celery.store.schema import deferred, events, forgotten, tasks, waits
 from vega_celery.store.sql import among
-from vega_celery.store.step import Step
+from vega_celery.store.unit_of_work import UnitOfWork
 
 _NAMING = ("id", "parent_id", "root_id", "cause_id", "doom_id", "origin_id", "resumed_id")
 
@@ -33,13 +33,13 @@ _IN_OTHER_TABLES = [
 ]
 
 
-def rename(step: Step, row: Row, new_id: str) -> None:
+def rename(work: UnitOfWork, row: Row, new_id: str) -> None:
     old_id = row.id
-    elsewhere = [*step.execute(_WAITERS, old=old_id).scalars(), *filter(None, (row.origin_id, row.resumed_id))]
-    ids = [old_id, *step.rows(elsewhere), *(found.id for found in tree.descendants(step, row, spared=True))]
-    step.flush_events()
+    elsewhere = [*work.execute(_WAITERS, old=old_id).scalars(), *filter(None, (row.origin_id, row.resumed_id))]
+    ids = [old_id, *work.rows(elsewhere), *(found.id for found in tree.descendants(work, row, spared=True))]
+    work.flush_events()
     for statement in _IN_RELATIVES:
-        step.execute(statement, ids=ids, old=old_id, new=new_id)
+        work.execute(statement, ids=ids, old=old_id, new=new_id)
     for statement in _IN_OTHER_TABLES:
-        step.execute(statement, old=old_id, new=new_id)
-    step.was_renamed(old_id, new_id, _NAMING)
+        work.execute(statement, old=old_id, new=new_id)
+    work.was_renamed(old_id, new_id, _NAMING)

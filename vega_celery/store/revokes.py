@@ -7,7 +7,7 @@ from sqlalchemy import Connection, bindparam, delete, select
 from vega_celery.store.database import Database
 from vega_celery.store.schema import revokes
 from vega_celery.store.sql import insert_many, now
-from vega_celery.store.step import Step
+from vega_celery.store.unit_of_work import UnitOfWork
 
 _KEPT_SECONDS = 30 * 86400
 
@@ -30,5 +30,5 @@ def has(database: Database, task_id: str) -> bool:
     return bool(database.all(_HAS, id=task_id))
 
 
-def remove(step: Step, task_id: str) -> None:
-    step.execute(_REMOVE, id=task_id)
+def remove(work: UnitOfWork, task_id: str) -> None:
+    work.execute(_REMOVE, id=task_id)

@@ -9,7 +9,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 from vega_celery.store.database import Database
 from vega_celery.store.schema import setbacks
 from vega_celery.store.sql import among, now
-from vega_celery.store.step import Step
+from vega_celery.store.unit_of_work import UnitOfWork
 
 _KEPT_SECONDS = 7 * 86400  # for one whose row was dealt with in some other way
 
@@ -56,11 +56,11 @@ def clear(database: Database, job: str, ids: Collection[str]) -> None:
         database.write(_CLEAR, of_job=job, ids=ids)
 
 
-def take(step: Step, job: str, task_id: str) -> bool:
+def take(work: UnitOfWork, job: str, task_id: str) -> bool:
     """True for only one of the workers that give the row up together.
 
     The step also loses the server's time limit, which may be what the row failed on.
     """
-    if step.transaction.database.is_postgres:
-        step.transaction.connection.exec_driver_sql("SET LOCAL statement_timeout = 0")
-    return step.execute(_CLEAR, of_job=job, ids=[task_id]).rowcount > 0
+    if work.transaction.database.is_postgres:
+        work.transaction.connection.exec_driver_sql("SET LOCAL statement_timeout = 0")
+    return work.execute(_CLEAR, of_job=job, ids=[task_id]).rowcount > 0

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, Select, bindparam, case, literal_column, or_, select, true, update
 from sqlalchemy import Row as Found
 
-from vega_celery.lifecycle.drafts import LANES, Kind, Role
+from vega_celery.lifecycle.drafts import BRANCH_ROLES, Kind, Role
 from vega_celery.lifecycle.states import FINAL, WAITING, CancelReason, State
 from vega_celery.store.rows import Row
 from vega_celery.store.schema import tasks
 from vega_celery.store.sql import among, descending, flag, one_of
-from vega_celery.store.step import Step
+from vega_celery.store.unit_of_work import UnitOfWork
 
 ARGUMENTS = ("payload", "options", "input", "undo")
 PAGE = 1000
@@ -38,11 +38,11 @@ class Span(NamedTuple):
     def is_page(self) -> bool:
         return self.position not in (None, _UNNUMBERED)
 
-    def following(self, step: Step) -> list["Span"]:
+    def following(self, work: UnitOfWork) -> list["Span"]:
         if self.position is None:
             return []
         position = 0 if self.position == _UNNUMBERED else self.position + PAGE
-        return [Span(self.top_id, position)] if position < step.row(self.top_id).total else []
+        return [Span(self.top_id, position)] if position < work.row(self.top_id).total else []
 
 
 def is_wide(found: Any) -> bool:
@@ -74,7 +74,7 @@ def _unfinished(c: Any) -> Any:
 
 
 def _losing(c: Any) -> Any:
-    return one_of(c.role, LANES) & _unfinished(c)
+    return one_of(c.role, BRANCH_ROLES) & _unfinished(c)
 
 
 def _part(c: Any) -> Any:
@@ -119,7 +119,7 @@ def _below(
 
 
 def _read(
-    step: Step,
+    work: UnitOfWork,
     spans: Sequence[Span],
     takes: Condition,
     enters: Condition = _any,
@@ -129,21 +129,21 @@ def _read(
 ) -> list[Found[Any]]:
     """The spans have one position."""
     position = spans[0].position
-    on_postgres = step.transaction.database.is_postgres
+    on_postgres = work.transaction.database.is_postgres
     statement = _below(position and min(position, 0), takes, enters, top, wanted, on_postgres).limit(most)
     page = {"low": position, "high": (position or 0) + PAGE}
-    return list(step.execute(statement, ids=[span.top_id for span in spans], **page))
+    return list(work.execute(statement, ids=[span.top_id for span in spans], **page))
 
 
 def _walk(
-    step: Step, top: Row, takes: Condition, wanted: Condition = _any, enters: Condition = _any
+    work: UnitOfWork, top: Row, takes: Condition, wanted: Condition = _any, enters: Condition = _any
 ) -> Iterator[Found[Any]]:
     """Of the rows that it `takes`, it gives the `wanted`, and goes below those that it `enters`. Parents come first."""
     spans = [Span.first(top)] if top.has_children else []
     while spans:
         span = spans.pop()
-        spans += span.following(step)
-        for found in _read(step, [span], takes, enters, wanted=wanted):
+        spans += span.following(work)
+        for found in _read(work, [span], takes, enters, wanted=wanted):
             if is_wide(found):
                 spans.append(Span.first(found))
             if found.matches:
@@ -194,72 +194,72 @@ def _ancestors() -> Select[Any]:
 _IS_ANCESTOR = _ancestors()
 
 
-def undoomed(step: Step, spans: Sequence[Span], losers_only: bool) -> list[Found[Any]]:
+def unreached(work: UnitOfWork, spans: Sequence[Span], losers_only: bool) -> list[Found[Any]]:
     """What a cascade has still to reach, or only the unfinished branches and all below them. Past `PAGE`, cut off."""
-    return _read(step, spans, _undoomed, top=_losing if losers_only else _any, most=PAGE + 1)
+    return _read(work, spans, _undoomed, top=_losing if losers_only else _any, most=PAGE + 1)
 
 
-def parts(step: Step, span: Span) -> list[Found[Any]]:
+def parts(work: UnitOfWork, span: Span) -> list[Found[Any]]:
     """The rows that were written with the join, and not those that their bodies started."""
-    return _read(step, [span], _part)
+    return _read(work, [span], _part)
 
 
-def descendants(step: Step, top: Row, spared: bool = False) -> list[Found[Any]]:
-    return list(_walk(step, top, _any if spared else _unspared))
+def descendants(work: UnitOfWork, top: Row, spared: bool = False) -> list[Found[Any]]:
+    return list(_walk(work, top, _any if spared else _unspared))
 
 
-def cancelling(step: Step, top: Row) -> Iterator[Found[Any]]:
-    return _walk(step, top, _unspared, _cancelling)
+def cancelling(work: UnitOfWork, top: Row) -> Iterator[Found[Any]]:
+    return _walk(work, top, _unspared, _cancelling)
 
 
-def unsettled(step: Step, top: Row) -> Iterator[Found[Any]]:
+def unsettled(work: UnitOfWork, top: Row) -> Iterator[Found[Any]]:
     """What has not ended, compensations included, and the joins that have yet to start theirs."""
-    return _walk(step, top, _unspared_or_undo, _unsettled, enters=_no_undo)
+    return _walk(work, top, _unspared_or_undo, _unsettled, enters=_no_undo)
 
 
-def has_begun_below(step: Step, top: Row) -> bool:
-    return any(_walk(step, top, _unspared, _begun))
+def has_begun_below(work: UnitOfWork, top: Row) -> bool:
+    return any(_walk(work, top, _unspared, _begun))
 
 
-def idle_children(step: Step, parent: Row, roles: Sequence[Role]) -> list[Row]:
+def idle_children(work: UnitOfWork, parent: Row, roles: Sequence[Role]) -> list[Row]:
     if not parent.has_children:
         return []
-    ids = step.execute(_IDLE_CHILDREN, top=parent.id, roles=[role.value for role in roles]).scalars()
-    return list(step.rows(ids).values())
+    ids = work.execute(_IDLE_CHILDREN, top=parent.id, roles=[role.value for role in roles]).scalars()
+    return list(work.rows(ids).values())
 
 
-def parked_children(step: Step, parent: Row, name: str) -> list[Row]:
+def parked_children(work: UnitOfWork, parent: Row, name: str) -> list[Row]:
     if not parent.has_children:
         return []
-    return list(step.rows(step.execute(_PARKED_CHILDREN, top=parent.id, name=name).scalars()).values())
+    return list(work.rows(work.execute(_PARKED_CHILDREN, top=parent.id, name=name).scalars()).values())
 
 
-def is_at_or_above(step: Step, ancestor: Row, row: Row | None) -> bool:
+def is_at_or_above(work: UnitOfWork, ancestor: Row, row: Row | None) -> bool:
     if row is None or ancestor.root_id != row.root_id:
         return False
     if ancestor.id in (row.id, row.parent_id):
         return True
-    found = step.execute(_IS_ANCESTOR, start=row.parent_id, sought=ancestor.id, oldest=ancestor.seq)
+    found = work.execute(_IS_ANCESTOR, start=row.parent_id, sought=ancestor.id, oldest=ancestor.seq)
     return found.first() is not None
 
 
-def doom(step: Step, ids: list[str], cause_id: str) -> None:
-    _update(step, _DOOM, ids, cause=cause_id)
+def set_doom_id(work: UnitOfWork, ids: list[str], cause_id: str) -> None:
+    _update(work, _DOOM, ids, cause=cause_id)
 
 
-def cancel_quiet(step: Step, quiet: list[Found[Any]], cause_id: str) -> None:
+def cancel_quiet(work: UnitOfWork, quiet: list[Found[Any]], cause_id: str) -> None:
     if ids := [found.id for found in quiet]:
-        step.execute(_CANCEL, ids=ids, cause=cause_id, at=step.now)
-        step.effects.reports += [found.id for found in quiet if found.reports]
+        work.execute(_CANCEL, ids=ids, cause=cause_id, at=work.now)
+        work.effects.reports += [found.id for found in quiet if found.reports]
         attempts = [found.attempt for found in quiet]
-        step.note_many(ids, attempts, State.CANCELLED, reason=CancelReason.PARENT.value, cause_id=cause_id)
+        work.note_many(ids, attempts, State.CANCELLED, reason=CancelReason.PARENT.value, cause_id=cause_id)
 
 
-def stop_keeping_arguments(step: Step, ids: list[str]) -> None:
-    _update(step, _ERASE, ids)
+def stop_keeping_arguments(work: UnitOfWork, ids: list[str]) -> None:
+    _update(work, _ERASE, ids)
 
 
-def _update(step: Step, statement: Any, ids: list[str], **values: str) -> None:
+def _update(work: UnitOfWork, statement: Any, ids: list[str], **values: str) -> None:
     if ids:
-        step.execute(statement, ids=ids, **values)
-        step.room -= len(ids)
+        work.execute(statement, ids=ids, **values)
+        work.room -= len(ids)

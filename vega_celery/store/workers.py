@@ -25,7 +25,7 @@ from vega_celery.store.schema import parcels, tasks, workers
 from vega_celery.store.sql import among, now
 
 
-class Holding(NamedTuple):
+class Held(NamedTuple):
     """A claim (with an epoch), a prefetched message (without), or a block that a process keeps open."""
 
     id: str
@@ -97,14 +97,14 @@ def beat(database: Database, worker_id: str, hostname: str, queues: Iterable[str
     """Renews the lease, and returns the database's time. `names` are the tasks that the worker tracks."""
     values = {"worker": worker_id, "serves": json.dumps(sorted(queues)), "lease": float(database.lease)}
 
-    def work(connection: Connection) -> float:
+    def action(connection: Connection) -> float:
         seen = connection.execute(_RENEW, values).all()
         if not seen:
             own = {"host": hostname, "of": database.app.id, "knows": json.dumps(sorted(names))}
             seen = connection.execute(_ENTER, values | own).all()
         return float(seen[0][0])
 
-    return database.reserved().run(work)
+    return database.reserved().run(action)
 
 
 def leave(database: Database, worker_id: str) -> None:
@@ -132,12 +132,12 @@ def is_alive(connection: Connection, worker_id: str) -> bool:
     return connection.execute(_IS_ALIVE, {"worker": worker_id}).first() is not None
 
 
-def held_by(database: Database, worker_id: str) -> list[Holding]:
-    return [Holding._make(found) for found in database.all(_HELD_BY, worker=worker_id)]
+def held_by(database: Database, worker_id: str) -> list[Held]:
+    return [Held._make(found) for found in database.all(_HELD_BY, worker=worker_id)]
 
 
-def held_by_silent(database: Database, at: float) -> list[Holding]:
-    return [Holding._make(found) for found in database.all(_HELD_BY_SILENT, at=at)]
+def held_by_silent(database: Database, at: float) -> list[Held]:
+    return [Held._make(found) for found in database.all(_HELD_BY_SILENT, at=at)]
 
 
 def due(database: Database, at: float) -> list[Row[Any]]:

@@ -6,42 +6,43 @@ from datetime import timedelta
 
 from celery import current_app
 
+from vega_celery.app.inline import runner
+from vega_celery.app.inline.isolation import IsolatedStore
 from vega_celery.runtime import checks
 from vega_celery.runtime.core import Runtime
-from vega_celery.runtime.sandbox import Sandbox
-from vega_celery.store import reads, rehearsal
-from vega_celery.worker import inline
+from vega_celery.store import temporary
+from vega_celery.store.reads import task_reads
 
 __all__ = ["VegaRuntime", "isolated"]
 
 _TICK = 0.001  # SQLite's clock is no finer
 # A store is emptied and used again, which keeps its tables and its compiled statements.
-_spare: list[Sandbox] = []
+_spare: list[IsolatedStore] = []
 
 
 class VegaRuntime:
     """An empty store that every Vega in the process uses. Nothing runs until it is drained."""
 
-    def __init__(self, sandbox: Sandbox) -> None:
+    def __init__(self, sandbox: IsolatedStore) -> None:
         self._sandbox = sandbox
         self._jumps: list[tuple[int, float]] = []  # the newest row at the time, and the seconds
 
     def drain(self) -> int:
         """Runs all that is due, and all that this makes due. Returns how many bodies ran."""
-        if Sandbox.active is not self._sandbox:
+        if IsolatedStore.active is not self._sandbox:
             raise RuntimeError("this runtime is not the active one: use it inside its own test or `with` block")
         # A shared task is in every app, and belongs to the current one.
         runtimes = sorted(Runtime.all(), key=lambda runtime: current_app != runtime.app)
-        return inline.drain(runtimes, aged=self._aged) if runtimes else 0
+        return runner.drain(runtimes, aged=self._aged) if runtimes else 0
 
     def advance(self, time: float | timedelta) -> int:
         """Lets that much time pass for countdowns, retries, deadlines and expiry, draining as each falls due."""
         database, left, ran = self._sandbox.database, checks.seconds("time", time) + _TICK, self.drain()
         while left > 0:
-            until_next = rehearsal.seconds_to_next_timer(database)
+            until_next = temporary.seconds_to_next_timer(database)
             step = left if until_next is None else min(left, max(until_next, _TICK))
-            rehearsal.bring_forward(database, step)
-            self._jumps.append((reads.newest_seq(database), step))
+            temporary.bring_forward(database, step)
+            self._jumps.append((task_reads.newest_seq(database), step))
             left, ran = left - step, ran + self.drain()
         return ran
 
@@ -52,11 +53,11 @@ class VegaRuntime:
 @contextmanager
 def isolated() -> Iterator[VegaRuntime]:
     """What the `vega_runtime` fixture does, for other test runners."""
-    outer, sandbox = Sandbox.active, _spare.pop() if _spare else Sandbox()
-    Sandbox.active = sandbox
+    outer, sandbox = IsolatedStore.active, _spare.pop() if _spare else IsolatedStore()
+    IsolatedStore.active = sandbox
     try:
         yield VegaRuntime(sandbox)
     finally:
-        Sandbox.active = outer
-        rehearsal.empty(sandbox.database)
+        IsolatedStore.active = outer
+        temporary.empty(sandbox.database)
         _spare.append(sandbox)

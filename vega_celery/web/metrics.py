@@ -13,14 +13,14 @@ from itertools import accumulate
 from prometheus_client import registry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
+from vega_celery.app.vega import Vega
 from vega_celery.inspection import fleet
 from vega_celery.lifecycle.events import JOIN_REDUNDANT
 from vega_celery.lifecycle.states import FINAL, WAITING, State
-from vega_celery.runtime.vega import Vega
-from vega_celery.store import overview, traffic
-from vega_celery.store.census import Census
 from vega_celery.store.database import Database
-from vega_celery.store.reads import Found
+from vega_celery.store.reads import metrics, overview
+from vega_celery.store.reads.census import Census
+from vega_celery.store.reads.task_reads import Found
 
 _SLICE = 20_000
 _BUDGET_SECONDS = 3
@@ -46,7 +46,7 @@ class Collector(registry.Collector):
         self._lock = threading.Lock()
         self._census: Census | None = None
         self._counted: int | None = None
-        self._marks: list[traffic.Mark] = []
+        self._marks: list[metrics.Mark] = []
         self._counts: dict[str, Counter[Labels]] = {name: Counter() for name in _COUNTERS}
         self._buckets: dict[str, dict[Labels, Counter[int]]] = {name: defaultdict(Counter) for name in _HISTOGRAMS}
         self._sums: dict[tuple[str, Labels], float] = defaultdict(float)
@@ -94,7 +94,7 @@ class Collector(registry.Collector):
             for labels, count in self._counts[name].items():
                 counter.add_metric(labels, count)
             yield counter
-        bounds = [*map(str, traffic.BOUNDS), "+Inf"]
+        bounds = [*map(str, metrics.BOUNDS), "+Inf"]
         for name, meaning in _HISTOGRAMS.items():
             histogram = HistogramMetricFamily(f"vega_{name}", meaning, labels=_BY_TASK)
             for labels, buckets in self._buckets[name].items():
@@ -104,16 +104,16 @@ class Collector(registry.Collector):
 
     def _catch_up(self, database: Database) -> int:
         """Returns about how many events are left for the next scrape."""
-        newest = traffic.mark(database)
+        newest = metrics.mark(database)
         if self._counted is None:
             self._counted = newest.seq
             self._counts["redundant_signals"].update({(reason,): 0 for reason in ("late", "duplicate", "stale")})
         self._marks.append(newest)
-        del self._marks[: max((settled := traffic.settled(database, self._marks)) - 1, 0)]
+        del self._marks[: max((settled := metrics.settled(database, self._marks)) - 1, 0)]
         until, give_up = self._marks[0].seq if settled else 0, time.monotonic() + _BUDGET_SECONDS
         while self._counted < until and time.monotonic() < give_up:
-            high = min((traffic.next_seq(database, self._counted) or until) + _SLICE, until)
-            for group in traffic.sums(database, self._counted, high):
+            high = min((metrics.next_seq(database, self._counted) or until) + _SLICE, until)
+            for group in metrics.sums(database, self._counted, high):
                 self._add(group)
             self._counted = high
         return max(newest.seq - self._counted, 0)

@@ -12,13 +12,15 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
+from vega_celery.app.vega import Vega
+from vega_celery.calls import keys
+from vega_celery.handles import views
 from vega_celery.inspection import fleet, folding, impact, lookup, timeline, typed, why
 from vega_celery.lifecycle.errors import NotResumable, SetupError, UnknownTask
 from vega_celery.lifecycle.snapshots import Snapshot
 from vega_celery.lifecycle.states import State
-from vega_celery.runtime import checks, keying, views
-from vega_celery.runtime.vega import Vega
-from vega_celery.store import causes, overview
+from vega_celery.runtime import checks
+from vega_celery.store.reads import causes, overview
 from vega_celery.web import gantt, guard, rendering
 from vega_celery.web.metrics import Collector
 from vega_celery.web.rendering import Links
@@ -168,7 +170,7 @@ def _filter(query: dict[str, str], before: str) -> overview.Filter:
     try:
         return overview.Filter(
             states=typed.states(query["state"]) if query["state"] else (),
-            key=keying.stored(query["key"]) if query["key"] else None,
+            key=keys.stored(query["key"]) if query["key"] else None,
             queue=text("queue", query["queue"]),
             younger_than=typed.duration(query["since"]) if query["since"] else None,
             # What somebody searches for may lie anywhere in a tree.

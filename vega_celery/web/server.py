@@ -11,8 +11,8 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
+from vega_celery.app.vega import Vega
 from vega_celery.lifecycle.errors import SetupError, VegaError
-from vega_celery.runtime.vega import Vega
 from vega_celery.web import guard
 from vega_celery.web.pages import Pages
 

@@ -4,14 +4,14 @@ import hashlib
 from dataclasses import dataclass
 from typing import Any
 
+from vega_celery.calls.drafting import Drafter
 from vega_celery.lifecycle.drafts import ANSWERED_AT_THE_CALL, RERUNS, Draft, Policy
+from vega_celery.runtime.broker.messages import CALL_HEADER, CONTINUATIONS, SERIALIZER, Message
 from vega_celery.runtime.core import Runtime
-from vega_celery.runtime.drafting import Drafter
-from vega_celery.runtime.messages import CALL_HEADER, CONTINUATIONS, SERIALIZER, Message
 from vega_celery.settle import attempts, starting
-from vega_celery.settle.consequences import drain
-from vega_celery.settle.work import Work
+from vega_celery.settle.step import drain
 from vega_celery.store.claims import Claim, Claimant
+from vega_celery.store.unit_of_work import UnitOfWork
 
 # What a worker adds to the headers to make a request of them.
 _OF_THE_DELIVERY = (
@@ -26,7 +26,7 @@ class Adopted:
     origin: starting.Origin
     obstacle: Exception | None  # why it has no key, and so must not run
 
-    def claim(self, work: Work, by: Claimant) -> Claim | None:
+    def claim(self, work: UnitOfWork, by: Claimant) -> Claim | None:
         row = work.row(starting.start(work, self.draft, self.origin))
         drain(work)
         return attempts.claim(work, row.id, row.epoch if row.is_new else 0, by)

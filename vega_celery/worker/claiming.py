@@ -7,15 +7,15 @@ from contextlib import suppress
 from typing import Any
 
 from vega_celery.runtime import codec
+from vega_celery.runtime.broker.messages import CALL_HEADER, HEADER, VegaHeader
 from vega_celery.runtime.core import Runtime, runtime_of
-from vega_celery.runtime.messages import CALL_HEADER, HEADER, Stamp
-from vega_celery.runtime.persisting import persist
+from vega_celery.runtime.outages import through_outage
 from vega_celery.settle import attempts, starting
-from vega_celery.signals.signal import Watch
-from vega_celery.store import fast
+from vega_celery.store import shortcuts
 from vega_celery.store.claims import Claim, Claimant
 from vega_celery.store.database import stripe_of
 from vega_celery.worker import adopting, leases, running
+from vega_celery.worker.running import TracedAttempt
 
 logger = logging.getLogger("vega_celery")
 
@@ -26,35 +26,37 @@ CLAIMANT = "vega_claimant"
 class Tracer:
     """Celery's tracer for a task, run only by the delivery that wins the claim."""
 
-    def __init__(self, task: Any, unclaimed: Callable[..., Any]) -> None:
-        self.task, self.unclaimed = task, unclaimed
+    def __init__(
+        self, task: Any, unclaimed: Callable[..., Any], attempt_class: type[TracedAttempt] = TracedAttempt
+    ) -> None:
+        self.task, self.unclaimed, self._attempt_class = task, unclaimed, attempt_class
 
     def __call__(self, task_id: str, args: Any, kwargs: Any, request: Any = None) -> Any:
-        by, stamp = claimant_of(request), Stamp.of(request)
-        if by is None and stamp is None:
+        by, header = claimant_of(request), VegaHeader.of(request)
+        if by is None and header is None:
             return self.unclaimed(task_id, args, kwargs, _as_celerys(request or {}))
         if by is None:
             logger.error("Task %s is not run: its message did not come through a worker that tracks it", task_id)
             return running.skipped()
         runtime, claim, obstacle = runtime_of(self.task.app), None, None
-        watch = Watch(runtime.database, None if runtime.is_inline else by.token)
-        if stamp is None:
+        watch = runtime.mode.watch(by.token)
+        if header is None:
             plain = adopting.adopt(
                 runtime, self.task, {**request, "args": args, "kwargs": kwargs}, by.token.partition("/")[0]
             )
             claim = _claim_adopted(runtime, task_id, plain, by)
             obstacle = plain.obstacle
-        elif is_ours(runtime, stamp, task_id):
+        elif is_ours(runtime, header, task_id):
             with suppress(leases.Lapsed):
-                claim = leases.claim(by, lambda: _claim(runtime, task_id, stamp, by))
-            if stamp.marked:
+                claim = leases.claim(by, lambda: _claim(runtime, task_id, header, by))
+            if header.marked:
                 args, kwargs = codec.revive_failures([args, kwargs], runtime.accept)
         if claim is None:
             return running.skipped()
         watch.claims = [claim]
-        run = running.Run(runtime, self.task, claim, watch)
-        run.obstacle = obstacle
-        return run.trace(self.unclaimed, args, kwargs, _as_celerys(request))
+        attempt = self._attempt_class(runtime, self.task, claim, watch)
+        attempt.obstacle = obstacle
+        return attempt.trace(self.unclaimed, args, kwargs, _as_celerys(request))
 
 
 def _as_celerys(request: dict[str, Any]) -> dict[str, Any]:
@@ -67,8 +69,8 @@ def claimant_of(request: Any) -> Claimant | None:
     return None if named is None else Claimant(f"{named[0]}/{os.getpid()}", *named[1:])
 
 
-def is_ours(runtime: Runtime, stamp: Stamp, task_id: str) -> bool:
-    if persist(lambda: runtime.database.id) == stamp.store:
+def is_ours(runtime: Runtime, header: VegaHeader, task_id: str) -> bool:
+    if through_outage(lambda: runtime.database.id) == header.store:
         return True
     logger.error(
         "Task %s is not run: it was written to another database than this worker's, %s. "
@@ -86,12 +88,12 @@ def _claim_adopted(runtime: Runtime, task_id: str, plain: adopting.Adopted, by: 
     except leases.Lapsed:
         # Nobody would send a message with no row again. One with an obstacle is claimed only in order to fail.
         if plain.obstacle is not None:
-            return persist(lambda: runtime.apply(lambda work: plain.claim(work, by), stripes))
-        persist(lambda: runtime.apply(lambda work: starting.start(work, plain.draft, plain.origin), stripes))
+            return through_outage(lambda: runtime.apply(lambda work: plain.claim(work, by), stripes))
+        through_outage(lambda: runtime.apply(lambda work: starting.start(work, plain.draft, plain.origin), stripes))
         return None
 
 
-def _claim(runtime: Runtime, task_id: str, stamp: Stamp, by: Claimant) -> Claim | None:
-    return fast.claim(runtime.database, task_id, stamp.epoch, stamp.stripe, by) or runtime.apply(
-        lambda work: attempts.claim(work, task_id, stamp.epoch, by), [stamp.stripe]
+def _claim(runtime: Runtime, task_id: str, header: VegaHeader, by: Claimant) -> Claim | None:
+    return shortcuts.claim(runtime.database, task_id, header.epoch, header.stripe, by) or runtime.apply(
+        lambda work: attempts.claim(work, task_id, header.epoch, by), [header.stripe]
     )

@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection
 from typing import Any
 
-from vega_celery.signals import bell
+from vega_celery.runtime import wakeups
 
 _DISMISSAL_SECONDS = 120  # longer than Celery takes to report a loss; process ids are used again
 
@@ -26,9 +26,9 @@ class Deliveries:
     def receive(self, request: Any) -> None:
         with self._lock:
             self._waiting[request.token] = request
-            if stamp := request.stamp:
-                line = (stamp.store, stamp.queue, stamp.priority)
-                self._newest_sent[line] = max(stamp.sent_at, self._newest_sent.get(line, 0))
+            if header := request.header:
+                line = (header.store, header.queue, header.priority)
+                self._newest_sent[line] = max(header.sent_at, self._newest_sent.get(line, 0))
 
     def begin(self, request: Any) -> None:
         with self._lock:
@@ -79,16 +79,16 @@ class Deliveries:
     def waiting_ids(self, longer_than: float = 0) -> set[str]:
         since = time.monotonic() - longer_than
         with self._lock:
-            return {it.id for it in self._waiting.values() if it.stamp and it.received_at <= since}
+            return {it.id for it in self._waiting.values() if it.header and it.received_at <= since}
 
     def newest_sent(self, store_id: str) -> dict[tuple[str, int], float]:
         """By queue and priority: when the latest message that has arrived here was sent."""
         with self._lock:
             return {line[1:]: sent_at for line, sent_at in self._newest_sent.items() if line[0] == store_id}
 
-    def ring_for(self, task_ids: Collection[str]) -> None:
+    def wake_bodies(self, task_ids: Collection[str]) -> None:
         """A parcel may hold any task, so those are rung too."""
         with self._lock:
             for request in (*self._begun.values(), *self._waiting.values()):
-                if request.id in task_ids or (request.stamp and request.stamp.carries):
-                    bell.ring(request.token)
+                if request.id in task_ids or (request.header and request.header.carries):
+                    wakeups.wake(request.token)

@@ -11,12 +11,14 @@ from celery.result import AsyncResult, GroupResult
 from kombu.exceptions import EncodeError
 from kombu.utils.encoding import safe_repr
 
+from vega_celery.calls import drafting
+from vega_celery.handles.handle import Handle
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.drafts import Draft
 from vega_celery.lifecycle.errors import Aborted, PayloadTooLarge
-from vega_celery.runtime import codec, drafting, reporter
-from vega_celery.runtime.context import Attempt
-from vega_celery.runtime.handle import Handle
+from vega_celery.runtime import codec
+from vega_celery.runtime.attempt import Attempt
+from vega_celery.runtime.celery_results.backends import for_backend, has_backend
 from vega_celery.settle.attempts import Ending, How
 
 logger = logging.getLogger("vega_celery")
@@ -98,11 +100,11 @@ def _stored_result(attempt: Attempt, value: Any) -> bytes | None:
         return None
     by_name, is_safe_elsewhere = task.vega_options.by_name, not attempt.continues
     value = value.as_tuple() if by_name and isinstance(value, AsyncResult | GroupResult) else value
-    goes_to_backend = attempt.claim.reports and drafting.has_backend(task) and not task.request.ignore_result
+    goes_to_backend = attempt.claim.reports and has_backend(task) and not task.request.ignore_result
     try:
         if goes_to_backend and (by_name or task.backend.serializer != attempt.serializer):
             is_safe_elsewhere = False
-            task.backend.encode(reporter.for_backend(task.backend, value))
+            task.backend.encode(for_backend(task.backend, value))
             is_safe_elsewhere = True
         stored = codec.encode(value, attempt.serializer)
         return drafting.within_limit(attempt.runtime, f"the result of {task.name}", stored)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from vega_celery.runtime.persisting import persist
+from vega_celery.runtime.outages import through_outage
 from vega_celery.store import stopwatch
 from vega_celery.store.claims import Claimant
 from vega_celery.worker import shared_memory
@@ -49,7 +49,7 @@ def claim(by: Claimant, write: Callable[[], T]) -> T:
             raise Lapsed(f"{by.hostname} is in a cold shutdown")
         return write()
 
-    return persist(under_lease)
+    return through_outage(under_lease)
 
 
 @stopwatch.paused

@@ -14,28 +14,31 @@ from celery.exceptions import Ignore, Retry, WorkerLostError, WorkerShutdown, Wo
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.drafts import Role
 from vega_celery.lifecycle.states import State
-from vega_celery.runtime import ambient, celery_private, codec, continuations, reporter, signatures
+from vega_celery.runtime import ambient, celery_private, codec
 from vega_celery.runtime.ambient import Predecessor
-from vega_celery.runtime.context import Attempt
+from vega_celery.runtime.attempt import Attempt
+from vega_celery.runtime.broker.messages import SERIALIZER
+from vega_celery.runtime.cancel_signal import CancelWatch
+from vega_celery.runtime.celery_results import continuations, signatures
+from vega_celery.runtime.celery_results.backends import chord_reads_stored_results, for_backend
 from vega_celery.runtime.core import Runtime
-from vega_celery.runtime.messages import SERIALIZER
-from vega_celery.runtime.persisting import persist
-from vega_celery.settle import attempts, consequences
+from vega_celery.runtime.outages import through_outage
+from vega_celery.settle import attempts
 from vega_celery.settle.attempts import Ending, How, Settled
-from vega_celery.settle.work import Work
-from vega_celery.signals.signal import Watch
-from vega_celery.store import fast, stopwatch
+from vega_celery.store import shortcuts, stopwatch
 from vega_celery.store.claims import Claim
-from vega_celery.store.step import Effects
-from vega_celery.worker import endings, receipts
+from vega_celery.store.unit_of_work import Effects, UnitOfWork
+from vega_celery.worker import endings, report_marks
 
 logger = logging.getLogger("vega_celery")
 
 SUCCEEDED = Settled(State.SUCCESS, False)
 
 
-class Run(Attempt):
-    def __init__(self, runtime: Runtime, task: Any, claim: Claim, watch: Watch) -> None:
+class TracedAttempt(Attempt):
+    is_in_a_pool = True
+
+    def __init__(self, runtime: Runtime, task: Any, claim: Claim, watch: CancelWatch) -> None:
         super().__init__(runtime, task, claim, watch)
         self.has_entered = False
         self._ending: Ending | None = None
@@ -43,7 +46,7 @@ class Run(Attempt):
         self.obstacle: Exception | None = None  # raised in place of the body
         self._is_reported = True
         self._held: list[Effects] = []
-        self._stopwatch = None if runtime.is_inline else stopwatch.current()
+        self._stopwatch = stopwatch.current() if self.is_in_a_pool else None
 
     def trace(self, tracer: Callable[..., Any], args: Any, kwargs: Any, request: dict[str, Any]) -> Any:
         with stopwatch.attempt(self._stopwatch) if self._stopwatch else nullcontext():
@@ -97,14 +100,14 @@ class Run(Attempt):
         else:
             self.in_body = False
             if self._conclude(ending, value) and ending.how is How.RETURNED:
-                return reporter.for_backend(self.task.backend, value) if self.claim.reports else value
+                return for_backend(self.task.backend, value) if self.claim.reports else value
         if ending.how is How.RETRIES and self._settled is not None and not self._settled.is_cancelled:
             raise Retry
         raise Ignore
 
     def commit(self, ending: Ending) -> Settled | None:
         # Celery has yet to store RETRY, which would overwrite the outcome of a next attempt that was quicker.
-        holds = ending.how is How.RETRIES and self.claim.reports and not self.runtime.is_inline
+        holds = ending.how is How.RETRIES and self.claim.reports
         return commit(self.runtime, self.claim, ending, self._held if holds else None)
 
     def _conclude(self, ending: Ending, value: Any) -> bool:
@@ -117,7 +120,7 @@ class Run(Attempt):
         if not ending.celery_reports:
             return False
         request = self.task.request
-        if settled.is_cancelled and request.chord and continuations.chord_reads_stored_results(self.task.backend):
+        if settled.is_cancelled and request.chord and chord_reads_stored_results(self.task.backend):
             return False  # its real outcome in the backend would let the chord fire
         if ending.how is How.RAISED:
             request.errbacks = signatures.with_fixed_ids(request.errbacks, self.run, "errback")
@@ -135,8 +138,8 @@ class Run(Attempt):
     def _pass_on(self, request: Any, value: Any) -> None:
         task = self.task
         try:
-            result = reporter.for_backend(task.backend, value)
-            backend = reporter.backend_for(self.runtime, task)
+            result = for_backend(task.backend, value)
+            backend = self.runtime.mode.backend_to_report_to(task)
             stores = not request.ignore_result
             continuations.pass_on(
                 self.runtime, backend, request, result, self.claim.parent_id, stores, Predecessor(self.run)
@@ -153,7 +156,7 @@ class Run(Attempt):
             self._ending = replace(self._ending, wants_report=True)
         try:
             if self.state_log is not None:
-                persist(self.write_states)
+                through_outage(self.write_states)
             self._settled = self.commit(self._ending)
         except Exception as error:
             logger.exception("The outcome of %s[%s] cannot be stored", self.task.name, self.id)
@@ -165,32 +168,34 @@ class Run(Attempt):
         settled, ending = self._settled, self._ending
         is_ours = ending and ending.celery_reports and settled and not settled.is_cancelled
         if self.claim.reports and self._is_reported and is_ours:
-            receipts.note(self.runtime.database, self.claim, at_once=self.continues or self.runtime.is_inline)
+            report_marks.note(self.runtime.database, self.claim, at_once=self.continues or not self.is_in_a_pool)
 
 
 def commit(runtime: Runtime, claim: Claim, ending: Ending, held: list[Effects] | None = None) -> Settled | None:
     """With `held`, the messages are put there, for the caller to send."""
 
     def write() -> Settled | None:
-        if ending.is_plain_success(claim) and fast.succeed(runtime.database, [(claim, ending.value, ending.progress)]):
+        if ending.is_plain_success(claim) and shortcuts.succeed(
+            runtime.database, [(claim, ending.value, ending.progress)]
+        ):
             return SUCCEEDED
         if held is None:
             return runtime.apply(settle, [claim.stripe])
-        settled, effects = consequences.apply(runtime.database, settle, [claim.stripe], runtime.has_broker)
+        settled, effects = runtime.commit(settle, [claim.stripe])
         held.append(effects)
         return settled
 
-    def settle(work: Work) -> Settled | None:
+    def settle(work: UnitOfWork) -> Settled | None:
         work.rows([claim.id, claim.parent_id] if claim.parent_id and claim.role == Role.BRANCH else [claim.id])
         return attempts.settle(work, claim.id, claim.epoch, ending)
 
-    return persist(write)
+    return through_outage(write)
 
 
-def waiting_for(task: Any) -> Run | None:
+def waiting_for(task: Any) -> TracedAttempt | None:
     """The attempt whose body this call is. None for a plain call, also one that a task makes of itself."""
     run = ambient.current().attempt
-    return run if isinstance(run, Run) and not run.has_entered and run.task.name == task.name else None
+    return run if isinstance(run, TracedAttempt) and not run.has_entered and run.task.name == task.name else None
 
 
 def skipped() -> Any:

@@ -11,10 +11,10 @@ import click
 from vega_celery.cli import sandbox, session, trees
 from vega_celery.cli.commands import web
 from vega_celery.cli.screen import Screen
+from vega_celery.handles.handle import Handle
 from vega_celery.inspection import folding, lookup, phrases
 from vega_celery.lifecycle.states import State
 from vega_celery.runtime.core import Runtime
-from vega_celery.runtime.handle import Handle
 
 _FRAME_SECONDS = 0.08
 _PATIENCE = 60

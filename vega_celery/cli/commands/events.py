@@ -12,14 +12,15 @@ from rich.text import Text
 from vega_celery.cli import cells, session
 from vega_celery.cli.following import patiently
 from vega_celery.cli.screen import Screen, text
+from vega_celery.handles import views
 from vega_celery.inspection import lookup
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.errors import UnknownTask
 from vega_celery.lifecycle.events import Event
 from vega_celery.lifecycle.states import FINAL
-from vega_celery.runtime import views, waiting
+from vega_celery.runtime import waiting
 from vega_celery.runtime.core import Runtime
-from vega_celery.store import overview, reads, stream
+from vega_celery.store.reads import overview, stream, task_reads
 
 _RECENT = 50
 _BATCH = 1000
@@ -90,10 +91,10 @@ def _of_one(screen: Screen, runtime: Runtime, task_id: str, limit: int | None, f
     last, rests = max((row.seq for row in rows), default=0), waiting.pauses()
     while follow:
         # The state is read first: if it is final, the event that says so is in the read that follows.
-        standing = patiently(screen, lambda: reads.standing(database, task_id))
+        standing = patiently(screen, lambda: task_reads.standing(database, task_id))
         if standing is None:
             raise UnknownTask(task_id)
-        if rows := patiently(screen, partial(reads.history, database, task_id, last)):
+        if rows := patiently(screen, partial(task_reads.history, database, task_id, last)):
             yield [views.event(row) for row in rows]
             last, rests = rows[-1].seq, waiting.pauses()
         if standing.state in FINAL:

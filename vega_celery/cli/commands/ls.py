@@ -6,14 +6,15 @@ from typing import Any
 import click
 from rich.text import Text
 
+from vega_celery.calls import keys
 from vega_celery.cli import cells, session
 from vega_celery.cli.grid import Column, lay_out
 from vega_celery.cli.screen import text
 from vega_celery.cli.session import parsed_by
 from vega_celery.inspection import lookup, phrases, typed
 from vega_celery.lifecycle.states import State
-from vega_celery.runtime import checks, keying
-from vega_celery.store import overview
+from vega_celery.runtime import checks
+from vega_celery.store.reads import overview
 
 _COLUMNS = [
     Column("ID", least=36),
@@ -40,7 +41,7 @@ _duration: dict[str, Any] = {"metavar": "AGE", "callback": parsed_by(typed.durat
 )
 @click.option("--name", callback=_text, help="The task's name, with or without its module. * matches any text.")
 @click.option("--label", help="The task's label. * matches any text.")
-@click.option("--key", callback=parsed_by(keying.stored), help="The task's key.")
+@click.option("--key", callback=parsed_by(keys.stored), help="The task's key.")
 @click.option("-Q", "--queue", callback=_text, help="The task's queue.")
 @click.option("--since", "--newer-than", "younger_than", **_duration, help="Created within this time, such as 90m.")
 @click.option("--older-than", **_duration, help="Created before that, such as 7d.")

@@ -13,7 +13,7 @@ from vega_celery.inspection import folding, lookup, phrases
 from vega_celery.inspection.plain import escaped
 from vega_celery.lifecycle.snapshots import Snapshot
 from vega_celery.lifecycle.states import State
-from vega_celery.store import overview
+from vega_celery.store.reads import overview
 
 _MARGIN = 14
 _MOST_LINES, _LONGEST_LINE, _ONE_LINE = 60, 2000, 64

@@ -10,7 +10,7 @@ from vega_celery.cli.screen import Screen
 from vega_celery.inspection import folding, lookup
 from vega_celery.inspection.plain import tree_json
 from vega_celery.lifecycle.errors import UnknownTask
-from vega_celery.store import overview
+from vega_celery.store.reads import overview
 
 _WATCH_SECONDS = 0.25
 

@@ -7,9 +7,9 @@ from contextlib import closing, suppress
 
 import click
 
+from vega_celery.app.vega import Vega
 from vega_celery.cli import session
 from vega_celery.cli.screen import Screen
-from vega_celery.runtime.vega import Vega
 
 LOOPBACK = "127.0.0.1"
 _SHORTEST_TOKEN = 16

@@ -1,30 +1,31 @@
 """Erases the values that were still needed when `forget()` was called."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from vega_celery.runtime import setbacks
+from vega_celery.runtime import django_link, setbacks
+from vega_celery.runtime.core import Runtime
 from vega_celery.settle import forgetting
-from vega_celery.settle.work import Work
 from vega_celery.store import agenda, forgotten
 from vega_celery.store.rows import Row
-
-if TYPE_CHECKING:
-    from vega_celery.worker.node import Node
+from vega_celery.store.unit_of_work import UnitOfWork
 
 _BATCH = 16  # a transaction holds a stripe for each
 
 
-def erase_due(node: "Node") -> float | None:
+def erase_due(runtime: Runtime) -> float | None:
     """Returns 0 if there may be more."""
-    due = agenda.due_forgets(node.runtime.database, _BATCH)
-    setbacks.attempt(node.runtime, agenda.FORGET, due, _erase, _keep)
+    try:
+        due = agenda.due_forgets(runtime.database, _BATCH)
+        setbacks.attempt(runtime, agenda.FORGET, due, _erase, _keep)
+    finally:
+        django_link.close_old_connections()  # those of the result backend
     return 0 if len(due) == _BATCH else None
 
 
-def _erase(work: Work, rows: Sequence[Any]) -> None:
+def _erase(work: UnitOfWork, rows: Sequence[Any]) -> None:
     forgetting.look_again(work, [row.id for row in rows])
 
 
-def _keep(work: Work, row: Row, _error: bytes) -> None:
+def _keep(work: UnitOfWork, row: Row, _error: bytes) -> None:
     forgotten.remove(work, [row.id])

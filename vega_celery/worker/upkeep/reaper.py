@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 from celery.exceptions import WorkerLostError
 
@@ -10,19 +9,18 @@ from vega_celery.lifecycle import values
 from vega_celery.lifecycle.states import FINAL, State
 from vega_celery.runtime import rescues, setbacks
 from vega_celery.settle import recovery, suspects
-from vega_celery.settle.work import Work
 from vega_celery.store import losses, outbox, workers
 from vega_celery.store.agenda import RECOVERY, Agenda
 from vega_celery.store.database import Database
-from vega_celery.store.workers import Holding
-
-if TYPE_CHECKING:
-    from vega_celery.worker.node import Node
+from vega_celery.store.unit_of_work import UnitOfWork
+from vega_celery.store.workers import Held
+from vega_celery.worker.main_process import MainProcess
+from vega_celery.worker.upkeep.heartbeat import Heartbeat
 
 _LOST = values.stored_error(WorkerLostError, "its worker stopped reporting, and the task has no recoveries left")
 
 
-def _judge(database: Database, silent: list[Holding]) -> None:
+def _judge(database: Database, silent: list[Held]) -> None:
     tokens: dict[str, set[str]] = {}
     for held in silent:
         if held.epoch is not None and held.token is not None:
@@ -32,23 +30,25 @@ def _judge(database: Database, silent: list[Holding]) -> None:
         losses.record(database, worker_id, suspects.judge(own, running))
 
 
-def _recover(work: Work, held: Sequence[Holding]) -> None:
+def _recover(work: UnitOfWork, held: Sequence[Held]) -> None:
     recovery.reap(work, held[0].worker_id, held, _LOST)
 
 
 class Reaper:
-    def __init__(self) -> None:
+    def __init__(self, main: MainProcess, heartbeat: Heartbeat) -> None:
+        self._main, self._heartbeat = main, heartbeat
         self._next_full_look = 0.0
 
-    def reap(self, node: "Node", agenda: Agenda) -> None:
-        now, lease, database = agenda.now, node.heartbeat.lease, node.runtime.database
+    def reap(self, agenda: Agenda) -> None:
+        main = self._main
+        now, lease, database = agenda.now, main.lease, main.runtime.database
         has_expired = agenda.next_expiry is not None and agenda.next_expiry <= now
         # The full look finds the holders that have no row: they died before their first beat.
-        if not node.heartbeat.may_judge(now) or not (has_expired or now >= self._next_full_look):
+        if not self._heartbeat.may_judge(now) or not (has_expired or now >= self._next_full_look):
             return
-        self._next_full_look = now + 2 * node.heartbeat.interval
+        self._next_full_look = now + 2 * main.beat_interval
         messages: dict[str, list[str]] = {}
-        lost: dict[tuple[str, int], list[Holding]] = {}
+        lost: dict[tuple[str, int], list[Held]] = {}
         too_young = set()
         silent = workers.held_by_silent(database, now)
         _judge(database, silent)
@@ -63,7 +63,7 @@ class Reaper:
             outbox.let_go(database, worker_id, ids, lost=True)
             rescues.note(rescues.SILENT_WORKER, ids)
         for holdings in lost.values():
-            left = setbacks.attempt(node.runtime, RECOVERY, holdings, _recover)
+            left = setbacks.attempt(main.runtime, RECOVERY, holdings, _recover)
             rescues.note(rescues.SILENT_WORKER, (it.id for it in holdings if it not in left))
         if has_expired:
             workers.forget_expired(database, now, but=too_young)

@@ -10,18 +10,18 @@ A broker can hide a message in ways that nobody here knows of, so each row's re-
 import logging
 from collections import deque
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from celery.worker import state
 
-from vega_celery.runtime import broker_errors, celery_private, rescues
-from vega_celery.runtime.publisher import BrokerDown
-from vega_celery.runtime.routing import ANY_QUEUE
+from vega_celery.runtime import celery_private, publisher, rescues
+from vega_celery.runtime.broker import errors as broker_errors
+from vega_celery.runtime.broker.connection import BrokerDown
+from vega_celery.runtime.broker.routing import ANY_QUEUE
 from vega_celery.store import outbox
 from vega_celery.store.agenda import Agenda
-
-if TYPE_CHECKING:
-    from vega_celery.worker.node import Node
+from vega_celery.worker.main_process import MainProcess
+from vega_celery.worker.upkeep.heartbeat import Heartbeat
 
 logger = logging.getLogger("vega_celery")
 
@@ -34,74 +34,79 @@ _SQS_DISORDER = 900.0  # it keeps no order, and may hide a message for this long
 
 
 class Resender:
-    def __init__(self) -> None:
+    def __init__(self, main: MainProcess, heartbeat: Heartbeat) -> None:
+        self._main, self._heartbeat = main, heartbeat
         self._next_look = 0.0
         self._ripening: deque[tuple[float, Evidence]] = deque()
         self._ripe: Evidence = {}
         self._next_offer, self._begun = 0.0, 0
 
-    def resend(self, node: "Node", agenda: Agenda) -> None:
-        if node.runtime.publisher.is_resting:
+    def resend(self, agenda: Agenda) -> None:
+        main = self._main
+        if main.runtime.broker.is_resting:
             return
         if agenda.has_unsent:
-            for queue in node.queues:
-                self._send(node, queue, None, _UNSENT)
+            for queue in main.queues:
+                self._send(queue, None, _UNSENT)
         if agenda.has_passed_over and agenda.now >= self._next_offer:
-            self._next_offer = agenda.now + node.tick
-            self._offer_again(node)
+            self._next_offer = agenda.now + main.tick
+            self._offer_again()
         if agenda.now >= self._next_look:
-            self._next_look = agenda.now + node.heartbeat.interval
-            if evidence := self._gather(node, agenda.now):
-                self._ripening.append((agenda.now + node.heartbeat.lease / 2, evidence))
-        if not node.heartbeat.is_steady(agenda.now):
+            self._next_look = agenda.now + main.beat_interval
+            if evidence := self._gather(agenda.now):
+                self._ripening.append((agenda.now + main.lease / 2, evidence))
+        if not self._heartbeat.is_steady(agenda.now):
             self._ripening.clear()  # holders could not speak up
         while self._ripening and self._ripening[0][0] <= agenda.now:
             self._ripe |= self._ripening.popleft()[1]
-        self._ripe = {line: before for line, before in self._ripe.items() if self._send(node, *line, (1.0, before))}
+        self._ripe = {line: before for line, before in self._ripe.items() if self._send(*line, (1.0, before))}
 
-    def _offer_again(self, node: "Node") -> None:
+    def _offer_again(self) -> None:
         """While this worker is busy, the one that does not know these tasks would get them all again.
 
         So it then sends only in step with the tasks that it begins.
         """
+        main = self._main
         begun, self._begun = state.all_total_count[0] - self._begun, state.all_total_count[0]
-        most = outbox.BATCH if node.has_room else min(2 * begun, outbox.BATCH)
-        for queue in node.queues if most else ():
+        most = outbox.BATCH if main.has_room else min(2 * begun, outbox.BATCH)
+        for queue in main.queues if most else ():
             letters, parcels = outbox.take_overdue(
-                node.runtime.database, queue, node.task_names, _PASSED_OVER, most=most
+                main.runtime.database, queue, main.task_names, _PASSED_OVER, most=most
             )
             if letters or parcels:
-                node.runtime.publisher.send([*letters, *parcels], is_final=True)
+                publisher.send(main.runtime, [*letters, *parcels], is_final=True)
 
-    def _gather(self, node: "Node", now: float) -> Evidence:
+    def _gather(self, now: float) -> Evidence:
+        main = self._main
         # A message is marked as sent a moment before it is published.
-        margin = node.heartbeat.lease / 3
-        database = node.runtime.database
-        overdue = outbox.with_overdue(database, node.queues, now - margin)
-        arrived = node.deliveries.newest_sent(database.id) if overdue else {}
-        disorder = margin + _SQS_DISORDER * (node.runtime.publisher.driver == "sqs")
+        margin = main.lease / 3
+        database = main.runtime.database
+        overdue = outbox.with_overdue(database, main.queues, now - margin)
+        arrived = main.deliveries.newest_sent(database.id) if overdue else {}
+        disorder = margin + _SQS_DISORDER * (main.runtime.broker.driver == "sqs")
         # An arrival from one of an exchange's queues says nothing of the others.
         evidence: Evidence = {line: at - disorder for line, at in arrived.items() if line[0] in overdue and line[0]}
         if overdue:
-            with suppress(BrokerDown), node.runtime.publisher.producer() as producer:
+            with suppress(BrokerDown), main.runtime.broker.producer() as producer:
                 for queue in overdue:
-                    feeds = list(node.runtime.app.amqp.queues) if queue == ANY_QUEUE else [queue]
+                    feeds = list(main.runtime.app.amqp.queues) if queue == ANY_QUEUE else [queue]
                     if _are_empty(producer.connection, feeds):
                         evidence[queue, None] = now - margin
         return evidence
 
-    def _send(self, node: "Node", queue: str, priority: int | None, sent: tuple[float, float]) -> bool:
+    def _send(self, queue: str, priority: int | None, sent: tuple[float, float]) -> bool:
         """True if there may be more. The work is cut short so that timers are not kept waiting."""
-        runtime, names = node.runtime, node.task_names
+        main = self._main
+        runtime, names = main.runtime, main.task_names
         for _ in range(_BATCHES_PER_TICK):
             letters, parcels = outbox.take_overdue(runtime.database, queue, names, sent, priority)
             if sent != _UNSENT:
                 rescues.note(rescues.LOST_MESSAGE, [*(it.id for it in letters), *(it.task_id for it in parcels)])
             if letters or parcels:
-                runtime.publisher.send([*letters, *parcels], is_final=True)
-            if max(len(letters), len(parcels)) < outbox.BATCH or runtime.publisher.is_resting:
+                publisher.send(runtime, [*letters, *parcels], is_final=True)
+            if max(len(letters), len(parcels)) < outbox.BATCH or runtime.broker.is_resting:
                 return False
-        node.wake_upkeep()
+        main.wake_upkeep()
         return True
 
 

@@ -2,14 +2,12 @@
 
 import logging
 import time
-from typing import TYPE_CHECKING
+from functools import partial
 
-from vega_celery.lifecycle.apps import long_beside, marks
+from vega_celery.lifecycle.apps import marks
 from vega_celery.store import apps, workers
 from vega_celery.store.workers import Peer
-
-if TYPE_CHECKING:
-    from vega_celery.worker.node import Node
+from vega_celery.worker.main_process import MainProcess
 
 logger = logging.getLogger("vega_celery")
 
@@ -17,8 +15,8 @@ _MOST_HEARD = 1000
 
 
 class Roster:
-    def __init__(self, node: "Node") -> None:
-        self._node = node
+    def __init__(self, main: MainProcess) -> None:
+        self._main = main
         self._heard: set[str] = set()
         self._logged: dict[str, bool] = {}  # by id: whether it was found to be this app's
         self._next_look = 0.0
@@ -32,16 +30,13 @@ class Roster:
             self._next_look = 0.0
 
     def look_at_apps(self) -> None:
-        node, database = self._node, self._node.runtime.database
+        main, database = self._main, self._main.runtime.database
         if time.monotonic() < self._next_look or (own_id := database.app.id) is None:
             return
-        self._next_look = time.monotonic() + node.heartbeat.interval
-        tasks, heard = marks(node.task_names), self._heard - {own_id}
-        apps.serve(database, own_id, tasks)
-        at, known = database.run(apps.read)
-        beside = long_beside(known[own_id], known.values(), at, database.lease)
-        if apps.learn(database, known[own_id], hears=heard, beside=beside, tasks=tasks):
-            at, known = database.run(apps.read)
+        self._next_look = time.monotonic() + main.beat_interval
+        tasks, heard = marks(main.task_names), self._heard - {own_id}
+        report = partial(apps.report, app_id=own_id, marks=tasks, hears=heard, lease=database.lease)
+        at, known = database.run(report)
         database.app.judge(at, known, database.lease)
         for app_id in set(known) - {own_id}:
             if self._logged.get(app_id) != (is_own := app_id in database.app.ids):
@@ -52,10 +47,10 @@ class Roster:
     def peers(self, max_age: float = 0) -> list[Peer]:
         """This app's other live workers."""
         if time.monotonic() - self._peers_at >= max_age:
-            asked_at, found = time.monotonic(), workers.peers(self._node.runtime.database, self._peers)
-            self._peers, self._peers_at = [it for it in found if it.id != self._node.id], asked_at
+            asked_at, found = time.monotonic(), workers.peers(self._main.runtime.database, self._peers)
+            self._peers, self._peers_at = [it for it in found if it.id != self._main.id], asked_at
         return self._peers
 
     def known_only_to_others(self) -> set[str]:
-        known = {name for peer in self.peers(self._node.tick) for name in peer.tasks or ()}
-        return known - set(self._node.task_names)
+        known = {name for peer in self.peers(self._main.tick) for name in peer.tasks or ()}
+        return known - set(self._main.task_names)

@@ -6,18 +6,18 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from celery.contrib.migrate import republish
 from celery.exceptions import NotRegistered
 
-from vega_celery.runtime import codec
-from vega_celery.runtime.messages import Stamp
+from vega_celery.runtime import codec, publisher
+from vega_celery.runtime.broker.messages import VegaHeader
 from vega_celery.store import outbox
 from vega_celery.store.agenda import Agenda
-
-if TYPE_CHECKING:
-    from vega_celery.worker.node import Node
+from vega_celery.worker.main_process import MainProcess
+from vega_celery.worker.upkeep.heartbeat import Heartbeat
+from vega_celery.worker.upkeep.roster import Roster
 
 logger = logging.getLogger("vega_celery")
 
@@ -33,22 +33,22 @@ class _Held:
 
 
 class UnknownTasks:
-    def __init__(self, node: "Node") -> None:
-        self._node = node
-        self._received: deque[tuple[str, Stamp]] = deque()
+    def __init__(self, main: MainProcess, heartbeat: Heartbeat, roster: Roster) -> None:
+        self._main, self._heartbeat, self._roster = main, heartbeat, roster
+        self._received: deque[tuple[str, VegaHeader]] = deque()
         self._held: deque[_Held] = deque()
         self._unknown_since: dict[tuple[str, str], float] = {}  # by queue and task
         self._told: set[str] = set()
         self._next_look = 0.0
 
-    def pass_over(self, consumer: Any, message: Any, name: str, stamp: Stamp) -> None:
+    def pass_over(self, consumer: Any, message: Any, name: str, header: VegaHeader) -> None:
         """In the consumer. The row has the message, and a worker that knows the task sends it again."""
         if name not in self._told:
             self._told.add(name)
             logger.warning("This worker does not track the task %s, and leaves it for one that does", name)
-        self._received.append((message.headers["id"], stamp))
+        self._received.append((message.headers["id"], header))
         message.ack_log_error(logger, consumer.connection_errors)
-        self._node.wake_upkeep()
+        self._main.wake_upkeep()
 
     def hold_plain(self, consumer: Any, message: Any, name: str, refuse: Callable[[], object]) -> None:
         """In the consumer, for a message with no row, such as a link sent by a worker that does not know its task.
@@ -64,54 +64,55 @@ class UnknownTasks:
         def look() -> None:
             if held.is_sent_again:
                 message.ack_log_error(logger, consumer.connection_errors)
-            elif held.is_sent_again is not None or time.monotonic() > held.since + self._node.heartbeat.lease:
+            elif held.is_sent_again is not None or time.monotonic() > held.since + self._main.lease:
                 held.is_sent_again = False
                 refuse()
             else:
                 later()
 
-        later = partial(consumer.timer.call_after, self._node.tick, consumer.call_soon, (look,))
+        later = partial(consumer.timer.call_after, self._main.tick, consumer.call_soon, (look,))
         later()
 
     def record(self) -> None:
         """Through an outage these wait here. If the worker dies first, they are lost messages like any other."""
-        database = self._node.runtime.database
+        database = self._main.runtime.database
         while some := [self._received[at] for at in range(min(len(self._received), outbox.BATCH))]:
-            own = [(task_id, stamp.epoch) for task_id, stamp in some if stamp.store == database.id]
+            own = [(task_id, header.epoch) for task_id, header in some if header.store == database.id]
             outbox.pass_over(database, own)
             for _ in some:
                 self._received.popleft()
 
     def send_held_again(self) -> None:
         """After a pause, and not from the consumer, which would be the first to ask the broker for it."""
-        node, began = self._node, time.monotonic()
-        while self._held and self._held[0].since + node.tick <= began:
+        main, began = self._main, time.monotonic()
+        while self._held and self._held[0].since + main.tick <= began:
             held = self._held[0]
-            queue, peers = held.message.delivery_info.get("routing_key"), node.roster.peers(time.monotonic() - began)
+            queue, peers = held.message.delivery_info.get("routing_key"), self._roster.peers(time.monotonic() - began)
             is_known = any(peer.tasks and peer.may_run(queue, held.name) for peer in peers)
             if is_known and held.is_sent_again is None:
-                with node.runtime.publisher.producer(confirms=True) as producer:
+                with main.runtime.broker.producer(confirms=True) as producer:
                     republish(producer, held.message)
             held.is_sent_again = bool(held.is_sent_again is None and is_known)
             self._held.popleft()
 
-    def fail_unregistered(self, node: "Node", agenda: Agenda) -> None:
-        if not agenda.has_passed_over or not node.heartbeat.is_steady(agenda.now):
+    def fail_unregistered(self, agenda: Agenda) -> None:
+        main = self._main
+        if not agenda.has_passed_over or not self._heartbeat.is_steady(agenda.now):
             self._unknown_since = {}
             return
         if agenda.now < self._next_look:
             return
-        self._next_look = agenda.now + node.heartbeat.interval
-        runtime, peers, own = node.runtime, node.roster.peers(), set(node.task_names)
+        self._next_look = agenda.now + main.beat_interval
+        runtime, peers, own = main.runtime, self._roster.peers(), set(main.task_names)
         self._unknown_since = {
             (queue, name): self._unknown_since.get((queue, name), agenda.now)
-            for queue, name in outbox.names_passed_over(runtime.database, node.queues)
+            for queue, name in outbox.names_passed_over(runtime.database, main.queues)
             if name not in own and not any(peer.may_run(queue, name) for peer in peers)
         }
         for (queue, name), since in self._unknown_since.items():
-            if agenda.now - since >= LEASES_UNTIL_UNREGISTERED * node.heartbeat.lease:
+            if agenda.now - since >= LEASES_UNTIL_UNREGISTERED * main.lease:
                 mail = outbox.passed_over(runtime.database, queue, name)
                 logger.error("No worker of the queue %r knows the task %s, so %d fail", queue, name, len(mail))
                 for item in mail:
-                    runtime.publisher.drop(item, codec.encode_error(NotRegistered(name), "json"))
+                    publisher.drop(runtime, item, codec.encode_error(NotRegistered(name), "json"))
                 self._next_look = 0.0 if len(mail) >= outbox.BATCH else self._next_look

@@ -1,0 +1,113 @@
+"""In a rolling deploy, a task that only the new worker knows is left for that worker."""
+
+import pytest
+from celery.exceptions import NotRegistered
+
+from tests.support import PATIENCE, app, by_hand, current, faults, probe, reaches, task, until, vega
+from tests.support.faults import WIDE
+from tests.support.stock import echo, fail, gated
+from vega_celery.runtime import codec
+from vega_celery.settle import attempts, step
+from vega_celery.settle.attempts import Ending, How
+from vega_celery.store import outbox
+
+CONF = {"vega_lease_seconds": 1}
+
+
+@task
+def new(value=None, *rest):
+    probe.note("new", value)
+    return value
+
+
+@task(store_errors_even_if_ignored=True, ignore_result=True)
+def new_with_options():
+    pass
+
+
+def old_code():
+    for added in (new.name, new_with_options.name):
+        current.site.app.tasks.unregister(added)
+    take_reports = outbox.take_reports
+    outbox.take_reports = lambda *args, **kwargs: (take_reports(*args, **kwargs), probe.note("looked"))[0]
+
+
+@pytest.fixture
+def site(bare, tmp_path):
+    (tmp_path / "results").mkdir()
+    bare.configure(result_backend=f"file://{tmp_path}/results")
+    return bare
+
+
+def start_both(site, *arguments):
+    old = site.start_worker(*arguments, concurrency=2, prelude=old_code, wait=False)
+    fresh = site.start_worker(concurrency=1, prelude=faults.instrument)
+    until(lambda: len(site.sql("SELECT id FROM vega_workers")) == 2)
+    return old.wait_until_ready(), fresh
+
+
+def test_calls_of_every_kind_wait_for_the_worker_that_knows_them(site):
+    start_both(site, "--queues", "celery,old")
+    gated.apply_async(["busy"], queue="celery")
+    calls = [new.delay(number) for number in range(20)]
+    joins = [vega.map(new, range(WIDE)), vega.wait_all([echo.s(1)], then=new.s())]
+    vega.wait_all([fail.s()], compensate=new.si("compensation"))
+    for _ in range(4):
+        echo.apply_async(["link"], link=new.s(), queue="old")
+    faults.leases_pass(site, 1)
+    probe.release("busy")
+    assert [handle.get(PATIENCE) for handle in calls + joins] == [*range(20), list(range(WIDE)), [1]]
+    until(lambda: (probe.notes("new").count("link"), probe.notes("new").count("compensation")) == (4, 1))
+    assert "Received unregistered task" not in site.workers[0].logs()
+
+
+def test_they_do_not_go_round_while_that_worker_is_busy(site):
+    fresh = site.start_worker("--prefetch-multiplier", "1", concurrency=1, prelude=faults.instrument)
+    gated.delay("busy")
+    probe.noted("busy")
+    site.start_worker(concurrency=1, prelude=old_code)
+    calls = [new.delay(number) for number in range(20)]
+    faults.leases_pass(site, 6)
+    assert len(probe.notes("sent")) <= 2
+    assert {app.backend.get_state(handle.id) for handle in calls} == {"PENDING"}
+    assert site.sql("SELECT id FROM vega_tasks WHERE backoff IS NOT NULL") == []
+    probe.release("busy")
+    assert [handle.get(PATIENCE) for handle in calls] == list(range(20))
+    assert {handle.snapshot().worker for handle in calls} == {fresh.hostname()}
+
+
+def test_it_fails_once_no_worker_of_its_queue_has_known_it_for_some_leases(site):
+    site.start_worker("--queues", "other", concurrency=1, wait=False)
+    site.start_worker(concurrency=1, prelude=old_code)
+    handle = new.delay()
+    with pytest.raises(NotRegistered):
+        handle.get(PATIENCE)
+    ended = handle.snapshot()
+    assert (ended.finished_at - ended.created_at).total_seconds() >= 4
+    until(lambda: app.backend.get_state(handle.id) == "FAILURE")
+    nobodys = app.send_task("nobody.has.this")
+    until(lambda: app.backend.get_state(nobodys.id) == "FAILURE")
+
+
+def test_a_worker_that_does_not_say_what_it_knows_may_know_it(site):
+    by_hand.report_for_duty()
+    site.sql("""UPDATE vega_workers SET queues = '["celery"]', tasks = NULL, app = NULL""")
+    site.start_worker(concurrency=1, prelude=old_code)
+    handle = new.delay()
+    faults.leases_pass(site, 6)
+    assert handle.snapshot().state == "queued"
+    site.sql("DELETE FROM vega_workers WHERE id = :id", id=by_hand.WORKER_ID)
+    reaches(handle, "error")
+
+
+def test_its_report_is_left_to_a_worker_that_knows_it(site):
+    site.configure(vega_lease_seconds=30)
+    _, fresh = start_both(site)
+    faults.freeze(site, fresh.pid)
+    handle = new_with_options.apply_async(queue="held")
+    failure = Ending(How.RAISED, codec.encode_error(ValueError(), "json"))
+    claim = by_hand.claim(handle)
+    step.apply(vega.runtime.database, lambda work: attempts.settle(work, handle.id, claim.epoch, failure))
+    probe.noted("looked", 2)
+    fresh.thaw()
+    until(lambda: app.backend.get_state(handle.id) == "FAILURE")

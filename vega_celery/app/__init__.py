@@ -1,0 +1,1 @@
+"""What `Vega(app)` installs: the facade, the task class, decorators and bootsteps."""

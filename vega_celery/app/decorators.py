@@ -1,0 +1,57 @@
+"""Makes a function a tracked task."""
+
+import asyncio
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from celery import current_task
+
+from vega_celery.app import event_loops
+from vega_celery.calls import keys, options
+from vega_celery.runtime import checks
+from vega_celery.runtime.ambient import current_context
+from vega_celery.runtime.cancel_signal import NAP
+from vega_celery.runtime.tracked import TaskOptions
+
+
+def prepare(function: Callable[..., Any], given: dict[str, Any], app: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """The function and the options to give Celery's decorator."""
+    given = dict(given)
+    options.refuse_on_decorator(function.__name__, given, lambda: given.get("base") or app.Task)
+    needs_models = given.get("pydantic") and given.get("key") is not None
+    as_models = keys.models_for(function, given.get("pydantic_context")) if needs_models else None
+    own = TaskOptions(**{name: given.pop(name) for name in options.OF_A_TASK if name in given}, as_models=as_models)
+    keys.check_format(own.key, function)
+    keys.check_policy(own.on_conflict, own.key_limit)
+    checks.flag("cascade_errors", own.cascade_errors)
+    if own.max_recoveries is not None:
+        checks.count("max_recoveries", own.max_recoveries)
+    body = _run_to_completion(function) if inspect.iscoroutinefunction(function) else function
+    return body, {**given, "vega_options": own}
+
+
+def _run_to_completion(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Inside Celery's own wrappers, so that autoretry and pydantic see what the coroutine does."""
+
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        coroutine = function(*args, **kwargs)
+        is_plain_call = not current_task or current_task.request.called_directly or asyncio._get_running_loop()
+        return coroutine if is_plain_call else event_loops.run(_until_aborted(coroutine))
+
+    run.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
+    return run
+
+
+async def _until_aborted(coroutine: Any) -> Any:
+    signal, body = current_context().signal, asyncio.ensure_future(coroutine)
+    try:
+        while not (await asyncio.wait([body], timeout=NAP * 2))[0] and not signal.aborted:
+            pass
+    finally:
+        # The loop outlives the task, so the body must be over however this ends.
+        if body.cancel():
+            await asyncio.wait([body])
+    return body.result()

@@ -1,0 +1,150 @@
+"""The modes in which tasks run in the caller's process, and the choice among all modes."""
+
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from celery import Task
+from celery.backends.base import Backend, DisabledBackend
+from celery.exceptions import TimeoutError
+from celery.result import AsyncResult
+from kombu import Producer
+
+from vega_celery.app.inline import runner
+from vega_celery.app.inline.isolation import IsolatedStore
+from vega_celery.runtime import ambient, waiting
+from vega_celery.runtime.broker.messages import Message
+from vega_celery.runtime.cancel_signal import CancelWatch
+from vega_celery.runtime.core import Runtime
+from vega_celery.runtime.live_mode import LiveMode
+from vega_celery.runtime.mode import Mode
+from vega_celery.runtime.tracked import Tracked
+from vega_celery.store.database import Database
+from vega_celery.store.unit_of_work import Effects
+
+T = TypeVar("T")
+
+logger = logging.getLogger("vega_celery")
+
+
+def chooser(runtime: Runtime) -> Callable[[], Mode]:
+    """The mode is chosen at each use, since a test may turn eager mode or an isolated store on at any time."""
+    live, eager, isolated = LiveMode(runtime), EagerMode(runtime), IsolatedMode(runtime)
+
+    def choose() -> Mode:
+        if IsolatedStore.active is not None:
+            return isolated
+        return eager if _is_always_eager(runtime) else live
+
+    return choose
+
+
+def _is_always_eager(runtime: Runtime) -> bool:
+    """Celery's settings are slow to read, and this one is read for every statement. A live worker skips it."""
+    return not runtime.is_live_worker and bool(runtime.app.conf.task_always_eager)
+
+
+class _InlineMode(Mode):
+    """No broker and no worker: messages and reports stay in a temporary store, where `runner.drain` finds them."""
+
+    has_parcels = publishes = False
+    is_eager_request = True
+    advice: str  # to a caller who waits for a task that has not got there
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    def after_commit(self, effects: Effects, producer: Producer | None) -> None:
+        pass
+
+    def broadcast(self, message: Message, producer: Producer | None) -> bool:
+        return False
+
+    def revoke(self, celerys_revoke: Callable[[], object]) -> None:
+        pass
+
+    def expect_reply(self) -> None:
+        pass
+
+    def pass_on_event(self, event: Any, **options: Any) -> None:
+        pass
+
+    def send_event(self, kind: str, hostname: str | None, /, **fields: Any) -> None:
+        pass
+
+    def uses_backend(self, owner: Any) -> bool:
+        return False
+
+    def backend_to_report_to(self, task: "Task[Any, Any] | None") -> Backend:
+        """As for Celery's eager tasks, none, unless the task has `store_eager_result`."""
+        return task.backend if task and task.store_eager_result else DisabledBackend(self._runtime.app)
+
+    def gives_up_report(self, task_id: str, error: Exception, is_hopeless: bool) -> bool:
+        if not is_hopeless:
+            raise error  # no upkeep will try again, so the caller must hear of it
+        return False
+
+    def watch(self, token: str) -> CancelWatch:
+        return CancelWatch(self.database, None)
+
+    def refuse_to_wait_in_a_task(self) -> None:
+        # Celery's flag is one for all threads, and another thread may be running an eager task.
+        if ambient.current().attempt is not None:
+            waiting.refuse_in_a_task()
+
+    def wait(self, task_id: str, look: Callable[[], T | None], timeout: float | None) -> T:
+        if (found := look()) is None:
+            raise TimeoutError(f"task {task_id} has not got there, and no worker will take it further: {self.advice}")
+        return found
+
+    async def wait_async(self, task_id: str, look: Callable[[], T | None]) -> T:
+        return self.wait(task_id, look, None)
+
+
+class EagerMode(_InlineMode):
+    """`task_always_eager`: each call runs all that it makes due, before it returns."""
+
+    composes_with_apply = runs_steps_in_place = True
+    joins_transactions = False  # a test's transaction never commits
+    advice = "it waits for something"
+
+    @property
+    def database(self) -> Database:
+        return self._runtime.temporary_database
+
+    def leaves_to_celery(self, task: Tracked, needs_a_row: bool) -> bool:
+        return task.vega_options.by_name and not needs_a_row
+
+    def tracks_apply(self, task: Tracked) -> bool:
+        return not task.vega_options.by_name
+
+    def after_call(self, task_id: str | None = None) -> None:
+        runner.run_eagerly(self._runtime, task_id)
+
+    def raise_if_failed(self, result: "AsyncResult[Any]", options: Mapping[str, Any]) -> None:
+        if options.get("throw", self._runtime.app.conf.task_eager_propagates) and result.failed():
+            raise result.result
+
+    def gives_up_report(self, task_id: str, error: Exception, is_hopeless: bool) -> bool:
+        super().gives_up_report(task_id, error, is_hopeless)
+        # What follows the task has run in place, and the error is its own.
+        logger.error("The end of task %s cannot be passed on to Celery", task_id, exc_info=error)
+        return True
+
+
+class IsolatedMode(_InlineMode):
+    """Inside `vega_celery.testing.isolated`: nothing runs until the test drains the store."""
+
+    advice = "call drain() or advance() first"
+
+    @property
+    def database(self) -> Database:
+        assert IsolatedStore.active is not None
+        return IsolatedStore.active.database
+
+    @property
+    def composes_with_apply(self) -> bool:
+        return _is_always_eager(self._runtime)
+
+    def leaves_to_celery(self, task: Tracked, needs_a_row: bool) -> bool:
+        return False

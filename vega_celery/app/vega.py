@@ -1,0 +1,166 @@
+"""The object that an application makes once."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+from celery import Celery
+
+from vega_celery.app import bootsteps, celery_hooks, decorators, spawning, tracking
+from vega_celery.app.inline import modes
+from vega_celery.app.typing import Decorator
+from vega_celery.calls import blocks, keys, replacing, transaction
+from vega_celery.calls.drafting import task_id_of
+from vega_celery.calls.joins import methods as join_methods
+from vega_celery.calls.joins.call import JoinCall
+from vega_celery.calls.joins.methods import JoinMethod
+from vega_celery.handles import views
+from vega_celery.handles.handle import Handle, existing
+from vega_celery.lifecycle import values
+from vega_celery.lifecycle.errors import UnknownTask
+from vega_celery.lifecycle.events import Event
+from vega_celery.lifecycle.snapshots import Snapshot
+from vega_celery.lifecycle.states import State
+from vega_celery.runtime import checks, waiting
+from vega_celery.runtime.core import Runtime
+from vega_celery.settle import cancelling, pruning
+from vega_celery.settle.pruning import OnProgress
+from vega_celery.store import invariants
+from vega_celery.store.connections import engines
+from vega_celery.store.invariants import Finding
+from vega_celery.store.reads import stream, task_reads
+
+
+class Vega:
+    """Tracks a Celery app's tasks in a database. Creating it opens no connection."""
+
+    def __init__(self, app: "Celery[Any]", database: engines.Source | None = None) -> None:
+        if not isinstance(app, Celery):
+            raise TypeError(f"Vega takes a Celery app first, not {checks.brief(app)}")
+        self.app = app
+        source = database if database is None or callable(database) else engines.resolve(database)
+        self.runtime = Runtime(app, source, modes.chooser)
+        self.wait_all = JoinMethod(self.runtime, join_methods.wait_all)
+        self.wait_one = JoinMethod(self.runtime, join_methods.wait_one)
+        self.wait_n = JoinMethod(self.runtime, join_methods.wait_n)
+        self.map = JoinMethod(self.runtime, join_methods.map)
+        self.task: Decorator = self._task
+        """`app.task` for a tracked task, with `key`, `on_conflict`, `key_limit`, `max_recoveries`, `cascade_errors`."""
+        is_first = not hasattr(app, "vega")
+        app.vega = self  # type: ignore[attr-defined]
+        spawning.travel_with(self, made_in=sys._getframe(1).f_globals.get("__name__"))
+        if is_first:
+            celery_hooks.install(app)
+            tracking.watch_registry(app)
+            bootsteps.install(app)
+            replacing.register(app, self.task)
+
+    def _task(self, function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+        def decorate(function: Callable[..., Any]) -> Any:
+            body, prepared = decorators.prepare(function, options, self.app)
+            return self.app.task(**{"shared": False, **prepared})(body)
+
+        return decorate if function is None else decorate(function)
+
+    def open_join(self, then: Any = None, **options: Any) -> AbstractContextManager[blocks.OpenJoin]:
+        """A `wait_all` that takes branches, through `add`, until its block ends."""
+        return blocks.open_join(self.runtime, then, options)
+
+    def start_join(self, call: JoinCall, fed: tuple[Any, ...]) -> Handle[Any]:
+        """How a join's signature starts."""
+        return join_methods.start(self.runtime, call, fed)
+
+    def scope(self, label: str | None = None, **options: Any) -> AbstractContextManager[blocks.Scope]:
+        """Puts the tasks started in the block under one handle, which cancels them all."""
+        return blocks.scope(self.runtime, {"label": label, **options})
+
+    def transaction(self, session_or_connection: Any = None) -> AbstractContextManager[None]:
+        """Tasks started in the block are written in the caller's transaction, and run only if it commits."""
+        return transaction.transaction(self.runtime, session_or_connection)
+
+    def handle(self, task_id: str) -> Handle[Any]:
+        if isinstance(task_id, str) and not (task_id and checks.is_storable(task_id)):
+            raise UnknownTask(task_id)
+        task_id = task_id_of("handle", task_id)
+        if task_reads.standing(self.runtime.database, task_id) is None:
+            raise UnknownTask(task_id)
+        return existing(self.runtime, task_id)
+
+    def find(
+        self,
+        *,
+        state: Any = None,
+        name: str | None = None,
+        label: str | None = None,
+        key: str | None = None,
+        queue: str | None = None,
+        limit: int | None = 100,
+    ) -> list[Snapshot]:
+        """Snapshots, newest first. `state` may be a list, and `limit=None` gives all."""
+        states = [] if state is None else list(state) if isinstance(state, list | tuple | set) else [state]
+        for option, text in (("label", label), ("key", key)):
+            if not isinstance(text, str | None):
+                raise TypeError(f"{option} must be a string, not {checks.brief(text)}")
+        wanted = {
+            "name": None if name is None else checks.identifier("name", getattr(name, "name", name)),
+            "queue": None if queue is None else checks.identifier("queue", queue),
+            "key": None if key is None else keys.stored(key),
+            "label": values.from_text(label),
+        }
+        if state is not None and not states:
+            return []
+        rows = task_reads.find(
+            self.runtime.database,
+            {column: value for column, value in wanted.items() if value is not None},
+            [checks.word("state", one, State) for one in states],
+            limit=None if limit is None else checks.count("limit", limit),
+        )
+        return [views.snapshot(self.runtime, row) for row in rows]
+
+    def subscribe(self, cursor: str | None = None, *, follow: bool = True) -> Iterator[Event]:
+        """Every task's events, from the first or from after an event's `cursor`, and with `follow` for ever."""
+        reader = stream.Reader(
+            self.runtime.database, stream.Cursor() if cursor is None else stream.Cursor.parse(cursor)
+        )
+
+        def events() -> Iterator[Event]:
+            rests = waiting.pauses()
+            while True:
+                before = reader.cursor.last
+                for row in reader.read():
+                    yield views.event(row, str(reader.cursor))
+                if not follow:
+                    return
+                rests = rests if reader.cursor.last == before else waiting.pauses()
+                time.sleep(next(rests))
+
+        return events()
+
+    def clear(self, queue: str) -> int:
+        """Cancels every task of the queue that has not started, and returns how many."""
+        database, queue = self.runtime.database, checks.identifier("queue", queue)
+        cleared, after, until = 0, 0, task_reads.newest_seq(database)
+        while rows := task_reads.waiting_in(database, queue, after, until):
+            ids, after = [row.id for row in rows], rows[-1].seq
+            cleared += self.runtime.apply(partial(cancelling.clear, ids=ids, queue=queue), [row.stripe for row in rows])
+        self.runtime.mode.after_call()
+        return cleared
+
+    def prune(self, older_than: float | timedelta, dry_run: bool = False, on_progress: OnProgress | None = None) -> int:
+        """Deletes tasks that ended that long ago and that nothing needs. Returns how many.
+
+        `on_progress(looked_at, of_about, deleted)` is called after each batch.
+        """
+        return pruning.prune(self.runtime.database, checks.seconds("older_than", older_than), dry_run, on_progress)
+
+    def check(self) -> list[Finding]:
+        """Every broken invariant. A healthy store has none."""
+        return invariants.check(self.runtime.database)
+
+    def migrate(self) -> None:
+        """Creates or upgrades the tables, whatever `vega_auto_migrate` says."""
+        self.runtime.database.migrate()

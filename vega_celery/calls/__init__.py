@@ -1,0 +1,1 @@
+"""From a user's call to a committed row."""

@@ -1,0 +1,1 @@
+"""From a call of a join to its draft."""

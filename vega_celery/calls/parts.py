@@ -1,0 +1,99 @@
+"""The call of a branch, a `then` or a compensation. It goes through the task's `apply_async`, and starts nothing."""
+
+from contextvars import ContextVar
+from typing import Any, NoReturn
+
+from celery.result import AsyncResult
+
+from vega_celery.calls import composing
+from vega_celery.calls.composing import Recorder, Send
+from vega_celery.calls.drafting import Drafter
+from vega_celery.lifecycle.drafts import Draft, new_id
+from vega_celery.runtime.broker.messages import Message, custom_headers
+from vega_celery.runtime.celery_results import inheriting
+from vega_celery.runtime.core import Runtime
+
+_OF_ARGUMENTS = ("argsrepr", "kwargsrepr")
+
+_current: ContextVar["Part | None"] = ContextVar("vega_part", default=None)
+
+
+class Answered(ValueError):
+    """An override gave a task that exists, in place of sending this one. Only a whole branch can borrow it."""
+
+    def __init__(self, name: str, task_id: str) -> None:
+        super().__init__(
+            f"an override of apply_async answered {name} with task {task_id}, which exists. Only a whole branch can "
+            "borrow a task: for a step, `then` or a compensation, use a task that starts it, or key= in place of a lock"
+        )
+        self.task_id = task_id
+
+
+class Part(Recorder):
+    """It passes an override as the call's `producer`."""
+
+    def __init__(self, drafter: Drafter, task_id: str | None = None, is_template: bool = False) -> None:
+        """The message of a template is also that of other calls, with other arguments."""
+        self.is_template = is_template
+        super().__init__(drafter.runtime, drafter.task.name, task_id or new_id(), self._refuse_untracked)
+        self._drafter, self._is_open, self._has_new_id = drafter, True, task_id is None
+        self.draft: Draft | None = None
+        self.headers: dict[str, Any] = {}  # the custom ones
+
+    def call(self, args: Any, kwargs: Any) -> Draft:
+        drafter, token = self._drafter, _current.set(self)
+        given = {**inheriting.marked(drafter.given), "task_id": self._task_id, "add_to_parent": False, "producer": self}
+        try:
+            result = drafter.task.apply_async(*drafter.whole(args, kwargs), **given)
+        finally:
+            self._is_open = False
+            _current.reset(token)
+        if self.draft is not None:
+            return self.draft
+        if isinstance(result, AsyncResult) and result.id != self._task_id:
+            raise Answered(self._name, result.id)
+        raise ValueError(
+            f"{self._name} cannot be part of this join, since an override of apply_async or send_task did not send it. "
+            "If that waits for a commit, start the join from transaction.on_commit()"
+        )
+
+    def compose(self, task: Any, send: Send, args: Any, kwargs: Any, given: dict[str, Any]) -> Any:
+        """Where the overrides end. A call that one of them put off is dropped, since its join was refused."""
+        if not self._is_open:
+            return task.AsyncResult(self._task_id)
+        is_fed = self._drafter.is_fed
+        args, task_id = self._drafter.without_later(args or ()), given.get("task_id") or self._task_id
+        drafter = Drafter(self._runtime, task, {**given, "task_id": None}, is_branch=True, is_fed=is_fed)
+
+        def take(message: Message) -> None:
+            if composing.is_broadcast(self._runtime, message):
+                raise ValueError(f"{task.name} goes to a broadcast queue, so it cannot be part of a join")
+            if self.is_template:
+                message.headers = {k: v for k, v in message.headers.items() if k in given or k not in _OF_ARGUMENTS}
+            self.draft, self.headers = drafter.draft(message, (args, kwargs or {})), custom_headers(message.headers)
+            self.draft.has_new_id = self._has_new_id and self.draft.id == self._task_id
+
+        return composing.compose(drafter, send, str(task_id), args, kwargs, take)
+
+    def _refuse_untracked(self, message: Message) -> NoReturn:
+        raise TypeError(f"an override hands {self._name} to {message.headers['task']}, which is not tracked")
+
+
+def waiting_for(task: Any, producer: Any) -> Part | None:
+    """The part that this call of `apply_async` is for. An override need not hand the producer on."""
+    part = producer if isinstance(producer, Part) else _current.get()
+    is_its = part is not None and part.draft is None and (part is producer or part._name == task.name)
+    return part if is_its else None
+
+
+def headers_of_join(runtime: Runtime, name: str, join_id: str, given: dict[str, Any]) -> dict[str, Any]:
+    """The custom headers for what follows a join that has no message. Celery composes one, which is never sent."""
+    headers, taken = inheriting.marked(given).get("headers") or {}, list[Message]()
+    if runtime.mode.composes_with_apply:
+        inheriting.rewrite(headers := dict(headers))
+        return custom_headers(headers)
+    recorder = Recorder(runtime, name, join_id, taken.append, is_part=True)
+    runtime.app.send_task(
+        name, task_id=join_id, headers=dict(headers), producer=recorder, ignore_result=True, add_to_parent=False
+    )
+    return custom_headers(taken[0].headers if taken else headers)

@@ -1,0 +1,195 @@
+"""Places a draft by what surrounds the call, and writes it."""
+
+import asyncio
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+from vega_celery.calls import composing, drafting, revoking, transaction
+from vega_celery.handles.handle import Handle
+from vega_celery.lifecycle.drafts import ANSWERED_AT_THE_CALL, RERUNS, Draft, Role, call_id, new_id
+from vega_celery.lifecycle.errors import Aborted, ClaimLost, KeyHeld
+from vega_celery.lifecycle.states import CancelReason
+from vega_celery.runtime import ambient, time_limits
+from vega_celery.runtime.attempt import Attempt, exceptions_behind
+from vega_celery.runtime.core import Runtime
+from vega_celery.runtime.outages import through_outage
+from vega_celery.settle import new_trees, starting
+from vega_celery.settle.starting import Origin
+from vega_celery.store import shortcuts, stopwatch
+from vega_celery.store.database import stripe_of
+from vega_celery.store.unit_of_work import Effects, UnitOfWork
+
+T = TypeVar("T")
+
+
+class Place(NamedTuple):
+    """Where a call comes from, and the id of its task. Both are known before its message is composed."""
+
+    origin: Origin
+    task_id: str
+    has_given_id: bool
+    is_frozen: bool
+
+
+def place(
+    runtime: Runtime, given_id: str | None, options: Mapping[str, Any], call_parts: Callable[[], Iterable[bytes]]
+) -> Place:
+    """`options` may hold `parent`. `call_parts` stand for what a body asks for, so that it finds the task again."""
+    origin, task_id = _locate(runtime, given_id, call_parts)
+    if "parent" in options:
+        parent = options["parent"]
+        origin = replace(origin, parent_id=None if parent is None else drafting.task_id_of("parent", parent))
+    # `Signature.freeze` sets both.
+    return Place(origin, task_id, given_id is not None, given_id is not None and "reply_to" in options)
+
+
+class Placer:
+    """Names a draft once its digest is whole, and keeps the place that goes with that id."""
+
+    place: Place
+
+    def __init__(self, runtime: Runtime, options: Mapping[str, Any], call_parts: Callable[[], Iterable[bytes]]) -> None:
+        self._runtime, self._options, self._call_parts = runtime, options, call_parts
+
+    def __call__(self, given_id: str | None) -> str:
+        self.place = place(self._runtime, given_id, self._options, self._call_parts)
+        return self.place.task_id
+
+
+def start(runtime: Runtime, draft: Draft, at: Place, producer: Any = None, reruns: bool = False) -> str:
+    """With `reruns`, another call with this id runs the task again once it has ended."""
+    around, origin = ambient.current(), at.origin
+    if draft.key_policy in ANSWERED_AT_THE_CALL and (draft.after or around.transaction):
+        raise ValueError(
+            f"on_conflict={draft.key_policy!r} is answered at the call, "
+            "so it works neither with after= nor inside vega.transaction"
+        )
+    draft.id, draft.is_frozen = draft.id or at.task_id, at.is_frozen
+    draft.has_given_id = at.has_given_id or draft.id != at.task_id
+    draft.has_new_id = not draft.has_given_id and origin.claim is None
+    if reruns:
+        draft.call = RERUNS + (_name_of_call(runtime, draft, origin) if draft.has_given_id else "")
+    else:
+        draft.call = draft.sequel
+    runtime.mode.expect_reply()
+    if at.is_frozen and origin.claim is None and (around.predecessor or runtime.app.current_worker_task):
+        fenced(runtime, partial(revoking.cancel_if_revoked, runtime, draft.id))
+    may_be_staged = not draft.is_open and draft.key_policy not in ANSWERED_AT_THE_CALL
+    if writes := around.transaction or (may_be_staged and transaction.implied(runtime)):
+        task_id = fenced(runtime, partial(stopwatch.paused(writes.stage), draft, origin), may_wait=False)
+    else:
+        task_id = fenced(runtime, partial(_commit, runtime, draft, origin, producer))
+    note_call(runtime, origin, task_id)
+    handling = sys.exc_info()[1]
+    if handling is not None:
+        if attempt := own_attempt(runtime):
+            attempt.unwinding.note(handling, task_id)
+        if around.scope_unwinding is not None:
+            around.scope_unwinding.note(handling, task_id)
+    runtime.mode.after_call(task_id)
+    return task_id
+
+
+def producer_in(runtime: Runtime, options: Mapping[str, Any]) -> Any:
+    """The one that the caller wants its message sent with, if any."""
+    if options.get("connection") is not None:
+        return runtime.app.amqp.Producer(options["connection"], auto_declare=False)
+    producer = options.get("producer") or options.get("publisher")
+    return None if isinstance(producer, composing.Recorder) else producer
+
+
+def _name_of_call(runtime: Runtime, draft: Draft, origin: Origin) -> str:
+    """The same when a recovered body, or a report that is made again, repeats the call."""
+    predecessor, attempt = ambient.current().predecessor, own_attempt(runtime)
+    if attempt is not None and origin.claim is not None:
+        return call_id(attempt.run, origin.claim.retries, attempt.name_call(b"id", (draft.id or "").encode()))
+    return new_id() if predecessor is None else predecessor.call
+
+
+def note_call(runtime: Runtime, origin: Origin, task_id: str) -> None:
+    if origin.call is not None and (attempt := own_attempt(runtime)):
+        attempt.call_of.setdefault(task_id, origin.call)
+
+
+def own_attempt(runtime: Runtime) -> Attempt | None:
+    attempt = ambient.current().attempt
+    if attempt is None or (attempt.runtime is not runtime and attempt.runtime.database.id != runtime.database.id):
+        return None
+    return attempt
+
+
+def _locate(runtime: Runtime, given_id: str | None, call_parts: Callable[[], Iterable[bytes]]) -> tuple[Origin, str]:
+    around, attempt = ambient.current(), own_attempt(runtime)
+    if attempt is None:
+        is_late = around.predecessor is not None and around.predecessor.headers is not None
+        return Origin(None if around.attempt else around.parent_id, may_repeat=is_late), given_id or new_id()
+    if not attempt.in_body:
+        return Origin(around.parent_id, spared=True), given_id or new_id()
+    handling = sys.exc_info()[1]
+    stops: tuple[type[BaseException], ...] = (Aborted, asyncio.CancelledError) if attempt.signal.seen else (Aborted,)
+    spared = any(isinstance(error, stops) for error in exceptions_behind(handling))
+    # Clean-up is counted apart, so that a later attempt does not take it for one of its ordinary calls.
+    call = f"id {given_id}" if given_id else attempt.name_call(*call_parts(), b"!" * spared)
+    claim = attempt.claim
+    origin = Origin(
+        *(around.parent_id, claim, call, spared, handling is not None),
+        may_repeat=claim.attempt > 1,
+        may_follow=not attempt.task.vega_options.by_name,
+        is_wanted=claim.keeps_result and (claim.role != Role.CHILD or attempt.continues),
+    )
+    return origin, given_id or call_id(attempt.run, claim.retries, call)
+
+
+def fenced(runtime: Runtime, write: Callable[[], T], may_wait: bool = True) -> T:
+    """A caller's write. In a task it waits out an outage, which would otherwise fail every task that starts another."""
+    try:
+        if may_wait and ambient.current().starts_chord:
+            return through_outage(write)
+        return through_outage(write, in_body=True) if may_wait and own_attempt(runtime) else write()
+    except ClaimLost:
+        if attempt := ambient.current().attempt:
+            attempt.signal.seen = attempt.signal.seen or CancelReason.DEDUPE
+        raise Aborted(CancelReason.DEDUPE) from None
+    except KeyHeld as held:
+        held.holder = Handle(held.holder_id, app=runtime.app)
+        raise
+    except Exception as error:
+        time_limits.reraise(error)
+        raise
+
+
+def stripes_for(draft_id: str, origin: Origin) -> list[int]:
+    """A guess at the locks that a start needs. A wrong one costs a statement or two."""
+    if origin.claim is not None:
+        return [origin.claim.stripe]
+    return [stripe_of(origin.parent_id or draft_id)]
+
+
+def _start_with_one_statement(runtime: Runtime, draft: Draft) -> Effects | None:
+    database = runtime.database
+    if not database.is_postgres:
+        return None
+    runtime.task_names.store(database)
+    if letter := shortcuts.start(database, draft.id or "", draft):
+        return Effects(messages=[letter])
+    return new_trees.start(database, draft) if runtime.has_broker else None
+
+
+def _commit(runtime: Runtime, draft: Draft, origin: Origin, producer: Any) -> str:
+    task_id = draft.id or ""
+    if replace(origin, may_repeat=False) == Origin() and (effects := _start_with_one_statement(runtime, draft)):
+        runtime.follow_up(effects, producer)
+        return task_id
+    stripes = stripes_for(task_id, origin) + ([stripe_of(draft.key)] if draft.key else [])
+    unseen = [task_id] if draft.has_new_id else []
+
+    def write(work: UnitOfWork) -> str:
+        # A random id needs no look-up, unless an earlier try committed and its reply was lost.
+        work.absent.update(unseen)
+        unseen.clear()
+        return starting.start(work, draft, origin)
+
+    return runtime.apply(write, stripes, producer)

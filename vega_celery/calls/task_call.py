@@ -1,0 +1,83 @@
+"""A call of a tracked task, once its own overrides have seen it: a start, a retry, or a part of a join."""
+
+from contextlib import nullcontext
+from typing import Any
+
+from celery.utils.saferepr import saferepr
+
+from vega_celery.calls import composing, options, parts, starter
+from vega_celery.calls.composing import Send
+from vega_celery.calls.drafting import Drafter
+from vega_celery.handles.handle import Handle
+from vega_celery.runtime import codec
+from vega_celery.runtime.attempt import Attempt
+from vega_celery.runtime.broker.messages import Message
+from vega_celery.runtime.core import Runtime
+
+
+def make(runtime: Runtime, task: Any, send: Send, args: Any, kwargs: Any, given: dict[str, Any]) -> Any:
+    options.refuse_at_call(task, given)
+    if part := parts.waiting_for(task, given.get("producer")):
+        return part.compose(task, send, args, kwargs, given)
+    attempt = starter.own_attempt(runtime)
+    if attempt is not None and given.get("task_id") == attempt.id:
+        if given.get("retries") and not attempt.is_over:
+            return _retry(attempt, send, args, kwargs, given)
+        # The row's end is final, and its chord counts it once. By name, the id can go on to a new run after that end.
+        is_by_name = task.vega_options.by_name
+        if given.get("retries") or is_by_name:
+            task_id = attempt.id if is_by_name and attempt.is_over else None
+            given = {**given, "task_id": task_id, "chord": None, "group_id": None, "group_index": None}
+    return _start(Drafter(runtime, task, given), send, args, kwargs)
+
+
+def needs_a_row(runtime: Runtime, task: Any, given: dict[str, Any]) -> bool:
+    """Whether the call cannot be left to Celery alone."""
+    attempt = starter.own_attempt(runtime)
+    is_retry = attempt is not None and not attempt.is_over and given.get("task_id") == attempt.id
+    return bool((is_retry and given.get("retries")) or parts.waiting_for(task, given.get("producer")))
+
+
+def _start(drafter: Drafter, send: Send, args: Any, kwargs: Any) -> Any:
+    runtime, task, given = drafter.runtime, drafter.task, drafter.given
+    place = starter.place(runtime, drafter.given_id, given, lambda: (task.name.encode(), drafter.digest(args, kwargs)))
+    started: list[str] = []
+
+    def take(message: Message) -> None:
+        producer = starter.producer_in(runtime, given)
+        if composing.is_broadcast(runtime, message):
+            _refuse_on_broadcast(drafter)
+            if runtime.mode.broadcast(message, producer):
+                return
+        draft = drafter.draft(message, (args or (), kwargs or {}))
+        with nullcontext() if message.options["serializer"] == "json" else codec.trusting(draft.payload, draft.canvas):
+            started.append(starter.start(runtime, draft, place, producer, task.vega_options.by_name))
+
+    result = composing.compose(drafter, send, place.task_id, args, kwargs, take)
+    if started and isinstance(result, Handle):
+        result.was_written_as(started[0])
+        runtime.mode.raise_if_failed(result, given)
+    return result
+
+
+def _retry(attempt: Attempt, send: Send, args: Any, kwargs: Any, given: dict[str, Any]) -> Any:
+    """`self.retry()` publishes before it raises. Here it is written with the attempt's end instead."""
+    args, request = args or (), attempt.task.request
+    is_fed = bool(attempt.fed and args and args[0] is attempt.fed[0])
+    own = {"serializer": attempt.serializer, **given, "key": None}
+    if tuple(args) == tuple(request.args or ()) and (kwargs or {}) == (request.kwargs or {}) and not is_fed:
+        # Celery would show the arguments that the first call had hidden.
+        plain = {"argsrepr": [saferepr(tuple(args)), saferepr(list(args))], "kwargsrepr": [saferepr(kwargs or {})]}
+        own = {**{name: request.get(name) for name in plain if request.get(name) not in plain[name]}, **own}
+    drafter = Drafter(attempt.runtime, attempt.task, own, is_fed=is_fed)
+
+    def take(message: Message) -> None:
+        attempt.retry = drafter.draft(message, (args[is_fed:], kwargs or {}))
+
+    return composing.compose(drafter, send, attempt.claim.id, args[is_fed:], kwargs, take)
+
+
+def _refuse_on_broadcast(drafter: Drafter) -> None:
+    needs = ["key"] if drafter.has_key else [name for name in options.OF_A_CALL if drafter.given.get(name) is not None]
+    if needs:
+        raise ValueError(f"{needs[0]}= needs a row, and {drafter.task.name} has none on a broadcast queue")

@@ -1,0 +1,121 @@
+"""Snapshots, trees and events, from what the store read."""
+
+import json
+from datetime import datetime, timezone
+from typing import Any
+
+from celery import states
+from kombu.utils.json import loads
+
+from vega_celery.lifecycle import values
+from vega_celery.lifecycle.drafts import Kind
+from vega_celery.lifecycle.errors import TaskCancelled
+from vega_celery.lifecycle.events import Event, describe
+from vega_celery.lifecycle.snapshots import Counts, Node, Progress, Snapshot, Unreadable
+from vega_celery.lifecycle.states import CancelReason, State
+from vega_celery.runtime import codec, state_log
+from vega_celery.runtime.attempt import CUSTOM_STATE
+from vega_celery.runtime.core import Runtime
+from vega_celery.store.reads import task_reads
+from vega_celery.store.reads.task_reads import Found
+
+
+def snapshot(runtime: Runtime, row: Found) -> Snapshot:
+    state = State(row.state)
+    is_cancelled = state in (State.CANCELLING, State.CANCELLED)
+    pending = row.total - row.succeeded - row.failed
+    return Snapshot(
+        id=row.id,
+        name=row.name,
+        kind=row.kind,
+        label=values.to_text(row.label),
+        meta=None if row.meta is None else loads(row.meta),
+        state=state,
+        data=_data(runtime, row.result),
+        error=None if row.error is None else codec.decode_error(row.error, runtime.accept),
+        traceback=codec.traceback_of(row.error),
+        reason=CancelReason(row.reason) if is_cancelled else None,
+        cause_id=row.cause_id if is_cancelled or (state is State.ERROR and row.reason is None) else None,
+        progress=_progress(row.progress),
+        attempt=row.attempt,
+        parent_id=row.parent_id,
+        root_id=row.root_id,
+        branch=row.branch if row.branch_name is None else json.loads(row.branch_name),
+        key=row.key,
+        worker=row.worker,
+        queue=row.queue or None,
+        arguments=values.to_text(row.shown),
+        counts=None if row.kind == Kind.TASK else Counts(row.total, row.succeeded, row.failed, pending),
+        resumed_from=row.origin_id,
+        resumed_as=row.resumed_id,
+        created_at=_moment(row.created_at),
+        due_at=row.due_at and _moment(row.due_at),
+        started_at=row.started_at and _moment(row.started_at),
+        finished_at=row.finished_at and _moment(row.finished_at),
+    )
+
+
+def celery_meta(runtime: Runtime, row: Found) -> dict[str, Any]:
+    """The row in the words of Celery's result backends."""
+    meta = {
+        "task_id": row.id,
+        "name": row.name,
+        "worker": row.worker,
+        "queue": row.queue,
+        "retries": row.retries,
+    }
+    meta |= {
+        "date_done": row.finished_at and _moment(row.finished_at),
+        "traceback": codec.traceback_of(row.error),
+    }
+    if row.state == State.SUCCESS and row.result != values.IGNORED:
+        return {**meta, "status": states.SUCCESS, "result": codec.decode(row.result, runtime.accept)}
+    if row.state == State.ERROR:
+        return {**meta, "status": states.FAILURE, "result": codec.decode_error(row.error, runtime.accept)}
+    if row.state == State.CANCELLED:
+        return {**meta, "status": states.REVOKED, "result": TaskCancelled(row.reason, row.id, row.cause_id)}
+    if not row.attempt and row.state != State.SUCCESS:
+        return {**meta, "status": states.PENDING, "result": None}
+    return {**meta, **_as_the_body_left_it(runtime, row)}
+
+
+def _as_the_body_left_it(runtime: Runtime, row: Found) -> dict[str, Any]:
+    fixed = {State.QUEUED.value: states.RETRY, State.SUCCESS.value: states.SUCCESS}.get(row.state)
+    has_log = fixed is not None or row.progress is not None
+    log = state_log.load(task_reads.states(runtime.database, row.id)) if has_log else []
+    if log and log[-1].attempt == row.attempt:
+        state = log[-1].state
+        if state == fixed or (fixed is None and state not in states.READY_STATES):
+            return log[-1].celery_meta(runtime.accept)
+    elif fixed is None and not log and (progress := _progress(row.progress)) and CUSTOM_STATE in progress.extra:
+        # Code for schema 0001 keeps no log.
+        info = {name: value for name, value in progress.extra.items() if name != CUSTOM_STATE}
+        return {"status": progress.extra[CUSTOM_STATE], "result": info or None}
+    return {"status": fixed or states.STARTED, "result": None}
+
+
+def tree(runtime: Runtime, rows: list[Found], top_id: str) -> Node:
+    nodes = {row.id: Node(snapshot(runtime, row)) for row in rows}
+    for row in rows:
+        if row.id != top_id:
+            nodes[row.parent_id].children.append(nodes[row.id])
+    return nodes[top_id]
+
+
+def event(row: Found, cursor: str | None = None) -> Event:
+    return Event(row.task_id, *describe(row.what, row.reason), row.attempt, _moment(row.at), row.cause_id, cursor)
+
+
+def _progress(stored: bytes | None) -> Progress | None:
+    return None if stored is None else Progress(*json.loads(stored)[: len(Progress.__dataclass_fields__)])
+
+
+def _data(runtime: Runtime, stored: bytes | None) -> Any:
+    try:
+        return codec.decode(stored, runtime.accept)
+    except Exception as error:
+        return Unreadable(str(error))
+
+
+def _moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, timezone.utc)

@@ -1,1 +1,0 @@
-"""When a join fires, and how its values merge."""

@@ -1,1 +1,0 @@
-"""Same-key policies."""

@@ -1,0 +1,1 @@
+"""Messages, their routes, and the connections that carry them."""

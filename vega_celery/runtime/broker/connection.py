@@ -1,0 +1,134 @@
+"""One process's connections to the broker. None of them waits long for a broker that is down."""
+
+import logging
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cached_property
+from typing import Any
+
+from celery import Celery
+from kombu.pools import ProducerPool
+
+from vega_celery.runtime import time_limits
+from vega_celery.runtime.broker import errors
+from vega_celery.runtime.broker.errors import Meaning
+
+logger = logging.getLogger("vega_celery")
+
+_REST_SECONDS = 1.0
+_MOST_REVOKES = 1000
+_TIMEOUTS = {
+    "redis": {"socket_timeout": 3, "socket_connect_timeout": 3},
+    "amqp": {"read_timeout": 3, "write_timeout": 3},
+}
+
+
+class BrokerDown(Exception):
+    pass
+
+
+class Broker:
+    def __init__(self, app: "Celery[Any]") -> None:
+        self._app = app
+        self._rests_until = 0.0
+        self._pools: dict[tuple[int, bool], Any] = {}  # by process, and whether the broker confirms
+
+    @property
+    def is_resting(self) -> bool:
+        """After a failure the broker is left alone for a moment, so that callers do not each wait for it."""
+        return time.monotonic() < self._rests_until
+
+    @cached_property
+    def driver(self) -> str:
+        with self._app.connection_for_write() as connection:
+            return str(connection.transport.driver_type)
+
+    @cached_property
+    def _events(self) -> Any:
+        return self._app.events.Dispatcher(enabled=False)
+
+    @contextmanager
+    def producer(self, given: Any = None, confirms: bool = False) -> Iterator[Any]:
+        """Raises `BrokerDown` for an outage, and any other error as it is."""
+        if self.is_resting:
+            raise BrokerDown
+        with nullcontext(given) if given else self._pool(confirms).acquire(block=True) as producer:
+            connection, began, is_connected = producer.connection, time.monotonic(), False
+            try:
+                if not connection.connected:
+                    connection.ensure_connection(**_at_once(max(len(connection.alt) - 1, 0)))
+                is_connected = True
+                yield producer
+            except Exception as error:
+                if not given:
+                    with suppress(Exception):
+                        connection.collect()  # it may have been left in the middle of an exchange
+                time_limits.reraise(error)
+                if is_connected and errors.of(error, connection) is not Meaning.OUTAGE:
+                    raise
+                now = time.monotonic()
+                self._rests_until = now + max(_REST_SECONDS, min(now - began, 5))
+                logger.warning("The broker cannot be reached, so messages wait in the database: %r", error)
+                raise BrokerDown from error
+
+    def close(self) -> None:
+        for confirms in (False, True):
+            if pool := self._pools.pop((os.getpid(), confirms), None):
+                pool.connections.force_close_all()
+
+    def _pool(self, confirms: bool) -> Any:
+        """Not Celery's own pool, whose sockets wait for ever on a broker that has stopped answering."""
+        app, key = self._app, (os.getpid(), confirms and self.driver == "amqp")
+        if key not in self._pools:
+            options = {**_TIMEOUTS.get(self.driver, {}), **app.conf.broker_transport_options}
+            connection = app.connection_for_write(
+                transport_options=options | ({"confirm_publish": True} if key[1] else {})
+            )
+            limit = app.conf.broker_pool_limit or 10
+            self._pools[key] = ProducerPool(connection.Pool(limit), limit=limit)
+        return self._pools[key]
+
+    def revoke(self, ids: list[str]) -> None:
+        """Makes a cancel arrive sooner. Workers also find it in the database, as they must for the rest."""
+        with self._best_effort("A revoke"), self.producer() as producer:
+            if "fanout" in producer.connection.transport.implements.exchange_type:
+                # What `control.revoke` sends, without its endless retries.
+                mailbox = self._app.control.mailbox  # type: ignore[attr-defined]
+                producer.publish(
+                    {"method": "revoke", "arguments": {"task_id": ids[:_MOST_REVOKES], "vega": True}},
+                    exchange=mailbox.exchange.name,
+                    declare=[mailbox.exchange],
+                    headers={"clock": 0, "expires": 0},
+                    serializer=mailbox.serializer,
+                    **retry_options(producer),
+                )
+
+    def pass_on_event(self, event: Any, **options: Any) -> None:
+        with self._best_effort("An event"), self.producer() as producer:
+            producer.publish(event, **{**options, **retry_options(producer)})
+
+    def send_task_sent_event(self, fields: dict[str, Any], producer: Any) -> None:
+        with self._best_effort("An event"):
+            self._events.publish("task-sent", fields, producer)
+
+    @contextmanager
+    def _best_effort(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except BrokerDown:
+            pass
+        except Exception as error:
+            time_limits.reraise(error)
+            logger.warning("%s could not be sent: %r", what, error)
+
+
+def _at_once(retries: int) -> dict[str, int]:
+    """kombu goes on to the next of several brokers only when it tries again."""
+    return {"max_retries": retries, "interval_start": 0, "interval_step": 0, "interval_max": 0}
+
+
+def retry_options(producer: Any) -> dict[str, Any]:
+    """One more try replaces a pooled connection that the broker has closed."""
+    return {"retry": True, "retry_policy": _at_once(max(len(producer.connection.alt), 1))}

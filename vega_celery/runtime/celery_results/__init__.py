@@ -1,0 +1,1 @@
+"""Celery's side of a task's end: the result backend, events, links, chains and chords."""

@@ -1,0 +1,169 @@
+"""Celery's side of a task's end: the result backend, events, links, the rest of a chain, and a chord's count.
+
+It is owed from the commit that ends the task until the row is marked, so a crash repeats it and never loses it.
+"""
+
+import logging
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any
+
+from celery import states
+from celery.backends.base import DisabledBackend
+
+from vega_celery.lifecycle.errors import VegaError
+from vega_celery.lifecycle.states import State
+from vega_celery.runtime import ambient, setbacks, time_limits, wakeups
+from vega_celery.runtime.broker import messages
+from vega_celery.runtime.celery_results import continuations, outcomes, signatures
+from vega_celery.runtime.celery_results import errors as report_errors
+from vega_celery.runtime.celery_results.backends import has_backend
+from vega_celery.runtime.core import Runtime
+from vega_celery.store import outbox
+from vega_celery.store import setbacks as counted
+from vega_celery.store.agenda import REPORT
+from vega_celery.store.reads import task_reads
+from vega_celery.store.unit_of_work import Effects
+
+logger = logging.getLogger("vega_celery")
+
+
+def report(runtime: Runtime, ids: list[str]) -> None:
+    """Reports rows that this process has taken."""
+    report_rows(runtime, task_reads.for_report(runtime.database, ids), is_first_try=True)
+
+
+def report_rows(
+    runtime: Runtime,
+    rows: Sequence[task_reads.Found],
+    may_go_on: Callable[[], bool] = lambda: True,
+    is_first_try: bool = False,
+) -> None:
+    """A row that meets an outage, or that `may_go_on` stops short of, is due again a lease after it was taken."""
+    database, done = runtime.database, []
+    earlier = {} if is_first_try else counted.read(database, REPORT, [row.id for row in rows])
+    try:
+        for row in rows:
+            if not may_go_on():
+                return
+            is_last_try = earlier.get(row.id, counted.Setback()).failures + 1 >= setbacks.MOST_FAILURES
+            if not _try(runtime, row, is_last_try):
+                continue
+            if row.canvas is None:
+                done.append(row.id)
+            else:
+                outbox.mark_reported(database, [row.id])
+            if row.id in earlier:
+                counted.clear(database, REPORT, [row.id])
+    finally:
+        if done:
+            outbox.mark_reported(database, done)
+
+
+def backend_needed(runtime: Runtime, row: task_reads.Found) -> Hashable:
+    """None if the row's report needs no result backend. Else it is equal for rows that need the same."""
+    try:
+        task = runtime.app.tasks.get(row.name)
+        backend = runtime.mode.backend_to_report_to(task)
+        canvas = messages.load_canvas(row.known_as or row.id, row.canvas, runtime.accept)
+        stores = row.keeps_result and not canvas.get("ignore_result")
+        if row.state == State.SUCCESS:
+            # Celery subscribes to the result of each step that it sends.
+            steps = signatures.leaves([*canvas.get("link", ()), *canvas.get("chain", ())[-1:]])
+            stores |= not all(_ignores_result(runtime, step) for step in steps)
+        else:
+            stores |= any(map(canvas.get, ("chain", "link_error"))) or bool(task and task.store_errors_even_if_ignored)
+        if isinstance(backend, DisabledBackend) or not (stores or canvas.get("chord")):
+            return None
+        return "" if backend is runtime.app.backend else row.name
+    except Exception:
+        return ""  # the report meets the same error
+
+
+def _ignores_result(runtime: Runtime, step: Any) -> bool:
+    task = runtime.app.tasks.get(step["task"])
+    return bool(step["options"].get("ignore_result", task is not None and task.ignore_result))
+
+
+def _try(runtime: Runtime, row: task_reads.Found, is_last_try: bool) -> bool:
+    """True if the report is owed no longer: it was made, or given up."""
+    backend = request = None
+    try:
+        backend = runtime.mode.backend_to_report_to(runtime.app.tasks.get(row.name))
+        canvas, after = outcomes.canvas_of(runtime, row)
+        request = outcomes.request_for(runtime, row, canvas, after)
+        outcomes.pass_on(runtime, row, canvas, request, after, is_last_try)
+    except Exception as error:
+        time_limits.reraise(error)
+        is_hopeless = isinstance(error, report_errors.WILL_NEVER_WORK)
+        if runtime.mode.gives_up_report(row.id, error, is_hopeless):
+            return True
+        if backend is None or report_errors.is_outage(error, backend):
+            logger.warning("The end of task %s waits to be passed on to Celery: %r", row.id, error)
+            return False
+        if is_last := is_hopeless or is_last_try:
+            _fail_what_waits(runtime, row, backend, request, error)
+        pause = setbacks.count(runtime, REPORT, row.id, error, lambda *_: None, is_last)
+        if not is_last and pause is not None:
+            outbox.put_off_report(runtime.database, row.id, pause)
+            return False
+    return True
+
+
+def _fail_what_waits(runtime: Runtime, row: task_reads.Found, backend: Any, request: Any, cause: Exception) -> None:
+    """Fails the links, chain and chord that are still on the request, and a result that was never stored."""
+    task_id = row.known_as or row.id
+    error = VegaError(f"the end of task {task_id} could not be passed on: {cause!r}"[:1000])
+
+    def fail_result() -> None:
+        is_stored = row.known_as is None and row.keeps_result and not isinstance(backend, DisabledBackend)
+        if is_stored and (runtime.replies_by_message or backend.get_state(task_id) not in states.READY_STATES):
+            backend.store_result(task_id, error, states.FAILURE, request=request)
+
+    jobs: list[Callable[[], object]] = [fail_result]
+    if request is not None:
+        links = signatures.with_fixed_ids(request.callbacks, row.run or row.id, "link") or []
+        lines = [*([link] for link in links if row.state == State.SUCCESS), *filter(None, [request.chain])]
+        unstarted = partial(continuations.fail_unstarted, runtime, backend, request)
+        jobs += [partial(unstarted, line[-1], line[:-1], error) for line in lines]
+        jobs += [partial(backend.on_chord_part_return, request, states.FAILURE, error)] * bool(request.chord)
+        jobs += [partial(outcomes.end_replacement, runtime.app, request, error)] * (row.state != State.SUCCESS)
+    for job in jobs:
+        try:
+            with ambient.outside_any_task(row.parent_id, request and outcomes.canvas_of(runtime, row)[1]):
+                job()
+        except Exception as failed:
+            if report_errors.is_outage(failed, backend):
+                raise
+            logger.exception("What waits for task %s cannot be failed", row.id)
+
+
+def report_or_hand_over(runtime: Runtime, effects: Effects) -> None:
+    """After a commit. This thread may be serving another customer, so a canvas is left to a worker's own thread.
+
+    The exception is a task that this one replaces: in Celery too, the replacement starts what follows it.
+    """
+    database, replacing = runtime.database, ambient.current().replacing
+    replaced: list[str] = []
+    if replacing is not None:
+        child: str | None = replacing.task_id
+        while len(replaced) < replacing.nesting and (child := effects.followers.get(child or "")):
+            replaced.append(child)
+    taken = outbox.take_these_reports(database, replaced) if replaced else []
+    taken += outbox.take_these_reports(database, effects.reports[: outbox.BATCH], with_canvas=False)
+    if len(taken) < len(effects.reports):
+        wakeups.wake(wakeups.REPORTS)
+    if taken:
+        report(runtime, taken)
+
+
+def forget(runtime: Runtime, tasks: list[tuple[str, str]]) -> None:
+    """Takes results from the result backend, by their tasks' names and ids."""
+    for name, task_id in tasks:
+        owner = runtime.app.tasks.get(name) or runtime.app
+        try:
+            if has_backend(owner):
+                owner.backend.forget(task_id)
+        except Exception as error:
+            time_limits.reraise(error)
+            logger.warning("The result backend could not forget task %s: %r", task_id, error)

@@ -1,0 +1,112 @@
+"""The mode in which tasks go through the broker to workers."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from celery import Task
+from celery.backends.base import Backend
+from kombu import Producer
+
+from vega_celery.runtime import celery_private, publisher, time_limits, waiting
+from vega_celery.runtime.broker import messages
+from vega_celery.runtime.broker.connection import BrokerDown
+from vega_celery.runtime.broker.messages import Message
+from vega_celery.runtime.cancel_signal import CancelWatch
+from vega_celery.runtime.celery_results import reporter
+from vega_celery.runtime.celery_results.backends import has_backend
+from vega_celery.runtime.core import Runtime, is_upkeep
+from vega_celery.runtime.mode import Mode
+from vega_celery.runtime.tracked import Tracked
+from vega_celery.store.database import Database
+from vega_celery.store.unit_of_work import Effects
+
+T = TypeVar("T")
+
+logger = logging.getLogger("vega_celery")
+
+
+class LiveMode(Mode):
+    composes_with_apply = False
+    has_parcels = True
+    is_eager_request = False
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    @property
+    def database(self) -> Database:
+        return self._runtime.configured_database
+
+    def after_commit(self, effects: Effects, producer: Producer | None) -> None:
+        runtime = self._runtime
+        if not self.publishes:
+            return
+        try:
+            reporter.forget(runtime, effects.forgets)  # before a new run with that id can store its result
+            if effects.revokes:
+                runtime.broker.revoke(effects.revokes)
+            if effects.messages or effects.parcels:
+                publisher.send(runtime, [*effects.messages, *effects.parcels], producer)
+            publisher.send_unsent(runtime, effects.unsent)
+            if effects.reports and not is_upkeep() and not runtime.broker.is_resting:
+                reporter.report_or_hand_over(runtime, effects)
+        except Exception as error:
+            time_limits.reraise(error)
+            logger.warning("A follow-up failed, and is left to the workers' upkeep: %r", error, exc_info=True)
+
+    def leaves_to_celery(self, task: Tracked, needs_a_row: bool) -> bool:
+        return not self._runtime.settings.track_sends
+
+    @property
+    def publishes(self) -> bool:
+        return self._runtime.has_broker
+
+    def broadcast(self, message: Message, producer: Producer | None) -> bool:
+        headers = {**message.headers, messages.CALL_HEADER: messages.BROADCAST}
+        with self._runtime.app.producer_or_acquire(producer) as acquired:
+            acquired.publish(message.body, headers=headers, **message.options)
+        return True
+
+    def revoke(self, celerys_revoke: Callable[[], object]) -> None:
+        celerys_revoke()
+
+    def expect_reply(self) -> None:
+        """The `rpc://` backend's reply is lost unless the caller's queue is there first."""
+        runtime = self._runtime
+        if runtime.replies_by_message and not celery_private.is_in_worker_task():
+            with suppress(BrokerDown), runtime.broker.producer() as producer:
+                producer.maybe_declare(runtime.app.backend.binding)
+
+    def pass_on_event(self, event: Any, **options: Any) -> None:
+        self._runtime.broker.pass_on_event(event, **options)
+
+    def send_event(self, kind: str, hostname: str | None, /, **fields: Any) -> None:
+        with self._runtime.app.events.default_dispatcher(hostname=hostname) as dispatcher:
+            dispatcher.send(kind, **fields)
+
+    def uses_backend(self, owner: Any) -> bool:
+        return has_backend(owner)
+
+    def backend_to_report_to(self, task: "Task[Any, Any] | None") -> Backend:
+        return (task or self._runtime.app).backend
+
+    def gives_up_report(self, task_id: str, error: Exception, is_hopeless: bool) -> bool:
+        return False
+
+    def watch(self, token: str) -> CancelWatch:
+        return CancelWatch(self.database, token)
+
+    def refuse_to_wait_in_a_task(self) -> None:
+        waiting.refuse_in_a_task()
+
+    def wait(self, task_id: str, look: Callable[[], T | None], timeout: float | None) -> T:
+        return waiting.until(look, timeout)
+
+    async def wait_async(self, task_id: str, look: Callable[[], T | None]) -> T:
+        pauses = waiting.pauses()
+        while (found := await asyncio.to_thread(lambda: waiting.look_once(look))) is None:
+            await asyncio.sleep(next(pauses))
+        return found

@@ -1,0 +1,37 @@
+"""A tracked task is a Celery task that has `vega_options`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeGuard
+
+from celery import Task
+
+Key = str | Callable[..., str | None] | None
+Arguments = tuple[Any, Any]
+AsModels = Callable[[Any, Any, Any], Arguments]
+
+
+@dataclass(frozen=True)
+class TaskOptions:
+    """What the decorator adds to Celery's options."""
+
+    key: Key = None
+    on_conflict: str | None = None
+    key_limit: int | None = None
+    max_recoveries: int | None = None
+    cascade_errors: bool = True
+    by_name: bool = False  # tracked through `vega_track`, so it must behave as it did before
+    as_models: AsModels | None = None
+
+
+if TYPE_CHECKING:
+
+    class Tracked(Task[Any, Any]):
+        vega_options: TaskOptions
+
+else:
+    Tracked = Task
+
+
+def is_tracked(task: object) -> TypeGuard[Tracked]:
+    return hasattr(task, "vega_options")

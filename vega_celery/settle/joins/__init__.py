@@ -1,0 +1,1 @@
+"""When a join fires, what it merges, and how it fails or is undone."""

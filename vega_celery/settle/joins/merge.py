@@ -1,0 +1,85 @@
+"""The merged value of a join's branches."""
+
+import heapq
+from collections.abc import Iterable
+
+from vega_celery.lifecycle import values
+from vega_celery.lifecycle.drafts import Merge, Plan
+from vega_celery.lifecycle.errors import JoinFailed
+from vega_celery.lifecycle.states import State
+from vega_celery.settle.joins import failures
+from vega_celery.store.outcomes import Outcome, Outcomes, Selection
+from vega_celery.store.tree import PAGE
+
+MAX_BYTES = 256 << 20
+"""PostgreSQL can send back a value of under 512 MiB, and building one takes several times its size in memory."""
+_BYTES_PER_BRANCH = 8
+
+
+class Unmergeable(Exception):
+    def __init__(self, message: str, task_id: str | None = None) -> None:
+        self.error = values.stored_error(JoinFailed, message, failures=[])
+        self.task_id = task_id
+
+
+def merged(plan: Plan, named: bool, outcomes: Outcomes, store_id: str) -> bytes:
+    if plan.need is None:
+        chosen = _all(outcomes)
+    else:
+        successes = outcomes.read(Selection.SUCCEEDED, results=True)
+        chosen = winners = sorted(heapq.nsmallest(plan.need, successes, key=lambda it: it.finished_at or 0))
+        _require_size(sum(it.size for it in winners), len(winners))
+        if plan.merge == Merge.ONE:
+            return _value(outcomes, winners[0]) or values.NONE
+    if plan.merge == Merge.FLAT:
+        return values.pack(values.FLAT, (_flat_part(it, _value(outcomes, it)) for it in chosen if it.succeeded))
+    parts = ((it.name, _value(outcomes, it) if it.succeeded else failures.as_value(it, store_id)) for it in chosen)
+    return values.pack(values.DICT if named else values.LIST, parts)
+
+
+def real_outcomes(named: bool, outcomes: Outcomes, store_id: str) -> bytes:
+    """For a compensation: a branch that finished its work despite a cancel gives its value."""
+    parts = (
+        (it.name, outcomes.result_of(it) if it.state == State.SUCCESS else failures.as_value(it, store_id))
+        for it in _all(outcomes)
+    )
+    return values.pack(values.DICT if named else values.LIST, parts)
+
+
+def why_missing(task_id: str) -> str:
+    return (
+        f"the value of task {task_id} is needed and was not kept: it could not be stored, "
+        "or came from a task that ran with ignore_result"
+    )
+
+
+def _value(outcomes: Outcomes, outcome: Outcome) -> bytes | None:
+    if values.is_missing(outcome.result):
+        raise Unmergeable(why_missing(outcome.task_id), outcome.task_id)
+    return outcomes.result_of(outcome)
+
+
+def _all(outcomes: Outcomes) -> Iterable[Outcome]:
+    """One page is counted as it is read, which saves a statement."""
+    if outcomes.total > PAGE:
+        _require_size(outcomes.size(), outcomes.total)
+        return outcomes.read(errors=True, results=True)
+    page = list(outcomes.read(errors=True, results=True))
+    _require_size(sum(it.size for it in page), len(page))
+    return page
+
+
+def _require_size(size: int, count: int) -> None:
+    size += count * _BYTES_PER_BRANCH
+    if size > MAX_BYTES:
+        raise Unmergeable(
+            f"the values of {count:,} branches come to {size:,} bytes, and a join merges at most {MAX_BYTES:,}: "
+            "let the branches store large results themselves, and return where, or use merge='none'"
+        )
+
+
+def _flat_part(outcome: Outcome, result: bytes | None) -> tuple[None, bytes | None]:
+    if not values.is_dict(result):
+        message = f"merge='flat' needs a dict from each branch, and branch {failures.branch_of(outcome)!r} gave none"
+        raise Unmergeable(message, outcome.task_id)
+    return None, result

@@ -1,1 +1,0 @@
-"""The cancel signal and the cascade."""

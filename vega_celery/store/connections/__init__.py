@@ -1,0 +1,1 @@
+"""Opening, lending and watching connections, and what their errors mean."""

@@ -1,0 +1,180 @@
+"""One PostgreSQL statement each for the commonest start, claim and success.
+
+Each does what the settle step would, and only in a case where nothing else follows. In any other case it
+changes nothing, and the caller goes on to the settle step. The tree's stripe is taken shared, so these wait
+for a step and not for each other; all that they test is on the rows that they lock, which PostgreSQL reads
+again after a wait.
+"""
+
+import json
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from vega_celery.lifecycle.drafts import Draft, Role
+from vega_celery.lifecycle.jobs import Job
+from vega_celery.store.claims import Claim, Claimant
+from vega_celery.store.connections.raw import script_result
+from vega_celery.store.database import Database, stripe_of
+from vega_celery.store.losses import SUSPECT_FROM
+from vega_celery.store.outbox import StoredMessage
+from vega_celery.store.rows import Row
+from vega_celery.store.sql import POSTGRES_NOW
+
+_LOCKED = f"""
+locked AS MATERIALIZED (SELECT pg_advisory_xact_lock_shared(%(space)s, %(stripe)s)),
+clock AS MATERIALIZED (SELECT {POSTGRES_NOW} AS at FROM locked)"""
+
+_START = f"""
+WITH clock AS MATERIALIZED (SELECT {POSTGRES_NOW} AS at),
+new AS (
+    INSERT INTO {{tasks}} (state, created_at, sent_at, {{names}}) SELECT 'queued', at, at, {{values}} FROM clock
+    ON CONFLICT (id) DO NOTHING RETURNING id, sent_at),
+noted AS (
+    INSERT INTO {{events}} (task_id, what, attempt, at)
+    SELECT id, unnest('{{{{idle,queued}}}}'::text[]), 0, sent_at FROM new)
+SELECT sent_at FROM new"""
+
+_NEW_TREE = f"""
+WITH clock AS MATERIALIZED (SELECT {POSTGRES_NOW} AS at),
+new AS (
+    INSERT INTO {{tasks}} (created_at, sent_at, {{names}})
+    SELECT at, at + sent_at, {{names}} FROM clock, json_populate_recordset(NULL::{{tasks}}, %(rows)s::json)
+    ON CONFLICT (id) DO NOTHING RETURNING created_at),
+noted AS (
+    INSERT INTO {{events}} (task_id, what, attempt, at)
+    SELECT task_id, what, attempt, (SELECT at FROM clock)
+    FROM json_populate_recordset(NULL::{{events}}, %(events)s::json) WHERE EXISTS (SELECT FROM new))
+SELECT created_at FROM new LIMIT 1"""
+
+_NO_SWEEP = f"""(t.parent_id IS NULL OR NOT EXISTS (
+        SELECT FROM {{deferred}} d WHERE d.root_id = t.root_id AND d.job = {Job.SWEEP.value}))"""
+
+# `column + 1` keeps the planner off the partial index on that column: the id finds the row.
+_CLAIM = f"""
+WITH {_LOCKED},
+claimed AS (
+    UPDATE {{tasks}} t SET state = 'running', epoch = epoch + 1, live_epoch = epoch + 1, attempt = attempt + 1,
+        claim = %(token)s, worker_id = %(worker_id)s, worker = %(hostname)s,
+        started_at = at, wake_at = at + backup_after, sent_at = NULL
+    FROM clock WHERE id = %(id)s AND state = 'queued' AND epoch = %(epoch)s AND sent_at + 1 > 0
+        AND coalesce(shared_losses, 0) < {SUSPECT_FROM} AND {_NO_SWEEP}
+    RETURNING at, {", ".join(Claim._fields)}),
+noted AS (INSERT INTO {{events}} (task_id, what, attempt, at) SELECT id, 'running', attempt, at FROM claimed)
+SELECT {", ".join(Claim._fields)} FROM claimed"""
+
+_QUIET = f"""t.state = 'running' AND t.twin_epoch + 1 IS NULL AND t.key_turn + 1 IS NULL
+        AND NOT (t.watched OR t.compensates OR t.windowed) AND {_NO_SWEEP}"""
+
+_SUCCESS = """state = 'success', result = given.result, progress = coalesce(given.progress, t.progress),
+        finished_at = at, settled_epoch = t.live_epoch, live_epoch = NULL, worker_id = NULL, wake_at = NULL,
+        report_at = CASE WHEN t.reports THEN at + %(lease)s::float8 END,
+        payload = CASE WHEN t.keeps_payload THEN t.payload END,
+        options = CASE WHEN t.keeps_payload THEN t.options END,
+        input = CASE WHEN t.keeps_payload THEN t.input END"""
+
+_NOTED = """
+noted AS (INSERT INTO {events} (task_id, what, attempt, at) SELECT id, 'success', attempt, at FROM ended)
+SELECT id FROM ended"""
+
+_SUCCEED = f"""
+WITH {_LOCKED},
+ended AS (
+    UPDATE {{tasks}} t SET {_SUCCESS}
+    FROM clock, (SELECT %(result)s::bytea AS result, %(progress)s::bytea AS progress) given
+    WHERE t.id = %(id)s AND t.live_epoch = %(epoch)s AND t.role <> 'branch' AND {_QUIET}
+    RETURNING t.id, t.attempt, at),{_NOTED}"""
+
+
+def _arrive(given: str, is_given: str) -> str:
+    """Locks the stripe (which `at > 0` forces first), then the branches, then their join. All end, or none."""
+    return f"""
+WITH {_LOCKED},
+given AS MATERIALIZED (
+    SELECT own.* FROM clock, {given} AS own (id, epoch, result, progress),
+    LATERAL (
+        SELECT FROM {{tasks}} t WHERE t.id = own.id AND t.live_epoch = own.epoch AND {_QUIET} AND at > 0
+        FOR UPDATE) live
+    WHERE (SELECT slack FROM {{tasks}} WHERE id = %(join)s) > 0),
+counted AS (
+    UPDATE {{tasks}} SET succeeded = succeeded + size, slack = slack - size
+    FROM (SELECT count(*) AS size FROM given) arrivals
+    WHERE id = %(join)s AND size > 0 AND slack >= size RETURNING 1),
+ended AS (
+    UPDATE {{tasks}} t SET {_SUCCESS}
+    FROM clock, given, counted WHERE t.id = given.id AND t.id = {is_given}
+    RETURNING t.id, t.attempt, at),{_NOTED}"""
+
+
+_ARRIVE_ONE = _arrive("(SELECT %(id)s::text, %(epoch)s::int8, %(result)s::bytea, %(progress)s::bytea)", "%(id)s::text")
+_ARRIVE_MANY = _arrive(
+    "unnest(%(id)s::text[], %(epoch)s::int8[], %(result)b::bytea[], %(progress)b::bytea[])", "ANY(%(id)s::text[])"
+)
+
+
+def start(database: Database, task_id: str, draft: Draft) -> StoredMessage | None:
+    """Starts a root task that waits for nothing. No other transaction can know of its tree, so none is locked."""
+    if not draft.starts_at_once:
+        return None
+    stripe = stripe_of(task_id)
+    columns = {**draft.columns(), "id": task_id, "root_id": task_id, "stripe": stripe, "app": database.app.id}
+    found = _run(database, _START, columns, tuple(columns))
+    if not found:
+        return None
+    message = (draft.queue, draft.priority, found[0][0], draft.payload, draft.options, draft.canvas)
+    return StoredMessage(task_id, draft.name, 0, stripe, draft.retries, None, task_id, *message)
+
+
+def write_new_tree(database: Database, rows: list[dict[str, Any]], events: list[dict[str, Any]]) -> float | None:
+    """Writes rows with random ids, all or none. Returns the time, or None if an earlier try had written them."""
+    names = sorted({name for row in rows for name in row} - {"created_at", "sent_at"})
+    defaults = {name: getattr(Row, name, None) for name in names}
+    stored = json.dumps([defaults | row for row in rows], ensure_ascii=False, default=lambda blob: f"\\x{blob.hex()}")
+    found = _run(database, _NEW_TREE, {"rows": stored, "events": json.dumps(events, ensure_ascii=False)}, tuple(names))
+    return float(found[0][0]) if found else None
+
+
+def claim(database: Database, task_id: str, epoch: int, stripe: int, by: Claimant) -> Claim | None:
+    if not database.is_postgres:
+        return None
+    found = _run(database, _CLAIM, {"id": task_id, "epoch": epoch, "stripe": stripe, **by._asdict()})
+    return Claim._make(_bytes(found[0])) if found else None
+
+
+def succeed(
+    database: Database,
+    successes: Sequence[tuple[Claim, bytes | None, bytes | None]],
+    is_reported: bool = False,
+) -> set[str]:
+    """Takes (claim, result, progress) of one task, or of branches of one join. Returns the ids that it ended."""
+    if not database.is_postgres or not successes:
+        return set()
+    first = successes[0][0]
+    rows = [(claim.id, claim.epoch, result, progress) for claim, result, progress in successes]
+    columns = rows[0] if len(rows) == 1 else [list(column) for column in zip(*rows, strict=True)]
+    given: dict[str, Any] = dict(zip(("id", "epoch", "result", "progress"), columns, strict=True))
+    given |= {"join": first.parent_id, "stripe": first.stripe, "lease": None if is_reported else database.lease}
+    template = _ARRIVE_MANY if len(rows) > 1 else _ARRIVE_ONE if first.role == Role.BRANCH else _SUCCEED
+    return {task_id for (task_id,) in _run(database, template, given)}
+
+
+def _bytes(row: Sequence[Any]) -> list[Any]:
+    return [bytes(value) if isinstance(value, memoryview) else value for value in row]
+
+
+def _run(database: Database, template: str, parameters: dict[str, Any], names: tuple[str, ...] = ()) -> list[Any]:
+    statement = _statement(template, database.schema, database.url.get_driver_name(), names)
+    parameters["space"] = database.lock_space
+    return database.run(lambda connection: script_result(connection, statement, parameters))
+
+
+@lru_cache(maxsize=256)
+def _statement(template: str, schema: str | None, driver: str, names: tuple[str, ...]) -> str:
+    prefix = '"{}".'.format(schema.replace('"', '""').replace("%", "%%")) if schema else ""
+    return (template if driver == "psycopg" else template.replace(")b", ")s")).format(
+        tasks=f"{prefix}vega_tasks",
+        events=f"{prefix}vega_events",
+        deferred=f"{prefix}vega_deferred",
+        names=", ".join(f'"{name}"' for name in names),
+        values=", ".join(f"%({name})s" for name in names),
+    )

@@ -1,0 +1,105 @@
+"""A throw-away store, whose tasks run one at a time in the caller's process, and its statements."""
+
+import os
+import shutil
+import tempfile
+import weakref
+from typing import Any
+
+from sqlalchemy import URL, Boolean, Connection, Row, and_, bindparam, delete, or_, select, update
+
+from vega_celery.lifecycle.states import State
+from vega_celery.store.database import Database
+from vega_celery.store.schema import identity, metadata, tasks
+from vega_celery.store.sql import now
+
+
+class TemporaryDatabase(Database):
+    """A forked child gets an empty one, so that parallel test processes never run each other's tasks."""
+
+    is_temporary = True
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        super().__init__(self._own_file())
+
+    def _own_file(self) -> URL:
+        return URL.create("sqlite", database=os.path.join(self._folder, f"{os.urandom(8).hex()}.sqlite3"))
+
+    def _forget_connections(self) -> None:
+        super()._forget_connections()
+        self.url = self._target = self._own_file()
+        self._id = None
+
+    def _begin(self, connection: Connection, stripes: set[int], shared: bool) -> float:
+        if "is_careless" not in connection.info:
+            connection.info["is_careless"] = True
+            connection.exec_driver_sql("PRAGMA synchronous = OFF")
+        return super()._begin(connection, stripes, shared)
+
+
+def temporary_database(owner: object) -> Database:
+    """An empty store that is removed along with `owner`."""
+    folder = tempfile.mkdtemp(prefix="vega-")
+    database = TemporaryDatabase(folder)
+    weakref.finalize(owner, _remove, database, folder, os.getpid())
+    return database
+
+
+def _remove(database: Database, folder: str, pid: int) -> None:
+    if os.getpid() == pid:
+        database.close()
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+# The sum keeps SQLite on the partial indexes, which hold no finished row.
+_new = tasks.c.seq + 0 >= bindparam("since")
+_found = select(tasks.c.seq, tasks.c.id, tasks.c.name, tasks.c.root_id).where(_new)
+_has_timer = and_(tasks.c.wake_at.is_not(None), tasks.c.state != State.RUNNING.value)
+_is_countdown = tasks.c.wake_at == tasks.c.due_at
+_TIMERS = _found.where(
+    _has_timer, or_(tasks.c.wake_at <= now(), and_(bindparam("skips", type_=Boolean), _is_countdown))
+)
+_UNSENT = _found.where(tasks.c.sent_at == 0)
+_REPORTS = _found.where(tasks.c.report_at <= now())
+_GIVE_UP = update(tasks).where(tasks.c.id == bindparam("task_id"), tasks.c.report_at > now()).values(report_at=None)
+_SHIFT = (
+    update(tasks)
+    .where(or_(tasks.c.wake_at.is_not(None), tasks.c.due_at > now()), tasks.c.finished_at.is_(None))
+    .values(wake_at=tasks.c.wake_at - bindparam("seconds"), due_at=tasks.c.due_at - bindparam("seconds"))
+)
+_NEXT_WAKE = select(tasks.c.wake_at - now()).where(_has_timer).order_by(tasks.c.wake_at).limit(1)
+
+
+def timers(database: Database, since: int, skips_countdowns: bool) -> list[Row[Any]]:
+    return database.all(_TIMERS, since=since, skips=skips_countdowns)
+
+
+def unsent(database: Database, since: int) -> list[Row[Any]]:
+    """Oldest first."""
+    return sorted(database.all(_UNSENT, since=since), key=lambda found: found.seq)
+
+
+def reports(database: Database, since: int) -> list[Row[Any]]:
+    return database.all(_REPORTS, since=since)
+
+
+def give_up_report(database: Database, task_id: str) -> None:
+    """Forgets a report that was tried, and is owed again later."""
+    database.write(_GIVE_UP, task_id=task_id)
+
+
+def seconds_to_next_timer(database: Database) -> float | None:
+    return next((float(found[0]) for found in database.all(_NEXT_WAKE)), None)
+
+
+def bring_forward(database: Database, seconds: float) -> None:
+    """As if that much time had passed."""
+    database.write(_SHIFT, seconds=seconds)
+
+
+def empty(database: Database) -> None:
+    if database.is_prepared:
+        for table in metadata.tables.values():
+            if table is not identity:
+                database.write(delete(table))

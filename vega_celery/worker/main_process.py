@@ -1,0 +1,69 @@
+"""What the hooks and the threads of a worker's main process share."""
+
+import threading
+from typing import Any
+
+from celery.worker import state
+
+from vega_celery.lifecycle.drafts import new_id
+from vega_celery.runtime import task_names, wakeups
+from vega_celery.runtime.broker.routing import ANY_QUEUE
+from vega_celery.runtime.core import Runtime, runtime_of
+from vega_celery.runtime.presence import BEATS_PER_LEASE
+from vega_celery.worker.deferred_writes import DeferredWrites
+from vega_celery.worker.deliveries import Deliveries
+
+_LONGEST_TICK = 0.25
+
+
+class MainProcess:
+    def __init__(self, runtime: Runtime, hostname: str) -> None:
+        self.runtime, self.hostname, self.id = runtime, hostname, new_id()
+        self.lease = runtime.settings.lease_seconds
+        self.beat_interval = self.lease / BEATS_PER_LEASE
+        self.tick = min(_LONGEST_TICK, self.beat_interval / 2)  # between two rounds of upkeep
+        self.consumer: Any = None  # while it takes messages
+        self.upkeep_wanted, self.reports_wanted = threading.Event(), threading.Event()
+        self.deliveries = Deliveries()
+        self.deferred_writes = DeferredWrites(runtime, self.id, self.deliveries, on_added=self.wake_upkeep)
+        self._report_wakeups, self._report_wakeups_seen = wakeups.listen(wakeups.REPORTS), 0
+
+    @property
+    def queues(self) -> list[str]:
+        return [*self.runtime.app.amqp.queues.consume_from, ANY_QUEUE]
+
+    @property
+    def task_names(self) -> list[str]:
+        return task_names.registered(self.runtime.app)
+
+    @property
+    def has_room(self) -> bool:
+        """Whether it would begin another task at once."""
+        if (consumer := self.consumer) is None:
+            return False
+        # A green pool's `num_processes` counts only what runs, and an autoscaled pool's `limit` is its least.
+        return len(state.reserved_requests) < max(consumer.pool.limit or 1, consumer.pool.num_processes or 1)
+
+    def wake_upkeep(self) -> None:
+        self.upkeep_wanted.set()
+
+    def hear_of_reports(self) -> None:
+        """Wakes the reports' thread if a pool process has left one to it."""
+        if (count := self._report_wakeups()) != self._report_wakeups_seen:
+            self._report_wakeups_seen = count
+            self.reports_wanted.set()
+
+
+def create(app: Any, hostname: str) -> MainProcess:
+    app.vega_main_process = main = MainProcess(runtime_of(app), hostname)
+    return main
+
+
+def find(app: Any) -> MainProcess | None:
+    """None for an app that has no Vega, or runs no worker."""
+    return getattr(app, "vega_main_process", None)
+
+
+def of(app: Any) -> MainProcess:
+    main: MainProcess = app.vega_main_process
+    return main

@@ -1,0 +1,1 @@
+"""Parcels: many branches that travel in one message."""

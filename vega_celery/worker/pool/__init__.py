@@ -1,0 +1,1 @@
+"""What changes in Celery's pools: time limits, recycling and shutdown."""
