@@ -2,7 +2,7 @@
 
 from tests.machine.base import Base, choose, picks
 from tests.machine.moves import move
-from vega_celery.store import outbox
+from vega_celery.store import reports
 
 
 class Reports(Base):
@@ -12,7 +12,7 @@ class Reports(Base):
     @move(when=lambda self: self.with_report("due") or self.with_report("taken"))
     def take_reports(self):
         due = self.with_report("due")
-        taken = outbox.take_these_reports(self.runtime.database, [row.id for row in self.rows().values()])
+        taken = reports.take(self.runtime.database, [row.id for row in self.rows().values()])
         assert sorted(taken) == sorted(node.id for node in due)
         for node in due:
             node.report = "taken"
@@ -27,5 +27,5 @@ class Reports(Base):
     def mark_a_report(self, pick):
         """One that is due may be marked by a taker that was slow."""
         node = choose(self.with_report("due") + self.with_report("taken"), pick)
-        assert [outbox.mark_reported(self.runtime.database, [node.id]) for _ in range(2)] == [1, 0]
+        assert [reports.mark_made(self.runtime.database, [node.id]) for _ in range(2)] == [1, 0]
         node.report = "made"

@@ -21,8 +21,7 @@ from vega_celery.lifecycle.errors import PayloadTooLarge
 from vega_celery.runtime import celery_private, checks, codec
 from vega_celery.runtime.broker import messages, routing
 from vega_celery.runtime.broker.messages import CONTINUATIONS, Message
-from vega_celery.runtime.celery_results import signatures
-from vega_celery.runtime.celery_results.backends import has_backend
+from vega_celery.runtime.celery_results import reporter, signatures
 from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.tracked import Arguments, TaskOptions
 
@@ -168,11 +167,8 @@ class Drafter:
             stored = (args, kwargs) if serializer == "pickle" else codec.decode(payload, runtime.accept, revive=False)
         canvas, priority = messages.canvas_of(message), message.options.get("priority")
         ignores_result = bool(headers.get("ignore_result"))
-        reports = runtime.reports_events or (
-            has_backend(task) and (not ignores_result or task.store_errors_even_if_ignored)
-        )
         columns = {
-            "reports": bool(reports),
+            "reports": reporter.is_needed(runtime, task, ignores_result),
             **{name: value for name, value in self._node.items() if name not in ("delay", "due_at")},
             **self._timing(headers.get("eta")),
             **canvas_columns(runtime, canvas, serializer, self.given_id),

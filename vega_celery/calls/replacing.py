@@ -12,7 +12,7 @@ from celery.result import AsyncResult
 
 from vega_celery.calls import starter
 from vega_celery.calls.joins.call import JoinSignature
-from vega_celery.lifecycle.drafts import Draft
+from vega_celery.lifecycle.placeholders import Placeholder, replacement_draft
 from vega_celery.runtime import ambient, celery_private, codec
 from vega_celery.runtime.attempt import Attempt
 from vega_celery.runtime.broker.messages import RELAY, RELAY_ERROR
@@ -53,9 +53,9 @@ def start(attempt: Attempt, replacement: Any) -> str:
     nesting = {"replaced_task_nesting": replacement.options.get("replaced_task_nesting")}
     if isinstance(replacement, group) and (not runtime.mode.uses_backend(app) or not replacement.tasks):
         return str(app.vega.wait_all(replacement, **nesting).id)
-    place = starter.place(runtime, None, {}, lambda: (placeholders.REPLACEMENT.encode(), b""))
+    place = starter.place(runtime, None, {}, lambda: (Placeholder.REPLACEMENT.value.encode(), b""))
     is_traceable = runtime.settings.track_sends and _has_rows(app, replacement)
-    stand_in_id = starter.start(runtime, Draft(placeholders.REPLACEMENT, is_open=True, named=is_traceable), place)
+    stand_in_id = starter.start(runtime, replacement_draft(is_traceable), place)
     try:
         _with_relay(attempt, replacement, stand_in_id, nesting).apply_async()
     except Exception as error:

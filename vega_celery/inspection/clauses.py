@@ -5,12 +5,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from vega_celery.inspection import fleet, lookup, phrases
+from vega_celery.lifecycle import timers
 from vega_celery.lifecycle.drafts import Kind, Phase, Plan, Role
+from vega_celery.lifecycle.placeholders import Placeholder
+from vega_celery.lifecycle.sending import IN_OUTBOX
 from vega_celery.lifecycle.snapshots import Snapshot
 from vega_celery.lifecycle.states import CancelReason, State
+from vega_celery.lifecycle.timers import Timer
 from vega_celery.lifecycle.waits import WaitKind
 from vega_celery.runtime.core import Runtime
-from vega_celery.settle import placeholders
 from vega_celery.store.reads import causes
 from vega_celery.store.reads.task_reads import Found
 
@@ -172,7 +175,7 @@ class Reader:
             return Clause(f"{due}{again}" + f", in {queue}, which no live worker serves" * (not serving))
         if not serving:
             return Clause(f"waits{again} in {queue}, which no live worker serves")
-        if it.row.sent_at == 0 or it.row.wake_at is not None:
+        if it.row.sent_at == IN_OUTBOX or timers.of(it.row) is Timer.DUE:
             return Clause(f"waits{again} for a worker to send its message to {queue}")
         if holder := next((worker for worker in serving if worker.id == it.row.worker_id), None):
             return Clause(f"waits{again} for a free slot on {holder.hostname}, which has its message")
@@ -192,7 +195,7 @@ class Reader:
         waits = causes.awaited(self._database, it.task.id)
         if wait := waits.get(WaitKind.RESULT):
             what = "its last step" if it.plan.has_then_steps else "the handle that it returned"
-            what = "the task that answered its call" if it.task.name == placeholders.FOLLOWER else what
+            what = "the task that answered its call" if it.task.name == Placeholder.FOLLOWER else what
             return Clause(f"waits for {what}, ", wait.target_id)
         if wait := waits.get(WaitKind.FEED):
             return Clause("waits for the step before it, ", wait.target_id)
@@ -200,7 +203,7 @@ class Reader:
             return Clause("waits for " + f"{wait.targets:,} tasks, among them " * (wait.targets > 1), wait.target_id)
         if it.row.phase == Phase.WAITING:
             return self._gathering(it, waits)
-        if it.row.is_open and it.task.kind == Kind.TASK:
+        if it.task.name == Placeholder.REPLACEMENT:
             return Clause("waits for the replacement that Celery runs in its place")
         return Clause(self._due(it.task) or "waits for a live worker to take it further")
 
@@ -227,7 +230,7 @@ class Reader:
         return Clause(words) if lent is None else Clause(f"{words}{lead}the borrowed ", lent.target_id)
 
     def _idle(self, it: Subject) -> Clause:
-        if it.row.wake_at is not None:
+        if timers.of(it.row) is Timer.ADMISSION:
             nobody = ", and none is up" * (not any(worker.queues for worker in self._workers))
             return Clause(f"was committed with its caller's transaction and waits for a worker to admit it{nobody}")
         if not it.row.is_open and (owner := causes.awaited(self._database, it.task.id).get(WaitKind.OWNER)):

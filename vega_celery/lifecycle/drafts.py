@@ -7,8 +7,8 @@ import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
-from itertools import takewhile
 
+from vega_celery.lifecycle.columns import DEFAULTS, SET_BY_A_CALL, CallColumns
 from vega_celery.lifecycle.states import Word
 
 
@@ -84,43 +84,8 @@ class Plan:
 
 
 @dataclass
-class Draft:
-    """A task or join to be written. Up to `after`, each field is the column of its name."""
-
-    name: str
-    id: str | None = None
-    kind: str = Kind.TASK.value
-    label: bytes | None = None
-    meta: bytes | None = None
-    payload: bytes | None = None
-    options: bytes | None = None
-    canvas: bytes | None = None
-    shown: bytes | None = None
-    input: bytes | None = None
-    queue: str | None = None
-    priority: int | None = None
-    delay: float | None = None
-    due_at: float | None = None
-    retries: int = 0
-    max_recoveries: int = 0
-    cascades: bool = True
-    takes_input: bool = False
-    keeps_result: bool = True
-    reports: bool = False
-    key: str | None = None
-    key_policy: str | None = None
-    key_limit: int | None = None
-    plan: str | None = None
-    undo: bytes | None = None
-    is_open: bool = False
-    named: bool = False
-    origin_id: str | None = None
-    call: str | None = None
-    run: str | None = None
-    known_as: str | None = None
-    epoch: int = 0
-    is_wanted: bool | None = None
-    hides_result: bool | None = None
+class Draft(CallColumns):
+    """A task or join to be written: its columns, and what else the settle step must know of the call."""
 
     after: tuple[str, ...] = ()
     app: str | None = None  # that of an earlier run; else the row is the writer's
@@ -147,11 +112,7 @@ class Draft:
     def columns(self) -> dict[str, object]:
         """The columns that differ from their defaults."""
         given = vars(self)
-        return {name: given[name] for name in COLUMNS if given[name] != _DEFAULTS[name]}
-
-
-_DEFAULTS = vars(Draft(name=""))
-COLUMNS = tuple(takewhile(lambda name: name != "after", _DEFAULTS))
+        return {name: given[name] for name in SET_BY_A_CALL if given[name] != DEFAULTS[name]}
 
 
 @dataclass

@@ -20,6 +20,7 @@ from vega_celery.settle import cancelling
 from vega_celery.store import agenda, outbox
 from vega_celery.store.outbox import StoredMessage
 from vega_celery.store.parcels import Parcel
+from vega_celery.store.sql import BATCH
 from vega_celery.store.unit_of_work import UnitOfWork
 
 logger = logging.getLogger("vega_celery")
@@ -71,10 +72,10 @@ def send(
 
 
 def send_unsent(runtime: Runtime, ids: list[str]) -> None:
-    for at in range(0, len(ids), outbox.BATCH):
+    for at in range(0, len(ids), BATCH):
         if runtime.broker.is_resting:
             return
-        send(runtime, outbox.take_unsent(runtime.database, ids[at : at + outbox.BATCH]))
+        send(runtime, outbox.take_unsent(runtime.database, ids[at : at + BATCH]))
 
 
 def _send_until_error(runtime: Runtime, sending: _Sending, given: Any) -> None:

@@ -3,6 +3,7 @@
 from vega_celery.lifecycle.drafts import Phase
 from vega_celery.lifecycle.jobs import Job
 from vega_celery.lifecycle.states import State
+from vega_celery.lifecycle.timers import Timer
 from vega_celery.lifecycle.waits import GATES, WaitKind
 from vega_celery.settle import cycles, key_policies, waiting
 from vega_celery.settle.joins import joining
@@ -47,4 +48,4 @@ def proceed(work: UnitOfWork, row: Row) -> None:
         if is_due:
             joining.open_gate(work, row)
         else:
-            row.wake_at = row.due_at
+            row.set_timer(Timer.DUE, row.due_at)

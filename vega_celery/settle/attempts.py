@@ -5,6 +5,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from vega_celery.lifecycle import values
+from vega_celery.lifecycle.columns import BLOBS
 from vega_celery.lifecycle.drafts import Draft
 from vega_celery.lifecycle.errors import UnknownTask
 from vega_celery.lifecycle.events import ATTEMPT_DROPPED, BACKUP_STARTED
@@ -13,10 +14,10 @@ from vega_celery.lifecycle.waits import WaitKind
 from vega_celery.settle import cascade, resuming, suspects, waiting
 from vega_celery.settle.joins import joining
 from vega_celery.settle.step import announce
-from vega_celery.store import deferred, parcels
+from vega_celery.store import deferred, parcels, rules
 from vega_celery.store.claims import Claim, Claimant
 from vega_celery.store.rows import Row
-from vega_celery.store.unit_of_work import BLOBS, UnitOfWork
+from vega_celery.store.unit_of_work import UnitOfWork
 
 _FREE_RUNS = 100  # a task can be why it is interrupted, as by outlasting the broker's consumer timeout
 
@@ -76,12 +77,10 @@ def claim(work: UnitOfWork, task_id: str, epoch: int, by: Claimant) -> Claim | N
     if suspects.must_wait(work, row, by.worker_id):
         suspects.put_off(work, row)
         return None
-    row.epoch += 1
-    row.attempt += 1
+    claimed = rules.claimed(row, work.now, *by)
+    row.attempt = claimed["attempt"]  # which the move's event records
     work.move(row, State.RUNNING)
-    row.live_epoch, row.started_at = row.epoch, work.now
-    row.claim, row.worker_id, row.worker = by
-    row.wake_at = None if row.backup_after is None else work.now + row.backup_after
+    row.set(claimed)
     return as_claim(work, row, row.epoch)
 
 
@@ -171,7 +170,7 @@ def _must_pay(row: Row, how: How) -> bool:
 def _spare(work: UnitOfWork, row: Row, clean_up: Row) -> None:
     if clean_up.doom_id is None:
         clean_up.spared = True
-        if clean_up.wake_at is None:
+        if clean_up.timer is None:
             work.to_admit.append(clean_up)
     elif clean_up.reason == CancelReason.PARENT and clean_up.state is State.CANCELLED:
         # A cascade took it in the moment before it was known to be clean-up.

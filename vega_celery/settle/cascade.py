@@ -12,6 +12,7 @@ from typing import Any
 
 from vega_celery.lifecycle.drafts import Role
 from vega_celery.lifecycle.jobs import Deferred, Job
+from vega_celery.lifecycle.sending import has_left_outbox
 from vega_celery.lifecycle.states import FINAL, CancelReason, State
 from vega_celery.store import deferred, tree
 from vega_celery.store.rows import Row
@@ -32,7 +33,7 @@ def stop(work: UnitOfWork, row: Row, reason: CancelReason, cause_id: str) -> Non
     if row.verdict is not None:
         return
     row.reason, row.cause_id = reason.value, cause_id
-    if row.state is State.RUNNING or (row.sent_at and not row.is_new):
+    if row.state is State.RUNNING or (has_left_outbox(row.sent_at) and not row.is_new):
         work.effects.revokes.append(row.id)
     work.move(row, State.CANCELLING if row.state is State.RUNNING else State.CANCELLED)
 

@@ -6,7 +6,7 @@ from vega_celery.lifecycle import values
 from vega_celery.lifecycle.drafts import Kind
 from vega_celery.lifecycle.states import State
 from vega_celery.lifecycle.waits import WaitKind
-from vega_celery.store import forgotten, pruning
+from vega_celery.store import forgotten, pruning, rules
 from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import UnitOfWork
 
@@ -66,4 +66,4 @@ def _is_done(work: UnitOfWork, row: Row) -> bool:
     """It will never run again: it succeeded, or its latest resumed run did."""
     while row.state is not State.SUCCESS and (resumed := work.find(row.resumed_id)):
         row = resumed
-    return row.state is State.SUCCESS and not row.keeps_payload
+    return bool(rules.will_never_run_again(row.state, row.keeps_payload))

@@ -2,29 +2,18 @@
 
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.drafts import Draft
+from vega_celery.lifecycle.placeholders import Placeholder
 from vega_celery.lifecycle.states import CancelReason, State
 from vega_celery.settle import cascade, writing
 from vega_celery.store import tree
 from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import UnitOfWork
 
-REPLACEMENT = "vega.replacement"
-"""Stays parked until the canvas that replaced a task relays its outcome."""
-
-TOMBSTONE = "vega.cancelled"
-"""A later step of a chain or chord, which was cancelled before Celery came to start it."""
-
-UNSTARTED = "vega.unstarted"
-"""A link or a step of a chain that could not be started. Its label is the name of its task."""
-
-FOLLOWER = "vega.follower"
-"""A call that another task answered. It ends as that task does, and passes the outcome on to its own canvas."""
-
 
 def end(work: UnitOfWork, task_id: str, result: bytes | None = None, error: bytes | None = None) -> None:
     """With neither a result nor an error, the canvas was cancelled."""
     row = work.find(task_id)
-    if row is None or row.name != REPLACEMENT or row.state is not State.PARKED_DEPS:
+    if row is None or row.placeholder is not Placeholder.REPLACEMENT or row.state is not State.PARKED_DEPS:
         return
     if result is not None:
         work.succeed(row, result)
@@ -36,7 +25,7 @@ def end(work: UnitOfWork, task_id: str, result: bytes | None = None, error: byte
 
 def abandon_replacement(work: UnitOfWork, failed: Row) -> None:
     """The task died while it started its replacement, so no relay may ever come."""
-    for row in tree.parked_children(work, failed, REPLACEMENT):
+    for row in tree.parked_children(work, failed, Placeholder.REPLACEMENT.value):
         cascade.cancel(work, row, CancelReason.ORPHANED_INTENT, failed.id)
 
 
@@ -44,7 +33,7 @@ def follower(call: Draft, answer: Row, task_id: str | None, known_as: str | None
     if answer.attempt == 0 and not answer.is_final:
         answer.keeps_result = True
     return Draft(
-        FOLLOWER,
+        Placeholder.FOLLOWER.value,
         task_id,
         label=call.label or values.from_text(call.name),
         canvas=call.canvas,
@@ -58,7 +47,7 @@ def follower(call: Draft, answer: Row, task_id: str | None, known_as: str | None
 def refuse(work: UnitOfWork, task_id: str, name: str, error: bytes, parent_id: str | None) -> None:
     if work.find(task_id) is None:
         parent = work.find(parent_id)
-        row = writing.write(work, Draft(UNSTARTED, task_id, label=values.from_text(name)), parent)
+        row = writing.write(work, Draft(Placeholder.UNSTARTED.value, task_id, label=values.from_text(name)), parent)
         if parent is not None:
             parent.has_children = True
         work.move(row, State.PARKED_DEPS)
@@ -66,13 +55,16 @@ def refuse(work: UnitOfWork, task_id: str, name: str, error: bytes, parent_id: s
 
 
 def add_tombstone(work: UnitOfWork, task_id: str, reports: bool) -> Row:
-    return work.find(task_id) or writing.write(work, Draft(TOMBSTONE, task_id, reports=reports), None)
+    return work.find(task_id) or writing.write(work, Draft(Placeholder.TOMBSTONE.value, task_id, reports=reports), None)
 
 
 def take_over(work: UnitOfWork, row: Row, draft: Draft) -> None:
-    """The step has come. What was to follow it is told of the cancel, so that no chain or chord hangs."""
-    if row.name == TOMBSTONE:
+    """Celery is now starting the step that this row stood in for.
+
+    If that is a tombstone, what was to follow it is told of the cancel, so that no chain or chord hangs.
+    """
+    if row.placeholder is Placeholder.TOMBSTONE:
         row.name, row.canvas, row.call = draft.name, draft.canvas, draft.call
         if draft.reports:
-            row.reports, row.report_at = True, work.now
-            work.effects.reports.append(row.id)
+            row.reports = True
+            work.owe_report(row)

@@ -10,7 +10,7 @@ from vega_celery.lifecycle.drafts import Kind, Role
 from vega_celery.lifecycle.states import State
 from vega_celery.lifecycle.waits import WaitKind
 from vega_celery.settle.joins import compensation
-from vega_celery.store import deferred, floors, pruning
+from vega_celery.store import deferred, floors, pruning, rules
 from vega_celery.store.database import Database, Transaction
 from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import UnitOfWork
@@ -123,7 +123,7 @@ class _Batch:
                 is_kept = self._keeps_children[parent.id]
                 break
             passed.append(parent.id)
-            is_settled = parent.state is State.SUCCESS and not parent.keeps_payload
+            is_settled = rules.will_never_run_again(parent.state, parent.keeps_payload)
             is_kept = not (self._is_old(parent) if is_settled else self._is_unneeded(parent))
             # A body that runs again enters its finished scopes and open joins again.
             is_closed = is_settled and parent.kind == Kind.TASK

@@ -6,8 +6,8 @@ from itertools import groupby
 from typing import Any
 
 from vega_celery.lifecycle import values
+from vega_celery.lifecycle.columns import BLOBS, SET_BY_A_CALL
 from vega_celery.lifecycle.drafts import (
-    COLUMNS,
     Borrowed,
     Branch,
     Draft,
@@ -20,12 +20,13 @@ from vega_celery.lifecycle.drafts import (
     new_id,
 )
 from vega_celery.lifecycle.errors import NotResumable
+from vega_celery.lifecycle.placeholders import Placeholder
 from vega_celery.lifecycle.states import FINAL, State
 from vega_celery.lifecycle.waits import WaitKind
-from vega_celery.settle import building, placeholders, writing
+from vega_celery.settle import building, writing
 from vega_celery.store import branches, deferred, tree, waits
 from vega_celery.store.rows import Row
-from vega_celery.store.unit_of_work import BLOBS, UnitOfWork
+from vega_celery.store.unit_of_work import UnitOfWork
 
 _NOT_CARRIED_OVER = ("id", "origin_id", "retries", "due_at", "is_open", "call", "run", "known_as", "epoch")
 
@@ -181,7 +182,7 @@ def _restore(work: UnitOfWork, row: Row) -> Draft:
     """The draft that a stored row was made from."""
     columns: dict[str, Any] = {
         name: work.blob(row, name) if name in BLOBS else getattr(row, name)
-        for name in COLUMNS
+        for name in SET_BY_A_CALL
         if name not in _NOT_CARRIED_OVER
     }
     draft = Draft(**{**columns, "options": values.without_expiry(columns["options"], work.now)}, app=row.app)
@@ -195,7 +196,7 @@ def _restore(work: UnitOfWork, row: Row) -> Draft:
     if row.has_gates:
         targets = work.rows(wait.target_id for wait in waits.of(work, row, [WaitKind.AFTER])).values()
         draft.after = tuple(target.resumed_id or target.id for target in (latest(work, it) for it in targets))
-    if row.name == placeholders.FOLLOWER:
+    if row.placeholder is Placeholder.FOLLOWER:
         draft.follows = latest(work, work.row(waits.of(work, row, [WaitKind.RESULT])[0].target_id)).id
     if row.kind != Kind.TASK:
         draft.branches = _restore_branches(work, row)

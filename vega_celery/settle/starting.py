@@ -16,7 +16,9 @@ from vega_celery.lifecycle.drafts import (
     call_id,
 )
 from vega_celery.lifecycle.errors import ClaimLost
+from vega_celery.lifecycle.placeholders import Placeholder
 from vega_celery.lifecycle.states import CancelReason, State
+from vega_celery.lifecycle.timers import Timer
 from vega_celery.lifecycle.waits import WaitKind
 from vega_celery.settle import building, cascade, placeholders, resuming, used_ids, writing
 from vega_celery.settle.joins import joining
@@ -66,7 +68,7 @@ def start(work: UnitOfWork, draft: Draft, origin: Origin) -> str:
         starter.has_children = True
     elif parent is not None:
         _attach(work, row, parent)
-    if draft.name == placeholders.REPLACEMENT and row.state is State.IDLE:
+    if row.placeholder is Placeholder.REPLACEMENT and row.state is State.IDLE:
         work.move(row, State.PARKED_DEPS)
     elif (draft.is_open or is_held) and starter is not None:
         waits.watch(work, row, WaitKind.OWNER, starter)
@@ -86,7 +88,7 @@ def stage(work: UnitOfWork, draft: Draft, origin: Origin) -> str:
     row = writing.write(work, draft, parent, spared=origin.spared)
     building.build(work, row, draft, admit=False)
     if row.state is State.IDLE:
-        row.wake_at = work.now
+        row.set_timer(Timer.ADMISSION, work.now)
     work.flush()
     work.flush_events()
     return row.id

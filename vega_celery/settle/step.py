@@ -19,7 +19,7 @@ from vega_celery.lifecycle.states import CancelReason, State
 from vega_celery.lifecycle.waits import ON_END, ON_VERDICT, Wait, WaitKind
 from vega_celery.settle import admission, cascade, key_policies, placeholders
 from vega_celery.settle.joins import compensation, joining, merge
-from vega_celery.store import deferred, outbox, tree, waits
+from vega_celery.store import deferred, outbox, rules, tree, waits
 from vega_celery.store.database import Database, Transaction
 from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import FEW, Effects, UnitOfWork
@@ -125,25 +125,27 @@ def _tell_join(work: UnitOfWork, row: Row, kind: Kind) -> None:
 def _on_ended(work: UnitOfWork, rows: list[Row]) -> None:
     for row in rows:
         _tell_join(work, row, Kind.SCOPE)
-        if row.windowed and row.parent_id is not None:
-            joining.widen(work, work.row(row.parent_id), 1)
-        if row.state is State.SUCCESS and not row.keeps_payload:
-            if row.compensates or row.rule.has_then_steps:
-                compensation.release_arguments(work, row)
-            row.payload = row.options = row.input = row.undo = None
-        _owe_report(work, row)
-        free_key(work, row)
-        if compensation.is_owed(row):
-            work.look_at_compensation(row)
+        if rules.will_never_run_again(row.state, row.keeps_payload):
+            _erase_arguments(work, row)
+        work.owe_report(row, is_taken=row.id in work.reported_by_caller)
+        if not rules.has_no_consequence(row):
+            _draw_consequences(work, row)
     announce(work, rows, ON_END)
 
 
-def _owe_report(work: UnitOfWork, row: Row) -> None:
-    if row.reports and row.id in work.reported_by_caller:
-        row.report_at = None if work.caller_has_reported else work.now + work.transaction.database.lease
-    elif row.reports:
-        row.report_at = work.now
-        work.effects.reports.append(row.id)
+def _erase_arguments(work: UnitOfWork, row: Row) -> None:
+    if row.compensates or row.rule.has_then_steps:
+        compensation.release_arguments(work, row)
+    row.set(dict.fromkeys(rules.ARGUMENTS))
+
+
+def _draw_consequences(work: UnitOfWork, row: Row) -> None:
+    """Whatever is added here needs a column in `rules.CONSEQUENCES`, which keeps the shortcuts off such a row."""
+    if row.windowed and row.parent_id is not None:
+        joining.widen(work, work.row(row.parent_id), 1)
+    free_key(work, row)
+    if compensation.is_owed(row):
+        work.look_at_compensation(row)
 
 
 def free_key(work: UnitOfWork, row: Row) -> None:

@@ -1,7 +1,6 @@
-"""What a row's `wake_at` means, which depends on its state."""
+"""Acts on a row whose timer has come."""
 
-from vega_celery.lifecycle.drafts import Phase
-from vega_celery.lifecycle.states import State
+from vega_celery.lifecycle.timers import Timer
 from vega_celery.settle import admission, giving_up, starting
 from vega_celery.settle.joins import joining
 from vega_celery.settle.step import drain
@@ -14,9 +13,6 @@ def wake(work: UnitOfWork, ids: list[str], early: bool = False) -> None:
     """Acts on those of the rows whose time has come, or with `early`, as if it had."""
     for row in sorted(work.rows(ids).values(), key=lambda row: (row.wake_at or 0, row.seq)):
         if row.wake_at is not None and (early or row.wake_at <= work.now):
-            if row.due_at is not None and row.due_at == row.wake_at:
-                row.due_at = min(row.due_at, work.now)
-            row.wake_at = None
             _wake(work, row)
             drain(work)
 
@@ -25,22 +21,31 @@ def give_up(work: UnitOfWork, row: Row, error: bytes) -> None:
     """A task that only waits for its backup runs on without one."""
     if row.wake_at is None or row.wake_at > work.now:
         return
-    if row.state is State.RUNNING:
+    if row.timer is Timer.BACKUP:
         row.wake_at = row.backup_after = None
     else:
         giving_up.fail(work, row, error)
 
 
 def _wake(work: UnitOfWork, row: Row) -> None:
-    if row.state is State.IDLE:
-        starting.activate(work, row)
-    elif row.state is State.RUNNING:
-        row.backup_after = None
-        if row.key is not None or row.max_recoveries == 0:
-            return  # it must not run beside itself, or a second time
-        route = parcels.Address(row.name, row.queue, row.priority, work.blob(row, "options"))
-        parcels.add(work, row, route, None, None, row.live_epoch)
-    elif row.phase == Phase.WAITING:
-        joining.reach_deadline(work, row)
-    else:
-        admission.proceed(work, row)
+    if row.due_at is not None and row.due_at == row.wake_at:
+        row.due_at = min(row.due_at, work.now)  # woken early, it counts as due
+    timer = row.timer
+    row.wake_at = None
+    match timer:
+        case Timer.ADMISSION:
+            starting.activate(work, row)
+        case Timer.DUE:
+            admission.proceed(work, row)
+        case Timer.DEADLINE:
+            joining.reach_deadline(work, row)
+        case Timer.BACKUP:
+            _send_backup(work, row)
+
+
+def _send_backup(work: UnitOfWork, row: Row) -> None:
+    row.backup_after = None
+    if row.key is not None or row.max_recoveries == 0:
+        return  # it must not run beside itself, or a second time
+    route = parcels.Address(row.name, row.queue, row.priority, work.blob(row, "options"))
+    parcels.add(work, row, route, None, None, row.live_epoch)

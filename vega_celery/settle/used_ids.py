@@ -7,6 +7,7 @@ task answers it, and whatever was to follow the call goes on from that task.
 from dataclasses import replace
 
 from vega_celery.lifecycle.drafts import RERUNS, Draft, Kind, call_id, new_id, retired_id
+from vega_celery.lifecycle.placeholders import Placeholder
 from vega_celery.settle import placeholders
 from vega_celery.store import renaming
 from vega_celery.store.rows import Row
@@ -14,7 +15,7 @@ from vega_celery.store.unit_of_work import UnitOfWork
 
 
 def is_another_call(work: UnitOfWork, draft: Draft, existing: Row, may_repeat: bool) -> bool:
-    if not draft.has_given_id or existing.call == draft.call or existing.name == placeholders.TOMBSTONE:
+    if not draft.has_given_id or existing.call == draft.call or existing.placeholder is Placeholder.TOMBSTONE:
         return False
     # The row may not say which call wrote it. Before a slash stands a message, and after it one delivery.
     if may_repeat and (existing.call is None or existing.call.split("/")[0] == (draft.call or "").split("/")[0]):

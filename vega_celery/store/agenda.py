@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Row, bindparam, exists, func, select
 
+from vega_celery.lifecycle.sending import IN_OUTBOX, PASSED_OVER
 from vega_celery.store.apps import is_of_own_task, is_own
 from vega_celery.store.database import Database
-from vega_celery.store.outbox import PASSED_OVER, is_own_message
+from vega_celery.store.outbox import is_own_message
 from vega_celery.store.schema import deferred, forgotten, parcels, setbacks, tasks, workers
 from vega_celery.store.setbacks import has_failed, is_resting
 from vega_celery.store.sql import among, now
@@ -56,7 +57,7 @@ _AGENDA = select(
     exists().where(_t.report_at <= _now, is_own()),
     exists().where(_is_forget),
     exists().where(deferred.c.due_at <= _now),
-    _has_message(0),
+    _has_message(IN_OUTBOX),
     _has_message(PASSED_OVER),
 )
 _TIMERS = {

@@ -8,6 +8,7 @@ from sqlalchemy import bindparam, exists, select, update
 
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.drafts import BRANCH_ROLES, Role, Series, new_id
+from vega_celery.lifecycle.sending import IN_OUTBOX
 from vega_celery.lifecycle.states import PARKED, State
 from vega_celery.lifecycle.waits import WaitKind
 from vega_celery.store import parcels
@@ -85,7 +86,7 @@ def write_series(work: UnitOfWork, join: Row, run: Series, common: dict[str, Any
     varying |= {name: column for name, column in optional if any(column)}
     common = {name: value for name, value in common.items() if name not in varying}
     if queued and not run.rides:
-        common["sent_at"] = 0.0
+        common["sent_at"] = IN_OUTBOX
         work.effects.unsent += ids
     work.flush()
     insert_many(work.transaction.connection, tasks, common, varying)

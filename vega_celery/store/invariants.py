@@ -8,6 +8,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Select, exists, func, or_, select
 
 from vega_celery.lifecycle.drafts import BRANCH_ROLES, Kind, Phase, Role
+from vega_celery.lifecycle.placeholders import Placeholder
 from vega_celery.lifecycle.states import ACTIVE, FINAL, State
 from vega_celery.lifecycle.waits import GATES, ON_END, ON_VERDICT, WaitKind
 from vega_celery.store import overdue
@@ -126,7 +127,7 @@ def _rules() -> Iterator[tuple[str, str, Select[Any]]]:
         "parked",
         "it is parked and waits for nothing",
         where(is_in(State.PARKED_DEPS), t.wake_at.is_(None), t.phase.is_distinct_from(Phase.WAITING.value)).where(
-            ~awaits(*GATES, WaitKind.RESULT), ~(t.is_open & (t.kind == Kind.TASK.value))
+            ~awaits(*GATES, WaitKind.RESULT), t.name != Placeholder.REPLACEMENT.value
         ),
     )
     missed = (one_of(w.kind, ON_VERDICT) & has_verdict(other)) | (one_of(w.kind, ON_END) & one_of(other.state, FINAL))

@@ -1,4 +1,4 @@
-"""Messages that are owed to the broker, and endings that are owed to Celery.
+"""Messages that are owed to the broker.
 
 A message is marked as sent just before it is published. If the publish fails it is put back; if the process
 dies in between, it is a lost message like any other.
@@ -12,9 +12,7 @@ from sqlalchemy import (
     Boolean,
     ColumnElement,
     Double,
-    Integer,
     Table,
-    Update,
     bindparam,
     case,
     exists,
@@ -26,17 +24,14 @@ from sqlalchemy import (
     update,
 )
 
-from vega_celery.lifecycle.states import State
+from vega_celery.lifecycle.sending import EARLIEST_SEND, IN_OUTBOX, NEVER_RESEND, PASSED_OVER
 from vega_celery.store.apps import is_of_own_task, is_own
 from vega_celery.store.database import Database
 from vega_celery.store.parcels import Parcel
 from vega_celery.store.schema import parcels, tasks
-from vega_celery.store.sql import among, now
+from vega_celery.store.sql import BATCH, among, now, update_unlocked
 from vega_celery.store.unit_of_work import UnitOfWork
 
-BATCH = 200
-PASSED_OVER = 0.5
-"""The `sent_at` of a message that came to a worker which does not know its task. To older code it is a lost one."""
 _LONGEST_BACKOFF = 3600.0
 
 
@@ -63,15 +58,6 @@ _LETTER = tuple(tasks.c[name] for name in StoredMessage._fields)
 _LETTERS = select(*_LETTER).where(among(tasks.c.id))
 
 
-def _unlocked(table: Table, *conditions: ColumnElement[bool], first: Any = None) -> Update:
-    other = select(table.c.id).where(*conditions).with_for_update(skip_locked=True).correlate(None)
-    if first is not None:
-        other = other.order_by(first).limit(bindparam("most", BATCH, type_=Integer))
-    # Materialised, since a subquery that is run again would pass its limit.
-    chosen = other.cte("chosen").prefix_with("MATERIALIZED")
-    return update(table).where(table.c.id.in_(select(chosen.c.id)))
-
-
 def is_own_message(table: Table) -> ColumnElement[bool]:
     return is_own() if table is tasks else is_of_own_task(table.c.task_id)
 
@@ -81,7 +67,7 @@ def _overdue(table: Table) -> list[ColumnElement[bool]]:
         table.c.queue == bindparam("in_queue"),
         table.c.sent_at >= bindparam("since"),
         table.c.sent_at < bindparam("before"),
-        (table.c.sent_at < 1) | (table.c.sent_at + func.coalesce(table.c.backoff, 0) < bindparam("before")),
+        (table.c.sent_at < EARLIEST_SEND) | (table.c.sent_at + func.coalesce(table.c.backoff, 0) < bindparam("before")),
         table.c.worker_id.is_(None),
         among(table.c.name, "names"),
         is_own_message(table),
@@ -93,33 +79,44 @@ def _sent_again(table: Table) -> dict[str, Any]:
     """Each time that a message is taken for lost, the next time takes twice as long."""
     doubled = func.coalesce(table.c.backoff * 2, bindparam("lease", type_=Double))
     backoff = case(
-        (table.c.sent_at < 1, table.c.backoff), (doubled > _LONGEST_BACKOFF, _LONGEST_BACKOFF), else_=doubled
+        (table.c.sent_at < EARLIEST_SEND, table.c.backoff),
+        (doubled > _LONGEST_BACKOFF, _LONGEST_BACKOFF),
+        else_=doubled,
     )
     return {"sent_at": now(), "backoff": backoff}
 
 
 _TAKE_UNSENT = (
-    _unlocked(tasks, among(tasks.c.id), tasks.c.sent_at == 0, is_own())
+    update_unlocked(tasks, among(tasks.c.id), tasks.c.sent_at == IN_OUTBOX, is_own())
     .values(sent_at=now())
     .returning(tasks.c.seq, *_LETTER)
 )
 _TAKE_LETTERS = (
-    _unlocked(tasks, *_overdue(tasks), first=tasks.c.sent_at)
+    update_unlocked(tasks, *_overdue(tasks), first=tasks.c.sent_at)
     .values(_sent_again(tasks))
     .returning(tasks.c.seq, *_LETTER)
 )
 _TAKE_PARCELS = (
-    _unlocked(parcels, *_overdue(parcels), first=parcels.c.sent_at).values(_sent_again(parcels)).returning(*parcels.c)
+    update_unlocked(parcels, *_overdue(parcels), first=parcels.c.sent_at)
+    .values(_sent_again(parcels))
+    .returning(*parcels.c)
 )
-_PUT_BACK = [_unlocked(table, among(table.c.id), table.c.sent_at > 0).values(sent_at=0) for table in (tasks, parcels)]
+_PUT_BACK = [
+    update_unlocked(table, among(table.c.id), table.c.sent_at > IN_OUTBOX).values(sent_at=IN_OUTBOX)
+    for table in (tasks, parcels)
+]
 _DELAY = [
-    _unlocked(table, among(table.c.id), table.c.sent_at > 0).values(sent_at=now() + bindparam("seconds", type_=Double))
+    update_unlocked(table, among(table.c.id), table.c.sent_at > IN_OUTBOX).values(
+        sent_at=now() + bindparam("seconds", type_=Double)
+    )
     for table in (tasks, parcels)
 ]
 _passed = {"sent_at": PASSED_OVER, "worker_id": None}
 _PASS_OVER = [
-    _unlocked(tasks, among(tasks.c.id), tasks.c.sent_at > 0, tasks.c.epoch == bindparam("at_epoch")).values(_passed),
-    _unlocked(parcels, among(parcels.c.id)).values(_passed),
+    update_unlocked(
+        tasks, among(tasks.c.id), tasks.c.sent_at > IN_OUTBOX, tasks.c.epoch == bindparam("at_epoch")
+    ).values(_passed),
+    update_unlocked(parcels, among(parcels.c.id)).values(_passed),
 ]
 _NAMES_PASSED_OVER = union(
     *(
@@ -136,15 +133,16 @@ _PASSED_OVER = [
     .limit(BATCH)
     for it, columns in ((tasks, _LETTER), (parcels, tuple(parcels.c)))
 ]
-_UNSEND_PARCELS = update(parcels).where(among(parcels.c.id)).values(sent_at=0)
-_NEVER_AGAIN = update(tasks).where(among(tasks.c.id), tasks.c.sent_at > 0).values(sent_at=1e300)
+_UNSEND_PARCELS = update(parcels).where(among(parcels.c.id)).values(sent_at=IN_OUTBOX)
+_NEVER_AGAIN = update(tasks).where(among(tasks.c.id), tasks.c.sent_at > IN_OUTBOX).values(sent_at=NEVER_RESEND)
 _HOLD = [
-    _unlocked(table, among(table.c.id), table.c.sent_at.is_not(None)).values(worker_id=bindparam("holder"))
+    update_unlocked(table, among(table.c.id), table.c.sent_at.is_not(None)).values(worker_id=bindparam("holder"))
     for table in (tasks, parcels)
 ]
+_is_lost = bindparam("lost", type_=Boolean)
 _LET_GO = [
-    _unlocked(table, among(table.c.id), table.c.worker_id == bindparam("holder"), is_a_hold).values(
-        worker_id=None, sent_at=table.c.sent_at * bindparam("keep")
+    update_unlocked(table, among(table.c.id), table.c.worker_id == bindparam("holder"), is_a_hold).values(
+        worker_id=None, sent_at=case((_is_lost & table.c.sent_at.is_not(None), IN_OUTBOX), else_=table.c.sent_at)
     )
     # A hold can land on a row that a step is just ending, and is let go like any other.
     for table, is_a_hold in (
@@ -152,36 +150,6 @@ _LET_GO = [
         (parcels, true()),
     )
 ]
-# A process that ends a task has a lease in which to report it. A row that was born ended has no such process.
-_is_late = (tasks.c.report_at > tasks.c.finished_at) & (tasks.c.finished_at > tasks.c.created_at)
-_is_ours_to_report = is_own() & (
-    tasks.c.app.is_(None) | among(tasks.c.app, "reported_apps") | among(tasks.c.name, "known")
-)
-_TAKE_REPORTS = [
-    _unlocked(
-        tasks,
-        *(tasks.c.report_at <= select(now()).scalar_subquery(), ~among(tasks.c.name, "names")),
-        *(_is_ours_to_report, condition),
-        first=tasks.c.report_at,
-    )
-    .values(report_at=now() + bindparam("lease"))
-    .returning(tasks.c.id)
-    for condition in (~_is_late, _is_late)
-]
-_PUT_OFF_REPORT = (
-    update(tasks)
-    .where(among(tasks.c.id), tasks.c.report_at.is_not(None))
-    .values(report_at=now() + bindparam("seconds", type_=Double))
-)
-_is_allowed = bindparam("any", type_=Boolean) | tasks.c.canvas.is_(None)
-_TAKE_THESE_REPORTS = (
-    _unlocked(tasks, among(tasks.c.id), tasks.c.report_at <= now(), _is_allowed, is_own())
-    .values(report_at=now() + bindparam("lease"))
-    .returning(tasks.c.id)
-)
-_reported = {"report_at": None, "canvas": case((tasks.c.state != State.SUCCESS.value, tasks.c.canvas))}
-_REPORTED_ONE = update(tasks).where(among(tasks.c.id), tasks.c.report_at.is_not(None)).values(_reported)
-_REPORTED_MANY = _unlocked(tasks, among(tasks.c.id), tasks.c.report_at.is_not(None)).values(_reported)
 
 
 def collect(work: UnitOfWork) -> None:
@@ -294,29 +262,7 @@ def hold(database: Database, worker_id: str, ids: list[str]) -> None:
 
 def let_go(database: Database, worker_id: str, ids: list[str], lost: bool) -> None:
     for statement in _LET_GO:
-        database.write(statement, ids=ids, holder=worker_id, keep=0.0 if lost else 1.0)
-
-
-def take_reports(database: Database, known: Collection[str], but: Collection[str]) -> tuple[list[str], list[str]]:
-    """Those that were left to upkeep, and those that another process took and never made. Takes tasks' names."""
-    where = {"lease": database.lease, "names": but, "known": known}
-    where |= {"apps": database.app.ids, "reported_apps": database.app.reported_ids}
-    due, late = ([row.id for row in database.all(statement, **where)] for statement in _TAKE_REPORTS)
-    return due, late
-
-
-def put_off_report(database: Database, task_id: str, seconds: float) -> None:
-    database.write(_PUT_OFF_REPORT, ids=[task_id], seconds=seconds)
-
-
-def take_these_reports(database: Database, ids: list[str], with_canvas: bool = True) -> list[str]:
-    where = {"ids": ids, "any": with_canvas, "lease": database.lease, "apps": database.app.reported_ids}
-    return [row.id for row in database.all(_TAKE_THESE_REPORTS, **where)]
-
-
-def mark_reported(database: Database, ids: list[str]) -> int:
-    """One row is waited for, which cannot deadlock. Of many, a locked one is left to be reported again."""
-    return database.write(_REPORTED_ONE if len(ids) == 1 else _REPORTED_MANY, ids=ids)
+        database.write(statement, ids=ids, holder=worker_id, lost=lost)
 
 
 def with_overdue(database: Database, queues: Sequence[str], before: float) -> list[str]:
@@ -325,7 +271,10 @@ def with_overdue(database: Database, queues: Sequence[str], before: float) -> li
         or_(
             *(
                 exists().where(
-                    t.c.queue == queue, t.c.sent_at.between(1, before), t.c.worker_id.is_(None), is_own_message(t)
+                    t.c.queue == queue,
+                    t.c.sent_at.between(EARLIEST_SEND, before),
+                    t.c.worker_id.is_(None),
+                    is_own_message(t),
                 )
                 for t in (tasks, parcels)
             )

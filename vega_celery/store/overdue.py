@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from sqlalchemy import Executable, bindparam, case, exists, func, select
 
 from vega_celery.lifecycle.apps import ids_of
-from vega_celery.lifecycle.drafts import Kind
+from vega_celery.lifecycle.placeholders import HAS_TRACKED_STEPS, Placeholder
 from vega_celery.lifecycle.states import ACTIVE, FINAL, State
 from vega_celery.store import apps, deferred
 from vega_celery.store.agenda import REPORT, TIMER
@@ -24,10 +24,10 @@ _before = bindparam("before", type_=_t.wake_at.type)
 _LIVE = select(now(), func.max(workers.c.expires_at - workers.c.seen_at).label("lease")).where(
     workers.c.expires_at > now(), workers.c.queues != "[]"
 )
-# On a placeholder, `named` says that each step of its canvas gets a row. The steps are its siblings.
-_quiet_since = _before - case((_t.named, 0), else_=_UNTRACKED_SECONDS)
+# The steps of a replacement's canvas are its siblings.
+_quiet_since = _before - case((_t[HAS_TRACKED_STEPS], 0), else_=_UNTRACKED_SECONDS)
 _PLACEHOLDERS = select(_t.id).where(
-    *(_t.state == State.PARKED_DEPS.value, _t.kind == Kind.TASK.value, _t.is_open, _t.created_at < _quiet_since),
+    *(_t.state == State.PARKED_DEPS.value, _t.name == Placeholder.REPLACEMENT.value, _t.created_at < _quiet_since),
     ~exists().where(_sibling.id == _t.parent_id, one_of(_sibling.state, ACTIVE | {State.QUEUED})),
     ~exists().where(
         *(_sibling.parent_id == _t.parent_id, _sibling.id != _t.id),

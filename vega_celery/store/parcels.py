@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from math import ceil
 from typing import Any, NamedTuple, Protocol
 
-from sqlalchemy import bindparam, delete, select, update
+from sqlalchemy import Double, bindparam, delete, select, update
 
 from vega_celery.lifecycle.drafts import new_id
+from vega_celery.lifecycle.sending import IN_OUTBOX
 from vega_celery.lifecycle.states import State
-from vega_celery.store import deferred
+from vega_celery.store import deferred, rules
 from vega_celery.store.claims import CLAIMED, Claim, Claimant
 from vega_celery.store.database import Database, Transaction
 from vega_celery.store.rows import Row
@@ -73,18 +74,8 @@ _ANY_RIDER = _RIDERS.limit(1)
 _CLAIM = (
     update(tasks)
     .where(_riding)
-    .values(
-        state=State.RUNNING.value,
-        epoch=tasks.c.epoch + 1,
-        live_epoch=tasks.c.epoch + 1,
-        attempt=tasks.c.attempt + 1,
-        claim=bindparam("token"),
-        worker_id=bindparam("by"),
-        worker=bindparam("hostname"),
-        started_at=bindparam("at"),
-        wake_at=tasks.c.backup_after + bindparam("at"),
-        rides=False,
-    )
+    .values(state=State.RUNNING.value)
+    .values(rules.claimed(tasks.c, bindparam("at", type_=Double), *map(bindparam, ("token", "by", "hostname"))))
     .returning(*CLAIMED, tasks.c.payload, tasks.c.options, tasks.c.branch)
 )
 
@@ -92,7 +83,7 @@ _CLAIM = (
 def add(work: UnitOfWork, task: Row, route: Route, low: int | None, high: int | None, epoch: int | None = None) -> None:
     """A join's first branches go in several parcels, so that many processes start when its turn in the queue comes."""
     where = (route.name, route.queue, route.priority, route.options)
-    whole = Parcel("", task.id, task.stripe, low, high, epoch, *where, 0.0)
+    whole = Parcel("", task.id, task.stripe, low, high, epoch, *where, IN_OUTBOX)
     _post(work, whole, [(low, high)] if low is None or high is None else _cut(low, high, ceil(high / _FIRST_PIECES)))
 
 
@@ -188,7 +179,7 @@ def _cut(low: int, high: int, size: int) -> list[tuple[int, int]]:
 
 
 def _post(work: UnitOfWork, like: Parcel, ranges: Sequence[tuple[int | None, int | None]]) -> None:
-    like = like._replace(sent_at=work.now if work.has_broker else 0.0, worker_id=None, backoff=None)
+    like = like._replace(sent_at=work.now if work.has_broker else IN_OUTBOX, worker_id=None, backoff=None)
     new = [like._replace(id=new_id(), low=low, high=high) for low, high in ranges]
     varying = {name: [getattr(parcel, name) for parcel in new] for name in ("id", "low", "high")}
     common = {name: value for name, value in like._asdict().items() if name not in varying}

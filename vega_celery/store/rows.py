@@ -1,9 +1,14 @@
 """A task's row while a step works on it."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NoReturn
 
+from vega_celery.lifecycle import timers
+from vega_celery.lifecycle.columns import BLOBS, TaskColumns
 from vega_celery.lifecycle.drafts import Plan
+from vega_celery.lifecycle.placeholders import Placeholder
 from vega_celery.lifecycle.states import FINAL, State
+from vega_celery.lifecycle.timers import Timer
 
 Changes = dict[str, dict[str, Any]]
 
@@ -11,101 +16,8 @@ UNNUMBERED = 1 << 62  # rows not yet stored sort after all others
 _UNREAD = object()
 
 
-class Row:
-    """Remembers what is assigned to it, for the step to write. The defaults are the table's."""
-
-    seq: int
-    id: str
-    name: str
-    state: State
-    root_id: str
-    stripe: int
-    created_at: float
-    kind: str = "task"
-    reason: str | None = None
-    cause_id: str | None = None
-    started_at: float | None = None
-    finished_at: float | None = None
-    parent_id: str | None = None
-    role: str = "child"
-    doom_id: str | None = None
-    has_children: bool = False
-    spared: bool = False
-    cascades: bool = True
-    watched: bool = False
-    has_gates: bool = False
-    blockers: int = 0
-    queue: str | None = None
-    priority: int | None = None
-    delay: float | None = None
-    due_at: float | None = None
-    wake_at: float | None = None
-    sent_at: float | None = None
-    rides: bool = False
-    epoch: int = 0
-    live_epoch: int | None = None
-    settled_epoch: int | None = None
-    claim: str | None = None
-    worker_id: str | None = None
-    worker: str | None = None
-    twin_epoch: int | None = None
-    twin_claim: str | None = None
-    twin_worker_id: str | None = None
-    backup_after: float | None = None
-    attempt: int = 0
-    retries: int = 0
-    recoveries: int = 0
-    max_recoveries: int = 0
-    key: str | None = None
-    key_policy: str | None = None
-    key_limit: int | None = None
-    key_turn: int | None = None
-    key_slot: int | None = None
-    branch: int | None = None
-    branch_name: str | None = None
-    plan: str | None = None
-    phase: str | None = None
-    is_open: bool = False
-    named: bool = False
-    borrows: bool = False
-    compensates: bool = False
-    total: int = 0
-    succeeded: int = 0
-    failed: int = 0
-    slack: int = 0
-    next_branch: int = 0
-    windowed: bool = False
-    origin_id: str | None = None
-    resumed_id: str | None = None
-    spent: bool = False
-    is_pruned: bool = False
-    reports: bool = False
-    report_at: float | None = None
-    takes_input: bool = False
-    keeps_payload: bool = False
-    keeps_result: bool = True
-    call: str | None = None
-    run: str | None = None
-    known_as: str | None = None
-    backoff: float | None = None
-    redelivered: bool | None = None
-    is_wanted: bool | None = None
-    hides_result: bool | None = None
-    app: str | None = None
-    shared_losses: int | None = None
-    was_likeliest: bool | None = None
-
-    # Large columns are assigned like the others, and read through `Step.blob`.
-    payload: bytes | None
-    options: bytes | None
-    canvas: bytes | None
-    shown: bytes | None
-    input: bytes | None
-    undo: bytes | None
-    result: bytes | None
-    error: bytes | None
-    progress: bytes | None
-    states: bytes | None
+class Row(TaskColumns):
+    """Remembers what is assigned to it, for the unit of work to write."""
 
     _changes: Changes
 
@@ -139,6 +51,33 @@ class Row:
     def rule(self) -> Plan:
         return Plan.load(self.plan or "{}")
 
+    @property
+    def placeholder(self) -> Placeholder | None:
+        return Placeholder.named(self.name)
+
+    @property
+    def timer(self) -> Timer | None:
+        return timers.of(self)
+
+    def set_timer(self, timer: Timer, at: float | None) -> None:
+        self.wake_at = at
+        assert self.timer in (timer, None), f"{self!r} is {self.state}, so it cannot have the timer {timer.name}"
+
+    def set(self, columns: Mapping[str, Any]) -> None:
+        for name, value in columns.items():
+            setattr(self, name, value)
+
     def is_live(self, epoch: int) -> bool:
         """The fence: whether the attempt with this epoch may write."""
         return epoch in (self.live_epoch, self.twin_epoch)
+
+
+class _Blob:
+    """Takes the place of a large column's default, so that one which was not read cannot pass for empty."""
+
+    def __get__(self, row: object, owner: type) -> NoReturn:
+        raise AttributeError("a large column is read through `UnitOfWork.blob`")
+
+
+for _name in BLOBS:
+    setattr(Row, _name, _Blob())

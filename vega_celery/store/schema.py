@@ -1,6 +1,6 @@
 """The tables. Times are seconds since 1970 by the database's clock."""
 
-from typing import Any
+from typing import Any, get_args
 
 from sqlalchemy import (
     BigInteger,
@@ -18,18 +18,36 @@ from sqlalchemy import (
     true,
 )
 
+from vega_celery.lifecycle import columns
+from vega_celery.lifecycle.states import State
+
 metadata = MetaData()
 
 Serial = BigInteger().with_variant(Integer, "sqlite")
 Name = Text().with_variant(Text(collation="C"), "postgresql")
 
 
-def _flag(name: str, default: bool = False) -> Column[bool]:
-    return Column(name, Boolean, nullable=False, server_default=true() if default else false())
+_SQL_TYPES: dict[type, Any] = {
+    str: Name,
+    State: Name,
+    int: BigInteger,
+    float: Double,
+    bool: Boolean,
+    bytes: LargeBinary,
+}
+_SMALL_INTEGERS = ("stripe", "priority")
 
 
-def _count(name: str) -> Column[int]:
-    return Column(name, BigInteger, nullable=False, server_default=text("0"))
+def _task_column(name: str) -> Column[Any]:
+    """As `lifecycle/columns.py` declares it."""
+    kind, *optional = get_args(columns.TYPES[name]) or [columns.TYPES[name]]
+    default = columns.DEFAULTS[name]
+    if isinstance(default, bool):
+        default = true() if default else false()
+    elif isinstance(default, int):
+        default = text(str(default))
+    sql_type = Integer if name in _SMALL_INTEGERS else _SQL_TYPES[kind]
+    return Column(name, sql_type, nullable=bool(optional), server_default=default)
 
 
 def _where_set(column: str) -> dict[str, Any]:
@@ -42,105 +60,7 @@ tasks = Table(
     "vega_tasks",
     metadata,
     Column("seq", Serial, primary_key=True),
-    Column("id", Name, nullable=False),
-    Column("name", Name, nullable=False),
-    Column("kind", Name, nullable=False, server_default="task"),
-    Column("state", Name, nullable=False),
-    # Set when a cancel is accepted, and kept even if the body then ends with its real outcome.
-    Column("reason", Name),
-    Column("cause_id", Name),
-    Column("created_at", Double, nullable=False),
-    Column("started_at", Double),
-    Column("finished_at", Double),
-    # The tree. `stripe` names its lock; `doom_id` is the cause with which new children are born cancelled.
-    Column("parent_id", Name),
-    Column("root_id", Name, nullable=False),
-    Column("stripe", Integer, nullable=False),
-    Column("role", Name, nullable=False, server_default="child"),
-    Column("doom_id", Name),
-    _flag("has_children"),
-    _flag("spared"),
-    _flag("cascades", True),
-    # Waits: `watched` if others may wait for it, `has_gates` if it waits before it starts.
-    _flag("watched"),
-    _flag("has_gates"),
-    _count("blockers"),
-    # Delivery. `sent_at` is empty unless a message is wanted, and 0 while that message is in the outbox.
-    Column("queue", Name),
-    Column("priority", Integer),
-    Column("delay", Double),
-    Column("due_at", Double),
-    Column("wake_at", Double),
-    Column("sent_at", Double),
-    _flag("rides"),
-    # Attempts. `epoch` is the last one given out; only `live_epoch` and `twin_epoch` may write.
-    _count("epoch"),
-    Column("live_epoch", BigInteger),
-    Column("settled_epoch", BigInteger),
-    Column("claim", Name),
-    Column("worker_id", Name),
-    Column("worker", Name),
-    Column("twin_epoch", BigInteger),
-    Column("twin_claim", Name),
-    Column("twin_worker_id", Name),
-    Column("backup_after", Double),
-    _count("attempt"),
-    _count("retries"),
-    _count("recoveries"),
-    _count("max_recoveries"),
-    # Keys. `key_turn` is set on every contender, `key_slot` on holders.
-    Column("key", Name),
-    Column("key_policy", Name),
-    Column("key_limit", BigInteger),
-    Column("key_turn", BigInteger),
-    Column("key_slot", BigInteger),
-    # As a branch, and as a join. `slack` is how many more successes are sure to decide nothing.
-    Column("branch", BigInteger),
-    Column("branch_name", Name),
-    Column("plan", Name),
-    Column("phase", Name),
-    _flag("is_open"),
-    _flag("named"),
-    _flag("borrows"),
-    _flag("compensates"),
-    _count("total"),
-    _count("succeeded"),
-    _count("failed"),
-    _count("slack"),
-    _count("next_branch"),
-    _flag("windowed"),
-    # Resuming. `spent` marks a result that was handed to a compensation.
-    Column("origin_id", Name),
-    Column("resumed_id", Name),
-    _flag("spent"),
-    _flag("is_pruned"),  # some of its children are
-    # Celery's side of an ending (result backend, links, chains) is owed while `report_at` is set.
-    _flag("reports"),
-    Column("report_at", Double),
-    _flag("takes_input"),
-    _flag("keeps_payload"),
-    _flag("keeps_result", True),
-    *(
-        Column(name, LargeBinary)
-        for name in (
-            *("label", "meta", "payload", "options", "canvas", "shown"),
-            *("input", "undo", "result", "error", "progress"),
-        )
-    ),
-    # `call` tells a repeat of the call that wrote the row from another call with its id. The ids of what a task
-    # starts are made from `run`, or else from its id. Celery knows the row by `known_as`, or else by its id.
-    Column("call", Name),
-    Column("run", Name),
-    Column("known_as", Name),
-    Column("backoff", Double),  # how much longer its message must be missing before it is sent again
-    Column("redelivered", Boolean),
-    Column("states", LargeBinary),  # the latest of its custom states and retries
-    # Its value may become another task's input. With `hides_result`, it is kept for that alone.
-    Column("is_wanted", Boolean),
-    Column("hides_result", Boolean),
-    Column("app", Name),  # whose broker and result backend it uses
-    Column("shared_losses", BigInteger),  # how often it was lost together with others, at no cost
-    Column("was_likeliest", Boolean),  # to be the cause of the last of those
+    *(_task_column(name) for name in columns.TYPES if name != "seq"),
     Index("vega_tasks_id", "id", unique=True),
     Index("vega_tasks_children", "parent_id", "branch", **_where_set("parent_id")),
     Index("vega_tasks_outbox", "queue", "sent_at", **_where_set("sent_at")),
@@ -161,7 +81,7 @@ waits = Table(
     Column("target_id", Name, primary_key=True),
     Column("branch", BigInteger, primary_key=True),
     Column("branch_name", Name),
-    _flag("pending"),
+    Column("pending", Boolean, nullable=False, server_default=false()),
     Index("vega_waits_target", "target_id"),
 )
 

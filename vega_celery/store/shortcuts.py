@@ -7,19 +7,47 @@ again after a wait.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
+from sqlalchemy import ColumnElement, Double, literal, literal_column
+from sqlalchemy.dialects.postgresql.base import PGDialect
+
+from vega_celery.lifecycle.columns import DEFAULTS
 from vega_celery.lifecycle.drafts import Draft, Role
 from vega_celery.lifecycle.jobs import Job
+from vega_celery.lifecycle.states import State
+from vega_celery.store import rules
 from vega_celery.store.claims import Claim, Claimant
 from vega_celery.store.connections.raw import script_result
 from vega_celery.store.database import Database, stripe_of
 from vega_celery.store.losses import SUSPECT_FROM
 from vega_celery.store.outbox import StoredMessage
-from vega_celery.store.rows import Row
+from vega_celery.store.schema import tasks
 from vega_celery.store.sql import POSTGRES_NOW
+
+_t, _at = tasks.alias("t").c, literal_column("at", Double)
+
+
+def _sql(expression: Any) -> str:
+    """A rule of `store/rules.py`, as text."""
+    element = expression if isinstance(expression, ColumnElement) else literal(expression)
+    return str(element.compile(dialect=PGDialect(paramstyle="named"), compile_kwargs={"literal_binds": True}))  # type: ignore[no-untyped-call]
+
+
+def _assignments(columns: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name} = {_sql(value)}" for name, value in columns.items())
+
+
+_CLAIMED = _assignments(rules.claimed(_t, _at, *(literal_column(f"%({name})s") for name in Claimant._fields)))
+_ENDED = _assignments(
+    {
+        **rules.ended(_at),
+        **rules.erased_arguments(_t, State.SUCCESS.value, _t.keeps_payload),
+        "report_at": rules.report_at(_t, _at, literal_column("%(report_delay)s::float8", Double)),
+    }
+)
 
 _LOCKED = f"""
 locked AS MATERIALIZED (SELECT pg_advisory_xact_lock_shared(%(space)s, %(stripe)s)),
@@ -54,24 +82,17 @@ _NO_SWEEP = f"""(t.parent_id IS NULL OR NOT EXISTS (
 _CLAIM = f"""
 WITH {_LOCKED},
 claimed AS (
-    UPDATE {{tasks}} t SET state = 'running', epoch = epoch + 1, live_epoch = epoch + 1, attempt = attempt + 1,
-        claim = %(token)s, worker_id = %(worker_id)s, worker = %(hostname)s,
-        started_at = at, wake_at = at + backup_after, sent_at = NULL
+    UPDATE {{tasks}} t SET state = 'running', {_CLAIMED}
     FROM clock WHERE id = %(id)s AND state = 'queued' AND epoch = %(epoch)s AND sent_at + 1 > 0
         AND coalesce(shared_losses, 0) < {SUSPECT_FROM} AND {_NO_SWEEP}
     RETURNING at, {", ".join(Claim._fields)}),
 noted AS (INSERT INTO {{events}} (task_id, what, attempt, at) SELECT id, 'running', attempt, at FROM claimed)
 SELECT {", ".join(Claim._fields)} FROM claimed"""
 
-_QUIET = f"""t.state = 'running' AND t.twin_epoch + 1 IS NULL AND t.key_turn + 1 IS NULL
-        AND NOT (t.watched OR t.compensates OR t.windowed) AND {_NO_SWEEP}"""
+_QUIET = f"t.state = 'running' AND {_sql(rules.has_no_consequence(_t))} AND {_NO_SWEEP}"
 
-_SUCCESS = """state = 'success', result = given.result, progress = coalesce(given.progress, t.progress),
-        finished_at = at, settled_epoch = t.live_epoch, live_epoch = NULL, worker_id = NULL, wake_at = NULL,
-        report_at = CASE WHEN t.reports THEN at + %(lease)s::float8 END,
-        payload = CASE WHEN t.keeps_payload THEN t.payload END,
-        options = CASE WHEN t.keeps_payload THEN t.options END,
-        input = CASE WHEN t.keeps_payload THEN t.input END"""
+_SUCCESS = f"""state = 'success', result = given.result, progress = coalesce(given.progress, t.progress),
+        settled_epoch = t.live_epoch, live_epoch = NULL, {_ENDED}"""
 
 _NOTED = """
 noted AS (INSERT INTO {events} (task_id, what, attempt, at) SELECT id, 'success', attempt, at FROM ended)
@@ -128,7 +149,7 @@ def start(database: Database, task_id: str, draft: Draft) -> StoredMessage | Non
 def write_new_tree(database: Database, rows: list[dict[str, Any]], events: list[dict[str, Any]]) -> float | None:
     """Writes rows with random ids, all or none. Returns the time, or None if an earlier try had written them."""
     names = sorted({name for row in rows for name in row} - {"created_at", "sent_at"})
-    defaults = {name: getattr(Row, name, None) for name in names}
+    defaults = {name: DEFAULTS[name] for name in names}
     stored = json.dumps([defaults | row for row in rows], ensure_ascii=False, default=lambda blob: f"\\x{blob.hex()}")
     found = _run(database, _NEW_TREE, {"rows": stored, "events": json.dumps(events, ensure_ascii=False)}, tuple(names))
     return float(found[0][0]) if found else None
@@ -153,7 +174,8 @@ def succeed(
     rows = [(claim.id, claim.epoch, result, progress) for claim, result, progress in successes]
     columns = rows[0] if len(rows) == 1 else [list(column) for column in zip(*rows, strict=True)]
     given: dict[str, Any] = dict(zip(("id", "epoch", "result", "progress"), columns, strict=True))
-    given |= {"join": first.parent_id, "stripe": first.stripe, "lease": None if is_reported else database.lease}
+    report_delay = rules.report_delay(database.lease, is_taken=True, is_made=is_reported)
+    given |= {"join": first.parent_id, "stripe": first.stripe, "report_delay": report_delay}
     template = _ARRIVE_MANY if len(rows) > 1 else _ARRIVE_ONE if first.role == Role.BRANCH else _SUCCEED
     return {task_id for (task_id,) in _run(database, template, given)}
 

@@ -14,10 +14,12 @@ from sqlalchemy import (
     Dialect,
     Double,
     Executable,
+    Integer,
     Select,
     Table,
     Text,
     TypeDecorator,
+    Update,
     bindparam,
     cast,
     exc,
@@ -26,6 +28,7 @@ from sqlalchemy import (
     literal_column,
     select,
     true,
+    update,
 )
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
@@ -36,6 +39,9 @@ POSTGRES_NOW = "date_part('epoch', clock_timestamp())"
 POSTGRES_STARTED = "date_part('epoch', pg_postmaster_start_time())"
 READ_COMMITTED = "SET LOCAL transaction_isolation = 'read committed'"
 SQLITE_NOW = "((julianday('now') - 2440587.5) * 86400.0)"
+
+BATCH = 200
+"""How many messages or reports are taken at once."""
 
 
 def sqlstate(error: exc.DBAPIError) -> str | None:
@@ -123,3 +129,13 @@ def _unnesting(table: Table, common: tuple[str, ...], varying: tuple[str, ...]) 
         *(func.unnest(cast(bindparam(name), ARRAY(bare(name)))) for name in varying),
     )
     return insert(table).from_select([*common, *varying], values).inline()
+
+
+def update_unlocked(table: Table, *conditions: ColumnElement[bool], first: Any = None) -> Update:
+    """An update of those matching rows that nobody has locked. With `first`, of `BATCH` of them, in that order."""
+    other = select(table.c.id).where(*conditions).with_for_update(skip_locked=True).correlate(None)
+    if first is not None:
+        other = other.order_by(first).limit(bindparam("most", BATCH, type_=Integer))
+    # Materialised, since a subquery that is run again would pass its limit.
+    chosen = other.cte("chosen").prefix_with("MATERIALIZED")
+    return update(table).where(table.c.id.in_(select(chosen.c.id)))

@@ -8,6 +8,7 @@ from typing import Any
 
 from sqlalchemy import URL, Boolean, Connection, Row, and_, bindparam, delete, or_, select, update
 
+from vega_celery.lifecycle.sending import IN_OUTBOX
 from vega_celery.lifecycle.states import State
 from vega_celery.store.database import Database
 from vega_celery.store.schema import identity, metadata, tasks
@@ -60,7 +61,7 @@ _is_countdown = tasks.c.wake_at == tasks.c.due_at
 _TIMERS = _found.where(
     _has_timer, or_(tasks.c.wake_at <= now(), and_(bindparam("skips", type_=Boolean), _is_countdown))
 )
-_UNSENT = _found.where(tasks.c.sent_at == 0)
+_UNSENT = _found.where(tasks.c.sent_at == IN_OUTBOX)
 _REPORTS = _found.where(tasks.c.report_at <= now())
 _GIVE_UP = update(tasks).where(tasks.c.id == bindparam("task_id"), tasks.c.report_at > now()).values(report_at=None)
 _SHIFT = (

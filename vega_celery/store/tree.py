@@ -4,17 +4,17 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Select, bindparam, case, literal_column, or_, select, true, update
+from sqlalchemy import ColumnElement, Double, Select, bindparam, literal_column, or_, select, true, update
 from sqlalchemy import Row as Found
 
 from vega_celery.lifecycle.drafts import BRANCH_ROLES, Kind, Role
 from vega_celery.lifecycle.states import FINAL, WAITING, CancelReason, State
+from vega_celery.store import rules
 from vega_celery.store.rows import Row
 from vega_celery.store.schema import tasks
 from vega_celery.store.sql import among, descending, flag, one_of
 from vega_celery.store.unit_of_work import UnitOfWork
 
-ARGUMENTS = ("payload", "options", "input", "undo")
 PAGE = 1000
 """The branches, or the rows of a subtree, that one statement takes."""
 NARROW = 100
@@ -50,8 +50,9 @@ def is_wide(found: Any) -> bool:
 
 
 def _columns(c: Any) -> list[ColumnElement[Any]]:
-    # Ending such a row has no consequence but a count on its parent.
-    quiet = one_of(c.state, WAITING) & ~c.watched & c.key_turn.is_(None) & (c.kind == Kind.TASK.value)
+    # A statement can cancel such a row. Its join is stopped too, so no branch is to get its place.
+    has_no_consequence = rules.has_no_consequence(c, but=["windowed"])
+    quiet = one_of(c.state, WAITING) & (c.kind == Kind.TASK.value) & has_no_consequence
     names = ("id", "seq", "parent_id", "kind", "role", "state", "attempt", "has_children", "cause_id", "reports")
     return [*(c[name] for name in (*names, "total", "spared", "compensates")), flag(quiet, "quiet")]
 
@@ -150,17 +151,14 @@ def _walk(
                 yield found
 
 
+_at = bindparam("at", type_=Double)
 _DOOM = update(tasks).where(among(tasks.c.id)).values(doom_id=bindparam("cause"))
 _CANCEL = _DOOM.values(
     state=State.CANCELLED.value,
     reason=CancelReason.PARENT.value,
     cause_id=bindparam("cause"),
-    finished_at=bindparam("at"),
-    report_at=case((tasks.c.reports, bindparam("at"))),
-    wake_at=None,
-    sent_at=None,
-    worker_id=None,
-    rides=False,
+    report_at=rules.report_at(tasks.c, _at),
+    **rules.LEFT_THE_QUEUE | rules.ended(_at),
 )
 _IDLE_CHILDREN = (
     select(tasks.c.id)
@@ -170,12 +168,10 @@ _IDLE_CHILDREN = (
 _PARKED_CHILDREN = select(tasks.c.id).where(
     tasks.c.parent_id == bindparam("top"), tasks.c.state == State.PARKED_DEPS.value, tasks.c.name == bindparam("name")
 )
-_succeeded = tasks.c.state == State.SUCCESS.value
 _ERASE = (
     update(tasks)
     .where(among(tasks.c.id))
-    .values({name: case((~_succeeded, tasks.c[name])) for name in ARGUMENTS})
-    .values(keeps_payload=False)
+    .values(keeps_payload=False, **rules.erased_arguments(tasks.c, tasks.c.state, keeps_payload=False))
 )
 
 

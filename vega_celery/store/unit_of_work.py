@@ -8,18 +8,21 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
-from sqlalchemy import CursorResult, Executable, LargeBinary, bindparam, insert, select, update
+from sqlalchemy import CursorResult, Executable, bindparam, insert, select, update
 
+from vega_celery.lifecycle.columns import BLOBS, DEFAULTS
 from vega_celery.lifecycle.errors import UnknownTask
 from vega_celery.lifecycle.jobs import Deferred, Job
+from vega_celery.lifecycle.sending import IN_OUTBOX
 from vega_celery.lifecycle.states import FINAL, State, require_transition
+from vega_celery.lifecycle.timers import Timer
 from vega_celery.lifecycle.waits import Wait
+from vega_celery.store import rules
 from vega_celery.store.database import Transaction
 from vega_celery.store.rows import UNNUMBERED, Changes, Row
 from vega_celery.store.schema import deferred, events, tasks, waits
 from vega_celery.store.sql import among, insert_many
 
-BLOBS = tuple(column.name for column in tasks.c if isinstance(column.type, LargeBinary))
 _READ = select(*(column for column in tasks.c if column.name not in BLOBS)).where(among(tasks.c.id))
 _READ_BLOB = {name: select(tasks.c[name]).where(tasks.c.id == bindparam("id")) for name in BLOBS}
 _READ_BLOBS = select(tasks.c.id, *(tasks.c[name] for name in BLOBS)).where(among(tasks.c.id))
@@ -186,8 +189,7 @@ class UnitOfWork:
         require_transition(row.id, old, state)
         row.state = state
         if old is State.QUEUED:
-            row.sent_at = row.worker_id = None
-            row.rides = False
+            row.set(rules.LEFT_THE_QUEUE)
             self.outgoing.pop(row.id, None)
         row.wake_at = None
         cancels = state in (State.CANCELLING, State.CANCELLED)
@@ -195,8 +197,7 @@ class UnitOfWork:
         if state is State.CANCELLING or (state in FINAL and old is not State.CANCELLING):
             self.stopped.append(row)
         if state in FINAL:
-            row.finished_at = self.now
-            row.worker_id = None
+            row.set(rules.ended(self.now))
             self.ended.append(row)
 
     def succeed(self, row: Row, result: bytes | None, why: str | None = None) -> None:
@@ -214,10 +215,18 @@ class UnitOfWork:
             self.move(row, State.QUEUED, why)
         row.rides, row.backoff = False, None
         if self.is_due(row):
-            row.wake_at, row.sent_at = None, 0.0
+            row.wake_at, row.sent_at = None, IN_OUTBOX
             self.outgoing[row.id] = row
         else:
-            row.wake_at = row.due_at
+            row.set_timer(Timer.DUE, row.due_at)
+
+    def owe_report(self, row: Row, is_taken: bool = False) -> None:
+        """For a row that has ended. With `is_taken`, the caller makes its report, or has made it."""
+        if row.reports:
+            delay = rules.report_delay(self.transaction.database.lease, is_taken, self.caller_has_reported)
+            row.report_at = rules.report_at(row, self.now, delay)
+            if not is_taken:
+                self.effects.reports.append(row.id)
 
     def is_due(self, row: Row) -> bool:
         return row.due_at is None or row.due_at <= self.now
@@ -243,11 +252,10 @@ class UnitOfWork:
             new = self._take_new()
             for batch in (new[at : at + 1000] for at in range(0, len(new), 1000)):
                 names = dict.fromkeys(name for columns in batch for name in columns)
-                defaults = {name: getattr(Row, name, None) for name in names}
                 if len(batch) == 1:
                     connection.execute(_INSERT, batch[0])
                     continue
-                varying = {name: [row.get(name, defaults[name]) for row in batch] for name in names}
+                varying = {name: [row.get(name, DEFAULTS[name]) for row in batch] for name in names}
                 # An array costs the driver several times as much as a plain value.
                 common = {name: it[0] for name, it in varying.items() if it.count(it[0]) == len(it)}
                 insert_many(connection, tasks, common, {name: it for name, it in varying.items() if name not in common})

@@ -17,7 +17,7 @@ from vega_celery.runtime.broker.messages import CARRIER, VegaHeader
 from vega_celery.runtime.core import Runtime
 from vega_celery.settle import cancelling, recovery, starting
 from vega_celery.settle.attempts import Ending, How
-from vega_celery.store import outbox, workers
+from vega_celery.store import outbox, reports, workers
 from vega_celery.store.connections.errors import is_outage
 from vega_celery.store.reads import task_reads
 from vega_celery.worker import adopting
@@ -88,7 +88,7 @@ class DeferredWrites:
         how = How.HALTED if error is None else How.RAISED
         ended = self._end_claims(request, Ending(how, stored, by_body=False, celery_reports=celery_reports))
         if ended and celery_reports:
-            outbox.mark_reported(self._runtime.database, ended)
+            reports.mark_made(self._runtime.database, ended)
         elif not ended and request.header is not None:
             if isinstance(error, TimeLimitExceeded):
                 self._send_again(request)  # its body never began

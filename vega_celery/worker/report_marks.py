@@ -8,7 +8,7 @@ from celery import signals
 from vega_celery.lifecycle.drafts import retired_id
 from vega_celery.runtime import background
 from vega_celery.runtime.outages import through_outage
-from vega_celery.store import outbox
+from vega_celery.store import reports
 from vega_celery.store.claims import Claim
 from vega_celery.store.connections.forking import at_fork
 from vega_celery.store.database import Database
@@ -25,7 +25,7 @@ def note(database: Database, claim: Claim, at_once: bool) -> None:
     if at_once:
         # Another call may have taken the id for a new run meanwhile.
         moved_to = retired_id(claim.id, claim.call)
-        through_outage(lambda: outbox.mark_reported(database, [claim.id]) or outbox.mark_reported(database, [moved_to]))
+        through_outage(lambda: reports.mark_made(database, [claim.id]) or reports.mark_made(database, [moved_to]))
         return
     _unmarked.append((database, claim.id))
     if _is_scheduled.acquire(blocking=False):
@@ -47,7 +47,7 @@ def _flush(**_: object) -> None:
             database, task_id = _unmarked.popleft()
             ids.setdefault(database, []).append(task_id)
         for database, own in ids.items():
-            outbox.mark_reported(database, own)
+            reports.mark_made(database, own)
 
 
 def _after_fork() -> None:

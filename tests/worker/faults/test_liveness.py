@@ -116,7 +116,7 @@ def test_a_process_that_exits_waits_for_the_marks_on_their_way(monkeypatch):
         may_end.wait(PATIENCE)
         order.append(ids)
 
-    monkeypatch.setattr(report_marks.outbox, "mark_reported", mark_slowly)
+    monkeypatch.setattr(report_marks.reports, "mark_made", mark_slowly)
     report_marks.note("a database", mock.Mock(id="a"), at_once=False)
     assert taken.wait(PATIENCE)
     threading.Timer(0.05, may_end.set).start()

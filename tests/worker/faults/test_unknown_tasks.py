@@ -9,7 +9,7 @@ from tests.support.stock import echo, fail, gated
 from vega_celery.runtime import codec
 from vega_celery.settle import attempts, step
 from vega_celery.settle.attempts import Ending, How
-from vega_celery.store import outbox
+from vega_celery.store import reports
 
 CONF = {"vega_lease_seconds": 1}
 
@@ -28,8 +28,8 @@ def new_with_options():
 def old_code():
     for added in (new.name, new_with_options.name):
         current.site.app.tasks.unregister(added)
-    take_reports = outbox.take_reports
-    outbox.take_reports = lambda *args, **kwargs: (take_reports(*args, **kwargs), probe.note("looked"))[0]
+    take_reports = reports.take_due
+    reports.take_due = lambda *args, **kwargs: (take_reports(*args, **kwargs), probe.note("looked"))[0]
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.tracked import is_tracked
 from vega_celery.settle import attempts, cancelling, forgetting, timers
 from vega_celery.settle.attempts import Ending, How
-from vega_celery.store import forgotten, outbox, temporary
+from vega_celery.store import forgotten, outbox, reports, temporary
 from vega_celery.store.claims import Claimant
 from vega_celery.store.database import Database
 from vega_celery.store.outbox import StoredMessage
@@ -122,9 +122,9 @@ def _serving(runtimes: Sequence[Runtime], name: str) -> Runtime:
 def _report(runtime: Runtime, task_id: str) -> None:
     """Tried once, here and after a run: a second try would fall into some later, unrelated call."""
     try:
-        reporter.report(runtime, outbox.take_these_reports(runtime.database, [task_id]))
+        reporter.report(runtime, reports.take(runtime.database, [task_id]))
     finally:
-        outbox.mark_reported(runtime.database, [task_id])
+        reports.mark_made(runtime.database, [task_id])
 
 
 def _deliver(runtime: Runtime, letter: StoredMessage, aged: float) -> bool:

@@ -32,7 +32,7 @@ from vega_celery.lifecycle.drafts import (
 )
 from vega_celery.runtime import ambient, celery_private, checks
 from vega_celery.runtime.broker import messages
-from vega_celery.runtime.celery_results.backends import has_backend
+from vega_celery.runtime.celery_results import reporter
 from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.tracked import is_tracked
 from vega_celery.settle.joins import compensation
@@ -193,7 +193,7 @@ class JoinDrafter:
                 return node, [], part.headers
             steps = [replace(then, id=None) if then.id == join_id else then]  # an override gave it a gate
         self.plan = replace(self.plan, has_then_steps=bool(steps))
-        reports = runtime.reports_events or has_backend(runtime.app)
+        reports = reporter.is_needed(runtime, runtime.app)
         return Draft(f"vega.{self._call.kind}", reports=reports), steps, None
 
     def _entries(self) -> Iterator[Entry]:

@@ -11,6 +11,7 @@ from kombu.utils.encoding import safe_repr
 
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.errors import TaskCancelled
+from vega_celery.lifecycle.placeholders import Placeholder
 from vega_celery.lifecycle.states import State
 from vega_celery.runtime import ambient, celery_private, codec
 from vega_celery.runtime.ambient import Predecessor
@@ -18,7 +19,6 @@ from vega_celery.runtime.broker import messages
 from vega_celery.runtime.celery_results import continuations, inheriting, signatures
 from vega_celery.runtime.celery_results.backends import chord_reads_stored_results, for_backend
 from vega_celery.runtime.core import Runtime
-from vega_celery.settle import placeholders
 from vega_celery.store.reads import task_reads
 
 
@@ -44,7 +44,7 @@ def pass_on(
             request.args, request.kwargs = codec.decode(row.payload, runtime.accept)
         inheriting.mark([request.errbacks, request.chord])
         # The place of an ended run in the backend belongs to the run that has its id now.
-        has_place = row.known_as is None or row.name == placeholders.FOLLOWER
+        has_place = row.known_as is None or row.name == Placeholder.FOLLOWER
         stores = has_place and row.keeps_result and not canvas.get("ignore_result")
         _tell(runtime, row, request, after, stores, has_place, is_last_try)
 

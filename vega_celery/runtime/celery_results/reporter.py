@@ -19,13 +19,21 @@ from vega_celery.runtime.celery_results import continuations, outcomes, signatur
 from vega_celery.runtime.celery_results import errors as report_errors
 from vega_celery.runtime.celery_results.backends import has_backend
 from vega_celery.runtime.core import Runtime
-from vega_celery.store import outbox
+from vega_celery.store import reports
 from vega_celery.store import setbacks as counted
 from vega_celery.store.agenda import REPORT
 from vega_celery.store.reads import task_reads
+from vega_celery.store.sql import BATCH
 from vega_celery.store.unit_of_work import Effects
 
 logger = logging.getLogger("vega_celery")
+
+
+def is_needed(runtime: Runtime, owner: Any, ignores_result: bool = False) -> bool:
+    """Whether the end of a call is reported even if it has no canvas. `owner` is its task, or for a join, the app."""
+    if runtime.reports_events:
+        return True
+    return has_backend(owner) and (not ignores_result or bool(owner.store_errors_even_if_ignored))
 
 
 def report(runtime: Runtime, ids: list[str]) -> None:
@@ -52,12 +60,12 @@ def report_rows(
             if row.canvas is None:
                 done.append(row.id)
             else:
-                outbox.mark_reported(database, [row.id])
+                reports.mark_made(database, [row.id])
             if row.id in earlier:
                 counted.clear(database, REPORT, [row.id])
     finally:
         if done:
-            outbox.mark_reported(database, done)
+            reports.mark_made(database, done)
 
 
 def backend_needed(runtime: Runtime, row: task_reads.Found) -> Hashable:
@@ -105,7 +113,7 @@ def _try(runtime: Runtime, row: task_reads.Found, is_last_try: bool) -> bool:
             _fail_what_waits(runtime, row, backend, request, error)
         pause = setbacks.count(runtime, REPORT, row.id, error, lambda *_: None, is_last)
         if not is_last and pause is not None:
-            outbox.put_off_report(runtime.database, row.id, pause)
+            reports.put_off(runtime.database, row.id, pause)
             return False
     return True
 
@@ -149,8 +157,8 @@ def report_or_hand_over(runtime: Runtime, effects: Effects) -> None:
         child: str | None = replacing.task_id
         while len(replaced) < replacing.nesting and (child := effects.followers.get(child or "")):
             replaced.append(child)
-    taken = outbox.take_these_reports(database, replaced) if replaced else []
-    taken += outbox.take_these_reports(database, effects.reports[: outbox.BATCH], with_canvas=False)
+    taken = reports.take(database, replaced) if replaced else []
+    taken += reports.take(database, effects.reports[:BATCH], with_canvas=False)
     if len(taken) < len(effects.reports):
         wakeups.wake(wakeups.REPORTS)
     if taken:

@@ -7,7 +7,8 @@ from itertools import islice
 from typing import Any
 
 from vega_celery.lifecycle import values
-from vega_celery.lifecycle.drafts import COLUMNS, Draft, Phase, Role, compensation_id
+from vega_celery.lifecycle.columns import SET_BY_A_CALL
+from vega_celery.lifecycle.drafts import Draft, Phase, Role, compensation_id
 from vega_celery.lifecycle.jobs import Job
 from vega_celery.lifecycle.states import State
 from vega_celery.lifecycle.waits import WaitKind
@@ -31,7 +32,9 @@ def _load(stored: bytes) -> list[Draft]:
     def loaded(value: Any) -> Any:
         return base64.b64decode(value[0]) if isinstance(value, list) else value
 
-    return [Draft(**{name: loaded(step[name]) for name in COLUMNS if name in step}) for step in json.loads(stored)]
+    return [
+        Draft(**{name: loaded(step[name]) for name in SET_BY_A_CALL if name in step}) for step in json.loads(stored)
+    ]
 
 
 def is_owed(join: Row) -> bool:

@@ -8,6 +8,7 @@ from vega_celery.lifecycle.drafts import Kind, Merge, Phase, Role
 from vega_celery.lifecycle.events import JOIN_REDUNDANT
 from vega_celery.lifecycle.jobs import Job
 from vega_celery.lifecycle.states import CancelReason, State
+from vega_celery.lifecycle.timers import Timer
 from vega_celery.lifecycle.waits import WaitKind
 from vega_celery.settle import cascade, cycles, waiting
 from vega_celery.settle.joins import failures, merge, rules
@@ -37,7 +38,7 @@ def open_gate(work: UnitOfWork, join: Row) -> None:
 
 
 def start_clock(work: UnitOfWork, join: Row) -> None:
-    join.wake_at = None if join.rule.deadline is None else work.now + join.rule.deadline
+    join.set_timer(Timer.DEADLINE, None if join.rule.deadline is None else work.now + join.rule.deadline)
 
 
 def release(work: UnitOfWork, join: Row, value: bytes | None, low: int) -> None:
@@ -118,7 +119,8 @@ def evaluate(work: UnitOfWork, join: Row) -> None:
 
 def reach_deadline(work: UnitOfWork, join: Row) -> None:
     if join.borrows and deferred.of_task(work, join, Job.WAIT):
-        join.wake_at = work.now + _CATCHING_UP  # a borrowed branch may have ended in time, and not be counted yet
+        # A borrowed branch may have ended in time, and not be counted yet.
+        join.set_timer(Timer.DEADLINE, work.now + _CATCHING_UP)
     else:
         _decide(work, join, rules.at_deadline(join.rule, join.succeeded, join.total, join.is_open), timed_out=True)
 

@@ -20,7 +20,7 @@ from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.outages import through_outage
 from vega_celery.settle import attempts
 from vega_celery.settle.attempts import Ending, How, Settled
-from vega_celery.store import outbox, shortcuts
+from vega_celery.store import reports, shortcuts
 from vega_celery.store.unit_of_work import UnitOfWork
 from vega_celery.worker import running
 from vega_celery.worker.parcel.events import Events
@@ -76,7 +76,7 @@ def write_together(runtime: Runtime, riders: list[ParcelAttempt], events: Events
     events.flush()
     django_link.close_old_connections()  # the result backend's
     if ids := [claim.id for claim in told if claim.reports and settled[claim.id] == running.SUCCEEDED]:
-        through_outage(lambda: outbox.mark_reported(runtime.database, ids))
+        through_outage(lambda: reports.mark_made(runtime.database, ids))
 
 
 def _write(runtime: Runtime, riders: list[ParcelAttempt], is_reported: bool) -> dict[str, Settled | None]:

@@ -13,8 +13,9 @@ from vega_celery.runtime import django_link, rescues
 from vega_celery.runtime.broker import messages
 from vega_celery.runtime.celery_results import reporter, signatures
 from vega_celery.runtime.core import Runtime
-from vega_celery.store import outbox
+from vega_celery.store import reports
 from vega_celery.store.reads import task_reads
+from vega_celery.store.sql import BATCH
 from vega_celery.worker.main_process import MainProcess
 from vega_celery.worker.upkeep.roster import Roster
 from vega_celery.worker.upkeep.threads import Threads
@@ -33,12 +34,12 @@ class Reports:
         runtime = main.runtime
         until = time.monotonic() + main.lease
         in_hand = {task_id for lane in self._lanes.values() for task_id in lane.ids}  # so not to be made twice
-        due, late = outbox.take_reports(runtime.database, main.task_names, but=self._roster.known_only_to_others())
+        due, late = reports.take_due(runtime.database, main.task_names, but=self._roster.known_only_to_others())
         by_backend: dict[Hashable, list[task_reads.Found]] = {}
         taken = [task_id for task_id in due + late if task_id not in in_hand]
         for row in task_reads.for_report(runtime.database, taken) if taken else ():
             if _waits_for_its_app(main, row):
-                outbox.put_off_report(runtime.database, row.id, main.beat_interval)
+                reports.put_off(runtime.database, row.id, main.beat_interval)
             else:
                 by_backend.setdefault(reporter.backend_needed(runtime, row), []).append(row)
         for backend, rows in sorted(by_backend.items(), key=lambda it: it[0] is not None):
@@ -46,7 +47,7 @@ class Reports:
                 self._lanes[backend] = _Lane(main.runtime, self._threads)
             if self._lanes[backend].offer(rows, until):
                 rescues.note(rescues.LATE_REPORT, (row.id for row in rows if row.id in late))
-        return 0 if max(len(due), len(late)) == outbox.BATCH else None
+        return 0 if max(len(due), len(late)) == BATCH else None
 
 
 def _waits_for_its_app(main: MainProcess, row: task_reads.Found) -> bool:
@@ -90,7 +91,7 @@ class _Lane:
 
     @property
     def _is_full(self) -> bool:
-        return len(self.ids) >= outbox.BATCH
+        return len(self.ids) >= BATCH
 
     def _work(self) -> float | None:
         if self._batches:

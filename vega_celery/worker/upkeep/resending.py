@@ -14,12 +14,14 @@ from typing import Any
 
 from celery.worker import state
 
+from vega_celery.lifecycle.sending import EARLIEST_SEND, IN_OUTBOX, PASSED_OVER
 from vega_celery.runtime import celery_private, publisher, rescues
 from vega_celery.runtime.broker import errors as broker_errors
 from vega_celery.runtime.broker.connection import BrokerDown
 from vega_celery.runtime.broker.routing import ANY_QUEUE
 from vega_celery.store import outbox
 from vega_celery.store.agenda import Agenda
+from vega_celery.store.sql import BATCH
 from vega_celery.worker.main_process import MainProcess
 from vega_celery.worker.upkeep.heartbeat import Heartbeat
 
@@ -28,7 +30,7 @@ logger = logging.getLogger("vega_celery")
 Evidence = dict[tuple[str, int | None], float]
 """By queue and priority (None for all): whatever was sent before this time has left the broker."""
 
-_UNSENT, _PASSED_OVER = (0.0, outbox.PASSED_OVER), (outbox.PASSED_OVER, 1.0)
+_UNSENT, _PASSED_OVER = (IN_OUTBOX, PASSED_OVER), (PASSED_OVER, EARLIEST_SEND)  # half-open ranges of `sent_at`
 _BATCHES_PER_TICK = 5
 _SQS_DISORDER = 900.0  # it keeps no order, and may hide a message for this long
 
@@ -59,7 +61,7 @@ class Resender:
             self._ripening.clear()  # holders could not speak up
         while self._ripening and self._ripening[0][0] <= agenda.now:
             self._ripe |= self._ripening.popleft()[1]
-        self._ripe = {line: before for line, before in self._ripe.items() if self._send(*line, (1.0, before))}
+        self._ripe = {line: before for line, before in self._ripe.items() if self._send(*line, (EARLIEST_SEND, before))}
 
     def _offer_again(self) -> None:
         """While this worker is busy, the one that does not know these tasks would get them all again.
@@ -68,7 +70,7 @@ class Resender:
         """
         main = self._main
         begun, self._begun = state.all_total_count[0] - self._begun, state.all_total_count[0]
-        most = outbox.BATCH if main.has_room else min(2 * begun, outbox.BATCH)
+        most = BATCH if main.has_room else min(2 * begun, BATCH)
         for queue in main.queues if most else ():
             letters, parcels = outbox.take_overdue(
                 main.runtime.database, queue, main.task_names, _PASSED_OVER, most=most
@@ -104,7 +106,7 @@ class Resender:
                 rescues.note(rescues.LOST_MESSAGE, [*(it.id for it in letters), *(it.task_id for it in parcels)])
             if letters or parcels:
                 publisher.send(runtime, [*letters, *parcels], is_final=True)
-            if max(len(letters), len(parcels)) < outbox.BATCH or runtime.broker.is_resting:
+            if max(len(letters), len(parcels)) < BATCH or runtime.broker.is_resting:
                 return False
         main.wake_upkeep()
         return True

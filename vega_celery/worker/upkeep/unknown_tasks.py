@@ -15,6 +15,7 @@ from vega_celery.runtime import codec, publisher
 from vega_celery.runtime.broker.messages import VegaHeader
 from vega_celery.store import outbox
 from vega_celery.store.agenda import Agenda
+from vega_celery.store.sql import BATCH
 from vega_celery.worker.main_process import MainProcess
 from vega_celery.worker.upkeep.heartbeat import Heartbeat
 from vega_celery.worker.upkeep.roster import Roster
@@ -76,7 +77,7 @@ class UnknownTasks:
     def record(self) -> None:
         """Through an outage these wait here. If the worker dies first, they are lost messages like any other."""
         database = self._main.runtime.database
-        while some := [self._received[at] for at in range(min(len(self._received), outbox.BATCH))]:
+        while some := [self._received[at] for at in range(min(len(self._received), BATCH))]:
             own = [(task_id, header.epoch) for task_id, header in some if header.store == database.id]
             outbox.pass_over(database, own)
             for _ in some:
@@ -115,4 +116,4 @@ class UnknownTasks:
                 logger.error("No worker of the queue %r knows the task %s, so %d fail", queue, name, len(mail))
                 for item in mail:
                     publisher.drop(runtime, item, codec.encode_error(NotRegistered(name), "json"))
-                self._next_look = 0.0 if len(mail) >= outbox.BATCH else self._next_look
+                self._next_look = 0.0 if len(mail) >= BATCH else self._next_look

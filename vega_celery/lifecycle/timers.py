@@ -1,0 +1,33 @@
+"""What a row's `wake_at` means. A row has one timer at most, and its state says which."""
+
+from enum import Enum, auto
+from typing import Protocol
+
+from vega_celery.lifecycle.drafts import Phase
+from vega_celery.lifecycle.states import State
+
+
+class Timer(Enum):
+    ADMISSION = auto()  # it was written in a caller's transaction, and is admitted once that has committed
+    DUE = auto()  # its countdown, its eta or its retry's delay ends
+    DEADLINE = auto()  # a join stops waiting for its branches
+    BACKUP = auto()  # a slow attempt gets a second one beside it
+
+
+class _Timed(Protocol):
+    @property
+    def wake_at(self) -> float | None: ...
+    @property
+    def state(self) -> str: ...
+    @property
+    def phase(self) -> str | None: ...
+
+
+def of(row: _Timed) -> Timer | None:
+    if row.wake_at is None:
+        return None
+    if row.state == State.IDLE:
+        return Timer.ADMISSION
+    if row.state == State.RUNNING:
+        return Timer.BACKUP
+    return Timer.DEADLINE if row.phase == Phase.WAITING else Timer.DUE

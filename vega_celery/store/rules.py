@@ -1,0 +1,111 @@
+"""The rules that the settle step shares with statements that change rows without reading them.
+
+Each takes a `Row` and plain values, and gives plain values; or takes a table's columns and SQL, and gives SQL. So the
+step, the shortcuts, a parcel's claim and the cascade cannot drift apart.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+from sqlalchemy import ColumnElement, and_, case, not_
+
+from vega_celery.lifecycle.columns import TYPES
+from vega_celery.lifecycle.states import State
+
+CONSEQUENCES = (
+    "watched",  # others wait for it
+    "key_turn",  # its key passes on
+    "compensates",  # its compensation is to start, or its branches no longer need their arguments
+    "windowed",  # the next branch gets its place under `max_parallel`
+    "twin_epoch",  # its backup loses its claim
+)
+"""The columns that, when set, give a row's end more to do than to be recorded, reported and counted by its join.
+
+The step draws such consequences only for rows that have one of these set, and no shortcut ends such a row.
+"""
+
+ARGUMENTS = ("payload", "options", "input", "undo")
+"""The columns that may hold a caller's secrets."""
+
+LEFT_THE_QUEUE = {"sent_at": None, "worker_id": None, "rides": False}
+"""What a row that stops being queued is set to."""
+
+
+def has_no_consequence(row: Any, but: Collection[str] = ()) -> Any:
+    return _all(*(_is_unset(row, name) for name in CONSEQUENCES if name not in but))
+
+
+def claimed(row: Any, at: Any, token: Any, worker_id: Any, hostname: Any) -> dict[str, Any]:
+    """What a claim sets, besides the state. Its timer is that of its backup."""
+    return {
+        **LEFT_THE_QUEUE,
+        "epoch": row.epoch + 1,
+        "live_epoch": row.epoch + 1,
+        "attempt": row.attempt + 1,
+        "claim": token,
+        "worker_id": worker_id,
+        "worker": hostname,
+        "started_at": at,
+        "wake_at": _after(at, row.backup_after),
+    }
+
+
+def ended(at: Any) -> dict[str, Any]:
+    """What every final state sets."""
+    return {"finished_at": at, "worker_id": None, "wake_at": None}
+
+
+def report_delay(lease: float, is_taken: bool, is_made: bool) -> float | None:
+    """How long after a task's end its report is due for upkeep. None if it is not owed.
+
+    The process that ends a task may have taken the report on itself. It then has a lease in which to make it.
+    """
+    if not is_taken:
+        return 0.0
+    return None if is_made else lease
+
+
+def report_at(row: Any, ended_at: Any, delay: Any = 0.0) -> Any:
+    return _either(row.reports, _after(ended_at, delay), None)
+
+
+def will_never_run_again(state: Any, keeps_payload: Any) -> Any:
+    """Any other row may run, or be resumed. This is when its arguments are erased."""
+    return _all(state == State.SUCCESS.value, _not(keeps_payload))
+
+
+def erased_arguments(row: Any, state: Any, keeps_payload: Any) -> dict[str, Any]:
+    """For a statement. It gives the row that state and `keeps_payload`."""
+    is_erased = will_never_run_again(state, keeps_payload)
+    return {name: _either(is_erased, None, row[name]) for name in ARGUMENTS}
+
+
+def _is_unset(row: Any, name: str) -> Any:
+    value = getattr(row, name)
+    if TYPES[name] is bool:
+        return _not(value)
+    # The sum keeps PostgreSQL's planner off a partial index on the column.
+    return (value + 1).is_(None) if _is_sql(value) else value is None
+
+
+def _is_sql(value: Any) -> bool:
+    return isinstance(value, ColumnElement)
+
+
+def _not(condition: Any) -> Any:
+    return not_(condition) if _is_sql(condition) else not condition
+
+
+def _all(*conditions: Any) -> Any:
+    return and_(*conditions) if any(map(_is_sql, conditions)) else all(conditions)
+
+
+def _either(condition: Any, then: Any, otherwise: Any) -> Any:
+    if _is_sql(condition):
+        return case((condition, then), else_=otherwise)
+    return then if condition else otherwise
+
+
+def _after(at: Any, seconds: Any) -> Any:
+    """As in SQL, empty if `seconds` is."""
+    return None if seconds is None else at + seconds
