@@ -18,7 +18,7 @@ from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.outages import through_outage
 from vega_celery.settle import new_trees, starting
 from vega_celery.settle.starting import Origin
-from vega_celery.store import shortcuts, stopwatch
+from vega_celery.store import stopwatch
 from vega_celery.store.database import stripe_of
 from vega_celery.store.unit_of_work import Effects, UnitOfWork
 
@@ -173,9 +173,7 @@ def _start_with_one_statement(runtime: Runtime, draft: Draft) -> Effects | None:
     if not database.is_postgres:
         return None
     runtime.task_names.store(database)
-    if letter := shortcuts.start(database, draft.id or "", draft):
-        return Effects(messages=[letter])
-    return new_trees.start(database, draft) if runtime.has_broker else None
+    return new_trees.start(database, draft, runtime.mode.publishes)
 
 
 def _commit(runtime: Runtime, draft: Draft, origin: Origin, producer: Any) -> str:

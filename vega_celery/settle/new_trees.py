@@ -1,4 +1,4 @@
-"""Starts a small root join with one PostgreSQL statement. The step reads nothing, so it runs in memory."""
+"""Starts a new tree with one PostgreSQL statement: a task that waits for nothing, or a small join of such tasks."""
 
 from dataclasses import replace
 from itertools import islice
@@ -13,8 +13,17 @@ from vega_celery.store.unit_of_work import Effects, UnitOfWork
 _MOST_BRANCHES, _MOST_BYTES = 16, 16 << 10
 
 
-def start(database: Database, draft: Draft) -> Effects | None:
-    """None if the join is not that simple, or exists. Nothing is written then."""
+def start(database: Database, draft: Draft, publishes: bool) -> Effects | None:
+    """None if the tree is not that simple, or exists. Nothing is written then, and the settle step takes over."""
+    if draft.starts_at_once:
+        # The join's way would do for it too, and make each call slower.
+        message = shortcuts.start(database, draft.id or "", draft)
+        return None if message is None else Effects(messages=[message])
+    return _start_join(database, draft) if publishes else None
+
+
+def _start_join(database: Database, draft: Draft) -> Effects | None:
+    """The settle step reads nothing for such a join, so it runs in memory, and its rows are then written."""
     if draft.kind != Kind.JOIN or not draft.has_new_id or draft.is_open or draft.then:
         return None
     plan = Plan.load(draft.plan or "{}")

@@ -135,8 +135,6 @@ _ARRIVE_MANY = _arrive(
 
 def start(database: Database, task_id: str, draft: Draft) -> StoredMessage | None:
     """Starts a root task that waits for nothing. No other transaction can know of its tree, so none is locked."""
-    if not draft.starts_at_once:
-        return None
     stripe = stripe_of(task_id)
     columns = {**draft.columns(), "id": task_id, "root_id": task_id, "stripe": stripe, "app": database.app.id}
     found = _run(database, _START, columns, tuple(columns))

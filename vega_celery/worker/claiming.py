@@ -37,7 +37,7 @@ class Tracer:
             return self.unclaimed(task_id, args, kwargs, _as_celerys(request or {}))
         if by is None:
             logger.error("Task %s is not run: its message did not come through a worker that tracks it", task_id)
-            return running.skipped()
+            return running.ignored()
         runtime, claim, obstacle = runtime_of(self.task.app), None, None
         watch = runtime.mode.watch(by.token)
         if header is None:
@@ -52,7 +52,7 @@ class Tracer:
             if header.marked:
                 args, kwargs = codec.revive_failures([args, kwargs], runtime.accept)
         if claim is None:
-            return running.skipped()
+            return running.ignored()
         watch.claims = [claim]
         attempt = self._attempt_class(runtime, self.task, claim, watch)
         attempt.obstacle = obstacle

@@ -11,7 +11,6 @@ from celery import states
 from celery.app.trace import TraceInfo, trace_ok_t
 from celery.exceptions import Ignore, Retry, WorkerLostError, WorkerShutdown, WorkerTerminate
 
-from vega_celery.lifecycle import values
 from vega_celery.lifecycle.drafts import Role
 from vega_celery.lifecycle.states import State
 from vega_celery.runtime import ambient, celery_private, codec
@@ -76,16 +75,17 @@ class TracedAttempt(Attempt):
             self.runtime.follow_up(effects)
         self._mark_reported()
         # The row has been sent again, so the worker must not give this message back too.
-        return _ignored() if self._ending is not None and self._ending.how is How.REQUEUES else traced
+        return ignored() if self._ending is not None and self._ending.how is How.REQUEUES else traced
 
     def body(self, call: Callable[[], Any]) -> Any:
-        """Stands in for `Task.__call__`: what it returns or raises is what Celery goes on with."""
+        """Takes the place of `Task.__call__`. It settles the row, and then gives Celery's tracer one of three things.
+
+        The body's own value or error, if Celery is to report that. `Retry`, if the row will be retried. Otherwise
+        `Ignore`, on which Celery does nothing, and the row's report says what became of the task.
+        """
         self.has_entered = self.in_body = True
         try:
-            if self.obstacle is not None:
-                raise self.obstacle
-            with stopwatch.body(self._stopwatch) if self._stopwatch else nullcontext():
-                value = _without_exit(call)
+            value = self._call_body(call)
             ending = endings.of_return(self, value)
         except BaseException as error:
             self.in_body = False
@@ -94,14 +94,16 @@ class TracedAttempt(Attempt):
             ending = endings.of_exception(self, error)
             if ending.how is How.RETRIES:
                 self.log_state(states.RETRY, error.exc if isinstance(error, Retry) else None, error)
-            if self._conclude(ending, None) and (ending.how is not How.RETRIES or isinstance(error, Retry)):
+            settled = self._settle(ending)
+            if settled is not None and self._celery_gets_error(error, ending, settled):
+                self._prepare_request_for_error(ending, settled)
                 raise
-            value = None
         else:
             self.in_body = False
-            if self._conclude(ending, value) and ending.how is How.RETURNED:
-                return for_backend(self.task.backend, value) if self.claim.reports else value
-        if ending.how is How.RETRIES and self._settled is not None and not self._settled.is_cancelled:
+            settled = self._settle(ending)
+            if settled is not None and self._celery_reports(ending, settled):
+                return self._value_for_celery(value, settled)
+        if ending.how is How.RETRIES and settled is not None and not settled.is_cancelled:
             raise Retry
         raise Ignore
 
@@ -110,30 +112,39 @@ class TracedAttempt(Attempt):
         holds = ending.how is How.RETRIES and self.claim.reports
         return commit(self.runtime, self.claim, ending, self._held if holds else None)
 
-    def _conclude(self, ending: Ending, value: Any) -> bool:
-        """Settles the row. True if Celery is to go on with the body's own outcome."""
-        settled = self._settle(ending)
-        if settled is None or self._ending is None or self._ending.how is not ending.how:
-            return False
-        if ending.how in (How.RETRIES, How.REQUEUES):
-            return not settled.is_cancelled
-        if not ending.celery_reports:
-            return False
-        request = self.task.request
-        if settled.is_cancelled and request.chord and chord_reads_stored_results(self.task.backend):
+    def _call_body(self, call: Callable[[], Any]) -> Any:
+        if self.obstacle is not None:
+            raise self.obstacle
+        with stopwatch.body(self._stopwatch) if self._stopwatch else nullcontext():
+            return _without_exit(call)
+
+    def _celery_reports(self, ending: Ending, settled: Settled) -> bool:
+        """Whether Celery is to store this final outcome, and run the hooks for it."""
+        if settled.is_cancelled and self.task.request.chord and chord_reads_stored_results(self.task.backend):
             return False  # its real outcome in the backend would let the chord fire
+        return ending.celery_reports
+
+    def _celery_gets_error(self, error: BaseException, ending: Ending, settled: Settled) -> bool:
+        if ending.how is How.RETRIES:
+            return isinstance(error, Retry) and not settled.is_cancelled
+        if ending.how is How.REQUEUES:
+            return not settled.is_cancelled
+        return self._celery_reports(ending, settled)
+
+    def _prepare_request_for_error(self, ending: Ending, settled: Settled) -> None:
+        request = self.task.request
         if ending.how is How.RAISED:
             request.errbacks = signatures.with_fixed_ids(request.errbacks, self.run, "errback")
-        if (
-            ending.how is How.RETURNED
-            and self.continues
-            and not settled.is_cancelled
-            and ending.value != values.IGNORED
-        ):
-            self._pass_on(request, value)
+        # Nothing follows an `Ignore`, which ends the row as a success. After a cancel, that is left to the report.
         if ending.how is How.RETURNED or settled.is_cancelled:
-            request.callbacks = request.chain = request.chord = None
-        return True
+            _remove_next_steps(request)
+
+    def _value_for_celery(self, value: Any, settled: Settled) -> Any:
+        """What follows the task is started here, with ids that a repeat would give it too, and not by Celery."""
+        if self.continues and not settled.is_cancelled:
+            self._pass_on(self.task.request, value)
+        _remove_next_steps(self.task.request)
+        return for_backend(self.task.backend, value) if self.claim.reports else value
 
     def _pass_on(self, request: Any, value: Any) -> None:
         task = self.task
@@ -150,6 +161,7 @@ class TracedAttempt(Attempt):
             logger.warning("What follows %s[%s] will be sent later: %r", task.name, self.id, error)
 
     def _settle(self, ending: Ending) -> Settled | None:
+        """None if the row did not end this way: the attempt had lost its claim, or the outcome could not be stored."""
         self.is_over = True
         self._ending = replace(ending, progress=self.stored_progress()) if self._progress else ending
         if not ending.celery_reports and self.runtime.reports_events:
@@ -162,7 +174,7 @@ class TracedAttempt(Attempt):
             logger.exception("The outcome of %s[%s] cannot be stored", self.task.name, self.id)
             self._ending = Ending(How.RAISED, codec.encode_error(error, "json"))
             self._settled = self.commit(self._ending)
-        return self._settled
+        return self._settled if self._ending.how is ending.how else None
 
     def _mark_reported(self) -> None:
         settled, ending = self._settled, self._ending
@@ -198,17 +210,16 @@ def waiting_for(task: Any) -> TracedAttempt | None:
     return run if isinstance(run, TracedAttempt) and not run.has_entered and run.task.name == task.name else None
 
 
-def skipped() -> Any:
-    """For a delivery that has no claim."""
-    return _ignored()
-
-
-def _ignored() -> Any:
+def ignored() -> Any:
     """What the tracer returns for `Ignore`: the message is acknowledged and nothing is recorded."""
     try:
         raise Ignore("the task's row has the last word")
     except Ignore as ignore:
         return trace_ok_t(ExceptionInfo(internal=True), TraceInfo(states.IGNORED, ignore), 0.0, None)
+
+
+def _remove_next_steps(request: Any) -> None:
+    request.callbacks = request.chain = request.chord = None
 
 
 def _without_exit(call: Callable[[], Any]) -> Any:
