@@ -1,1 +1,1 @@
-"""What an operator is shown, whatever draws it: lookups, folded trees, phrases and JSON. It only reads."""
+"""Read-only views for the commands and the dashboard: look-ups, folded trees, phrases and JSON."""

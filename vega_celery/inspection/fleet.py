@@ -1,4 +1,4 @@
-"""Who is at work: live workers, and held keys with their lines."""
+"""The live workers, and the held keys with the tasks in line for each."""
 
 import json
 from dataclasses import dataclass
@@ -9,7 +9,8 @@ from vega_celery.runtime.core import Runtime
 from vega_celery.store import workers as heartbeats
 from vega_celery.store.reads import causes
 
-_KEYS, _FOR_EACH_KEY = 12, 3
+_MOST_KEYS = 12
+_MOST_TASKS_PER_KEY = 3
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Worker:
 
 @dataclass(frozen=True)
 class HeldKey:
+    """`holders` and `next` have only the first few tasks. `held_by` and `waiting` count them all."""
+
     key: str
     holders: list[Snapshot]
     held_by: int
@@ -31,18 +34,29 @@ class HeldKey:
 
 
 def workers(runtime: Runtime) -> list[Worker]:
-    return [Worker(it.id, it.hostname, json.loads(it.queues), it.seen_at) for it in heartbeats.alive(runtime.database)]
+    return [
+        Worker(id=row.id, hostname=row.hostname, queues=json.loads(row.queues), seen_at=row.seen_at)
+        for row in heartbeats.alive(runtime.database)
+    ]
 
 
 def held_keys(runtime: Runtime) -> tuple[list[HeldKey], int]:
-    """Those with the longest lines, and how many are held in all."""
+    """The keys with the longest lines, and how many keys are held in all."""
     database = runtime.database
-    found = causes.held_keys(database, _KEYS)
-    holders = causes.holders(database, [it.key for it in found]) if found else []
+    rows = causes.held_keys(database, _MOST_KEYS)
+    if not rows:
+        return [], 0
+    holders = causes.holders(database, [row.key for row in rows])
     keys = []
-    for it in found:
-        holding = [holder.id for holder in holders if holder.key == it.key]
-        line = causes.next_in_line(database, it.key, _FOR_EACH_KEY) if it.waiting else []
-        first, waiting = (lookup.snapshots(runtime, ids[:_FOR_EACH_KEY], brief=True) for ids in (holding, line))
-        keys.append(HeldKey(it.key, first, len(holding), waiting, it.waiting))
-    return keys, found[0].of if found else 0
+    for row in rows:
+        holder_ids = [holder.id for holder in holders if holder.key == row.key]
+        next_ids = causes.next_in_line(database, row.key, _MOST_TASKS_PER_KEY) if row.waiting else []
+        held_key = HeldKey(
+            key=row.key,
+            holders=lookup.snapshots(runtime, holder_ids[:_MOST_TASKS_PER_KEY], brief=True),
+            held_by=len(holder_ids),
+            next=lookup.snapshots(runtime, next_ids[:_MOST_TASKS_PER_KEY], brief=True),
+            waiting=row.waiting,
+        )
+        keys.append(held_key)
+    return keys, rows[0].of

@@ -27,9 +27,9 @@ NOTABLE = {
     State.IDLE: 2,
     State.SUCCESS: 3,
 }
-"""The states from the most to the least worth a look, and how many children in each a folded node keeps."""
+"""The states from the most to the least worth a look, each with how many such children a folded node keeps."""
 
-_KEPT = 10
+_MOST_KEPT_CHILDREN = 10
 _MOST_IN_A_LEVEL = 200
 _MOST_IN_A_TREE = 25_000
 _READ_AHEAD = 1000
@@ -46,7 +46,7 @@ class FoldedNode:
     """The children that are left out, by state."""
 
     def walk(self) -> Iterator[tuple[int, "FoldedNode"]]:
-        """This node and all below it with their depths, parents first."""
+        """This node and all its descendants, each with its depth, parents first."""
         stack = [(0, self)]
         while stack:
             depth, node = stack.pop()
@@ -63,59 +63,71 @@ def load(
     depth: int | None = None,
     most: int = _MOST_IN_A_TREE,
 ) -> FoldedNode:
-    """Takes several reads, so a running tree may show a parent and its child a moment apart."""
-    outline = _Outline(runtime.database, fold)
-    ids = [row.id for row in outline.choose(task_id, _UNLIMITED if depth is None else depth, most)]
-    short = lookup.short_ids(runtime, ids)
-    nodes = {it.id: FoldedNode(it, short[it.id]) for it in lookup.snapshots(runtime, ids, brief=brief)}
+    """The tree below a task, to at most `depth` levels and, if it is folded, `most` rows.
+
+    It takes several reads, so a running tree may show a parent and its child a moment apart.
+    """
+    chooser = _RowChooser(runtime.database, fold)
+    rows = chooser.choose(task_id, _UNLIMITED if depth is None else depth, most)
+    ids = [row.id for row in rows]
+    short_ids = lookup.short_ids(runtime, ids)
+    nodes = {task.id: FoldedNode(task, short_ids[task.id]) for task in lookup.snapshots(runtime, ids, brief=brief)}
     if task_id not in nodes:
         raise UnknownTask(task_id)
     for node in nodes.values():
-        node.folded = outline.folded.get(node.snapshot.id, {})
+        node.folded = chooser.folded.get(node.snapshot.id, {})
         if node.snapshot.id != task_id and (parent := nodes.get(node.snapshot.parent_id or "")):
             parent.children.append(node)
     return nodes[task_id]
 
 
 def has_stopped(runtime: Runtime, top: FoldedNode) -> bool:
-    """Whether the tree is final as shown, and nothing runs in a fold or has been added since."""
+    """Whether every task in `top` is final, and the store has no unfinished descendant, in a fold or added since."""
     for _, node in top.walk():
         if not all(state.is_final for state in (node.snapshot.state, *node.folded)):
             return False
     return not overview.has_unfinished_below(runtime.database, top.snapshot.id)
 
 
-class _Outline:
-    """Chooses the rows to show, a level at a time. It reads ahead, so that depth does not cost a query a level."""
+class _RowChooser:
+    """Chooses the rows to show, a level at a time. It reads ahead, so that a deep tree costs no query per level.
+
+    A row's `width` is the number of its children, counted only far enough to tell that the row is wide.
+    """
 
     def __init__(self, database: Database, fold: bool) -> None:
-        self.folded: dict[str, dict[State, int]] = {}
-        self._database, self._fold = database, fold
+        self.folded: dict[str, dict[State, int]] = {}  # by parent: the children left out
+        self._database = database
+        self._fold = fold
         self._widest = WIDEST if fold else _UNLIMITED
-        self._read: dict[str, list[Found]] = {}
+        self._read_ahead: dict[str, list[Found]] = {}  # by parent: children that are read and not yet chosen
 
     def choose(self, task_id: str, depth: int, most: int) -> list[Found]:
         level = overview.outlines(self._database, [task_id], self._widest)
         chosen = list(level)
         while level:
-            room = min(_MOST_IN_A_LEVEL, most - len(chosen)) if self._fold else _UNLIMITED
-            level = self._next_level([row for row in level if row.width], room if depth else 0)
+            rows_left = min(_MOST_IN_A_LEVEL, most - len(chosen)) if self._fold else _UNLIMITED
+            level = self._next_level([row for row in level if row.width], rows_left if depth else 0)
             chosen += level
             depth -= 1
         return chosen
 
-    def _next_level(self, parents: list[Found], room: int) -> list[Found]:
+    def _next_level(self, parents: list[Found], rows_left: int) -> list[Found]:
+        """The children to show: all of a narrow parent's, a wide parent's notable ones, and none that do not fit."""
         narrow: list[Found] = []
         wide: list[Found] = []
         closed: list[Found] = []
         for parent in sorted(parents, key=lambda row: _RANK[row.state]):
             is_wide = parent.width > self._widest
-            needed = _KEPT if is_wide else parent.width
-            if needed > room:
+            needed = _MOST_KEPT_CHILDREN if is_wide else parent.width
+            if needed > rows_left:
                 closed.append(parent)
+                continue
+            rows_left -= needed
+            if is_wide:
+                wide.append(parent)
             else:
-                room -= needed
-                (wide if is_wide else narrow).append(parent)
+                narrow.append(parent)
         level = self._all_children(narrow)
         if wide or closed:
             tallies = overview.children_by_state(self._database, [parent.id for parent in wide + closed])
@@ -127,22 +139,26 @@ class _Outline:
 
     def _all_children(self, parents: list[Found]) -> list[Found]:
         # Reading ahead may have stopped part-way through a parent's children.
-        if missing := [row.id for row in parents if len(self._read.get(row.id, ())) < row.width]:
+        if missing := [row.id for row in parents if len(self._read_ahead.get(row.id, ())) < row.width]:
             found = defaultdict(list)
             most = _READ_AHEAD if self._fold else _UNLIMITED
             for row in overview.outlines_below(self._database, missing, self._widest, most):
                 found[row.parent_id].append(row)
-            self._read.update(found)
-        return [row for parent in parents for row in sorted(self._read.pop(parent.id, ()), key=lambda row: row.seq)]
+            self._read_ahead.update(found)
+        children: list[Found] = []
+        for parent in parents:
+            children += sorted(self._read_ahead.pop(parent.id, ()), key=lambda row: row.seq)
+        return children
 
     def _notable_children(self, parent_id: str) -> list[Found]:
+        """The children that a wide parent keeps. They are taken out of the parent's counts in `folded`."""
         left_out = Counter(self.folded[parent_id])
         kept: list[str] = []
         for state, count in list(left_out.items()):
-            if most := min(count, NOTABLE[state], _KEPT - len(kept)):
+            if most := min(count, NOTABLE[state], _MOST_KEPT_CHILDREN - len(kept)):
                 found = overview.notable_children(self._database, parent_id, state, most)
                 new = [task_id for task_id in found if task_id not in kept]
                 left_out[state] -= len(new)
                 kept += new
-        self.folded[parent_id] = dict(+left_out)
+        self.folded[parent_id] = {state: count for state, count in left_out.items() if count > 0}
         return sorted(overview.outlines(self._database, kept, self._widest), key=lambda row: kept.index(row.id))

@@ -12,27 +12,31 @@ class Cancel:
     running: int
     waiting: int
     dependents: int
-    """Tasks outside the subtree that wait directly for one inside it."""
+    """Tasks outside the subtree that wait directly for a task inside the subtree."""
 
 
 @dataclass(frozen=True)
 class Resume:
     again: int
+    """Tasks that have ended with no result to reuse, and so may run again."""
     reused: int
     unfinished: int
 
 
 def of_cancel(runtime: Runtime, task_id: str) -> Cancel:
     groups = causes.subtree_tally(runtime.database, task_id, spared=False)
-    live = [it for it in groups if it.state not in FINAL and it.reason is None]
-    running = sum(it.tasks for it in live if it.state in ACTIVE)
-    linked = {it.id for it in live if it.id is not None}
+    live = [group for group in groups if group.state not in FINAL and group.reason is None]
+    running = sum(group.tasks for group in live if group.state in ACTIVE)
+    # Only a task that may wait or be waited for is tallied with its id.
+    linked = {group.id for group in live if group.id is not None}
     dependents = causes.waiters(runtime.database, linked) - linked
-    return Cancel(running, sum(it.tasks for it in live) - running, len(dependents))
+    waiting = sum(group.tasks for group in live) - running
+    return Cancel(running=running, waiting=waiting, dependents=len(dependents))
 
 
 def of_resume(runtime: Runtime, task_id: str) -> Resume:
     groups = causes.subtree_tally(runtime.database, task_id, spared=True)
-    reused = sum(it.tasks for it in groups if it.state == State.SUCCESS and not it.spent)
-    unfinished = sum(it.tasks for it in groups if it.state not in FINAL)
-    return Resume(sum(it.tasks for it in groups) - reused - unfinished, reused, unfinished)
+    reused = sum(group.tasks for group in groups if group.state == State.SUCCESS and not group.spent)
+    unfinished = sum(group.tasks for group in groups if group.state not in FINAL)
+    again = sum(group.tasks for group in groups) - reused - unfinished
+    return Resume(again=again, reused=reused, unfinished=unfinished)

@@ -16,11 +16,11 @@ from vega_celery.runtime import checks
 from vega_celery.runtime.core import Runtime
 from vega_celery.store.reads import overview, task_reads
 
-_CANDIDATES = 3
+_MOST_CANDIDATES = 3
 _BATCH = 2000
-_SHORT = 8
+_SHORT_ID_LENGTH = 8
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-# A JSON string's body, in whole characters, so that one cut short still parses.
+# A JSON string's body. It matches whole escapes only, so that a string that was cut short still parses.
 _STRING = rb'((?:[^"\\]|\\u[0-9a-f]{4}|\\[^u])*)'
 _ERROR_START = re.compile(rb'\{"module":"%b","type":"%b(?:","message":"%b)?' % (_STRING, _STRING, _STRING))
 
@@ -37,50 +37,57 @@ class Large:
 
 
 def full_id(runtime: Runtime, typed: str) -> str:
-    """The task with this id, else the only one whose id starts with it."""
-    # An unset shell variable must not match the only task there is.
-    found = (
-        task_reads.ids_with_prefix(runtime.database, typed, _CANDIDATES + 1)
-        if typed and checks.is_storable(typed)
-        else []
-    )
+    """The id that equals `typed`, else the only id that starts with `typed`."""
+    # Empty text, as from an unset shell variable, must not match the only task there is.
+    if not typed or not checks.is_storable(typed):
+        raise UnknownTask(typed)
+    found = task_reads.ids_with_prefix(runtime.database, typed, _MOST_CANDIDATES + 1)
     if not found:
         raise UnknownTask(typed)
     if len(found) > 1 and found[0] != typed:
-        more = " and more" * (len(found) > _CANDIDATES)
-        raise AmbiguousId(f"ambiguous id {typed!r}: it matches {', '.join(found[:_CANDIDATES])}{more}")
+        more = " and more" if len(found) > _MOST_CANDIDATES else ""
+        raise AmbiguousId(f"ambiguous id {typed!r}: it matches {', '.join(found[:_MOST_CANDIDATES])}{more}")
     return found[0]
 
 
 def short_ids(runtime: Runtime, ids: Collection[str]) -> dict[str, str]:
-    """For each id, text that `full_id` takes. One that somebody chose stays whole, since its start may say nothing."""
+    """For each id, text that `full_id` accepts: the start of a UUID if that is unique, else the whole id.
+
+    An id that somebody chose stays whole, since its start may say nothing.
+    """
     uuids = [task_id for task_id in ids if _UUID.fullmatch(task_id)]
-    alone = set(overview.alone_with_prefix(runtime.database, uuids, _SHORT))
-    return {task_id: task_id[:_SHORT] if task_id in alone else task_id for task_id in ids}
+    unique = set(overview.alone_with_prefix(runtime.database, uuids, _SHORT_ID_LENGTH))
+    return {task_id: task_id[:_SHORT_ID_LENGTH] if task_id in unique else task_id for task_id in ids}
 
 
 def now(runtime: Runtime) -> datetime:
-    """By the database's clock, which wrote every time that this is compared with."""
+    """The time by the database's clock, which is also the clock of every stored time."""
     return datetime.fromtimestamp(overview.clock(runtime.database), timezone.utc)
 
 
 def snapshots(runtime: Runtime, ids: Sequence[str], *, brief: bool) -> list[Snapshot]:
-    """In the order of `ids`, without any that were pruned. Brief ones have no large result and no traceback."""
-    read, view = (overview.brief_rows, _brief) if brief else (task_reads.tasks_by_id, views.snapshot)
-    found = {
-        row.id: view(runtime, row)
-        for at in range(0, len(ids), _BATCH)
-        for row in read(runtime.database, ids[at : at + _BATCH])
-    }
+    """In the order of `ids`, without pruned tasks. A brief snapshot has no large result and no traceback."""
+    read_rows = overview.brief_rows if brief else task_reads.tasks_by_id
+    to_snapshot = _brief_snapshot if brief else views.snapshot
+    found = {}
+    for start in range(0, len(ids), _BATCH):
+        for row in read_rows(runtime.database, ids[start : start + _BATCH]):
+            found[row.id] = to_snapshot(runtime, row)
     return [found[task_id] for task_id in ids if task_id in found]
 
 
-def _brief(runtime: Runtime, row: task_reads.Found) -> Snapshot:
-    plain: Any = SimpleNamespace(**row._asdict())
+def _brief_snapshot(runtime: Runtime, row: task_reads.Found) -> Snapshot:
+    """For a row of `overview.brief_rows`, which has only the start of its error's JSON."""
+    editable_row: Any = SimpleNamespace(**row._asdict())
     if row.error is not None:
-        start = _ERROR_START.match(row.error)
-        parts = [json.loads(b'"%b"' % part) for part in start.groups(b"")] if start else ["", "Exception", ""]
-        # With no module the class is a stand-in, whose text is the stored message whatever the real one's `__str__`.
-        plain.error = values.to_json({"module": "", "type": parts[1], "message": parts[2]})
-    snapshot = views.snapshot(runtime, plain)
-    return replace(snapshot, data=Large(row.result_size)) if row.result is None and row.result_size else snapshot
+        if start := _ERROR_START.match(row.error):
+            _, type_name, message = (json.loads(b'"%b"' % part) for part in start.groups(b""))
+        else:
+            type_name, message = "Exception", ""
+        # With no module, the error is rebuilt as a substitute class. Its text is the stored message, whatever the real
+        # class's `__str__` would say.
+        editable_row.error = values.to_json({"module": "", "type": type_name, "message": message})
+    snapshot = views.snapshot(runtime, editable_row)
+    if row.result is None and row.result_size:
+        return replace(snapshot, data=Large(row.result_size))
+    return snapshot

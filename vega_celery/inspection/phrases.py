@@ -1,4 +1,4 @@
-"""Short wordings of a task. They hold users' text as it is: whoever draws them must escape it."""
+"""Short phrases about a task. Users' text in them is not escaped, so the code that draws a phrase must escape it."""
 
 import json
 import math
@@ -26,10 +26,13 @@ MARKS = {
 
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+    if count != 1:
+        noun = plural or f"{noun}s"
+    return f"{count:,} {noun}"
 
 
 def span(seconds: float) -> str:
+    """A duration such as `827ms`, `1.9s`, `2m05s`, `3h20m` or `7d00h`."""
     seconds = max(seconds, 0)
     if seconds < 0.9995:
         return f"{seconds * 1000:.0f}ms"
@@ -38,16 +41,21 @@ def span(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     days, hours = divmod(hours, 24)
-    return f"{days}d{hours:02}h" if days else f"{hours}h{minutes:02}m" if hours else f"{minutes}m{rest:02}s"
+    if days:
+        return f"{days}d{hours:02}h"
+    if hours:
+        return f"{hours}h{minutes:02}m"
+    return f"{minutes}m{rest:02}s"
 
 
 def took(task: Snapshot, now: datetime) -> float | None:
-    """Seconds from its start to its end or to now. A join counts from its creation, a task not before it runs."""
+    """Seconds from the start to the end, or to now. A join starts when created; a task yet to run gives None."""
     began = task.started_at if task.kind == Kind.TASK else task.created_at
     return None if began is None else ((task.finished_at or now) - began).total_seconds()
 
 
 def value(data: Any, indent: int | None = None) -> str:
+    """A result or other stored value as JSON, or a remark if the value was not read."""
     if isinstance(data, Large):
         return f"({data.size:,} bytes)"
     if isinstance(data, Unreadable):
@@ -64,17 +72,18 @@ def tally(counts: Mapping[State, int]) -> str:
 
 
 def branches(counts: Counts) -> str:
-    return f"{counts.succeeded:,}/{counts.total:,} ok" + f", {counts.failed:,} failed" * bool(counts.failed)
+    failed = f", {counts.failed:,} failed" if counts.failed else ""
+    return f"{counts.succeeded:,}/{counts.total:,} ok{failed}"
 
 
 def progress(report: Progress) -> str:
-    amounts = [_amount(it) for it in (report.done, report.total) if it is not None]
-    extra = [f"{name}={value(it)}" for name, it in report.extra.items()]
+    amounts = [_amount(number) for number in (report.done, report.total) if number is not None]
+    extra = [f"{name}={value(data)}" for name, data in report.extra.items()]
     return " ".join(filter(None, ["/".join(amounts), str(report.message or ""), *extra]))
 
 
 def share_done(task: Snapshot) -> float | None:
-    """From 0 to 1, where the task or its branches tell."""
+    """From 0 to 1, by the task's progress or by its ended branches. None if neither gives a number."""
     if task.progress is not None:
         done, total = task.progress.done, task.progress.total
     elif task.counts is not None and task.counts.pending:
@@ -100,7 +109,8 @@ def detail(task: Snapshot, now: datetime) -> str:
     if task.state is State.SUCCESS and task.data is not None:
         parts.append(value(task.data))
     if task.progress is not None and task.state not in (State.SUCCESS, State.ERROR):
-        parts.append("at " * (task.reason is not None) + progress(task.progress))
+        prefix = "" if task.reason is None else "at "
+        parts.append(prefix + progress(task.progress))
     if task.state is State.PARKED_COORDINATOR:
         parts.append(f"waits for key {task.key}")
     if not task.state.is_final and task.due_at is not None and task.due_at > now:

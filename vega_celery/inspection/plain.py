@@ -1,4 +1,4 @@
-"""Snapshots, events and trees as strict JSON, whatever their values hold."""
+"""Makes values safe to print: strict JSON whatever a value holds, and text with no control codes."""
 
 import json
 import math
@@ -17,7 +17,7 @@ from vega_celery.lifecycle.snapshots import Unreadable
 
 _DEEPEST = 200
 _DEEPEST_FAILURES = 16
-"""About five joins. Each row of a deep line would else repeat all those below it."""
+"""About five nested joins. With no limit, each row of a deep line of failed joins would repeat every failure below."""
 _JOINERS = "\u200c\u200d"  # part of how some scripts, and emoji, are spelled
 
 
@@ -25,11 +25,14 @@ def escaped(raw: str) -> str:
     """Control codes, line breaks and direction overrides become their backslash escapes."""
     if raw.isprintable():
         return raw
-    return "".join(it if it.isprintable() or it in _JOINERS else ascii(it)[1:-1] for it in raw)
+    return "".join(char if char.isprintable() or char in _JOINERS else ascii(char)[1:-1] for char in raw)
 
 
 def plain(value: Any, _inside: tuple[int, ...] = ()) -> Any:
-    """The value in JSON's own types. What has no such form becomes text."""
+    """The value in JSON's own types. Anything that has no such form becomes text.
+
+    `_inside` has the `id` of each container around the value, to stop at a cycle or at too great a depth.
+    """
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, float):
@@ -49,15 +52,16 @@ def plain(value: Any, _inside: tuple[int, ...] = ()) -> Any:
             failures["failures"] = plain(value.failures, inside) if len(inside) < _DEEPEST_FAILURES else "..."
         return {"type": type(value).__qualname__, "message": message_of(value), **failures}
     if is_dataclass(value) and not isinstance(value, type):
-        return {it.name: plain(getattr(value, it.name, None), inside) for it in fields(value)}
+        return {field.name: plain(getattr(value, field.name, None), inside) for field in fields(value)}
     if isinstance(value, Mapping):
-        return {key if isinstance(key, str) else safe_repr(key): plain(it, inside) for key, it in value.items()}
+        return {key if isinstance(key, str) else safe_repr(key): plain(item, inside) for key, item in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
         return [plain(item, inside) for item in value]
     return safe_repr(value)
 
 
 def message_of(error: BaseException) -> str:
+    """The error's text, even if its `__str__` raises."""
     try:
         return str(error)
     except Exception:
@@ -65,11 +69,15 @@ def message_of(error: BaseException) -> str:
 
 
 def tree_json(top: FoldedNode) -> Iterator[str]:
-    """The pieces of one JSON object: the snapshot's fields, `folded` and `children`. `json` would recurse."""
-    above = -1
+    """The pieces of one JSON object: the snapshot's fields, `folded` and `children`.
+
+    The nesting is written here because `json` recurses, and would fail on a deep tree.
+    """
+    previous_depth = -1
     for depth, node in top.walk():
-        if depth <= above:
-            yield "]}" * (above - depth + 1) + ", "
+        if depth <= previous_depth:
+            yield "]}" * (previous_depth - depth + 1) + ", "
+        # The object and its list of children stay open until the walk leaves the node.
         yield json.dumps({**plain(node.snapshot), "folded": node.folded, "children": []}).removesuffix("]}")
-        above = depth
-    yield "]}" * (above + 1)
+        previous_depth = depth
+    yield "]}" * (previous_depth + 1)

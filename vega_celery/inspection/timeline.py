@@ -14,11 +14,13 @@ from vega_celery.store.reads import causes
 from vega_celery.store.reads.task_reads import Found
 
 MOST_ROWS = 400
-_MOST_STEPS = 10_000
+_MOST_EVENTS = 10_000
 
 
 @dataclass(frozen=True)
 class Span:
+    """The time that a task was in one state, or that a backup ran beside its attempt."""
+
     state: State
     attempt: int
     start: datetime
@@ -35,7 +37,7 @@ class Timeline:
     top: FoldedNode
     spans: dict[str, list[Span]]
     held_up_by: dict[str, str]
-    """For a join, the id of the branch that it waits or waited for the longest."""
+    """For a join, the id of the branch that the join waits or waited for the longest."""
     start: datetime
     end: datetime
     now: datetime
@@ -45,61 +47,64 @@ class Timeline:
         return max((self.end - self.start).total_seconds(), 0.001)
 
     def place(self, at: datetime) -> float:
-        """From 0 to 1."""
+        """Where a time lies on the axis, from 0 to 1."""
         return min(max((at - self.start).total_seconds() / self.seconds, 0), 1)
 
 
 def load(runtime: Runtime, task_id: str, depth: int | None = None) -> Timeline:
     top = folding.load(runtime, task_id, depth=depth, most=MOST_ROWS)
     tasks = [node.snapshot for _, node in top.walk()]
-    steps = defaultdict(list)
-    for step in causes.steps(runtime.database, [task.id for task in tasks], _MOST_STEPS):
-        steps[step.task_id].append(step)
+    events = defaultdict(list)
+    for event in causes.steps(runtime.database, [task.id for task in tasks], _MOST_EVENTS):
+        events[event.task_id].append(event)
     now = lookup.now(runtime)
     return Timeline(
-        top,
-        {task.id: _spans(steps[task.id], now) for task in tasks},
-        _held_up_by(runtime, [task.id for task in tasks if task.kind == Kind.JOIN]),
-        min(task.created_at for task in tasks),
-        max(task.finished_at or now for task in tasks),
-        now,
+        top=top,
+        spans={task.id: _spans(events[task.id], now) for task in tasks},
+        held_up_by=_held_up_by(runtime, [task.id for task in tasks if task.kind == Kind.JOIN]),
+        start=min(task.created_at for task in tasks),
+        end=max(task.finished_at or now for task in tasks),
+        now=now,
     )
 
 
-def _spans(steps: list[Found], now: datetime) -> list[Span]:
+def _spans(events: list[Found], now: datetime) -> list[Span]:
     spans: list[Span] = []
     current: Span | None = None
     backup: Span | None = None
-    for step in steps:
-        at = datetime.fromtimestamp(step.at, timezone.utc)
-        if step.what == BACKUP_STARTED:
-            backup = Span(State.RUNNING, step.attempt, at, now, is_backup=True)
+    for event in events:
+        at = datetime.fromtimestamp(event.at, timezone.utc)
+        if event.what == BACKUP_STARTED:
+            backup = Span(State.RUNNING, event.attempt, at, now, is_backup=True)
             continue
-        # The history does not say which of two attempts was dropped, so the second bar is the time that two ran.
-        if backup is not None and step.what not in ACTIVE:
+        # The history does not say which of two attempts was dropped, so a backup's span is the time that both ran.
+        if backup is not None and event.what not in ACTIVE:
             spans.append(replace(backup, end=at))
             backup = None
-        if step.what != ATTEMPT_DROPPED:
+        if event.what != ATTEMPT_DROPPED:
             if current is not None and (at > current.start or current.state in ACTIVE):
                 spans.append(replace(current, end=at))
-            current = None if step.what in FINAL else Span(State(step.what), step.attempt, at, now)
-    return sorted([*spans, *filter(None, [current, backup])], key=lambda span: (span.is_backup, span.start))
+            current = None if event.what in FINAL else Span(State(event.what), event.attempt, at, now)
+    spans += [unfinished for unfinished in (current, backup) if unfinished is not None]
+    return sorted(spans, key=lambda span: (span.is_backup, span.start))
 
 
 def _held_up_by(runtime: Runtime, join_ids: list[str]) -> dict[str, str]:
-    def waits_for_the_last(join: Found) -> bool:
+    """The slowest branch of each join that waits, or waited, for its last branch."""
+
+    def waits_for_last_branch(join: Found) -> bool:
         if join.total < 2 or join.reason is not None or join.phase not in (Phase.WAITING, Phase.DECIDED):
             return False
         plan = Plan.load(join.plan or "{}")
         return plan.need is None and not (plan.cancel_rest and join.state == State.ERROR)
 
     joins = causes.workings(runtime.database, join_ids) if join_ids else {}
-    ids = [join.id for join in joins.values() if waits_for_the_last(join)]
+    ids = [join.id for join in joins.values() if waits_for_last_branch(join)]
     slowest = causes.slowest_branches(runtime.database, ids) if ids else {}
-    # A join that still waits, with all its own branches ended, waits for a borrowed one or for its block.
-    own = causes.workings(runtime.database, list(slowest.values())) if slowest else {}
+    # A join that still waits, with all its own branches ended, waits for a borrowed task or for its block.
+    branches = causes.workings(runtime.database, list(slowest.values())) if slowest else {}
     return {
         join_id: branch_id
         for join_id, branch_id in slowest.items()
-        if branch_id in own and (joins[join_id].phase == Phase.DECIDED or own[branch_id].state not in FINAL)
+        if branch_id in branches and (joins[join_id].phase == Phase.DECIDED or branches[branch_id].state not in FINAL)
     }

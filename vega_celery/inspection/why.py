@@ -7,12 +7,18 @@ from vega_celery.inspection.clauses import Clause, Reader, Subject
 from vega_celery.lifecycle.errors import UnknownTask
 from vega_celery.runtime.core import Runtime
 
-_FURTHEST = 150
-_FIRST, _LAST = 3, 2
+_LONGEST_TRAIL = 150
+# How many clauses a long trail keeps at each end. The last of those at the start counts the tasks left out.
+_KEPT_AT_START = 3
+_KEPT_AT_END = 2
+
+_Trail = list[tuple[Subject, Clause]]
 
 
 @dataclass(frozen=True)
 class Mention:
+    """A task's name in the sentence, with its id so that the dashboard can link to the task."""
+
     id: str
     text: str
 
@@ -35,40 +41,52 @@ def explain(runtime: Runtime, task_id: str) -> Explanation:
     subject = reader.subject(task_id)
     if subject is None:
         raise UnknownTask(task_id)
-    told: list[tuple[Subject, Clause]] = []
-    chain, for_key = [task_id], False
+    trail: _Trail = []
+    chain = [task_id]
+    for_key = False
     while subject is not None:
         clause = reader.clause(subject, for_key)
-        told.append((subject, clause))
-        if clause.about is None or not clause.leads_on or clause.about in chain or len(told) == _FURTHEST:
+        trail.append((subject, clause))
+        if clause.about is None or not clause.leads_on or clause.about in chain or len(trail) == _LONGEST_TRAIL:
             break
         chain.append(clause.about)
-        subject, for_key = reader.subject(clause.about), clause.for_key
+        subject = reader.subject(clause.about)
+        for_key = clause.for_key
 
-    skipped = len(told) - _FIRST - _LAST
-    if skipped > 1:
-        told[_FIRST - 1 : -_LAST] = [
-            (
-                told[_FIRST - 1][0],
-                Clause(f"leads through {skipped:,} more tasks to ", told[-_LAST][0].task.id),
-            )
-        ]
-    ids = [task_id, *(clause.about for _, clause in told if clause.about is not None)]
-    short = lookup.short_ids(runtime, ids)
+    trail = _shortened(trail)
+    clauses = [clause for _, clause in trail]
+    ids = [task_id, *(clause.about for clause in clauses if clause.about is not None)]
+    short_ids = lookup.short_ids(runtime, ids)
 
-    def mention(mentioned: str) -> Mention:
-        found = reader.subject(mentioned)
-        return Mention(mentioned, f"{'task' if found is None else found.title} ({short[mentioned]})")
+    def mention(mentioned_id: str) -> Mention:
+        mentioned = reader.subject(mentioned_id)
+        title = "task" if mentioned is None else mentioned.title
+        return Mention(mentioned_id, f"{title} ({short_ids[mentioned_id]})")
 
     parts: list[str | Mention] = [mention(task_id)]
-    for at, (_, clause) in enumerate(told):
-        parts += [", which " if at else " ", clause.words]
+    for index, clause in enumerate(clauses):
+        parts += [", which " if index else " ", clause.words]
         if clause.about is not None:
             parts += [mention(clause.about), clause.after]
-    last = told[-1][1]
+    last = clauses[-1]
     if subject is None:
         parts.append(", which has been pruned")
     elif last.about is not None and last.leads_on and last.about not in chain:
         parts.append(", where the trail goes on")
-    parts += [told[0][0].aside, "" if str(parts[-1]).endswith(".") and not told[0][0].aside else "."]
+    first_subject, _ = trail[0]
+    if note := first_subject.compensation_note:
+        parts += [note, "."]
+    elif not str(parts[-1]).endswith("."):
+        parts.append(".")
     return Explanation([part for part in parts if part], chain)
+
+
+def _shortened(trail: _Trail) -> _Trail:
+    """Replaces the middle of a long trail with one clause that counts the tasks left out."""
+    skipped = len(trail) - _KEPT_AT_START - _KEPT_AT_END
+    if skipped <= 1:
+        return trail
+    before_gap, _ = trail[_KEPT_AT_START - 1]
+    after_gap, _ = trail[-_KEPT_AT_END]
+    summary = Clause(f"leads through {skipped:,} more tasks to ", after_gap.task.id)
+    return [*trail[: _KEPT_AT_START - 1], (before_gap, summary), *trail[-_KEPT_AT_END:]]
