@@ -10,13 +10,15 @@ from vega_celery.inspection.timeline import Timeline
 
 _MOST_INDENTS = 8
 _MOST_TICKS = 6
-_ZEROS = re.compile(r"\.0(?=s)|(?<=[mhd])00[smh]")
-_STEPS = [
+_TRAILING_ZEROS = re.compile(r"\.0(?=s)|(?<=[mhd])00[smh]")
+_TICK_INTERVALS = [
     *(digit * unit for unit in (0.001, 0.01, 0.1, 1) for digit in (1, 2, 5)),
     *(10, 15, 30, 60, 120, 300, 600, 900, 1800),
     *(hours * 3600 for hours in (1, 2, 3, 6, 12)),
     *(days * 86400 for days in (1, 2, 7, 14, 30, 90, 365)),
 ]
+_CONTINUED_GUIDES = {"tee": "line", "end": "gap"}
+"""What a parent's guide becomes in the rows of its children."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Row:
     guides: list[str]
     """For each indent: `line`, `gap`, `tee` or `end`."""
     is_fold: bool = False
-    """It counts the children of `node` that are left out."""
+    """The row counts the children of `node` that are left out."""
 
 
 def rows(top: FoldedNode) -> Iterator[Row]:
@@ -34,15 +36,25 @@ def rows(top: FoldedNode) -> Iterator[Row]:
     while stack:
         row = stack.pop()
         yield row
-        if not row.is_fold:
-            above = [{"tee": "line", "end": "gap"}.get(it, it) for it in row.guides[: _MOST_INDENTS - 1]]
-            below = [(child, False) for child in row.node.children] + [(row.node, True)] * bool(row.node.folded)
-            for at, (node, is_fold) in enumerate(reversed(below)):
-                stack.append(Row(node, row.depth + 1, [*above, "tee" if at else "end"], is_fold))
+        if row.is_fold:
+            continue
+        inherited = [_CONTINUED_GUIDES.get(guide, guide) for guide in row.guides[: _MOST_INDENTS - 1]]
+        below = [(child, False) for child in row.node.children]
+        if row.node.folded:
+            below.append((row.node, True))
+        for from_last, (node, is_fold) in enumerate(reversed(below)):
+            guide = "end" if from_last == 0 else "tee"
+            stack.append(Row(node, row.depth + 1, [*inherited, guide], is_fold))
 
 
 def ticks(chart: Timeline) -> list[tuple[float, str]]:
-    """Round times since the start, each with its place in percent."""
-    step = next((it for it in _STEPS if chart.seconds / it <= _MOST_TICKS), chart.seconds / _MOST_TICKS)
-    times = (at * step for at in range(_MOST_TICKS + 1) if at * step < chart.seconds * 0.93)
-    return [(round(100 * at / chart.seconds, 2), _ZEROS.sub("", phrases.span(at)) if at else "0") for at in times]
+    """The ticks of the axis, at round times since the start: each tick's place in percent, and its label."""
+    fitting = (interval for interval in _TICK_INTERVALS if chart.seconds / interval <= _MOST_TICKS)
+    interval = next(fitting, chart.seconds / _MOST_TICKS)
+    found = []
+    for index in range(_MOST_TICKS + 1):
+        seconds = index * interval
+        if seconds < chart.seconds * 0.93:
+            label = _TRAILING_ZEROS.sub("", phrases.span(seconds)) if seconds else "0"
+            found.append((round(100 * seconds / chart.seconds, 2), label))
+    return found

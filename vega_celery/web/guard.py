@@ -1,4 +1,4 @@
-"""What a request must pass before it reaches a page: its host's name, its authorisation, and for a POST its origin."""
+"""Checks each request before it reaches a page: its host name, its authorisation, and for a POST its origin."""
 
 import base64
 import inspect
@@ -34,6 +34,8 @@ _HEADERS = {
 
 
 class Guard:
+    """ASGI middleware that refuses a request or passes it on, and adds the security headers to every response."""
+
     def __init__(
         self,
         app: ASGIApp,
@@ -41,7 +43,10 @@ class Guard:
         knows_host: Callable[[str], bool] | None,
         asks_for_token: bool = False,
     ) -> None:
-        self._app, self._authorize, self._knows_host, self._asks_for_token = app, authorize, knows_host, asks_for_token
+        self._app = app
+        self._authorize = authorize
+        self._knows_host = knows_host
+        self._asks_for_token = asks_for_token
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
@@ -50,15 +55,18 @@ class Guard:
             await send(message)
 
         refusal = await self._refusal(Request(scope, receive)) if scope["type"] == "http" else None
-        await (refusal or self._app)(scope, receive, send_with_headers)
+        respond = refusal or self._app
+        await respond(scope, receive, send_with_headers)
 
     async def _refusal(self, request: Request) -> Response | None:
-        # A page elsewhere could point its own name at this address, and would then count as the same origin.
+        """The response that refuses the request, or None if the request may go on."""
+        # DNS rebinding: another site could point its own name at this address, and would then count as the same origin.
         if self._knows_host is not None and not self._knows_host(request.headers.get("host", "")):
             return PlainTextResponse("The dashboard does not answer under this host name.\n", 400)
         if self._authorize is not None:
             answer = await run_in_threadpool(self._authorize, request)
-            if not (await answer if inspect.isawaitable(answer) else answer):
+            is_allowed = await answer if inspect.isawaitable(answer) else answer
+            if not is_allowed:
                 if self._asks_for_token:
                     challenge = {"WWW-Authenticate": 'Basic realm="vega", charset="UTF-8"'}
                     return PlainTextResponse("Give the token as the password.\n", 401, challenge)
@@ -68,21 +76,22 @@ class Guard:
         return None
 
 
-def named(names: Iterable[str], any_address: bool = False) -> Callable[[str], bool]:
-    known = {_name_in(name) or name.lower() for name in names} - {""}
+def host_check(names: Iterable[str], any_address: bool = False) -> Callable[[str], bool]:
+    """A test of the `Host` header that accepts these names and, with `any_address`, every IP address."""
+    known = {_host_name(name) or name.lower() for name in names} - {""}
 
-    def knows(header: str) -> bool:
-        name = _name_in(header)
+    def knows_host(header: str) -> bool:
+        name = _host_name(header)
         if any_address:
             with suppress(ValueError):
                 return bool(ipaddress.ip_address(name))
         return name in known
 
-    return knows
+    return knows_host
 
 
-def has_token(token: str) -> Authorize:
-    """As a bearer token, or as the password of basic authentication, which a browser asks for."""
+def token_check(token: str) -> Authorize:
+    """Accepts the token as a bearer token, or as the password of basic authentication, which a browser asks for."""
 
     def authorize(request: Request) -> bool:
         scheme, _, value = request.headers.get("authorization", "").partition(" ")
@@ -96,24 +105,30 @@ def has_token(token: str) -> Authorize:
 
 
 def form_token(request: Request) -> str:
-    """The value that a form and its cookie must both have. No process needs to remember it."""
+    """The CSRF token, which a form and its cookie must both have. No process needs to remember the token."""
     token = request.cookies.get(_COOKIE, "")
     return token if _FORM_TOKEN.fullmatch(token) else secrets.token_urlsafe(32)
 
 
-def remember(request: Request, response: Response, token: str) -> Response:
+def with_form_cookie(request: Request, response: Response, token: str) -> Response:
     response.set_cookie(_COOKIE, token, httponly=True, samesite="strict", secure=request.scope["scheme"] == "https")
     return response
 
 
-def _name_in(header: str) -> str:
+def _host_name(header: str) -> str:
+    """The name or address in a `Host` header, without the port. Empty if the header is malformed."""
     found = _HOST.fullmatch(header.lower())
-    return "" if found is None else found[1] or found[2]
+    if found is None:
+        return ""
+    ipv6_address, name = found.groups()
+    return ipv6_address or name
 
 
 async def _is_own_form(request: Request) -> bool:
+    """Whether the request comes from the dashboard's own origin, and carries the CSRF token of its cookie."""
     # Every port of a host shares its cookies, so the cookie alone would trust other local servers.
-    site, origin = request.headers.get("sec-fetch-site"), request.headers.get("origin")
+    site = request.headers.get("sec-fetch-site")
+    origin = request.headers.get("origin")
     if site not in (None, "same-origin"):
         return False
     if site is None and origin is not None and origin.partition("://")[2] != request.headers.get("host"):
@@ -121,7 +136,8 @@ async def _is_own_form(request: Request) -> bool:
     body = b""
     try:
         async for chunk in request.stream():
-            if len(body := body + chunk) > _LONGEST_FORM:
+            body += chunk
+            if len(body) > _LONGEST_FORM:
                 return False
     except ClientDisconnect:
         return False

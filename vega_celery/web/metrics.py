@@ -1,7 +1,7 @@
 """Prometheus metrics, read from the store.
 
 Gauges describe the rows as they are. Counters and histograms add up the events since this collector's first scrape,
-each once, so pruning cannot take them back.
+each event once, so pruning never lowers them.
 """
 
 import threading
@@ -22,8 +22,8 @@ from vega_celery.store.reads import metrics, overview
 from vega_celery.store.reads.census import Census
 from vega_celery.store.reads.task_reads import Found
 
-_SLICE = 20_000
-_BUDGET_SECONDS = 3
+_EVENTS_PER_QUERY = 20_000
+_CATCH_UP_SECONDS = 3
 _BY_TASK = ["queue", "name"]
 _COUNTERS = {
     "finished": ("Tasks that reached a final state.", [*_BY_TASK, "state"]),
@@ -45,7 +45,7 @@ class Collector(registry.Collector):
         self._runtime = vega.runtime
         self._lock = threading.Lock()
         self._census: Census | None = None
-        self._counted: int | None = None
+        self._counted_seq: int | None = None  # the events up to this number are counted
         self._marks: list[metrics.Mark] = []
         self._counts: dict[str, Counter[Labels]] = {name: Counter() for name in _COUNTERS}
         self._buckets: dict[str, dict[Labels, Counter[int]]] = {name: defaultdict(Counter) for name in _HISTOGRAMS}
@@ -66,10 +66,11 @@ class Collector(registry.Collector):
             backlog = GaugeMetricFamily(
                 "vega_uncounted_events", "Events that the counters have yet to take in.", behind
             )
-            return [*self._gauges(), *self._totals(), backlog]
+            return [*self._gauges(), *self._counters_and_histograms(), backlog]
 
     def _gauges(self) -> Iterator[Metric]:
-        counts, now = self.census.read(), overview.clock(self._runtime.database)
+        counts = self.census.read()
+        now = overview.clock(self._runtime.database)
         served = Counter(queue for worker in fleet.workers(self._runtime) for queue in worker.queues)
         tasks = GaugeMetricFamily("vega_tasks", "Tasks in the store.", labels=["queue", "state"])
         oldest = GaugeMetricFamily(
@@ -88,7 +89,7 @@ class Collector(registry.Collector):
                     oldest.add_metric([queue, state.value], max(now - count.oldest, 0) if count else 0)
         yield from (tasks, oldest, workers)
 
-    def _totals(self) -> Iterator[Metric]:
+    def _counters_and_histograms(self) -> Iterator[Metric]:
         for name, (meaning, label_names) in _COUNTERS.items():
             counter = CounterMetricFamily(f"vega_{name}", meaning, labels=label_names)
             for labels, count in self._counts[name].items():
@@ -98,37 +99,44 @@ class Collector(registry.Collector):
         for name, meaning in _HISTOGRAMS.items():
             histogram = HistogramMetricFamily(f"vega_{name}", meaning, labels=_BY_TASK)
             for labels, buckets in self._buckets[name].items():
-                up_to = accumulate(buckets[at] for at in range(len(bounds)))
-                histogram.add_metric(labels, list(zip(bounds, up_to, strict=True)), self._sums[name, labels])
+                cumulative = accumulate(buckets[index] for index in range(len(bounds)))
+                histogram.add_metric(labels, list(zip(bounds, cumulative, strict=True)), self._sums[name, labels])
             yield histogram
 
     def _catch_up(self, database: Database) -> int:
-        """Returns about how many events are left for the next scrape."""
+        """Adds new events to the counters and histograms. Returns about how many are left for the next scrape."""
         newest = metrics.mark(database)
-        if self._counted is None:
-            self._counted = newest.seq
+        if self._counted_seq is None:
+            self._counted_seq = newest.seq
             self._counts["redundant_signals"].update({(reason,): 0 for reason in ("late", "duplicate", "stale")})
         self._marks.append(newest)
-        del self._marks[: max((settled := metrics.settled(database, self._marks)) - 1, 0)]
-        until, give_up = self._marks[0].seq if settled else 0, time.monotonic() + _BUDGET_SECONDS
-        while self._counted < until and time.monotonic() < give_up:
-            high = min((metrics.next_seq(database, self._counted) or until) + _SLICE, until)
-            for group in metrics.sums(database, self._counted, high):
+        # Events can commit out of order, so count only up to the newest mark below which none is still to come.
+        settled = metrics.settled(database, self._marks)
+        until = 0
+        if settled:
+            del self._marks[: settled - 1]
+            until = self._marks[0].seq
+        deadline = time.monotonic() + _CATCH_UP_SECONDS
+        while self._counted_seq < until and time.monotonic() < deadline:
+            next_seq = metrics.next_seq(database, self._counted_seq) or until
+            high = min(next_seq + _EVENTS_PER_QUERY, until)
+            for group in metrics.sums(database, self._counted_seq, high):
                 self._add(group)
-            self._counted = high
-        return max(newest.seq - self._counted, 0)
+            self._counted_seq = high
+        return max(newest.seq - self._counted_seq, 0)
 
     def _add(self, group: Found) -> None:
-        task = (group.queue or "", group.name)
+        """Counts one group of alike events, from `metrics.sums`."""
+        labels = (group.queue or "", group.name)
         if group.what == JOIN_REDUNDANT:
-            self._counts["redundant_signals"][group.reason or "",] += group.events
+            self._counts["redundant_signals"][(group.reason or "",)] += group.events
             return
-        # A series that begins at 0 lets `increase()` see its first step.
+        # Adding 0 creates the counter: Prometheus's `increase()` sees a counter's first rise only if it began at 0.
         for name, reason in (("retries", "retry"), ("recoveries", "recovered")):
-            self._counts[name][task] += group.events * (group.reason == reason)
+            self._counts[name][labels] += group.events if group.reason == reason else 0
         for state in sorted(FINAL):
-            self._counts["finished"][(*task, state.value)] += group.events * (group.what == state)
+            self._counts["finished"][(*labels, state.value)] += group.events if group.what == state else 0
         if group.bucket is not None:
             name = "wait_seconds" if group.what == State.RUNNING else "run_seconds"
-            self._buckets[name][task][group.bucket] += group.events
-            self._sums[name, task] += max(group.seconds, 0)
+            self._buckets[name][labels][group.bucket] += group.events
+            self._sums[name, labels] += max(group.seconds, 0)

@@ -39,7 +39,10 @@ def page(request: Request, template: str, status: int = 200, **values: Any) -> H
 
 
 def _as_text(value: object) -> object:
-    return value if isinstance(value, Markup) else "" if value is None else escaped(str(value))
+    """Jinja calls this on every value that a template prints, before it escapes the value for HTML."""
+    if isinstance(value, Markup):
+        return value
+    return "" if value is None else escaped(str(value))
 
 
 def _cut(text: object, most: int = 200) -> str:
@@ -48,7 +51,7 @@ def _cut(text: object, most: int = 200) -> str:
 
 
 def _block(text: str) -> Markup:
-    """Keeps line breaks. Of a long text it keeps both ends."""
+    """Escapes text but keeps its line breaks. A long text loses its middle."""
     if (left_out := len(text) - _LONGEST_BLOCK) > 0:
         half = _LONGEST_BLOCK // 2
         text = f"{text[:half]}\n({left_out:,} more characters: `vega show --json` has them)\n{text[-half:]}"

@@ -31,14 +31,15 @@ def dashboard(vega: Vega, *, authorize: guard.Authorize | None = None, hosts: It
         )
     if isinstance(hosts, str):
         raise TypeError(f"hosts must be a list of names, not {hosts!r}")
-    return guard.Guard(_routes(vega), authorize, None if hosts is None else guard.named(hosts))
+    return guard.Guard(_routes(vega), authorize, knows_host=None if hosts is None else guard.host_check(hosts))
 
 
 def standalone(vega: Vega, token: str | None = None, names: Iterable[str] = ()) -> ASGIApp:
+    """The app that `vega web` serves. With a token, it also answers under the machine's name and any IP address."""
     if token is None:
-        return guard.Guard(_routes(vega), None, guard.named([*guard.LOOPBACK_NAMES, *names]))
-    knows = guard.named([*guard.LOOPBACK_NAMES, socket.gethostname(), *names], any_address=True)
-    return guard.Guard(_routes(vega), guard.has_token(token), knows, asks_for_token=True)
+        return guard.Guard(_routes(vega), authorize=None, knows_host=guard.host_check([*guard.LOOPBACK_NAMES, *names]))
+    knows_host = guard.host_check([*guard.LOOPBACK_NAMES, socket.gethostname(), *names], any_address=True)
+    return guard.Guard(_routes(vega), guard.token_check(token), knows_host, asks_for_token=True)
 
 
 def run(app: ASGIApp, listener: socket.socket) -> None:
