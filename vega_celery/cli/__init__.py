@@ -1,4 +1,4 @@
-"""The commands. Celery imports this on every call, so it loads nothing but click until a command runs."""
+"""The commands. Every `celery` command imports this package, so it loads only click until one of ours runs."""
 
 from vega_celery.cli.program import celery_command, command_for, main
 

@@ -1,4 +1,4 @@
-"""How a task looks in a line. A state is always a word and a mark, never a colour alone."""
+"""The cells of a task's line. A state is always a word and a mark, never a colour alone."""
 
 from datetime import datetime
 
@@ -20,8 +20,9 @@ _COLOURS = {
     State.ERROR: "bold red",
     State.CANCELLED: "magenta",
 }
-_BAR = 8
-_LONGEST_TITLE, _LONGEST_DETAIL = 200, 300
+_BAR_WIDTH = 8
+_LONGEST_TITLE = 200
+_LONGEST_DETAIL = 300
 
 
 def colour(state: State | None) -> str:
@@ -47,15 +48,18 @@ def took(task: Snapshot, now: datetime) -> Text:
 
 
 def detail(screen: Screen, task: Snapshot, now: datetime) -> Text:
+    """`phrases.detail`, after a progress bar if the task is under way and its progress is known."""
     words = text(phrases.detail(task, now)[: _LONGEST_DETAIL + 1], "" if task.error is None else "red")
     words = screen.cut(words, _LONGEST_DETAIL)
     share = phrases.share_done(task)
     if share is None or task.state.is_final or task.reason is not None:
         return words
-    filled = int(share * _BAR)
-    return Text.assemble((screen.drawn("━" * filled), "cyan"), (screen.drawn("╌" * (_BAR - filled)), "dim"), " ", words)
+    filled = int(share * _BAR_WIDTH)
+    done = screen.drawn("━" * filled)
+    remaining = screen.drawn("╌" * (_BAR_WIDTH - filled))
+    return Text.assemble((done, "cyan"), (remaining, "dim"), " ", words)
 
 
 def moment(at: datetime) -> str:
-    """In local time."""
+    """The date and time to the millisecond, in local time."""
     return at.astimezone().strftime("%Y-%m-%d %H:%M:%S.%f")[:-3]

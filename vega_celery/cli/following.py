@@ -1,4 +1,4 @@
-"""What the commands that keep running share."""
+"""Lets `--follow` and `--watch` outlast an outage of the database."""
 
 import time
 from collections.abc import Callable
@@ -14,7 +14,7 @@ _RETRY_SECONDS = 1
 
 
 def patiently(screen: Screen, read: Callable[[], T]) -> T:
-    """Waits out an outage of the database, and says so once."""
+    """Calls `read`, again and again while the database is out, and says once that it is waiting."""
     has_said = False
     while True:
         try:

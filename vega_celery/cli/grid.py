@@ -8,56 +8,68 @@ from rich.text import Text
 from vega_celery.cli.screen import Screen
 
 _GAP = 2
+_LAST_RESORT_WIDTH = 8
 
 
 @dataclass(frozen=True)
 class Column:
     title: str = ""
-    least: int | None = None
-    """It may be cut to this width. None keeps it whole."""
-    spare: int = 0
-    """It may be left out, the highest number first."""
-    right: bool = False
+    min_width: int | None = None
+    """The column may be cut to this width. With None it is never cut."""
+    drop_rank: int = 0
+    """Columns are dropped from the highest rank down. With 0 the column is never dropped."""
+    align_right: bool = False
 
 
 def lay_out(screen: Screen, columns: Sequence[Column], rows: Sequence[Sequence[Text]]) -> Iterator[Text]:
-    """One line for each row. A row of one cell spans the columns, and a column that is empty takes no room."""
+    """One line for each row. A row of one cell spans the columns, and a column that is empty takes no space."""
     widths = {}
-    for at, column in enumerate(columns):
-        if widest := max((row[at].cell_len for row in rows if len(row) > 1), default=0):
-            widths[at] = max(widest, len(column.title))
-    room = screen.width
-    if room is not None:
-        _fit(columns, widths, room)
+    for index, column in enumerate(columns):
+        if widest := max((row[index].cell_len for row in rows if len(row) > 1), default=0):
+            widths[index] = max(widest, len(column.title))
+    screen_width = screen.width
+    if screen_width is not None:
+        _fit(columns, widths, screen_width)
     heading = [[Text(column.title, "bold") for column in columns]] if columns[0].title else []
-    last = max(widths, default=0)
     for row in (*heading, *rows):
-        line = Text()
-        for at, width in widths.items() if len(row) > 1 else ():
-            cell = screen.cut(row[at], width)
-            padding = " " * (width - cell.cell_len)
-            line.append(padding * columns[at].right).append_text(cell)
-            if at != last:
-                line.append(padding * (not columns[at].right) + " " * _GAP)
-        line = line if len(row) > 1 else row[0]
+        line = _aligned(screen, columns, widths, row) if len(row) > 1 else row[0]
         line.rstrip()
-        yield screen.cut(line, room)
+        yield screen.cut(line, screen_width)
 
 
-def _fit(columns: Sequence[Column], widths: dict[int, int], room: int) -> None:
-    def least(at: int) -> int:
-        return min(widths[at], columns[at].least or widths[at])
+def _aligned(screen: Screen, columns: Sequence[Column], widths: dict[int, int], row: Sequence[Text]) -> Text:
+    """The row's cells in one line, each cut or padded to the width of its column."""
+    last = max(widths, default=0)
+    line = Text()
+    for index, width in widths.items():
+        cell = screen.cut(row[index], width)
+        padding = " " * (width - cell.cell_len)
+        before, after = (padding, "") if columns[index].align_right else ("", padding)
+        line.append(before).append_text(cell)
+        if index != last:
+            line.append(after + " " * _GAP)
+    return line
+
+
+def _fit(columns: Sequence[Column], widths: dict[int, int], screen_width: int) -> None:
+    """Drops and narrows columns in `widths`, which is keyed by a column's index, until they fit the screen."""
+
+    def min_width(index: int) -> int:
+        return min(widths[index], columns[index].min_width or widths[index])
+
+    def last_resort_width(index: int) -> int:
+        return min(widths[index], _LAST_RESORT_WIDTH) if columns[index].min_width else widths[index]
 
     def gaps() -> int:
         return _GAP * (len(widths) - 1)
 
-    for at in sorted(widths, key=lambda at: -columns[at].spare):
-        if columns[at].spare and sum(map(least, widths)) + gaps() > room:
-            del widths[at]
-    excess = sum(widths.values()) + gaps() - room
-    # From the right. A second round goes below the least, for a terminal too narrow even for that.
-    for floor in (least, lambda at: min(widths[at], 8) if columns[at].least else widths[at]):
-        for at in reversed(widths):
-            cut = min(max(excess, 0), widths[at] - floor(at))
-            widths[at] -= cut
+    for index in sorted(widths, key=lambda index: -columns[index].drop_rank):
+        if columns[index].drop_rank and sum(map(min_width, widths)) + gaps() > screen_width:
+            del widths[index]
+    excess = sum(widths.values()) + gaps() - screen_width
+    # Columns are cut from the right. The second round goes below `min_width`, for a terminal too narrow even for that.
+    for floor in (min_width, last_resort_width):
+        for index in reversed(widths):
+            cut = min(max(excess, 0), widths[index] - floor(index))
+            widths[index] -= cut
             excess -= cut

@@ -1,5 +1,7 @@
 """A real worker with no server, for the demo and the walk-throughs: SQLite is both the store and the broker."""
 
+from __future__ import annotations
+
 import multiprocessing
 import os
 import signal
@@ -15,7 +17,9 @@ from pathlib import Path
 from typing import Any
 
 import billiard
+from celery import Celery
 
+from vega_celery.app.vega import Vega
 from vega_celery.cli import trees
 from vega_celery.cli.screen import Screen
 from vega_celery.handles.handle import Handle
@@ -26,7 +30,7 @@ from vega_celery.runtime.core import runtime_of
 STORE = "vega.sqlite3"
 _LOG = "worker.log"
 _CONFIG = "sandbox_config"
-_PATIENCE = 60
+_TIMEOUT_SECONDS = 60
 
 
 class SandboxError(Exception):
@@ -34,53 +38,64 @@ class SandboxError(Exception):
 
 
 @contextmanager
-def worker(app: Any, concurrency: int = 5, folder: Path | None = None, module: str | None = None) -> Iterator[Path]:
+def worker(
+    app: Celery[Any], concurrency: int = 5, folder: Path | None = None, module: str | None = None
+) -> Iterator[Path]:
     """Points an unused app at files in a temporary folder, and runs a worker for as long as the block lasts.
 
-    The worker is a fork of this process, or with the app's `module`, a `celery worker` command.
+    The worker is a fork of this process or, given the app's `module`, a `celery worker` command. Yields the folder.
     """
-    # These would outrank the settings below, and send the examples to somebody's real broker.
+    # These variables would outrank the settings below, and send the examples to somebody's real broker.
     for name in [name for name in os.environ if name.startswith(("CELERY_", "VEGA_"))]:
         del os.environ[name]
     with ExitStack() as stack:
-        folder = _prepare(folder or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="vega-"))))
+        folder = folder or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="vega-")))
+        folder = _prepare(folder)
         conf = {
             "vega_database_url": f"sqlite:///{folder / STORE}",
             "broker_url": f"sqlite:///{folder / 'broker.sqlite3'}",
             "broker_transport": "vega_celery.sqlite_broker:Transport",
             "worker_concurrency": concurrency,
-            "worker_proc_alive_timeout": _PATIENCE,
+            "worker_proc_alive_timeout": _TIMEOUT_SECONDS,
             "worker_lost_wait": 0.2,
         }
         app.conf.update(conf)
-        app.vega.migrate()
-        stack.callback(app.vega.runtime.database.close)
+        vega: Vega = app.vega  # type: ignore[attr-defined]
+        vega.migrate()
+        stack.callback(vega.runtime.database.close)
         if module is not None:
             (folder / f"{_CONFIG}.py").write_text("".join(f"{name} = {value!a}\n" for name, value in conf.items()))
         process = multiprocessing.get_context("fork").Process(target=_serve, args=(app, folder, module))
         process.start()
         stack.callback(_stop, process)
-        # A polite kill then unwinds this block too, and leaves no folder behind.
+        # These signals raise SystemExit, so that they too unwind this block and leave no temporary folder behind.
         for number in (signal.SIGTERM, signal.SIGHUP):
-            stack.callback(signal.signal, number, signal.signal(number, lambda number, _: sys.exit(128 + number)))
+            original = signal.signal(number, lambda received, _: sys.exit(128 + received))
+            stack.callback(signal.signal, number, original)
         _await_ready(process, folder / _LOG)
         yield folder
 
 
 def until(condition: Callable[[], object]) -> None:
-    waiting.until(lambda: condition() or None, _PATIENCE)
+    """Waits until the condition is true, or raises Celery's `TimeoutError`."""
+    waiting.until(lambda: condition() or None, _TIMEOUT_SECONDS)
 
 
 def show(handle: Handle[Any]) -> None:
     """Waits until the task and all below it have stopped, and draws them as `vega tree` does."""
-    runtime, screen = runtime_of(handle.app), Screen()
-    top = waiting.until(
-        lambda: it if folding.has_stopped(runtime, it := folding.load(runtime, handle.id)) else None, _PATIENCE
-    )
-    screen.lines(trees.draw(screen, ([top], lookup.now(runtime))))
+    runtime = runtime_of(handle.app)
+    screen = Screen()
+
+    def tree_if_stopped() -> folding.FoldedNode | None:
+        tree = folding.load(runtime, handle.id)
+        return tree if folding.has_stopped(runtime, tree) else None
+
+    top = waiting.until(tree_if_stopped, _TIMEOUT_SECONDS)
+    screen.lines(trees.draw(screen, trees.Frame([top], lookup.now(runtime))))
 
 
 def _prepare(folder: Path) -> Path:
+    """Creates the folder, which must be new or empty, with an empty log. Returns its absolute path."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if any(folder.iterdir()):
@@ -91,7 +106,8 @@ def _prepare(folder: Path) -> Path:
     return folder.resolve()
 
 
-def _serve(app: Any, folder: Path, module: str | None) -> None:
+def _serve(app: Celery[Any], folder: Path, module: str | None) -> None:
+    """Runs in the forked process, as the leader of a new process group, with its output in the log."""
     os.setsid()
     log = os.open(folder / _LOG, os.O_WRONLY | os.O_APPEND)
     for stream in (1, 2):
@@ -109,22 +125,23 @@ def _serve(app: Any, folder: Path, module: str | None) -> None:
 
 
 def _die_with_parent() -> None:
-    """For a parent that was killed outright, and so could stop nothing."""
+    """Kills this process group when the parent ends, since a parent that is killed outright cannot run `_stop`."""
     if parent := multiprocessing.parent_process():
         parent.join()
         os.killpg(os.getpid(), signal.SIGKILL)
 
 
 def _await_ready(process: BaseProcess, log: Path) -> None:
-    give_up = time.monotonic() + _PATIENCE
-    while " ready." not in (said := log.read_text(errors="replace")):
-        if not process.is_alive() or time.monotonic() > give_up:
-            raise SandboxError(f"the worker did not start. Its log ends:\n{said[-2000:]}")
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
+    while " ready." not in (logged := log.read_text(errors="replace")):
+        if not process.is_alive() or time.monotonic() > deadline:
+            raise SandboxError(f"the worker did not start. Its log ends:\n{logged[-2000:]}")
         time.sleep(0.02)
 
 
 def _stop(process: BaseProcess) -> None:
-    """The worker holds nothing of value, so it gets no warm shutdown. The leader goes first, or it could still fork."""
+    """Kills the worker's process group. The worker holds nothing of value, so it gets no warm shutdown."""
+    # The group's leader goes first, or it could still fork.
     process.kill()
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""Writing to a terminal or a pipe. Users' text comes in through `text`, so it is never markup or a control code."""
+"""Writes to a terminal or a pipe. Users' text goes through `text`, so it never acts as markup or a control code."""
 
 import io
 import json
@@ -16,6 +16,7 @@ _ASCII = str.maketrans("├└│─━╌…✓✗⊘●◐○◌█▓▒·", 
 
 
 def text(raw: object, style: str = "") -> Text:
+    """A value as styled text, with its control codes escaped."""
     return Text(escaped(str(raw)), style)
 
 
@@ -28,17 +29,19 @@ class Screen:
         self.is_live = self.console.is_terminal and not self.console.is_dumb_terminal
         self.is_ascii = self.console.options.ascii_only
         # A pipe gets whole lines and whole ids, for grep and xargs.
-        self._is_bounded = self.console.is_terminal or os.environ.get("COLUMNS", "").isdigit()
+        self._has_width = self.console.is_terminal or os.environ.get("COLUMNS", "").isdigit()
 
     @property
     def width(self) -> int | None:
-        return self.console.width if self._is_bounded else None
+        """The width that lines must fit, or None if they are not to be cut."""
+        return self.console.width if self._has_width else None
 
     def drawn(self, glyphs: str) -> str:
+        """The glyphs, or their ASCII substitutes if the output's encoding needs those."""
         return glyphs.translate(_ASCII) if self.is_ascii else glyphs
 
     def id(self, task_id: str, short_id: str) -> Text:
-        return text(short_id if self._is_bounded else task_id, "dim")
+        return text(short_id if self._has_width else task_id, "dim")
 
     def cut(self, line: Text, width: int | None) -> Text:
         if width is not None and line.cell_len > width:
@@ -48,7 +51,7 @@ class Screen:
         return line
 
     def lines(self, lines: Iterable[Text]) -> None:
-        """Lines that already fit."""
+        """Prints lines as they are, with no wrapping or cutting."""
         if self.console.color_system is None:
             self.write(line.plain + "\n" for line in lines)
         else:
@@ -56,10 +59,11 @@ class Screen:
                 self.console.print(line, soft_wrap=True)
 
     def say(self, sentence: str = "", style: str = "") -> None:
-        self.console.print(text(sentence, style), soft_wrap=not self._is_bounded)
+        """Prints a sentence, escaped, and wrapped if there is a width to fit."""
+        self.console.print(text(sentence, style), soft_wrap=not self._has_width)
 
     def note(self, sentence: str) -> None:
-        """A remark that is no part of the report, so a pipe does not get it."""
+        """Prints a remark that is no part of the output. It goes to stderr, so a pipe does not get it."""
         console = Console(stderr=True, color_system="auto" if self.console.color_system else None)
         console.print(text(sentence, "dim"), soft_wrap=not console.is_terminal)
 

@@ -1,4 +1,4 @@
-"""Gives a command its store, and turns whatever goes wrong on the way into one line."""
+"""What every command uses: its store, its screen, common options, and failures reported in one line."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -29,11 +29,11 @@ def fail(message: str) -> NoReturn:
 
 
 def parsed_by(parse: Callable[[Any], Any]) -> Callable[[click.Context, click.Parameter, Any], Any]:
-    """An option's callback. `parse` raises `ValueError` for bad text."""
+    """A click callback that parses each value of an option. `parse` raises `ValueError` for bad text."""
 
     def callback(ctx: click.Context, option: click.Parameter, given: Any) -> Any:
         if isinstance(given, tuple):
-            return [callback(ctx, option, one) for one in given]
+            return [callback(ctx, option, value) for value in given]
         try:
             return None if given is None else parse(given)
         except ValueError as error:
@@ -43,6 +43,7 @@ def parsed_by(parse: Callable[[Any], Any]) -> Callable[[click.Context, click.Par
 
 
 def count_option(*names: str, least: int = 0, **options: Any) -> Callable[[F], F]:
+    """An option that takes a whole number of `least` or more."""
     checked = parsed_by(lambda number: checks.count("it", number, least))
     return click.option(*names, type=int, metavar="N", callback=checked, **options)
 
@@ -53,7 +54,11 @@ def screen() -> Screen:
 
 @contextmanager
 def store(*, acts: bool = False, creates: bool = False) -> Iterator[Vega]:
-    """With `acts`, the app's tasks are loaded, since an ending may have to call their errbacks."""
+    """The `Vega` that the command line names. An error of vega or of the database in the block fails the command.
+
+    With `acts`, the app's tasks are loaded, since ending a task may call its errbacks.
+    With `creates`, the database and its tables need not exist yet.
+    """
     target = _target()
     with ExitStack() as stack:
         try:
@@ -91,7 +96,7 @@ def _require_store(vega: Vega, target: Target) -> None:
 
 
 def _without_app(target: Target) -> Vega:
-    """What it releases waits in the outbox, for a worker to send."""
+    """A `Vega` with no broker. The message of a task that it releases waits in the outbox for a worker to send."""
     url = target.database
     if url is not None and "://" not in url and os.path.isfile(url):
         url = f"sqlite:///{url}"
@@ -105,13 +110,13 @@ def _without_app(target: Target) -> Vega:
 def _of_app(target: Target, acts: bool) -> Vega:
     if target.schema is not None:
         raise click.UsageError("--schema goes with --database: an app has the setting vega_schema")
-    app = target.app
     try:
-        app = find_app(app) if isinstance(app, str) else app
+        app: Any = find_app(target.app) if isinstance(target.app, str) else target.app
         if acts or not hasattr(app, "vega"):
             app.loader.import_default_modules()
     except Exception as error:
         fail(f"cannot load the app {target.app!r}: {phrases.error(error)}")
-    if not isinstance(vega := getattr(app, "vega", None), Vega):
+    vega = getattr(app, "vega", None)
+    if not isinstance(vega, Vega):
         fail(f"the app {app.main!r} has no Vega: create one with Vega(app)")
     return vega

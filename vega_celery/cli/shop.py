@@ -11,11 +11,12 @@ app: "Celery[Any]" = Celery("shop", set_as_current=False, fixups=[])
 vega = Vega(app)
 
 
-def _work(steps: int, what: str, seconds: float) -> None:
+def _work(total: int, what: str, seconds: float) -> None:
+    """Pretends to work for `seconds`, reporting progress and stopping at a cancel."""
     ctx = current_context()
-    for done in range(steps):
-        ctx.progress(done, steps, what)
-        ctx.signal.sleep(seconds / steps)
+    for done in range(total):
+        ctx.progress(done, total, what)
+        ctx.signal.sleep(seconds / total)
 
 
 @vega.task(name="fulfil")

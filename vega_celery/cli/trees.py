@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
+from typing import NamedTuple
 
 from rich.console import Group
 from rich.live import Live
@@ -14,56 +15,66 @@ from vega_celery.cli.screen import Screen, text
 from vega_celery.inspection import phrases
 from vega_celery.inspection.folding import FoldedNode
 
-Frame = tuple[Sequence[FoldedNode], datetime]
-"""Trees, and the time at which they were read."""
-
 _COLUMNS = [
-    Column(least=22),
-    Column(),
-    Column(right=True, spare=2),
-    Column(least=36, spare=1),
-    Column(least=12, spare=3),
+    Column(min_width=22),  # title
+    Column(),  # state
+    Column(align_right=True, drop_rank=2),  # time taken
+    Column(min_width=36, drop_rank=1),  # id
+    Column(min_width=12, drop_rank=3),  # detail
 ]
 _MOST_INDENTS = 12
 
 
+class Frame(NamedTuple):
+    """Trees, and the time at which they were read."""
+
+    trees: Sequence[FoldedNode]
+    now: datetime
+
+
 def draw(screen: Screen, frame: Frame) -> list[Text]:
-    trees, now = frame
     rows: list[list[Text]] = []
-    for top in trees:
-        rows += [[Text()]] * bool(rows)
-        rows += _rows(screen, top, now)
+    for top in frame.trees:
+        if rows:
+            rows.append([Text()])
+        rows += _rows(screen, top, frame.now)
     return list(lay_out(screen, _COLUMNS, rows))
 
 
 def watch(screen: Screen, frames: Iterator[Frame]) -> None:
-    """Redraws in place on a terminal. Anything else gets each frame that differs from the one before."""
+    """Redraws in place on a terminal. Any other output gets each frame that differs from the frame before."""
     if not screen.is_live:
         for number, frame in enumerate(changes(frames)):
-            screen.lines([Text()] * bool(number) + draw(screen, frame))
+            separator = [Text()] if number else []
+            screen.lines(separator + draw(screen, frame))
         return
     lines: list[Text] = []
     try:
         with Live(console=screen.console, auto_refresh=False, transient=True) as live:
             for frame in frames:
-                lines, room = draw(screen, frame), max(screen.console.height - 2, 1)
-                below = [Text(f"and {len(lines) - room:,} more lines", "dim")] * (len(lines) > room)
-                live.update(Group(*lines[:room], *below), refresh=True)
+                lines = draw(screen, frame)
+                height = max(screen.console.height - 2, 1)
+                visible = lines[:height]
+                if len(lines) > height:
+                    visible.append(Text(f"and {len(lines) - height:,} more lines", "dim"))
+                live.update(Group(*visible), refresh=True)
     finally:
         screen.lines(lines)
 
 
 def changes(frames: Iterator[Frame]) -> Iterator[Frame]:
+    """Leaves out each frame in which no task has changed since the frame before."""
     before = None
     for frame in frames:
-        tasks = [(node.snapshot, node.folded) for top in frame[0] for _, node in top.walk()]
-        seen = [(it.id, it.state, it.attempt, it.counts, repr(it.progress), folded) for it, folded in tasks]
+        tasks = [(node.snapshot, node.folded) for top in frame.trees for _, node in top.walk()]
+        seen = [(task.id, task.state, task.attempt, task.counts, repr(task.progress), folded) for task, folded in tasks]
         if seen != before:
             yield frame
         before = seen
 
 
 def polled(read: Callable[[], Frame], is_last: Callable[[Frame], bool], interval: float) -> Iterator[Frame]:
+    """Reads frames at least `interval` seconds apart, up to and including the frame that `is_last` accepts."""
     while True:
         began = time.monotonic()
         frame = read()
@@ -80,20 +91,19 @@ def _rows(screen: Screen, top: FoldedNode, now: datetime) -> Iterator[list[Text]
         if node is None:
             yield [title]
         else:
-            task, task_id = node.snapshot, screen.id(node.snapshot.id, node.short_id)
+            task = node.snapshot
+            task_id = screen.id(task.id, node.short_id)
             yield [title, cells.state(task), cells.took(task, now), task_id, cells.detail(screen, task, now)]
 
 
 def outline(screen: Screen, top: FoldedNode) -> Iterator[tuple[Text, FoldedNode | None]]:
-    """Each line's guides and title, with its task unless it counts a fold."""
-    most = min(_MOST_INDENTS, max((screen.width or 1000) // 12, 2))
+    """Each line's guides and title, with its node. The node is None for a line that counts a fold."""
+    most_indents = min(_MOST_INDENTS, max((screen.width or 1000) // 12, 2))
     # Each entry has a depth, the guides of the levels above, whether it is the last of its level, and what to draw.
     stack: list[tuple[int, str, bool, FoldedNode | str]] = [(0, "", True, top)]
     while stack:
         depth, above, is_last, node = stack.pop()
-        # Past the deepest indent the lines stay where they are, and a number gives the depth.
-        elbow = "" if not depth else f"{depth}… " if depth > most else "└─ " if is_last else "├─ "
-        guide = Text(screen.drawn(above + elbow), "dim")
+        guide = Text(screen.drawn(above + _elbow(depth, most_indents, is_last)), "dim")
         if isinstance(node, str):
             yield Text.assemble(guide, (screen.drawn("… ") + node, "dim")), None
             continue
@@ -105,6 +115,18 @@ def outline(screen: Screen, top: FoldedNode) -> Iterator[tuple[Text, FoldedNode 
         yield title, node
         below: list[FoldedNode | str] = [*node.children]
         if node.folded:
-            below.append(f"{sum(node.folded.values()):,} {'more' if below else 'below'}: {phrases.tally(node.folded)}")
-        above += ("   " if is_last else "│  ") if 0 < depth <= most else ""
-        stack += [(depth + 1, above, at == 0, child) for at, child in enumerate(reversed(below))]
+            where = "more" if node.children else "below"
+            below.append(f"{sum(node.folded.values()):,} {where}: {phrases.tally(node.folded)}")
+        if 0 < depth <= most_indents:
+            above += "   " if is_last else "│  "
+        stack += [(depth + 1, above, from_last == 0, child) for from_last, child in enumerate(reversed(below))]
+
+
+def _elbow(depth: int, most_indents: int, is_last: bool) -> str:
+    """The guide that joins a line to its parent."""
+    if depth == 0:
+        return ""
+    if depth > most_indents:
+        # Past the deepest indent, lines move no further right, and a number gives the depth.
+        return f"{depth}… "
+    return "└─ " if is_last else "├─ "

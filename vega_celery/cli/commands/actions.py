@@ -1,4 +1,4 @@
-"""`vega cancel`, `vega clear` and `vega resume`: each does what the call of its name does."""
+"""`vega cancel`, `vega clear` and `vega resume`. Each calls the method of the same name."""
 
 from functools import partial
 
@@ -27,8 +27,8 @@ def cancel(task: str, as_json: bool) -> None:
         if as_json:
             screen.json({"id": handle.id, "outcome": outcome})
             return
-        for it in lookup.snapshots(vega.runtime, [handle.id], brief=True):
-            screen.say(_OUTCOMES[outcome].format(task=f"{it.name} {it.id}", state=it.state))
+        for snapshot in lookup.snapshots(vega.runtime, [handle.id], brief=True):
+            screen.say(_OUTCOMES[outcome].format(task=f"{snapshot.name} {snapshot.id}", state=snapshot.state))
 
 
 @click.command()

@@ -17,8 +17,8 @@ from vega_celery.lifecycle.states import State
 from vega_celery.runtime.core import Runtime
 
 _FRAME_SECONDS = 0.08
-_PATIENCE = 60
-_CANCEL_AT = 0.1
+_TIMEOUT_SECONDS = 60
+_CANCEL_AT_SHARE = 0.1
 _RUNNING_AT_ONCE = 3
 
 
@@ -35,7 +35,8 @@ def demo(keep: Path | None, with_web: bool, port: int) -> None:
     """Run an order and cancel a tree, on a real worker with no server."""
     from vega_celery.cli import shop
 
-    screen, listener = session.screen(), web.listen(web.LOOPBACK, port) if with_web else None
+    screen = session.screen()
+    listener = web.listen(web.LOOPBACK, port) if with_web else None
     screen.say("Starting a Celery worker, with SQLite as the store and the broker.", "dim")
     try:
         with sandbox.worker(shop.app, folder=keep, module=shop.__name__) as folder:
@@ -52,9 +53,8 @@ def demo(keep: Path | None, with_web: bool, port: int) -> None:
             "The worker is stopped. To explore these runs with the other commands: vega demo --keep FOLDER", "dim"
         )
     else:
-        screen.say(
-            f"The worker is stopped. Try: vega --database {shlex.quote(str(folder / sandbox.STORE))} tree", "dim"
-        )
+        database = shlex.quote(str(folder / sandbox.STORE))
+        screen.say(f"The worker is stopped. Try: vega --database {database} tree", "dim")
 
 
 def _play(screen: Screen) -> None:
@@ -65,7 +65,7 @@ def _play(screen: Screen) -> None:
     screen.say("1. An order: three branches run at once, and their join prints the invoice.", "bold")
     order = shop.fulfil.apply_async((42,), label="order 42")
     _show(screen, runtime, order, lambda top: folding.has_stopped(runtime, top))
-    screen.say(f"fulfil held no worker while it waited, and gave {phrases.value(order.get(_PATIENCE))}.")
+    screen.say(f"fulfil held no worker while it waited, and gave {phrases.value(order.get(_TIMEOUT_SECONDS))}.")
 
     screen.say()
     screen.say("2. A restock that would take ten seconds, cancelled as it runs.", "bold")
@@ -79,25 +79,31 @@ def _play(screen: Screen) -> None:
 
 
 def _is_under_way(top: folding.FoldedNode) -> bool:
+    """Whether the restock is ready to be cancelled: enough of its tasks show progress, or it has already ended."""
     shares = [phrases.share_done(node.snapshot) or 0 for _, node in top.walk() if node.snapshot.progress]
-    return top.snapshot.state.is_final or sum(share >= _CANCEL_AT for share in shares) >= _RUNNING_AT_ONCE
+    return top.snapshot.state.is_final or sum(share >= _CANCEL_AT_SHARE for share in shares) >= _RUNNING_AT_ONCE
 
 
 def _show(
-    screen: Screen, runtime: Runtime, handle: Handle[Any], is_there: Callable[[folding.FoldedNode], bool]
+    screen: Screen, runtime: Runtime, handle: Handle[Any], is_done: Callable[[folding.FoldedNode], bool]
 ) -> folding.FoldedNode:
-    """Draws the tree until it gets there: live on a terminal, else only as it is by then."""
-    give_up = time.monotonic() + _PATIENCE
-    frames: list[trees.Frame] = []
+    """Polls the tree until `is_done`, and returns it. A terminal gets every frame, any other output the last."""
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
+    latest: trees.Frame
 
     def read() -> trees.Frame:
-        if time.monotonic() > give_up:
-            raise sandbox.SandboxError(f"the worker did not get there in {_PATIENCE} s: --keep FOLDER keeps its log")
-        frames[:] = [([folding.load(runtime, handle.id)], lookup.now(runtime))]
-        return frames[0]
+        nonlocal latest
+        if time.monotonic() > deadline:
+            raise sandbox.SandboxError(
+                f"the worker did not get there in {_TIMEOUT_SECONDS} s: --keep FOLDER keeps its log"
+            )
+        latest = trees.Frame([folding.load(runtime, handle.id)], lookup.now(runtime))
+        return latest
 
-    polled = trees.polled(read, lambda frame: is_there(frame[0][0]), _FRAME_SECONDS)
+    frames = trees.polled(read, lambda frame: is_done(frame.trees[0]), _FRAME_SECONDS)
     screen.say()
-    trees.watch(screen, polled if screen.is_live else iter(list(polled)[-1:]))
+    if not screen.is_live:
+        frames = iter(list(frames)[-1:])
+    trees.watch(screen, frames)
     screen.say()
-    return frames[0][0][0]
+    return latest.trees[0]

@@ -17,16 +17,16 @@ from vega_celery.runtime import checks
 from vega_celery.store.reads import overview
 
 _COLUMNS = [
-    Column("ID", least=36),
+    Column("ID", min_width=36),
     Column("STATE"),
-    Column("TASK", least=28),
-    Column("QUEUE", least=10, spare=4),
-    Column("AGE", right=True, spare=1),
-    Column("TOOK", right=True, spare=3),
-    Column("DETAIL", least=16, spare=2),
+    Column("TASK", min_width=28),
+    Column("QUEUE", min_width=10, drop_rank=4),
+    Column("AGE", align_right=True, drop_rank=1),
+    Column("TOOK", align_right=True, drop_rank=3),
+    Column("DETAIL", min_width=16, drop_rank=2),
 ]
-_text = parsed_by(partial(checks.identifier, "it"))
-_duration: dict[str, Any] = {"metavar": "AGE", "callback": parsed_by(typed.duration)}
+_check_identifier = parsed_by(partial(checks.identifier, "it"))
+_parse_duration = parsed_by(typed.duration)
 
 
 @click.command()
@@ -39,12 +39,21 @@ _duration: dict[str, Any] = {"metavar": "AGE", "callback": parsed_by(typed.durat
     callback=parsed_by(typed.states),
     help="One or more states, or parked, waiting, active, unfinished or finished.",
 )
-@click.option("--name", callback=_text, help="The task's name, with or without its module. * matches any text.")
+@click.option(
+    "--name", callback=_check_identifier, help="The task's name, with or without its module. * matches any text."
+)
 @click.option("--label", help="The task's label. * matches any text.")
 @click.option("--key", callback=parsed_by(keys.stored), help="The task's key.")
-@click.option("-Q", "--queue", callback=_text, help="The task's queue.")
-@click.option("--since", "--newer-than", "younger_than", **_duration, help="Created within this time, such as 90m.")
-@click.option("--older-than", **_duration, help="Created before that, such as 7d.")
+@click.option("-Q", "--queue", callback=_check_identifier, help="The task's queue.")
+@click.option(
+    "--since",
+    "--newer-than",
+    "younger_than",
+    metavar="AGE",
+    callback=_parse_duration,
+    help="Created within this time, such as 90m.",
+)
+@click.option("--older-than", metavar="AGE", callback=_parse_duration, help="Created before that, such as 7d.")
 @click.option("--roots", is_flag=True, help="Only tasks with no parent.")
 @session.count_option("-n", "--limit", default=50, help="At most this many, or 0 for all. Default: 50.")
 @session.json_option
@@ -53,9 +62,11 @@ def ls(states: list[list[State]], limit: int, as_json: bool, **filters: Any) -> 
     screen = session.screen()
     wanted = overview.Filter([state for group in states for state in group], **filters)
     with session.store() as vega:
+        # One id more than the limit tells whether there are more tasks.
         ids = overview.newest_ids(vega.runtime.database, wanted, limit + 1 if limit else None)
         tasks = lookup.snapshots(vega.runtime, ids[: limit or None], brief=not as_json)
-        now, short = lookup.now(vega.runtime), lookup.short_ids(vega.runtime, ids)
+        now = lookup.now(vega.runtime)
+        short_ids = lookup.short_ids(vega.runtime, ids)
     if as_json:
         screen.json(tasks)
         return
@@ -64,7 +75,7 @@ def ls(states: list[list[State]], limit: int, as_json: bool, **filters: Any) -> 
         return
     rows = [
         [
-            screen.id(task.id, short[task.id]),
+            screen.id(task.id, short_ids[task.id]),
             cells.state(task),
             cells.title(screen, task.name, task.label),
             text(task.queue or ""),

@@ -15,8 +15,10 @@ from vega_celery.lifecycle.snapshots import Snapshot
 from vega_celery.lifecycle.states import State
 from vega_celery.store.reads import overview
 
-_MARGIN = 14
-_MOST_LINES, _LONGEST_LINE, _ONE_LINE = 60, 2000, 64
+_NAME_WIDTH = 14
+_MOST_LINES = 60
+_LONGEST_LINE = 2000
+_LONGEST_INLINE_VALUE = 64
 
 
 @click.command()
@@ -31,17 +33,20 @@ def show(task: str, as_json: bool) -> None:
             screen.json(snapshot)
             return
         children = overview.children_by_state(vega.runtime.database, [snapshot.id])[snapshot.id]
-        causes = lookup.snapshots(vega.runtime, list({snapshot.cause_id or snapshot.id} - {snapshot.id}), brief=True)
+        cause_ids = [snapshot.cause_id] if snapshot.cause_id and snapshot.cause_id != snapshot.id else []
+        causes = lookup.snapshots(vega.runtime, cause_ids, brief=True)
         now = lookup.now(vega.runtime)
+    cause = causes[0] if causes else None
     styles = {"state": cells.colour(snapshot.state), "error": "red", "label": "bold"}
-    for name, value in _fields(snapshot, children, next(iter(causes), None), now):
+    for name, value in _fields(snapshot, children, cause, now):
         if value is not None and value != "":
-            screen.lines(_field(screen, name, str(value), styles.get(name, "")))
+            screen.lines(_field_lines(screen, name, str(value), styles.get(name, "")))
 
 
 def _fields(
     task: Snapshot, children: dict[State, int], cause: Snapshot | None, now: datetime
 ) -> Iterator[tuple[str, object]]:
+    """Each field's name and value, in the order of printing. A value that is None or empty is not printed."""
     yield "id", task.id
     yield "name", task.name
     yield "label", task.label
@@ -49,8 +54,10 @@ def _fields(
     yield "reason", task.reason
     if task.cause_id != task.id:
         yield "cause", f"{cause.id} ({cause.name}, {cause.state})" if cause else task.cause_id
-    yield "progress", task.progress and phrases.progress(task.progress)
-    yield "branches", task.counts and f"{phrases.branches(task.counts)}, {task.counts.pending:,} pending"
+    if task.progress:
+        yield "progress", phrases.progress(task.progress)
+    if task.counts:
+        yield "branches", f"{phrases.branches(task.counts)}, {task.counts.pending:,} pending"
     yield "children", phrases.tally({state: children[state] for state in folding.NOTABLE if state in children})
     yield "parent", task.parent_id
     yield "root", None if task.root_id in (task.id, task.parent_id) else task.root_id
@@ -65,31 +72,35 @@ def _fields(
     for name, at in times.items():
         if at is not None:
             apart = phrases.span(abs((now - at).total_seconds()))
-            yield name, f"{cells.moment(at)} ({f'in {apart}' if at > now else f'{apart} ago'})"
-    yield "took", task.finished_at and cells.took(task, now).plain
+            relative = f"in {apart}" if at > now else f"{apart} ago"
+            yield name, f"{cells.moment(at)} ({relative})"
+    if task.finished_at:
+        yield "took", cells.took(task, now).plain
     yield "arguments", task.arguments
     yield "meta", None if task.meta is None else _value(task.meta)
     yield "data", _value(task.data) if task.state is State.SUCCESS else None
     yield "error", None if task.error is None else phrases.error(task.error)
-    yield "traceback", task.traceback and task.traceback.rstrip()
+    if task.traceback:
+        yield "traceback", task.traceback.rstrip()
 
 
 def _value(data: object) -> str:
     one_line = phrases.value(data)
-    return one_line if len(one_line) <= _ONE_LINE else phrases.value(data, indent=2)
+    return one_line if len(one_line) <= _LONGEST_INLINE_VALUE else phrases.value(data, indent=2)
 
 
-def _field(screen: Screen, name: str, value: str, style: str) -> Iterator[Text]:
+def _field_lines(screen: Screen, name: str, value: str, style: str) -> Iterator[Text]:
     """Every line but the first is indented, so no value can pass for another field."""
     lines = value.split("\n")
     if len(lines) > _MOST_LINES:
-        # A traceback's end matters most.
+        # The middle is left out, since a traceback's end matters most.
         half = _MOST_LINES // 2
         lines[half:-half] = [f"({len(lines) - _MOST_LINES:,} more lines: --json has them)"]
     for line in lines:
         if len(line) > _LONGEST_LINE:
             line = f"{line[:_LONGEST_LINE]} ({len(line) - _LONGEST_LINE:,} more characters: --json has them)"
         line = escaped(line)
-        for part in [line] if screen.width is None else chop_cells(line, max(screen.width - _MARGIN, 8)):
-            yield Text.assemble((name.ljust(_MARGIN), "dim"), (part, style))
+        parts = [line] if screen.width is None else chop_cells(line, max(screen.width - _NAME_WIDTH, 8))
+        for part in parts:
+            yield Text.assemble((name.ljust(_NAME_WIDTH), "dim"), (part, style))
             name = ""

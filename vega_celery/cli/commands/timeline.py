@@ -22,7 +22,8 @@ _FILLS = {
     State.CANCELLING: ("▓", "magenta"),
 }
 _LEGEND = "· idle  ▒ parked  ─ queued  █ running  ▓ cancelling  2 an attempt begins  < held its join up"
-_IN_A_PIPE, _TOOK = 100, 8
+_WIDTH_IN_A_PIPE = 100
+_TOOK_WIDTH = 8
 
 
 @click.command()
@@ -35,45 +36,62 @@ def timeline(task: str, depth: int | None, as_json: bool) -> None:
     with session.store() as vega:
         chart = load(vega.runtime, lookup.full_id(vega.runtime, task), depth)
     if as_json:
-        screen.json({"start": chart.start, "end": chart.end, "tasks": list(_entries(chart))})
+        screen.json({"start": chart.start, "end": chart.end, "tasks": list(_json_entries(chart))})
     else:
         screen.lines(screen.cut(line, screen.width) for line in _lines(screen, chart))
         screen.say(screen.drawn(_LEGEND), "dim")
 
 
-def _entries(chart: Timeline) -> Iterator[dict[str, Any]]:
+def _json_entries(chart: Timeline) -> Iterator[dict[str, Any]]:
     for depth, node in chart.top.walk():
         task = node.snapshot
-        entry = {name: getattr(task, name) for name in ("id", "name", "label", "state", "parent_id", "branch")}
-        entry |= {"depth": depth, "held_up_by": chart.held_up_by.get(task.id), "spans": chart.spans[task.id]}
-        yield {**entry, "folded": node.folded}
+        yield {
+            "id": task.id,
+            "name": task.name,
+            "label": task.label,
+            "state": task.state,
+            "parent_id": task.parent_id,
+            "branch": task.branch,
+            "depth": depth,
+            "held_up_by": chart.held_up_by.get(task.id),
+            "spans": chart.spans[task.id],
+            "folded": node.folded,
+        }
 
 
 def _lines(screen: Screen, chart: Timeline) -> Iterator[Text]:
     rows = list(trees.outline(screen, chart.top))
-    width = screen.width or _IN_A_PIPE
-    left = min(max(title.cell_len for title, node in rows if node), max(width * 2 // 5, 8))
-    room = max(width - left - _TOOK - 4, 4)
-    total, began = phrases.span(chart.seconds), cells.moment(chart.start)
-    yield Text(" " * (left + 2) + (began if room > len(began + total) else "0").ljust(room - len(total)) + total, "dim")
+    width = screen.width or _WIDTH_IN_A_PIPE
+    longest_title = max(title.cell_len for title, node in rows if node)
+    title_width = min(longest_title, max(width * 2 // 5, 8))
+    bar_width = max(width - title_width - _TOOK_WIDTH - 4, 4)
+    total = phrases.span(chart.seconds)
+    began = cells.moment(chart.start)
+    origin = began if bar_width > len(began + total) else "0"
+    yield Text(" " * (title_width + 2) + origin.ljust(bar_width - len(total)) + total, "dim")
     slowest = set(chart.held_up_by.values())
     for title, node in rows:
         if node is None:
             yield title
             continue
-        task, title = node.snapshot, screen.cut(title, left)
-        took = cells.took(task, chart.now).plain.rjust(_TOOK) + " <" * (task.id in slowest)
-        line = Text.assemble(title, " " * (left - title.cell_len + 2), *_bar(screen, chart, task.id, room), took)
+        task = node.snapshot
+        title = screen.cut(title, title_width)
+        padding = " " * (title_width - title.cell_len + 2)
+        took = cells.took(task, chart.now).plain.rjust(_TOOK_WIDTH)
+        if task.id in slowest:
+            took += " <"
+        line = Text.assemble(title, padding, *_bar(screen, chart, task.id, bar_width), took)
         line.rstrip()
         yield line
 
 
-def _bar(screen: Screen, chart: Timeline, task_id: str, room: int) -> list[tuple[str, str]]:
-    bar = [(" ", "")] * room
-    # Attempts are drawn last, so that the shortest still gets a cell.
+def _bar(screen: Screen, chart: Timeline, task_id: str, bar_width: int) -> list[tuple[str, str]]:
+    """The character and the style of each cell of a task's bar."""
+    bar = [(" ", "")] * bar_width
+    # Attempts are drawn last, so that even the shortest attempt gets a cell.
     for span in sorted(chart.spans[task_id], key=lambda span: span.state in ACTIVE):
-        low = min(int(chart.place(span.start) * room), room - 1)
-        high = max(math.ceil(chart.place(span.end) * room - 0.5), low + 1)
+        low = min(int(chart.place(span.start) * bar_width), bar_width - 1)
+        high = max(math.ceil(chart.place(span.end) * bar_width - 0.5), low + 1)
         fill, style = _FILLS[span.state]
         bar[low:high] = [(screen.drawn(fill), style)] * (high - low)
         if span.state is State.RUNNING and span.attempt > 1:

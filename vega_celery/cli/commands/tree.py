@@ -36,14 +36,16 @@ def tree(task: str | None, watch: bool, unfolded: bool, depth: int | None, limit
             return folding.load(runtime, task_id, brief=not as_json, fold=not unfolded, depth=depth)
 
         def read() -> trees.Frame:
-            found = [] if top_id is None else [load(top_id)]
-            for root_id in () if found else overview.newest_ids(runtime.database, overview.Filter(roots=True), limit):
-                with suppress(UnknownTask):  # pruned since it was listed
-                    found.append(load(root_id))
-            return found, lookup.now(runtime)
+            if top_id is not None:
+                return trees.Frame([load(top_id)], lookup.now(runtime))
+            recent = []
+            for root_id in overview.newest_ids(runtime.database, overview.Filter(roots=True), limit):
+                with suppress(UnknownTask):  # the root was pruned since it was listed
+                    recent.append(load(root_id))
+            return trees.Frame(recent, lookup.now(runtime))
 
         def is_last(frame: trees.Frame) -> bool:
-            return top_id is not None and patiently(screen, lambda: folding.has_stopped(runtime, frame[0][0]))
+            return top_id is not None and patiently(screen, lambda: folding.has_stopped(runtime, frame.trees[0]))
 
         if watch:
             frames = trees.polled(lambda: patiently(screen, read), is_last, _WATCH_SECONDS)
@@ -62,5 +64,5 @@ def tree(task: str | None, watch: bool, unfolded: bool, depth: int | None, limit
 
 
 def _print_json(screen: Screen, frame: trees.Frame, as_list: bool) -> None:
-    objects = ", ".join("".join(tree_json(top)) for top in frame[0])
+    objects = ", ".join("".join(tree_json(top)) for top in frame.trees)
     screen.write([f"[{objects}]" if as_list else objects, "\n"])

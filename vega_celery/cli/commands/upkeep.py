@@ -47,13 +47,14 @@ def prune(older_than: float, dry_run: bool, as_json: bool) -> None:
     screen = session.screen()
     columns = (TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
     bar = Progress(*columns, console=screen.console, transient=True)
-    line = bar.add_task("Pruning", total=None)
+    bar_task = bar.add_task("Pruning", total=None)
 
-    def on_progress(looked_at: int, of_about: int, deleted: int) -> None:
+    def on_progress(looked_at: int, estimated_total: int, deleted: int) -> None:
         so_far = f"{deleted:,} {'to delete' if dry_run else 'deleted'}"
-        bar.update(line, completed=looked_at, total=max(of_about, looked_at), description=so_far)
+        bar.update(bar_task, completed=looked_at, total=max(estimated_total, looked_at), description=so_far)
 
-    with session.store() as vega, bar if screen.is_live and not as_json else nullcontext():
+    shows_bar = screen.is_live and not as_json
+    with session.store() as vega, bar if shows_bar else nullcontext():
         deleted = vega.prune(older_than, dry_run=dry_run, on_progress=on_progress)
     if as_json:
         screen.json({"deleted": deleted, "dry_run": dry_run})
@@ -72,4 +73,5 @@ def migrate(as_json: bool) -> None:
     if as_json:
         screen.json({"database": str(database), "schema": database.schema, "revision": REVISION})
     else:
-        screen.say(f"The tables are up to date in {database}" + f", schema {database.schema}" * bool(database.schema))
+        schema = f", schema {database.schema}" if database.schema else ""
+        screen.say(f"The tables are up to date in {database}{schema}")

@@ -33,9 +33,8 @@ port_option = click.option(
 def web(port: int, host: str, token: str | None, names: tuple[str, ...]) -> None:
     """Serve the dashboard, and metrics at /metrics."""
     if token is None and (names or not _is_loopback(host)):
-        session.fail(
-            f"refusing to serve {', '.join(names) or host or 'every address'} with no token: set VEGA_WEB_TOKEN"
-        )
+        exposed = ", ".join(names) or host or "every address"
+        session.fail(f"refusing to serve {exposed} with no token: set VEGA_WEB_TOKEN")
     if token is not None and len(token) < _SHORTEST_TOKEN:
         session.fail(f"the token must have at least {_SHORTEST_TOKEN} characters")
     screen = session.screen()
@@ -44,7 +43,7 @@ def web(port: int, host: str, token: str | None, names: tuple[str, ...]) -> None
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Fails in one line if the dashboard could not be served."""
+    """Opens the dashboard's socket. Fails in one line if the `web` extra is missing or the address is unusable."""
     try:
         import vega_celery.web  # noqa: F401
     except ImportError as error:
@@ -59,11 +58,12 @@ def listen(host: str, port: int) -> socket.socket:
 def serve(
     screen: Screen, vega: Vega, listener: socket.socket, token: str | None = None, names: Sequence[str] = ()
 ) -> None:
+    """Prints the dashboard's address, and serves it until Ctrl-C."""
     from vega_celery.web import server
 
     host, port = listener.getsockname()[:2]
     address = f"[{host}]" if ":" in host else host
-    hint = " Give the token as the password, under any name." * (token is not None)
+    hint = "" if token is None else " Give the token as the password, under any name."
     with suppress(KeyboardInterrupt):
         screen.say(f"The dashboard is at http://{address}:{port}/ until Ctrl-C.{hint}")
         server.run(server.standalone(vega, token, names), listener)
