@@ -4,9 +4,10 @@ import asyncio
 import multiprocessing
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
-from celery import Celery, chain, chord, group
+from celery import Celery, chain, chord, group, signals
 from celery.exceptions import TimeoutError
 from celery.result import EagerResult, task_join_will_block
 from sqlalchemy import create_engine, text
@@ -28,6 +29,7 @@ from tests.app.inline.bakery import (
 )
 from tests.support import PATIENCE, path
 from vega_celery import Failure, JoinFailed, KeyHeld, TaskCancelled, Vega, current_context
+from vega_celery.settle import attempts
 
 
 @pytest.fixture(autouse=True)
@@ -275,3 +277,20 @@ def test_a_long_line_of_joins_does_not_exhaust_the_stack():
     with pytest.raises(JoinFailed, match="no such page"):
         handle.get()
     assert not vega.find(state=["queued", "running", "cancelling"])
+
+
+def test_celery_is_not_told_of_a_retry_that_could_not_be_stored(monkeypatch):
+    heard = []
+
+    def on_retry(request, **_):
+        heard.append(request.id)
+
+    signals.task_retry.connect(on_retry)
+    try:
+        retried = flaky.delay(2)
+        monkeypatch.setattr(attempts, "_retry", mock.Mock(side_effect=RuntimeError("the row cannot be written")))
+        failed = flaky.delay(2)
+    finally:
+        signals.task_retry.disconnect(on_retry)
+    assert (retried.state, failed.state) == ("SUCCESS", "FAILURE")
+    assert heard == [retried.id]
