@@ -17,12 +17,13 @@ from vega_celery.store import branches, deferred, outcomes, tree, waits
 from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import BYTES_PER_UNIT, UnitOfWork
 
-_FED_BYTES = 8 << 20  # that one statement writes
+_MOST_FED_BYTES = 8 << 20  # how much input one statement writes to branches
 _WIDENED_AT_ONCE = 200
-_CATCHING_UP = 0.05
+_CATCH_UP_SECONDS = 0.05
 
 
 def open_gate(work: UnitOfWork, join: Row) -> None:
+    """Lets the join's branches start, and begins to wait for them. A join that is still being written is put off."""
     if join.is_open and deferred.of_task(work, join, Job.SEAL):
         work.defer(Job.GATE, join)
         return
@@ -38,12 +39,14 @@ def open_gate(work: UnitOfWork, join: Row) -> None:
 
 
 def start_clock(work: UnitOfWork, join: Row) -> None:
+    """Sets the timer of the join's deadline, if it has one."""
     join.set_timer(Timer.DEADLINE, None if join.rule.deadline is None else work.now + join.rule.deadline)
 
 
 def release(work: UnitOfWork, join: Row, value: bytes | None, low: int) -> None:
-    """Feeds the idle branches from `low` on and lets them start, a page in each step."""
-    places, size = join.rule.max_parallel, max(1, min(tree.PAGE, _FED_BYTES // (len(value or b"") + 1)))
+    """Gives `value` to the idle branches from `low` on and lets them start, a page in each transaction."""
+    places = join.rule.max_parallel
+    size = max(1, min(tree.PAGE, _MOST_FED_BYTES // (len(value or b"") + 1)))
     if value is not None:
         branches.feed(work, join, value, low, size)
     if places is None and lets_branches_start(join):
@@ -57,7 +60,8 @@ def release(work: UnitOfWork, join: Row, value: bytes | None, low: int) -> None:
 def widen(work: UnitOfWork, join: Row, places: int) -> None:
     """Lets that many more branches of a join with `max_parallel` start."""
     while places and join.next_branch < join.total and is_waiting(join):
-        low, join.next_branch = join.next_branch, min(join.next_branch + min(places, _WIDENED_AT_ONCE), join.total)
+        low = join.next_branch
+        join.next_branch = min(low + min(places, _WIDENED_AT_ONCE), join.total)
         idle = branches.idle_between(work, join, low, join.next_branch)
         work.to_admit += idle
         for row in idle:
@@ -70,7 +74,7 @@ def widen(work: UnitOfWork, join: Row, places: int) -> None:
 
 
 def lets_branches_start(join: Row) -> bool:
-    """Whether its branches may start. Those of a join that has fired run on, unless it cancels the rest."""
+    """Whether the join's branches may start. After a join has fired they still may, unless it cancels the rest."""
     runs_on = join.phase == Phase.DECIDED and join.rule.need is not None and not join.rule.cancel_rest
     return is_waiting(join) or (runs_on and join.doom_id is None)
 
@@ -80,7 +84,10 @@ def takes_values(work: UnitOfWork, join: Row) -> bool:
     plan = join.rule
     if plan.merge == Merge.NONE or (plan.runs_then and not plan.then_takes_value):
         return False
-    return all(step.takes_input for step in (branches.then_steps(work, join)[:1] if plan.has_then_steps else ()))
+    if not plan.has_then_steps:
+        return True
+    steps = branches.then_steps(work, join)
+    return not steps or steps[0].takes_input
 
 
 def is_waiting(join: Row) -> bool:
@@ -88,6 +95,7 @@ def is_waiting(join: Row) -> bool:
 
 
 def arrive(work: UnitOfWork, join: Row, branch_id: str, branch: Row | None) -> None:
+    """Counts a branch's verdict. `branch` is None for a borrowed task that was pruned, which counts as failed."""
     if branch is not None and branch.verdict is State.SUCCESS:
         join.succeeded += 1
     else:
@@ -99,7 +107,7 @@ def arrive(work: UnitOfWork, join: Row, branch_id: str, branch: Row | None) -> N
 
 
 def note_stray(work: UnitOfWork, row: Row, why: str) -> None:
-    """Records on the row's joins that a signal from it changed nothing."""
+    """Records on the row's joins that a message or an outcome of the row changed nothing."""
     ids = [row.parent_id] if row.role == Role.BRANCH and row.parent_id else []
     for join in work.rows(ids + waits.borrowers(work, row)).values():
         if join.kind == Kind.JOIN:
@@ -107,6 +115,7 @@ def note_stray(work: UnitOfWork, row: Row, why: str) -> None:
 
 
 def evaluate(work: UnitOfWork, join: Row) -> None:
+    """Decides a waiting join if its counts allow that, and otherwise updates its `slack`."""
     if not is_waiting(join) or join.id in work.building:
         return
     pending = join.total - join.succeeded - join.failed
@@ -120,32 +129,39 @@ def evaluate(work: UnitOfWork, join: Row) -> None:
 def reach_deadline(work: UnitOfWork, join: Row) -> None:
     if join.borrows and deferred.of_task(work, join, Job.WAIT):
         # A borrowed branch may have ended in time, and not be counted yet.
-        join.set_timer(Timer.DEADLINE, work.now + _CATCHING_UP)
+        join.set_timer(Timer.DEADLINE, work.now + _CATCH_UP_SECONDS)
     else:
-        _decide(work, join, rules.at_deadline(join.rule, join.succeeded, join.total, join.is_open), timed_out=True)
+        decision = rules.at_deadline(join.rule, join.succeeded, join.total, join.is_open)
+        _decide(work, join, decision, timed_out=True)
 
 
 def _decide(work: UnitOfWork, join: Row, decision: Decision, timed_out: bool) -> None:
-    plan, ended, store_id = join.rule, outcomes.of(work, join), work.transaction.database.id
-    join.phase, join.slack, join.wake_at = Phase.DECIDED.value, 0, None
+    plan = join.rule
+    branch_outcomes = outcomes.of(work, join)
+    store_id = work.transaction.database.id
+    join.phase = Phase.DECIDED.value
+    join.slack = 0
+    join.wake_at = None
     if decision is Decision.FAIL:
-        work.fail(join, *failures.join_failed(join, ended, store_id, work.now, timed_out))
+        error, cause_id = failures.join_failed(join, branch_outcomes, store_id, work.now, timed_out)
+        work.fail(join, error, cause_id)
         return
     value = values.NONE
     if plan.merge == Merge.FLAT or takes_values(work, join):
         try:
-            value = merge.merged(plan, join.named, ended, store_id)
+            value = merge.merged(plan, join.named, branch_outcomes, store_id)
         except merge.Unmergeable as unmergeable:
             work.fail(join, unmergeable.error, unmergeable.task_id)
             return
         work.room -= len(value) // BYTES_PER_UNIT
-    # The earlier steps of a chain go on after its last has been cancelled, and counted.
+    # Even if no branch is pending: a chain's earlier steps go on after its last step has been cancelled and counted.
     if (plan.cancel_rest or timed_out) and join.succeeded < join.total:
         cascade.sweep(work, join, join.id, losers_only=True)
     _fire(work, join, value)
 
 
 def _fire(work: UnitOfWork, join: Row, value: bytes) -> None:
+    """Hands the merged value to the join's `then`. Without a `then`, the join succeeds with the value."""
     plan = join.rule
     if plan.runs_then:
         join.takes_input = plan.then_takes_value

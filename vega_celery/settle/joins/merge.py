@@ -1,4 +1,4 @@
-"""The merged value of a join's branches."""
+"""Merges the outcomes of a join's branches into one value."""
 
 import heapq
 from collections.abc import Iterable
@@ -17,32 +17,42 @@ _BYTES_PER_BRANCH = 8
 
 
 class Unmergeable(Exception):
+    """Has the stored error that the join fails with, and the id of the branch at fault, if any."""
+
     def __init__(self, message: str, task_id: str | None = None) -> None:
         self.error = values.stored_error(JoinFailed, message, failures=[])
         self.task_id = task_id
 
 
 def merged(plan: Plan, named: bool, outcomes: Outcomes, store_id: str) -> bytes:
+    """The stored value that a join fires with. Raises `Unmergeable`."""
     if plan.need is None:
-        chosen = _all(outcomes)
+        chosen = _all_outcomes(outcomes)
     else:
         successes = outcomes.read(Selection.SUCCEEDED, results=True)
-        chosen = winners = sorted(heapq.nsmallest(plan.need, successes, key=lambda it: it.finished_at or 0))
-        _require_size(sum(it.size for it in winners), len(winners))
+        earliest = heapq.nsmallest(plan.need, successes, key=lambda outcome: outcome.finished_at or 0)
+        winners = sorted(earliest)  # in the order of the branches
+        _require_size(sum(winner.size for winner in winners), len(winners))
         if plan.merge == Merge.ONE:
             return _value(outcomes, winners[0]) or values.NONE
+        chosen = winners
     if plan.merge == Merge.FLAT:
-        return values.pack(values.FLAT, (_flat_part(it, _value(outcomes, it)) for it in chosen if it.succeeded))
-    parts = ((it.name, _value(outcomes, it) if it.succeeded else failures.as_value(it, store_id)) for it in chosen)
+        dicts = (_flat_part(outcome, _value(outcomes, outcome)) for outcome in chosen if outcome.succeeded)
+        return values.pack(values.FLAT, dicts)
+    parts = (
+        (outcome.name, _value(outcomes, outcome) if outcome.succeeded else failures.as_value(outcome, store_id))
+        for outcome in chosen
+    )
     return values.pack(values.DICT if named else values.LIST, parts)
 
 
 def real_outcomes(named: bool, outcomes: Outcomes, store_id: str) -> bytes:
-    """For a compensation: a branch that finished its work despite a cancel gives its value."""
-    parts = (
-        (it.name, outcomes.result_of(it) if it.state == State.SUCCESS else failures.as_value(it, store_id))
-        for it in _all(outcomes)
-    )
+    """The value for a compensation, in which a branch that finished its work despite a cancel gives its result."""
+
+    def value_of(outcome: Outcome) -> bytes | None:
+        return outcomes.result_of(outcome) if outcome.state == State.SUCCESS else failures.as_value(outcome, store_id)
+
+    parts = ((outcome.name, value_of(outcome)) for outcome in _all_outcomes(outcomes))
     return values.pack(values.DICT if named else values.LIST, parts)
 
 
@@ -59,13 +69,13 @@ def _value(outcomes: Outcomes, outcome: Outcome) -> bytes | None:
     return outcomes.result_of(outcome)
 
 
-def _all(outcomes: Outcomes) -> Iterable[Outcome]:
-    """One page is counted as it is read, which saves a statement."""
+def _all_outcomes(outcomes: Outcomes) -> Iterable[Outcome]:
+    """Every outcome, after a check of their total size. A single page is measured as read, which saves a statement."""
     if outcomes.total > PAGE:
         _require_size(outcomes.size(), outcomes.total)
         return outcomes.read(errors=True, results=True)
     page = list(outcomes.read(errors=True, results=True))
-    _require_size(sum(it.size for it in page), len(page))
+    _require_size(sum(outcome.size for outcome in page), len(page))
     return page
 
 

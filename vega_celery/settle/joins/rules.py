@@ -11,6 +11,7 @@ class Decision(Enum):
 
 
 def decide(plan: Plan, succeeded: int, failed: int, pending: int, is_open: bool) -> Decision | None:
+    """None while the join must go on waiting."""
     complete = pending == 0 and not is_open
     if plan.need is not None:
         if succeeded >= plan.need:
@@ -24,7 +25,7 @@ def decide(plan: Plan, succeeded: int, failed: int, pending: int, is_open: bool)
 
 
 def at_deadline(plan: Plan, succeeded: int, total: int, is_open: bool) -> Decision:
-    """Unfinished branches have failed. While a block is open, any number more may be missing."""
+    """Unfinished branches count as failed. While the join's block is open, any number more may be missing."""
     if is_open and plan.tolerate is not None:
         return Decision.FAIL
     return decide(plan, succeeded, total - succeeded, 0, False) or Decision.FAIL
@@ -35,4 +36,7 @@ def slack(plan: Plan, succeeded: int, pending: int, is_open: bool) -> int:
     if plan.max_parallel is not None:
         return 0
     until_complete = pending if is_open else pending - 1
-    return max(0, until_complete if plan.need is None else min(until_complete, plan.need - succeeded - 1))
+    if plan.need is None:
+        return max(0, until_complete)
+    until_enough = plan.need - succeeded - 1
+    return max(0, min(until_complete, until_enough))
