@@ -1,1 +1,1 @@
-"""Everything that changes a task, each as one transaction with all its consequences."""
+"""The settle step: every change to a task, committed in one transaction with its consequences."""

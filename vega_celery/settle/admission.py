@@ -1,4 +1,4 @@
-"""A row's way from `idle` to its start: dependencies, then the key's policy, its time, and the key."""
+"""Takes a row from `idle` to its start: first its dependencies, then its key's policy, its due time and its key."""
 
 from vega_celery.lifecycle.drafts import Phase
 from vega_celery.lifecycle.jobs import Job
@@ -13,6 +13,7 @@ from vega_celery.store.unit_of_work import UnitOfWork
 
 
 def admit(work: UnitOfWork, row: Row) -> None:
+    """Lets an idle row go on, or parks it until its dependencies are met."""
     if row.state is not State.IDLE:
         return
     if not row.has_gates:
@@ -25,8 +26,10 @@ def admit(work: UnitOfWork, row: Row) -> None:
 
 
 def dependencies_met(work: UnitOfWork, row: Row) -> None:
+    """Starts the row's countdown, applies its key's policy, and lets the row proceed unless that cancelled it."""
     if row.delay is not None:
-        row.due_at, row.delay = work.now + row.delay, None
+        row.due_at = work.now + row.delay
+        row.delay = None
     if row.key is not None and not key_policies.contend(work, row, row.key):
         work.defer(Job.SUPERSEDE, row)
     elif row.verdict is None:
@@ -34,9 +37,13 @@ def dependencies_met(work: UnitOfWork, row: Row) -> None:
 
 
 def proceed(work: UnitOfWork, row: Row) -> None:
-    """Goes on when the row is due and has its key. Also called when either comes about."""
+    """Queues a task, or opens a join's gate, once the row is due and has its key.
+
+    It is called again when the row becomes due, and when the row is handed its key.
+    """
     is_gated_join = row.phase == Phase.GATED
     is_due = work.is_due(row)
+    # A row asks for its key only once it is due.
     if is_due and row.key is not None and row.key_slot is None and not key_policies.take(work, row, row.key):
         work.move(row, State.PARKED_COORDINATOR)
         cycles.refuse(work, row)

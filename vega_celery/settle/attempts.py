@@ -1,4 +1,7 @@
-"""An attempt claims its row, and settles it. Each claim takes the next epoch, which fences all its writes."""
+"""Claims a row for an attempt, and records how the attempt ended.
+
+Each claim takes the row's next epoch. Only an attempt whose epoch is still live may write.
+"""
 
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -19,10 +22,14 @@ from vega_celery.store.claims import Claim, Claimant
 from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import UnitOfWork
 
-_FREE_RUNS = 100  # a task can be why it is interrupted, as by outlasting the broker's consumer timeout
+# Interruptions are free only up to this many attempts, since a task can cause its own: for example, by outlasting the
+# broker's consumer timeout.
+_FREE_ATTEMPTS = 100
 
 
 class How(Enum):
+    """How an attempt ended."""
+
     RETURNED = auto()
     RAISED = auto()
     HALTED = auto()  # it saw its signal, or was terminated
@@ -40,34 +47,44 @@ _WHY_QUEUED = {How.LOST: "recovered", How.LOST_WITH_OTHERS: "recovered", How.INT
 
 @dataclass(frozen=True)
 class Ending:
+    """The end of an attempt, with all that is to be recorded of it."""
+
     how: How
     value: bytes | None = None  # the result or the error
-    follows: str | None = None
+    follows: str | None = None  # the id of the task whose handle the body returned
     retry: Draft | None = None
-    clean_up: tuple[str, ...] = ()
+    clean_up: tuple[str, ...] = ()  # the ids of the tasks that the body started as clean-up
     progress: bytes | None = None
-    by_body: bool = True  # else a worker's main process or upkeep speaks for it
+    by_body: bool = True  # False: a worker's main process or upkeep records the end for the attempt
     celery_reports: bool = False  # Celery itself goes on to tell the result backend
     wants_report: bool = False  # the worker sends Celery's events, which the caller did not know
     blame: suspects.Blame = suspects.Blame.POSSIBLE
 
     def is_plain_success(self, claim: Claim) -> bool:
-        """Whether it may be written by one statement, or with others. Neither leaves a report that is due at once."""
+        """Whether a shortcut may write this ending, alone or in a batch.
+
+        A shortcut cannot leave a report that is due at once, so Celery must make the report, or none be wanted.
+        """
         return self.how is How.RETURNED and (self.celery_reports or not (claim.reports or self.wants_report))
 
 
 class Settled(NamedTuple):
+    """The row after an attempt's outcome was recorded."""
+
     state: State
     is_cancelled: bool
 
 
 def claim(work: UnitOfWork, task_id: str, epoch: int, by: Claimant) -> Claim | None:
-    """A message names the epoch at which it was sent, so one from before a retry cannot start the retry."""
+    """Claims a queued row for a new attempt. None if the message is to be dropped.
+
+    A message names the epoch at which it was sent, so a message from before a retry cannot start the retry.
+    """
     row = work.find(task_id)
     if row is None:
         return None
     if row.claim == by.token and row.live_epoch is not None:
-        return as_claim(work, row, row.live_epoch)  # committed before, and the reply was lost
+        return as_claim(work, row, row.live_epoch)  # this claim was committed before, and the reply was lost
     if row.state is not State.QUEUED or row.epoch != epoch or row.sent_at is None:
         if row.epoch > epoch:
             joining.note_stray(work, row, "duplicate")
@@ -77,21 +94,24 @@ def claim(work: UnitOfWork, task_id: str, epoch: int, by: Claimant) -> Claim | N
     if suspects.must_wait(work, row, by.worker_id):
         suspects.put_off(work, row)
         return None
-    claimed = rules.claimed(row, work.now, *by)
-    row.attempt = claimed["attempt"]  # which the move's event records
+    claimed = rules.claimed(row, work.now, by.token, by.worker_id, by.hostname)
+    row.attempt = claimed["attempt"]  # set first, since the move's event records it
     work.move(row, State.RUNNING)
     row.set(claimed)
     return as_claim(work, row, row.epoch)
 
 
 def claim_backup(work: UnitOfWork, parcel_id: str, by: Claimant) -> Claim | None:
+    """Claims a running row for a backup. None if the attempt that the backup was sent for is over."""
     parcel = parcels.take(work, parcel_id)
     row = work.find(parcel.task_id) if parcel else None
     if parcel is None or row is None or row.state is not State.RUNNING or row.live_epoch != parcel.epoch:
         return None
     row.epoch += 1
     row.attempt += 1
-    row.twin_epoch, row.twin_claim, row.twin_worker_id = row.epoch, by.token, by.worker_id
+    row.twin_epoch = row.epoch
+    row.twin_claim = by.token
+    row.twin_worker_id = by.worker_id
     work.note(row, BACKUP_STARTED)
     return as_claim(work, row, row.epoch)
 
@@ -102,13 +122,14 @@ def as_claim(work: UnitOfWork, row: Row, epoch: int) -> Claim:
 
 
 def settle(work: UnitOfWork, task_id: str, epoch: int, ending: Ending) -> Settled | None:
-    """None if the attempt's outcome does not count."""
+    """Records how the attempt with this epoch ended. None if its outcome does not count."""
     row = work.find(task_id)
     if row is None:
         return None
     if not row.is_live(epoch):
         if ending.by_body and row.settled_epoch == epoch:
-            return Settled(row.state, row.reason is not None)  # committed before, and the reply was lost
+            # This outcome was committed before, and the reply was lost.
+            return Settled(row.state, is_cancelled=row.reason is not None)
         if ending.by_body:
             joining.note_stray(work, row, "stale")
         return None
@@ -128,18 +149,22 @@ def settle(work: UnitOfWork, task_id: str, epoch: int, ending: Ending) -> Settle
     _end_attempt(work, row, ending)
     if ending.celery_reports and row.is_final and (row.reason is None or not ending.by_body):
         work.reported_by_caller.add(row.id)
-    return Settled(row.state, row.reason is not None)
+    return Settled(row.state, is_cancelled=row.reason is not None)
 
 
 def _end_attempt(work: UnitOfWork, row: Row, ending: Ending) -> None:
-    how = How.LOST if _must_pay(row, ending.how) else ending.how
+    """Moves the row to the state that the ending calls for."""
+    how = How.LOST if _costs_a_recovery(row, ending.how) else ending.how
     if how in (How.RAISED, How.HALTED):
         for child in work.rows(ending.clean_up).values():
-            _spare(work, row, child)
+            _keep_as_clean_up(work, row, child)
     if how in (How.RETURNED, How.RAISED):
         if row.reason is not None:
             joining.note_stray(work, row, "late")
-        (work.succeed if how is How.RETURNED else work.fail)(row, ending.value)
+        if how is How.RETURNED:
+            work.succeed(row, ending.value)
+        else:
+            work.fail(row, ending.value)
     elif row.reason is not None:
         work.move(row, State.CANCELLED)
     elif how is How.FOLLOWS:
@@ -151,33 +176,39 @@ def _end_attempt(work: UnitOfWork, row: Row, ending: Ending) -> None:
     elif how is How.UNSTARTED:
         row.attempt -= 1
         work.move(row, State.QUEUED, "unstarted")
-        row.rides, row.started_at = True, None
+        row.rides = True
+        row.started_at = None
     else:
-        row.recoveries += how is How.LOST
+        if how is How.LOST:
+            row.recoveries += 1
         row.redelivered = True
         if how is How.LOST_WITH_OTHERS:
             suspects.note_loss(work, row, ending.blame)
         work.send(row, _WHY_QUEUED.get(how, "requeued"))
 
 
-def _must_pay(row: Row, how: How) -> bool:
-    """Whether a loss that is not the task's doing counts even so. It does for one that may run only once."""
+def _costs_a_recovery(row: Row, how: How) -> bool:
+    """Whether an interruption or a shared loss counts as `LOST`, though the task is not known to be at fault.
+
+    It does for a task that may run only once, and for a task that has had too many for free.
+    """
     if how is How.INTERRUPTED:
-        return row.max_recoveries == 0 or row.attempt - row.retries > _FREE_RUNS
+        return row.max_recoveries == 0 or row.attempt - row.retries > _FREE_ATTEMPTS
     return how is How.LOST_WITH_OTHERS and not suspects.is_free_loss(row)
 
 
-def _spare(work: UnitOfWork, row: Row, clean_up: Row) -> None:
+def _keep_as_clean_up(work: UnitOfWork, row: Row, clean_up: Row) -> None:
     if clean_up.doom_id is None:
         clean_up.spared = True
         if clean_up.timer is None:
             work.to_admit.append(clean_up)
     elif clean_up.reason == CancelReason.PARENT and clean_up.state is State.CANCELLED:
-        # A cascade took it in the moment before it was known to be clean-up.
+        # A cascade cancelled the child in the moment before it was known to be clean-up.
         resuming.restart_spared(work, clean_up, row)
 
 
 def _follow(work: UnitOfWork, row: Row, target_id: str) -> None:
+    """Parks the row until the task whose handle it returned has a verdict."""
     target = work.find(target_id)
     if target is None:
         work.fail(row, values.stored_error(UnknownTask, f"it returned the handle of unknown task {target_id!r}"))
@@ -187,28 +218,33 @@ def _follow(work: UnitOfWork, row: Row, target_id: str) -> None:
     waiting.follow(work, row, target)
 
 
-def _retry(work: UnitOfWork, row: Row, again: Draft) -> None:
-    if again.payload is not None and row.takes_input and not again.takes_input:
-        row.takes_input, row.input = False, None
-        if row.plan is not None:
-            row.plan = replace(row.rule, then_takes_value=False).dump()
-    if again.payload is not None:
-        row.payload, row.options, row.queue, row.priority = (
-            again.payload,
-            again.options,
-            again.queue,
-            again.priority,
-        )
-        row.shown = again.shown
-    row.retries, row.redelivered = max(again.retries, row.retries + 1), None
-    row.shared_losses = row.was_likeliest = None  # its body has ended, and brought nothing down
-    row.due_at = again.due_at if again.delay is None else work.now + again.delay
+def _retry(work: UnitOfWork, row: Row, retry: Draft) -> None:
+    """Queues the row again. A `retry` with no payload keeps the stored message."""
+    if retry.payload is not None:
+        if row.takes_input and not retry.takes_input:
+            row.takes_input = False
+            row.input = None
+            if row.plan is not None:
+                row.plan = replace(row.rule, then_takes_value=False).dump()
+        row.payload = retry.payload
+        row.options = retry.options
+        row.queue = retry.queue
+        row.priority = retry.priority
+        row.shown = retry.shown
+    row.retries = max(retry.retries, row.retries + 1)
+    row.redelivered = None
+    row.shared_losses = row.was_likeliest = None  # no longer a suspect: the body ended, and brought no worker down
+    row.due_at = retry.due_at if retry.delay is None else work.now + retry.delay
     announce(work, [row], [WaitKind.OWNER])
     work.send(row, "retry")
 
 
 def _drop_one_of_two(work: UnitOfWork, row: Row, epoch: int, ending: Ending) -> None:
+    """Of an attempt and its backup, drops the one with this epoch. The other goes on as the only attempt."""
     if epoch == row.live_epoch:
-        row.live_epoch, row.claim, row.worker_id = row.twin_epoch, row.twin_claim, row.twin_worker_id
+        row.live_epoch = row.twin_epoch
+        row.claim = row.twin_claim
+        row.worker_id = row.twin_worker_id
     row.twin_epoch = row.twin_claim = row.twin_worker_id = None
-    work.note(row, ATTEMPT_DROPPED, (How.LOST if ending.how is How.LOST_WITH_OTHERS else ending.how).name.lower())
+    how = How.LOST if ending.how is How.LOST_WITH_OTHERS else ending.how
+    work.note(row, ATTEMPT_DROPPED, how.name.lower())

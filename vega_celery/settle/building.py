@@ -31,7 +31,10 @@ from vega_celery.store.unit_of_work import FEW, UnitOfWork
 
 
 def build(work: UnitOfWork, row: Row, draft: Draft, admit: bool) -> None:
-    """Completes a row that was just written. A join is admitted first, so that branches are written queued."""
+    """Completes a row that was just written: admits it if `admit`, and writes its branches and `then` steps.
+
+    A join is admitted before its branches are written, so that they can be written as queued.
+    """
     work.building.add(row.id)
     if admit:
         _admit_now(work, [row])
@@ -40,14 +43,16 @@ def build(work: UnitOfWork, row: Row, draft: Draft, admit: bool) -> None:
             row.has_children = True
             build(work, writing.write(work, leftover, row), leftover, admit=True)
     elif draft.kind != Kind.TASK:
-        # What is held as possible clean-up must not look like an open block.
-        batches = _in_batches(work, row, draft) if admit or row.role != Role.CHILD else None
-        for entry in draft.branches if batches is None else batches.first:
+        # Writing in batches leaves a join open, and a join held as possible clean-up must not look like an open block.
+        may_defer = admit or row.role != Role.CHILD
+        batches = _batches_to_defer(work, row, draft) if may_defer else None
+        entries = draft.branches if batches is None else batches.first
+        for entry in entries:
             add(work, row, entry)
         if draft.then:
             for step in draft.then:
                 _require_unused_id(work, step)
-            # A resume may have to give the steps a new value, and run them again.
+            # The steps keep their arguments, since a resume may have to give them a new value and run them again.
             steps = writing.write_chain(work, draft.then, row, Role.THEN, keeps_payload=True)
             _build_nested(work, steps, draft.then)
         if row.doom_id is not None:
@@ -61,35 +66,41 @@ def build(work: UnitOfWork, row: Row, draft: Draft, admit: bool) -> None:
 
 
 def add(work: UnitOfWork, join: Row, entry: Entry) -> str | None:
-    """Adds branches at the end. Returns the id that stands for a single one."""
+    """Adds a branch or a series after the join's last branch. Returns the branch's task id, or None for a series."""
     starts = _starts_branches(join)
     if isinstance(entry, Series):
         join.has_children = True
-        common = {**writing.position(join.id, join), **_inherited(join), "role": Role.BRANCH.value, "app": join.app}
+        common = {
+            **writing.position(join.id, join),
+            **_inherited_columns(join),
+            "role": Role.BRANCH.value,
+            "app": join.app,
+        }
         branches.write_series(work, join, entry, common, queued=starts)
         join.total += len(entry.payloads)
         return None
-    if isinstance(entry, Branch) and (existing := _existing(work, entry.steps[-1])):
+    if isinstance(entry, Branch) and (existing := _existing_row(work, entry.steps[-1])):
         entry = Borrowed(entry.name, existing.id)  # as when a task is started again under its id
     is_answered = isinstance(entry, Branch) and entry.steps[0].key_policy in ANSWERED_AT_THE_CALL
     if isinstance(entry, Branch) and is_answered:
-        entry = _answer(work, join, entry, starts)
-    branch, join.total = join.total, join.total + 1
+        entry = _answer_branch(work, join, entry, starts)
+    number = join.total
+    join.total += 1
     if isinstance(entry, Borrowed):
-        _require_lenders(work, join, [work.row(entry.task_id, "branch").id])
+        _require_borrowable(work, join, [work.row(entry.task_id, "branch").id])
         join.borrows = True
-        wait = waits.add(work, join, WaitKind.BRANCH, entry.task_id, branch, entry.name)
+        wait = waits.add(work, join, WaitKind.BRANCH, entry.task_id, number, entry.name)
         if join.phase != Phase.GATED:
             waiting.arm(work, join, [wait])
         return entry.task_id
     for step in entry.steps[:-1]:
         _require_unused_id(work, step)
     rows = writing.write_chain(
-        work, entry.steps, join, Role.BRANCH, branch=branch, branch_name=entry.name, **_inherited(join)
+        work, entry.steps, join, Role.BRANCH, branch=number, branch_name=entry.name, **_inherited_columns(join)
     )
     _build_nested(work, rows, entry.steps)
     if starts and is_answered:
-        _admit_now(work, rows)  # the next branch's answer depends on it
+        _admit_now(work, rows)  # the next branch's answer depends on whether this branch has taken the key
     elif starts:
         work.to_admit += rows
     drain(work)
@@ -97,30 +108,33 @@ def add(work: UnitOfWork, join: Row, entry: Entry) -> str | None:
 
 
 def add_batch(work: UnitOfWork, join: Row, entries: Iterable[Entry]) -> str | None:
-    """To a join that exists, and may have been decided. Returns the id that stands for the last branch."""
-    task_id, first = None, join.total
+    """Adds branches to a join that exists, and may have been decided. Returns what `add` did for the last entry."""
+    task_id = None
+    first_added = join.total
     work.building.add(join.id)
     for entry in entries:
         task_id = add(work, join, entry)
     work.building.discard(join.id)
     if join.doom_id is not None or (join.phase == Phase.DECIDED and not joining.lets_branches_start(join)):
-        cascade.sweep(work, join, join.doom_id or join.id, losers_only=True, from_branch=first)
+        cascade.sweep(work, join, join.doom_id or join.id, losers_only=True, from_branch=first_added)
     joining.evaluate(work, join)
     return task_id
 
 
 def seal(work: UnitOfWork, join: Row) -> None:
-    """The last batch is written."""
+    """Closes a join whose last batch of branches has been written."""
     join.is_open = False
     if joining.is_waiting(join):
         joining.start_clock(work, join)
-        joining.widen(work, join, 0 if join.next_branch else join.rule.max_parallel or 0)
+        if not join.next_branch:
+            joining.widen(work, join, join.rule.max_parallel or 0)
         joining.evaluate(work, join)
 
 
 def answer_conflict(work: UnitOfWork, draft: Draft, parent: Row | None) -> Draft | Row:
-    """For `share` and `raise`: the task to share, or the draft, which now only queues."""
-    key, shares = draft.key or "", draft.key_policy == Policy.SHARE
+    """Applies the policy `share` or `raise`. Returns the task to share or, with no rival, the draft under `queue`."""
+    key = draft.key or ""
+    shares = draft.key_policy == Policy.SHARE
     other = key_policies.rival(work, key, parent, draft.name if shares else None)
     if other is None:
         return replace(draft, key_policy=Policy.QUEUE.value)
@@ -139,13 +153,14 @@ def _require_all(ids: Iterable[str], known: Container[str], role: str) -> None:
         raise UnknownTask(unknown, role)
 
 
-def _require_lenders(work: UnitOfWork, join: Row, ids: list[str]) -> None:
+def _require_borrowable(work: UnitOfWork, join: Row, ids: list[str]) -> None:
+    """Raises unless each task exists, and keeps its result if the join needs that."""
     found = branches.existing(work, ids)
     _require_all(ids, found, "branch")
-    for task_id, lender in found.items():
-        if lender.is_forgotten:
+    for task_id, task in found.items():
+        if task.is_forgotten:
             raise ValueError(f"task {task_id} cannot be a branch, since its result was forgotten")
-        if not lender.keeps_result and (joining.takes_values(work, join) or compensation.takes_values(work, join)):
+        if not task.keeps_result and (joining.takes_values(work, join) or compensation.takes_values(work, join)):
             raise ValueError(
                 f"task {task_id} cannot be a branch, since it keeps no result: start it with ignore_result=False, "
                 "give the join its signature, or use merge='none'"
@@ -153,7 +168,7 @@ def _require_lenders(work: UnitOfWork, join: Row, ids: list[str]) -> None:
 
 
 def _admit_now(work: UnitOfWork, rows: list[Row]) -> None:
-    """Whatever the step has cost so far."""
+    """Admits the rows in this transaction, even if it is over budget."""
     for row in rows:
         drain(work)
         admission.admit(work, row)
@@ -161,11 +176,15 @@ def _admit_now(work: UnitOfWork, rows: list[Row]) -> None:
 
 
 def _starts_branches(join: Row) -> bool:
+    """Whether a branch that is added now starts at once."""
     return joining.lets_branches_start(join) and join.rule.max_parallel is None
 
 
-def _in_batches(work: UnitOfWork, join: Row, draft: Draft) -> Batches | None:
-    """None if all branches are to be written now. Raises whatever a later batch would, while nothing has begun."""
+def _batches_to_defer(work: UnitOfWork, join: Row, draft: Draft) -> Batches | None:
+    """The draft's batches, or None if all its branches are to be written now.
+
+    Raises whatever writing a later batch would raise, so that the call is refused before any branch has begun.
+    """
     batches = draft.branches
     if not (work.is_bounded and isinstance(batches, Batches) and batches.later):
         return None
@@ -174,7 +193,7 @@ def _in_batches(work: UnitOfWork, join: Row, draft: Draft) -> Batches | None:
         return None
     _require_all(needs.dependencies, branches.existing(work, needs.dependencies), "dependency")
     existing = branches.existing(work, needs.given_ids)
-    _require_lenders(work, join, [*needs.lenders, *existing])
+    _require_borrowable(work, join, [*needs.lenders, *existing])
     key_policies.require_free(work, [key for key, task_id in needs.free_keys if task_id not in existing], join)
     for task_id in branches.existing(work, needs.unused_ids):
         _refuse_used_id(task_id)
@@ -182,7 +201,10 @@ def _in_batches(work: UnitOfWork, join: Row, draft: Draft) -> Batches | None:
 
 
 def _defer_writing(work: UnitOfWork, join: Row, batches: Batches) -> None:
-    """Until it is sealed it is open, so it neither completes nor is resumed, and its deadline has not begun."""
+    """Leaves the later batches to deferred jobs.
+
+    The join is open until it is sealed, so it neither completes nor is resumed, and its deadline has not begun.
+    """
     join.is_open = True
     if joining.is_waiting(join):
         join.wake_at = None
@@ -191,35 +213,39 @@ def _defer_writing(work: UnitOfWork, join: Row, batches: Batches) -> None:
     work.defer(Job.SEAL, join)
 
 
-def _answer(work: UnitOfWork, join: Row, lane: Branch, starts: bool) -> Branch | Borrowed:
-    draft = lane.steps[0]
-    if len(lane.steps) > 1 or (not starts and join.doom_id is None and join.phase != Phase.DECIDED):
+def _answer_branch(work: UnitOfWork, join: Row, branch: Branch, starts: bool) -> Branch | Borrowed:
+    """Applies a branch's policy `share` or `raise`, and returns the entry to add in its place."""
+    draft = branch.steps[0]
+    starts_later = not starts and join.doom_id is None and join.phase != Phase.DECIDED
+    if len(branch.steps) > 1 or starts_later:
         raise ValueError(
             f"on_conflict={draft.key_policy!r} is answered at the call, so {draft.name} must be able to start "
             "then: it cannot be in a chain, a nested join, or a join that waits to start"
         )
     if not starts:
-        return Branch(lane.name, [replace(draft, key_policy=Policy.QUEUE.value)])
+        return Branch(branch.name, [replace(draft, key_policy=Policy.QUEUE.value)])
     try:
         answer = answer_conflict(work, draft, join)
     except KeyHeld:
         if work.caller_waits:
             raise
-        # It was taken after the call had found it free, and earlier branches have begun.
-        return Branch(lane.name, [replace(draft, key_policy=Policy.DROP.value)])
+        # The key was taken after the call had found it free, and earlier branches have begun.
+        return Branch(branch.name, [replace(draft, key_policy=Policy.DROP.value)])
     if isinstance(answer, Draft) and draft.key_policy == Policy.RAISE:
-        return Branch(lane.name, [answer])
+        return Branch(branch.name, [answer])
     if isinstance(answer, Draft):
+        # There is no task to share yet. It is started as the root of its own tree, and the join borrows it.
         shared = replace(answer, id=answer.id or new_id())
         answer = writing.write(work, shared, None, app=join.app)
         work.transaction.lock([answer.stripe])
         build(work, answer, shared, admit=True)
     elif draft.continues:
-        return Branch(lane.name, [placeholders.follower(draft, answer, draft.id)])
-    return Borrowed(lane.name, answer.id)
+        return Branch(branch.name, [placeholders.follower(draft, answer, draft.id)])
+    return Borrowed(branch.name, answer.id)
 
 
-def _existing(work: UnitOfWork, step: Draft) -> Row | None:
+def _existing_row(work: UnitOfWork, step: Draft) -> Row | None:
+    """The stored task that has the step's id, if any. Raises if this same transaction wrote it."""
     row = None if step.has_new_id else work.find(step.id)
     if row is not None and row.is_new:
         raise ValueError(f"task_id {step.id!r} is given twice in this join")
@@ -227,7 +253,7 @@ def _existing(work: UnitOfWork, step: Draft) -> Row | None:
 
 
 def _require_unused_id(work: UnitOfWork, step: Draft) -> None:
-    if _existing(work, step) is not None:
+    if _existing_row(work, step) is not None:
         _refuse_used_id(step.id)
 
 
@@ -235,11 +261,12 @@ def _refuse_used_id(task_id: str | None) -> NoReturn:
     raise ValueError(f"task_id {task_id!r} exists, so it cannot be given to a step of a new join")
 
 
-def _inherited(join: Row) -> dict[str, Any]:
+def _inherited_columns(join: Row) -> dict[str, Any]:
     return {"backup_after": join.rule.backup_after, "keeps_payload": join.keeps_payload or join.compensates}
 
 
 def _build_nested(work: UnitOfWork, rows: list[Row], drafts: list[Draft]) -> None:
+    """Checks the dependencies of a chain's new rows, and builds those that are joins or reuse a result."""
     for row, draft in zip(rows, drafts, strict=True):
         require_dependencies(work, draft)
         if row.kind != Kind.TASK or row.state is State.SUCCESS:

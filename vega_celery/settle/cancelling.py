@@ -1,4 +1,4 @@
-"""Cancelling on request, and ending rows whose message will never run."""
+"""Cancels tasks on request, and ends rows whose message will never run."""
 
 from typing import Literal
 
@@ -13,6 +13,7 @@ CancelOutcome = Literal["cancelled", "requested", "too-late"]
 
 
 def cancel(work: UnitOfWork, task_id: str) -> CancelOutcome:
+    """Cancels the task and its descendants. The descendants are cancelled even if the task itself has ended."""
     row = work.row(task_id)
     was_final = row.is_final
     cascade.cancel(work, row, CancelReason.ABORT, row.id)
@@ -22,30 +23,32 @@ def cancel(work: UnitOfWork, task_id: str) -> CancelOutcome:
 
 
 def revoke(work: UnitOfWork, ids: list[str]) -> None:
-    """Celery's own revoke, which may name tasks that are not tracked."""
+    """Cancels for Celery's own revoke, whose `ids` may include tasks that are not tracked."""
     _cancel_together(work, [row for row in work.rows(ids).values() if row.verdict is None], CancelReason.ABORT)
 
 
 def clear(work: UnitOfWork, ids: list[str], queue: str) -> int:
+    """Cancels those of the tasks that are in `queue` and have not started. Returns how many."""
     rows = [row for row in work.rows(ids).values() if row.queue == queue and has_not_started(row)]
     _cancel_together(work, rows, CancelReason.QUEUE_CLEAR)
     return len(rows)
 
 
 def has_not_started(row: Row) -> bool:
-    """A retry that waits counts. A task that waits for a handle does not, nor a join whose branches have begun."""
+    """True also for a retry that waits. False for a task that waits for a handle, and a join that has begun."""
     is_under_way = row.attempt > 0 or row.phase in (Phase.WAITING, Phase.DECIDED)
     return row.state is State.QUEUED or (row.state in WAITING and not is_under_way)
 
 
 def drop(work: UnitOfWork, task_id: str, epoch: int, error: bytes | None) -> None:
-    """The message of this epoch was unreadable (`error`), or revoked or expired."""
+    """Ends a queued row whose message of this epoch was unreadable (with `error`), or else revoked or expired."""
     row = work.find(task_id)
     if row is not None and row.state is State.QUEUED and row.epoch == epoch:
         _end_unrun(work, [row], error)
 
 
 def drop_parcel(work: UnitOfWork, parcel_id: str, error: bytes | None) -> None:
+    """Like `drop`, for the branches in a parcel. Dropping a backup's parcel ends no row."""
     parcel = parcels.take(work, parcel_id)
     if parcel is not None and parcel.epoch is None:
         _end_unrun(work, parcels.branches_in(work, parcel), error)
@@ -60,7 +63,7 @@ def _end_unrun(work: UnitOfWork, rows: list[Row], error: bytes | None) -> None:
 
 
 def _cancel_together(work: UnitOfWork, rows: list[Row], reason: CancelReason) -> None:
-    # All are stopped before any cascade, so that each keeps the reason that was asked for.
+    # All rows are stopped before any cascade, so that a row below another gets `reason` too, and not `parent`.
     for row in rows:
         cascade.stop(work, row, reason, row.id)
     for row in rows:

@@ -1,8 +1,8 @@
 """Finds tasks that would wait for each other for ever.
 
 Every wait is checked as it begins, so a new cycle goes through the row that has just begun to wait. The search goes
-ahead from that row, to what it needs, and behind it, to what needs it. Both get a budget, which grows until one of
-them is done, so the cost is that of the shorter side.
+ahead of that row, to the tasks that it needs, and behind it, to the tasks that need it. Both directions get a budget,
+which grows until either search is complete, so the cost is that of the shorter side.
 """
 
 from collections.abc import Collection
@@ -17,63 +17,72 @@ from vega_celery.store import branches, keys, wait_graph, waits
 from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import UnitOfWork
 
-_NAMED = 8
-_NESTED = 8  # how many joins above a row are looked at, beyond the budget
-_GROWTH = 4
+_NAMED_AT_EACH_END = 8  # of a long cycle, in the error's message
+_FREE_LEVELS = 8  # how many joins above a row are looked at without charging the budget
+_GROWTH = 4  # of the budget, from one round to the next
 
 
 def refuse(work: UnitOfWork, row: Row, targets: Collection[str] | None = None) -> None:
-    """Call when `row` has begun to wait, with the `targets` of its new waits if they are known.
+    """Checks for a cycle. Call when `row` has begun to wait, with the `targets` of its new waits if they are known.
 
-    A cycle raises if the row is the caller's, and else fails the row.
+    A cycle raises `WaitCycle` if a call is writing the row and waits for the answer. Otherwise it fails the row.
     """
-    targets = None if row.phase == Phase.DECIDED else targets  # it does not wait for a branch that comes late
-    cycle = _cycle(work, row, targets) if row.state in PARKED else []
+    if row.phase == Phase.DECIDED:
+        targets = None  # a decided join does not wait for a branch that is added late
+    cycle = _find_cycle(work, row, targets) if row.state in PARKED else []
     if not cycle:
         return
-    names = [f"{it!r} (for key {it.key!r})" if it.state is State.PARKED_COORDINATOR else repr(it) for it in cycle]
-    if len(names) > 2 * _NAMED:
-        names[_NAMED:-_NAMED] = [f"{len(names) - 2 * _NAMED} more"]
+    names = [_describe(member) for member in cycle]
+    if len(names) > 2 * _NAMED_AT_EACH_END:
+        names[_NAMED_AT_EACH_END:-_NAMED_AT_EACH_END] = [f"{len(names) - 2 * _NAMED_AT_EACH_END} more"]
     message = "a cycle of waits: " + " waits for ".join(names)
     if work.caller_waits and (row.is_new or row.id in work.building):
         raise WaitCycle(message)
     work.fail(row, values.stored_error(WaitCycle, message))
 
 
-class _Spent(Exception):
+def _describe(row: Row) -> str:
+    return f"{row!r} (for key {row.key!r})" if row.state is State.PARKED_COORDINATOR else repr(row)
+
+
+class _OverBudget(Exception):
     pass
 
 
 @dataclass
 class _Budget:
+    """How many more rows a search may read."""
+
     left: int
 
     def spend(self, rows: int) -> None:
         self.left -= rows
         if self.left < 0:
-            raise _Spent
+            raise _OverBudget
 
 
-def _cycle(work: UnitOfWork, start: Row, targets: Collection[str] | None) -> list[Row]:
-    most = 0
+def _find_cycle(work: UnitOfWork, start: Row, targets: Collection[str] | None) -> list[Row]:
+    """The waits that lead from `start` into a cycle, as rows. Empty if `start` can end."""
+    limit = 0
     while True:
         behind = _Behind(work, start, targets)
-        behind.search(_Budget(most))
-        if behind.is_whole and not behind.meets_start:
+        behind.search(_Budget(limit))
+        if behind.is_complete and not behind.meets_start:
             return []
-        most = _GROWTH * max(most, 1)
+        limit = _GROWTH * max(limit, 1)
         try:
-            return _stuck_path(work, behind, _Budget(most))
-        except _Spent:
+            return _stuck_path(work, behind, _Budget(limit))
+        except _OverBudget:
             continue
 
 
 @dataclass
 class _Behind:
-    """What may wait for `start`, as far as a budget goes.
+    """The search behind `start`: the tasks that may wait for it, as far as a budget goes.
 
-    A *funnel* is a join above `start` such that all that waits for `start` is in `seen`, or waits through the join.
-    What the join waited for before could end without the join. So, unless it is in `seen`, it can end without `start`.
+    A *funnel* is a join above `start` such that every task that waits for `start` is in `seen`, or waits through the
+    join. There was no cycle before the new wait, so a task that the join already waited for can end without the join.
+    Unless that task is in `seen`, it can therefore end without `start`.
     """
 
     work: UnitOfWork
@@ -81,8 +90,8 @@ class _Behind:
     targets: Collection[str] | None
     seen: set[str] = field(default_factory=set)
     funnels: dict[str, Row] = field(default_factory=dict)
-    is_whole: bool = False
-    meets_start: bool = False
+    is_complete: bool = False  # the budget lasted, so `seen` has every task that may wait for `start`
+    meets_start: bool = False  # `start` is among the tasks that may wait for `start`
 
     def search(self, budget: _Budget) -> None:
         top = self.start
@@ -91,37 +100,48 @@ class _Behind:
             self.funnels[self.start.id] = self.start
         try:
             while True:
-                budget.spend(len(self.funnels) > _NESTED)
-                join = _gatherer(self.work, top)
+                if len(self.funnels) > _FREE_LEVELS:
+                    budget.spend(1)
+                join = _gathering_join(self.work, top)
                 if join is None or join.id in self.seen:
                     self._follow(top, budget)
                     break
                 self.seen.add(join.id)
                 self._follow(top, budget)
-                top = self.funnels[join.id] = join
-        except _Spent:
+                self.funnels[join.id] = join
+                top = join
+        except _OverBudget:
             return
-        self.is_whole = True
+        self.is_complete = True
 
     def _follow(self, first: Row, budget: _Budget) -> None:
+        """Adds to `seen` the tasks that wait for `first`, directly or through others."""
         unread = [first]
         while unread:
             row = unread.pop()
             ids = _waiters(self.work, row, budget)
-            if (join := _gatherer(self.work, row)) and join.id not in self.seen:
-                budget.spend(1)
-            ids += [join.id] if join else []
-            self.meets_start |= self.start.id in ids
-            unread += self.work.rows(it for it in ids if it not in self.seen).values()
+            if join := _gathering_join(self.work, row):
+                if join.id not in self.seen:
+                    budget.spend(1)
+                ids.append(join.id)
+            if self.start.id in ids:
+                self.meets_start = True
+            unread += self.work.rows(task_id for task_id in ids if task_id not in self.seen).values()
             self.seen.update(ids)
 
     def rules_out(self, row: Row) -> bool:
         """Whether the row is known to be able to end, whatever becomes of `start`."""
-        if row.id in self.seen or self.is_whole:
-            return row.id not in self.seen
-        for _ in range(_NESTED if self.funnels else 0):
-            join = _gatherer(self.work, row)
-            if (join and join.id in self.funnels) or any(self._had_borrowed(it, row) for it in self.funnels.values()):
+        if row.id in self.seen:
+            return False
+        if self.is_complete:
+            return True
+        if not self.funnels:
+            return False
+        for _ in range(_FREE_LEVELS):
+            join = _gathering_join(self.work, row)
+            if join is not None and join.id in self.funnels:
+                return True
+            if any(self._had_borrowed(funnel, row) for funnel in self.funnels.values()):
                 return True
             if join is None:
                 break
@@ -129,36 +149,45 @@ class _Behind:
         return False
 
     def _had_borrowed(self, join: Row, row: Row) -> bool:
+        """Whether the join already waited for the row as a borrowed branch, before the waits that are being checked."""
         is_new = join is self.start and row.id in (self.targets or ())
         return not is_new and wait_graph.borrows(self.work, join, row)
 
 
 def _stuck_path(work: UnitOfWork, behind: _Behind, budget: _Budget) -> list[Row]:
+    """The search ahead of `start`. Returns the rows on a path from `start` into a cycle, or none if it can end."""
     start = behind.start
     needs: dict[str, list[Row]] = {}
     needed_by: dict[str, list[Row]] = {}
-    stuck: dict[str, int] = {}  # how many more of those that it needs must be found able to end
+    stuck: dict[str, int] = {}  # for each row, how many more of the tasks that it needs must be found able to end
     holders: dict[str, list[str]] = {}
-    unseen, free = [start], []
+    free: list[Row] = []  # rows that are able to end
+
+    # Read who needs whom.
+    unseen = [start]
     while unseen:
         row = unseen.pop()
         if row.id in needs:
             continue
-        if row is start:
-            ids, to_spare = _needs(work, row, holders) if behind.targets is None else (list(behind.targets), 0)
+        if row is start and behind.targets is not None:
+            ids, dispensable = list(behind.targets), 0
+        elif row is start:
+            ids, dispensable = _needs(work, row, holders)
         elif row.state in (*PARKED, State.IDLE) and not behind.rules_out(row):
-            ids, to_spare = _needs(work, row, holders, budget)
+            ids, dispensable = _needs(work, row, holders, budget)
             budget.spend(len(ids))
         else:
-            ids, to_spare = [], 0
+            ids, dispensable = [], 0
         needs[row.id] = list(work.rows(ids).values())
         for other in needs[row.id]:
             needed_by.setdefault(other.id, []).append(row)
         unseen += needs[row.id]
-        if len(needs[row.id]) > to_spare:
-            stuck[row.id] = len(needs[row.id]) - to_spare
+        if len(needs[row.id]) > dispensable:
+            stuck[row.id] = len(needs[row.id]) - dispensable
         else:
             free.append(row)
+
+    # A row that can end may let those that need it end too.
     while free:
         for waiter in needed_by.get(free.pop().id, []):
             if waiter.id in stuck:
@@ -166,6 +195,8 @@ def _stuck_path(work: UnitOfWork, behind: _Behind, budget: _Budget) -> list[Row]
                 if stuck[waiter.id] == 0:
                     del stuck[waiter.id]
                     free.append(waiter)
+
+    # The rows that are still stuck wait for ever. Follow them from `start` until a row repeats.
     path: dict[str, Row] = {}
     row = start
     while row.id in stuck and row.id not in path:
@@ -177,7 +208,10 @@ def _stuck_path(work: UnitOfWork, behind: _Behind, budget: _Budget) -> list[Row]
 def _needs(
     work: UnitOfWork, row: Row, holders: dict[str, list[str]], budget: _Budget | None = None
 ) -> tuple[list[str], int]:
-    """The tasks that the row waits for, and how many of them it could do without. `_waiters` is its inverse."""
+    """The tasks that the row waits for, and how many of them it could do without. `_waiters` is the inverse.
+
+    `holders` caches the ids of each key's holders.
+    """
     if row.state is State.PARKED_COORDINATOR and row.key is not None:
         if row.key not in holders:
             holders[row.key] = list(keys.standing(work, row.key).holders.values())
@@ -187,23 +221,27 @@ def _needs(
         if join.phase == Phase.GATED or (row.role == Role.THEN and join.phase == Phase.WAITING):
             return [join.id], 0
         if join.rule.max_parallel is not None and row.role in BRANCH_ROLES and (row.branch or 0) >= join.next_branch:
-            blocked = work.rows(_blocked(work, join, budget)).values()
-            return [it.id for it in blocked if it.windowed], join.rule.max_parallel - 1
+            parked = work.rows(_parked_branches(work, join, budget)).values()
+            return [branch.id for branch in parked if branch.windowed], join.rule.max_parallel - 1
     if row.state is not State.PARKED_DEPS:
         return [], 0
-    own = _blocked(work, row, budget) if _is_gathering(row) else []
-    kinds = [WaitKind.BRANCH] if _is_gathering(row) else [*GATES, WaitKind.RESULT]
-    return [wait.target_id for wait in waits.of(work, row, kinds) if wait.pending] + own, 0
+    if _is_gathering(row):
+        own_branches = _parked_branches(work, row, budget)
+        kinds = [WaitKind.BRANCH]
+    else:
+        own_branches = []
+        kinds = [*GATES, WaitKind.RESULT]
+    return [wait.target_id for wait in waits.of(work, row, kinds) if wait.pending] + own_branches, 0
 
 
-def _blocked(work: UnitOfWork, join: Row, budget: _Budget | None) -> list[str]:
+def _parked_branches(work: UnitOfWork, join: Row, budget: _Budget | None) -> list[str]:
     if budget is not None:
         budget.spend(join.total)
     return branches.blocked(work, join)
 
 
 def _waiters(work: UnitOfWork, row: Row, budget: _Budget) -> list[str]:
-    """All but its own join that may wait for the row. Idle rows that nothing waits for are left out."""
+    """The tasks that may wait for the row, other than its own join. Idle rows that nothing waits for are left out."""
     ids: list[str] = []
 
     def add(found: list[str]) -> None:
@@ -230,10 +268,11 @@ def _waiters(work: UnitOfWork, row: Row, budget: _Budget) -> list[str]:
 
 
 def _is_gathering(row: Row) -> bool:
+    """Whether the row is a join or a scope that is waiting for its branches."""
     return row.state is State.PARKED_DEPS and row.kind != Kind.TASK and row.phase == Phase.WAITING
 
 
-def _gatherer(work: UnitOfWork, row: Row) -> Row | None:
-    """The join that waits for this row as one of its own, while the row is itself waiting."""
+def _gathering_join(work: UnitOfWork, row: Row) -> Row | None:
+    """The join that waits for this row as part of one of its own branches. None unless the row is itself parked."""
     join = work.find(row.parent_id) if row.role in BRANCH_ROLES and row.state in PARKED else None
     return join if join is not None and _is_gathering(join) else None

@@ -1,4 +1,4 @@
-"""Does the jobs that earlier steps had no room for. Each looks at the rows as they are now, which may have moved on."""
+"""Does the jobs that earlier transactions deferred. A job looks at its rows afresh, since they may have changed."""
 
 from vega_celery.lifecycle import batches
 from vega_celery.lifecycle.drafts import Phase
@@ -10,28 +10,31 @@ from vega_celery.store import deferred, tree, waits
 from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import FEW, UnitOfWork
 
+# How many jobs of a kind are taken at once, where that is more than one.
 _TAKEN_TOGETHER = {Job.SWEEP: tree.NARROW, Job.WAIT: FEW, Job.ADMIT: FEW, Job.SPEND: FEW}
 
 
 def go_on(work: UnitOfWork, root_id: str, stripe: int, alone: bool = False) -> None:
-    """Does the tree's next job, and more while the step has room. The effects name the tree if there may be more.
+    """Does the tree's next job, and more while the budget lasts. `work.effects` names the tree if any may be left.
 
-    With `alone` it does as little as it can, so that an error is that job's own.
+    With `alone` it does only one job, and as little as it can, so that an error is known to be that job's.
     """
-    work.room = 0 if alone else work.room
+    if alone:
+        work.room = 0
     while (first := deferred.first(work, root_id)) is not None:
-        job = first[0]
-        taken = deferred.take(work, root_id, job, 1 if alone else _TAKEN_TOGETHER.get(job, 1))
-        rows = work.rows(it.task_id for it in taken)
-        taken = [it for it in taken if it.task_id in rows]
-        # What is taken is done whatever it costs: put back, it would lose its place.
-        if job is Job.SWEEP:
-            cascade.go_on(work, taken)
-        elif job is Job.WAIT:
-            _wait(work, taken)
+        kind, _ = first
+        most = 1 if alone else _TAKEN_TOGETHER.get(kind, 1)
+        jobs = deferred.take(work, root_id, kind, most)
+        rows = work.rows(job.task_id for job in jobs)
+        jobs = [job for job in jobs if job.task_id in rows]
+        # A job that was taken is done even over budget: if it were put back, it would lose its place in the order.
+        if kind is Job.SWEEP:
+            cascade.go_on(work, jobs)
+        elif kind is Job.WAIT:
+            _arm_or_deliver(work, jobs)
         else:
-            for one in taken:
-                _do(work, job, rows[one.task_id], one)
+            for job in jobs:
+                _do(work, kind, rows[job.task_id], job)
                 step.drain(work)
         step.drain(work)
         if work.is_over_budget:
@@ -42,17 +45,27 @@ def go_on(work: UnitOfWork, root_id: str, stripe: int, alone: bool = False) -> N
 
 
 def give_up(work: UnitOfWork, row: Row, error: bytes, job: Job) -> None:
+    """Drops the row's jobs of a kind that keeps failing, and fails the row."""
     deferred.drop(work, row, job)
     if job is Job.WRITE:
-        deferred.drop(work, row, Job.SEAL)  # it stays open, so no resume takes the branches so far for all
+        deferred.drop(work, row, Job.SEAL)  # the join stays open, so no resume takes it for complete
     giving_up.fail(work, row, error)
 
 
-def _wait(work: UnitOfWork, taken: list[Deferred]) -> None:
-    targets = work.rows(it.other_id or "" for it in taken)
-    for one in taken:
-        waiter, target = work.row(one.task_id), targets.get(one.other_id or "")
-        wait = Wait(waiter.id, one.detail or "", one.other_id or "", one.position or 0, None, False)
+def _arm_or_deliver(work: UnitOfWork, jobs: list[Deferred]) -> None:
+    targets = work.rows(job.other_id or "" for job in jobs)
+    for job in jobs:
+        waiter = work.row(job.task_id)
+        target_id = job.other_id or ""
+        target = targets.get(target_id)
+        wait = Wait(
+            waiter_id=waiter.id,
+            kind=job.detail or "",
+            target_id=target_id,
+            branch=job.position or 0,
+            branch_name=None,
+            pending=False,
+        )
         if target is not None and target.verdict is None and wait.kind in ON_VERDICT:
             waits.arm_one(work, wait, target)
             cycles.refuse(work, waiter, [target.id])
@@ -61,21 +74,21 @@ def _wait(work: UnitOfWork, taken: list[Deferred]) -> None:
         step.drain(work)
 
 
-def _do(work: UnitOfWork, job: Job, row: Row, one: Deferred) -> None:
-    position = one.position or 0
-    match job:
+def _do(work: UnitOfWork, kind: Job, row: Row, job: Deferred) -> None:
+    position = job.position or 0
+    match kind:
         case Job.SUPERSEDE if row.verdict is None and row.key_turn is None:
             admission.dependencies_met(work, row)
         case Job.ANNOUNCE:
-            step.announce(work, [row], [WaitKind(kind) for kind in (one.detail or "").split()])
+            step.announce(work, [row], [WaitKind(word) for word in (job.detail or "").split()])
         case Job.ADMIT:
             admission.admit(work, row)
         case Job.OPEN:
-            joining.release(work, row, one.data, position)
+            joining.release(work, row, job.data, position)
         case Job.WIDEN:
             joining.widen(work, row, position)
         case Job.WRITE:
-            building.add_batch(work, row, batches.load(one.data or b""))
+            building.add_batch(work, row, batches.load(job.data or b""))
         case Job.SEAL:
             building.seal(work, row)
         case Job.GATE if row.phase == Phase.GATED and row.verdict is None:
@@ -84,9 +97,9 @@ def _do(work: UnitOfWork, job: Job, row: Row, one: Deferred) -> None:
             step.free_key(work, row)
         case Job.COMPENSATE:
             compensation.start_when_stopped(work, row)
-        case Job.SPEND if one.other_id is None:
+        case Job.SPEND if job.other_id is None:
             compensation.spend(work, row, position)
-        case Job.SPEND if lent := work.find(one.other_id):
-            lent.spent = True
+        case Job.SPEND if borrowed := work.find(job.other_id):
+            borrowed.spent = True
         case Job.ERASE:
-            compensation.release_arguments(work, row, one.position)
+            compensation.release_arguments(work, row, job.position)

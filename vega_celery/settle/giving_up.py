@@ -14,6 +14,7 @@ GiveUp = Callable[[UnitOfWork, Row, bytes], object]
 
 
 def give_up(work: UnitOfWork, job: str, task_id: str, error: bytes, end: GiveUp) -> None:
+    """Ends the row with `end`. If several workers give the row up at once, only one of them does so."""
     row = work.find(task_id)
     if setbacks.take(work, job, task_id) and row is not None:
         work.note(row, *events.given_up(job))
@@ -21,7 +22,7 @@ def give_up(work: UnitOfWork, job: str, task_id: str, error: bytes, end: GiveUp)
 
 
 def fail(work: UnitOfWork, row: Row, error: bytes) -> None:
-    """From any state. An attempt that is still running loses its claim."""
+    """Fails an unfinished row from any state, or completes its cancel. An attempt that is running loses its claim."""
     if row.is_final:
         return
     row.live_epoch = row.twin_epoch = row.twin_claim = row.twin_worker_id = None

@@ -1,4 +1,4 @@
-"""What a newcomer does about others with its key, and how the key passes on."""
+"""Applies a new task's policy to the other tasks with its key, and passes a key on to the next in line."""
 
 from collections import Counter
 from itertools import count
@@ -11,22 +11,26 @@ from vega_celery.store import keys, tree
 from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import FEW, UnitOfWork
 
-_SUPERSEDED: dict[str | None, CancelReason] = {
+_REASON_FOR_SUPERSEDED: dict[str | None, CancelReason] = {
     Policy.REPLACE.value: CancelReason.DEDUPE,
     Policy.LATEST.value: CancelReason.ORPHANED_INTENT,
 }
 
 
 def rival(work: UnitOfWork, key: str, parent: Row | None, name: str | None = None) -> Row | None:
-    """A task that already stands for this work: a holder, or else one that waits."""
+    """A task that already does this key's work: a holder, or else a waiter. With `name`, only a task of that name."""
     for holder in _rival_holders(work, key, parent):
         if name in (None, holder.name):
             return holder
-    return work.find(next(iter(keys.waiters(work, key, name, most=1)), None))
+    waiter_ids = keys.waiters(work, key, name, most=1)
+    return work.find(waiter_ids[0]) if waiter_ids else None
 
 
 def require_free(work: UnitOfWork, wanted: list[str], join: Row) -> None:
-    """For the branches of a wide join under `raise`. Only a key that seems to be taken is locked."""
+    """Raises `KeyHeld` unless the keys of a wide join's branches under `raise` are all free, and all different.
+
+    Only a key that seems to be taken is locked.
+    """
     if repeated := [key for key, times in Counter(wanted).items() if times > 1]:
         raise KeyHeld(repeated[0], join.id)
     for key in keys.contended(work, wanted):
@@ -35,28 +39,30 @@ def require_free(work: UnitOfWork, wanted: list[str], join: Row) -> None:
 
 
 def contend(work: UnitOfWork, row: Row, key: str) -> bool:
-    """Applies the newcomer's policy. `share` and `raise` were answered before it was written.
+    """Applies the new row's policy. `share` and `raise` were answered before the row was written.
 
-    False if it has cancelled only some of a long line. It then comes again, as if it had only just arrived.
+    Returns False if the policy has cancelled only part of a long line of waiters. The row must then contend again, as
+    if it had only just arrived.
     """
     keys.lock(work, key)
     if row.key_policy == Policy.DROP:
         if other := rival(work, key, work.find(row.parent_id)):
             cascade.cancel(work, row, CancelReason.DEDUPE, other.id)
             return True
-    elif row.key_policy in _SUPERSEDED:
+    elif row.key_policy in _REASON_FOR_SUPERSEDED:
         waiters = list(work.rows(keys.waiters(work, key, most=FEW + 1)).values())
-        is_whole = len(waiters) <= FEW
+        is_whole_line = len(waiters) <= FEW
         holders = _rival_holders(work, key, work.find(row.parent_id)) if row.key_policy == Policy.REPLACE else []
-        _supersede(work, row, holders * is_whole + waiters, _SUPERSEDED[row.key_policy])
-        if not is_whole:
+        superseded = holders + waiters if is_whole_line else waiters
+        _supersede(work, row, superseded, _REASON_FOR_SUPERSEDED[row.key_policy])
+        if not is_whole_line:
             return False
     row.key_turn = keys.NO_TURN if work.is_due(row) else keys.standing(work, key).turn
     return True
 
 
 def take(work: UnitOfWork, row: Row, key: str) -> bool:
-    """Takes a free slot if nobody waits, and otherwise the last place in line."""
+    """Takes a free slot if nobody waits, and returns True. Otherwise takes the last place in line."""
     standing = keys.standing(work, key)
     if standing.first is not None or len(standing.holders) >= (row.key_limit or 1):
         row.key_turn = standing.turn
@@ -66,16 +72,20 @@ def take(work: UnitOfWork, row: Row, key: str) -> bool:
 
 
 def leave(work: UnitOfWork, row: Row, key: str) -> None:
+    """Gives up the row's slot, or its place in line."""
     keys.lock(work, key)
     row.key_turn = row.key_slot = None
 
 
 def hand_over(work: UnitOfWork, key: str) -> Row | None:
-    """Gives a free slot to the first in line."""
+    """Gives a free slot to the first row in line, and returns that row. None if there is no slot or no waiter."""
     standing = keys.standing(work, key)
-    if standing.first is None or len(standing.holders) >= standing.first[1]:
+    if standing.first is None:
         return None
-    row = work.row(standing.first[0])
+    waiter_id, limit = standing.first
+    if len(standing.holders) >= limit:
+        return None
+    row = work.row(waiter_id)
     _hold(row, standing)
     return row
 
@@ -86,7 +96,7 @@ def _hold(row: Row, standing: keys.Standing) -> None:
 
 
 def _supersede(work: UnitOfWork, row: Row, others: list[Row], reason: CancelReason) -> None:
-    # All are stopped before any cascade, so that one below another has this reason however far a cascade gets.
+    # All rows are stopped before any cascade, so that a row below another has `reason` however far a cascade gets.
     for other in others:
         cascade.stop(work, other, reason, row.id)
     for other in others:
@@ -94,6 +104,6 @@ def _supersede(work: UnitOfWork, row: Row, others: list[Row], reason: CancelReas
 
 
 def _rival_holders(work: UnitOfWork, key: str, parent: Row | None) -> list[Row]:
-    """A holder that is ending, or is the newcomer's ancestor, will not do the newcomer's work."""
+    """The key's holders, without those that will not do a new task's work: the stopped, and its own ancestors."""
     holders = work.rows(keys.standing(work, key).holders.values()).values()
     return [row for row in holders if row.verdict is None and not tree.is_at_or_above(work, row, parent)]

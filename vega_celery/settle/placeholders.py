@@ -1,4 +1,4 @@
-"""Rows for work that Celery's own canvas holds, and that has no row of its own."""
+"""Writes and ends placeholders: rows that stand for work in Celery's own canvas, which has no row of its own."""
 
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.drafts import Draft
@@ -11,7 +11,7 @@ from vega_celery.store.unit_of_work import UnitOfWork
 
 
 def end(work: UnitOfWork, task_id: str, result: bytes | None = None, error: bytes | None = None) -> None:
-    """With neither a result nor an error, the canvas was cancelled."""
+    """Ends a replacement's placeholder as its canvas ended. With neither result nor error, the canvas was cancelled."""
     row = work.find(task_id)
     if row is None or row.placeholder is not Placeholder.REPLACEMENT or row.state is not State.PARKED_DEPS:
         return
@@ -24,12 +24,16 @@ def end(work: UnitOfWork, task_id: str, result: bytes | None = None, error: byte
 
 
 def abandon_replacement(work: UnitOfWork, failed: Row) -> None:
-    """The task died while it started its replacement, so no relay may ever come."""
+    """Cancels the placeholder of a task that died while starting its replacement, whose outcome may never come."""
     for row in tree.parked_children(work, failed, Placeholder.REPLACEMENT.value):
         cascade.cancel(work, row, CancelReason.ORPHANED_INTENT, failed.id)
 
 
 def follower(call: Draft, answer: Row, task_id: str | None, known_as: str | None = None) -> Draft:
+    """The draft of a placeholder for `call`, which ends as the task `answer` does.
+
+    If `answer` has not started, it is made to keep its result.
+    """
     if answer.attempt == 0 and not answer.is_final:
         answer.keeps_result = True
     return Draft(
@@ -45,9 +49,11 @@ def follower(call: Draft, answer: Row, task_id: str | None, known_as: str | None
 
 
 def refuse(work: UnitOfWork, task_id: str, name: str, error: bytes, parent_id: str | None) -> None:
+    """Records a link or a step of a chain that could not be started, as a failed placeholder."""
     if work.find(task_id) is None:
         parent = work.find(parent_id)
-        row = writing.write(work, Draft(Placeholder.UNSTARTED.value, task_id, label=values.from_text(name)), parent)
+        draft = Draft(Placeholder.UNSTARTED.value, task_id, label=values.from_text(name))
+        row = writing.write(work, draft, parent)
         if parent is not None:
             parent.has_children = True
         work.move(row, State.PARKED_DEPS)
@@ -55,16 +61,19 @@ def refuse(work: UnitOfWork, task_id: str, name: str, error: bytes, parent_id: s
 
 
 def add_tombstone(work: UnitOfWork, task_id: str, reports: bool) -> Row:
+    """The task's row. If Celery has yet to start the task, a placeholder is written, for the caller to cancel."""
     return work.find(task_id) or writing.write(work, Draft(Placeholder.TOMBSTONE.value, task_id, reports=reports), None)
 
 
 def take_over(work: UnitOfWork, row: Row, draft: Draft) -> None:
     """Celery is now starting the step that this row stood in for.
 
-    If that is a tombstone, what was to follow it is told of the cancel, so that no chain or chord hangs.
+    If the row is a tombstone, whatever was to follow the step is told of the cancel, so that no chain or chord hangs.
     """
     if row.placeholder is Placeholder.TOMBSTONE:
-        row.name, row.canvas, row.call = draft.name, draft.canvas, draft.call
+        row.name = draft.name
+        row.canvas = draft.canvas
+        row.call = draft.call
         if draft.reports:
             row.reports = True
             work.owe_report(row)

@@ -1,6 +1,6 @@
-"""Deletes old final tasks that nothing needs, newest first, so that children and waiters go before their elders.
+"""Deletes old final tasks that nothing needs. It goes newest first, so children and waiters are deleted first.
 
-Each batch is a transaction under its trees' locks and leaves the store whole, so a run can stop anywhere.
+Each batch is a transaction under its trees' locks and leaves the store consistent, so pruning can stop anywhere.
 """
 
 from collections.abc import Callable
@@ -15,24 +15,28 @@ from vega_celery.store.database import Database, Transaction
 from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import UnitOfWork
 
-_MOST_MOVED = 1000
+_MOST_CHILDREN_MOVED = 1000
 
 OnProgress = Callable[[int, int, int], object]
+"""Is given how many `seq` numbers have been passed, how many there are to pass, and how many rows were deleted."""
 
 
 def prune(database: Database, age: float, dry_run: bool = False, on_progress: OnProgress | None = None) -> int:
+    """Deletes what ended at least `age` seconds ago. Returns how many rows were deleted, or in a dry run would be."""
     first, start, cutoff = pruning.span(database, age)
-    rehearsal, position, deleted = _Rehearsal() if dry_run else None, start, 0
+    simulated = _DryRun() if dry_run else None
+    position = start
+    deleted = 0
     while page := pruning.before(database, position):
         position = page[-1].seq
         old = [found for found in page if found.finished_at is not None and found.finished_at <= cutoff]
         if old:
-            batch = partial(_prune_batch, ids=[found.id for found in old], cutoff=cutoff, rehearsal=rehearsal)
+            batch = partial(_prune_batch, ids=[found.id for found in old], cutoff=cutoff, simulated=simulated)
             gone, moved = database.transact(batch, [found.stripe for found in old])
             deleted += len(gone)
-            if rehearsal is not None:
-                rehearsal.gone |= gone
-                rehearsal.moved |= moved
+            if simulated is not None:
+                simulated.gone |= gone
+                simulated.moved |= moved
         if on_progress is not None:
             on_progress(start - position, start - first, deleted)
     if not dry_run:
@@ -40,7 +44,7 @@ def prune(database: Database, age: float, dry_run: bool = False, on_progress: On
     return deleted
 
 
-class _Rehearsal:
+class _DryRun:
     """What a dry run would have done so far."""
 
     def __init__(self) -> None:
@@ -49,21 +53,26 @@ class _Rehearsal:
 
 
 def _prune_batch(
-    transaction: Transaction, ids: list[str], cutoff: float, rehearsal: _Rehearsal | None
+    transaction: Transaction, ids: list[str], cutoff: float, simulated: _DryRun | None
 ) -> tuple[set[str], dict[str, list[str]]]:
-    batch = _Batch(UnitOfWork(transaction), cutoff, rehearsal)
+    """Returns the ids that were deleted, and the ids of the children that were moved, by their new parent."""
+    batch = _Batch(UnitOfWork(transaction), cutoff, simulated)
     batch.prune(ids)
     return batch.gone, batch.moved
 
 
 class _Batch:
-    def __init__(self, work: UnitOfWork, cutoff: float, rehearsal: _Rehearsal | None) -> None:
-        self._work, self._cutoff, self._is_real = work, cutoff, rehearsal is None
-        self._before = rehearsal or _Rehearsal()
-        self._waiters: dict[str, list[tuple[str, str]]] = {}
-        self._keeps_children: dict[str, bool] = {}
+    """One transaction of pruning. In a dry run it writes nothing, and only fills `gone` and `moved`."""
+
+    def __init__(self, work: UnitOfWork, cutoff: float, simulated: _DryRun | None) -> None:
+        self._work = work
+        self._cutoff = cutoff
+        self._is_real = simulated is None
+        self._earlier_batches = simulated or _DryRun()  # empty in real pruning, where the store shows what they did
+        self._waiters: dict[str, list[tuple[str, str]]] = {}  # by target: each waiter's id, and the kind of its wait
+        self._keeps_children: dict[str, bool] = {}  # the answers of `_is_kept_by`
         self.gone: set[str] = set()
-        self.moved: dict[str, list[str]] = {}  # by the parent that takes them over
+        self.moved: dict[str, list[str]] = {}  # children's ids, by the parent that takes them over
 
     def prune(self, ids: list[str]) -> None:
         work = self._work
@@ -71,7 +80,9 @@ class _Batch:
         work.rows({row.parent_id for row in rows if row.parent_id is not None})
         self._read_waiters(rows)
         busy = deferred.busy_trees(work, (row.root_id for row in rows))
-        for row in (row for row in rows if row.root_id not in busy):
+        for row in rows:
+            if row.root_id in busy:
+                continue
             if (
                 self._is_unneeded(row)
                 and not self._is_kept_by(work.find(row.parent_id))
@@ -84,11 +95,14 @@ class _Batch:
             pruning.remove(work, list(self.gone))
             work.flush()
 
+    def _is_gone(self, task_id: str | None) -> bool:
+        return task_id in self.gone or task_id in self._earlier_batches.gone
+
     def _find(self, task_id: str | None) -> Row | None:
-        return None if task_id in self.gone or task_id in self._before.gone else self._work.find(task_id)
+        return None if self._is_gone(task_id) else self._work.find(task_id)
 
     def _read_waiters(self, rows: list[Row]) -> None:
-        # Not only `watched` rows: a wait on a task that had already ended never marks it.
+        # Rows that are not `watched` are looked up too: a wait on a task that had already ended does not set that.
         self._waiters |= {row.id: [] for row in rows}
         found = pruning.waits_on(self._work, [row.id for row in rows])
         self._work.rows(wait.waiter_id for wait in found)
@@ -99,6 +113,7 @@ class _Batch:
         return row.finished_at is not None and max(row.finished_at, row.created_at) <= self._cutoff
 
     def _is_unneeded(self, row: Row) -> bool:
+        """Whether the row is old, owes nothing, and is needed by no resumed run and no waiter."""
         if not self._is_old(row) or row.report_at is not None or row.key_turn is not None or compensation.is_owed(row):
             return False
         if (resumed := self._find(row.resumed_id)) and resumed.state is not State.SUCCESS:
@@ -107,46 +122,62 @@ class _Batch:
             self._read_waiters([row])
         for waiter_id, kind in self._waiters[row.id]:
             waiter = self._find(waiter_id)
+            if waiter is None:
+                continue
             # A failed task can be resumed, and then needs its dependencies and borrowed branches again.
-            may_resume = (
-                waiter is not None and waiter.state is not State.SUCCESS and kind in (WaitKind.AFTER, WaitKind.BRANCH)
-            )
-            if waiter is not None and (not waiter.is_final or may_resume):
+            may_resume = waiter.state is not State.SUCCESS and kind in (WaitKind.AFTER, WaitKind.BRANCH)
+            if not waiter.is_final or may_resume:
                 return False
         return True
 
     def _is_kept_by(self, parent: Row | None) -> bool:
-        """A task that may yet run, or be resumed, matches its children again, and theirs if they did not succeed."""
-        passed, is_kept = [], False
+        """Whether `parent`, or an ancestor of it, still needs the children of `parent`.
+
+        A task that may yet run, or be resumed, looks for its earlier children again, and for the children of those
+        that did not succeed.
+        """
+        passed = []
+        is_kept = False
         while parent is not None:
             if parent.id in self._keeps_children:
                 is_kept = self._keeps_children[parent.id]
                 break
             passed.append(parent.id)
-            is_settled = rules.will_never_run_again(parent.state, parent.keeps_payload)
-            is_kept = not (self._is_old(parent) if is_settled else self._is_unneeded(parent))
-            # A body that runs again enters its finished scopes and open joins again.
-            is_closed = is_settled and parent.kind == Kind.TASK
-            parent = None if is_kept or is_closed else self._work.find(parent.parent_id)
+            is_done = rules.will_never_run_again(parent.state, parent.keeps_payload)
+            is_kept = not (self._is_old(parent) if is_done else self._is_unneeded(parent))
+            # The walk goes on past a finished scope or open join, since a body that runs again enters those again.
+            if is_kept or (is_done and parent.kind == Kind.TASK):
+                break
+            parent = self._work.find(parent.parent_id)
         self._keeps_children |= dict.fromkeys(passed, is_kept)
         return is_kept
 
     def _pass_on_children(self, row: Row) -> bool:
-        """A link of a long line goes, and its parent takes its children, so that a cancel still reaches them."""
+        """Moves the row's remaining children to its parent, so that a cancel still reaches them once the row is gone.
+
+        This is how the middle of a long line of tasks is pruned. Returns False if the row must stay for its children.
+        """
         if not row.has_children:
             return True
-        stored = pruning.children(self._work, row.id, _MOST_MOVED + pruning.BATCH + 1 if self._is_real else None)
-        taken = self.moved.get(row.id) or self._before.moved.get(row.id, [])
-        ids = [it for it in dict.fromkeys(stored + taken) if it not in self.gone and it not in self._before.gone]
+        most = _MOST_CHILDREN_MOVED + pruning.BATCH + 1 if self._is_real else None
+        stored = pruning.children(self._work, row.id, most)
+        taken_over = self.moved.get(row.id) or self._earlier_batches.moved.get(row.id, [])
+        ids = [child_id for child_id in dict.fromkeys(stored + taken_over) if not self._is_gone(child_id)]
         if not ids:
             return True
-        if row.parent_id is None or len(ids) > _MOST_MOVED:
+        if row.parent_id is None or len(ids) > _MOST_CHILDREN_MOVED:
             return False
         children = self._work.rows(ids).values()
-        if not all(self._is_old(it) and (it.role == Role.CHILD or row.state is State.SUCCESS) for it in children):
+        has_succeeded = row.state is State.SUCCESS
+        if not all(self._is_old(child) and (child.role == Role.CHILD or has_succeeded) for child in children):
             return False
-        self.moved[row.parent_id] = self.moved.get(row.parent_id, self._before.moved.get(row.parent_id, [])) + ids
-        for child in children if self._is_real else ():
-            child.parent_id, child.role, child.branch, child.branch_name = row.parent_id, Role.CHILD.value, None, None
-            child.spared |= row.spared
+        moved_before = self.moved.get(row.parent_id, self._earlier_batches.moved.get(row.parent_id, []))
+        self.moved[row.parent_id] = moved_before + ids
+        if self._is_real:
+            for child in children:
+                child.parent_id = row.parent_id
+                child.role = Role.CHILD.value
+                child.branch = None
+                child.branch_name = None
+                child.spared |= row.spared
         return True

@@ -21,35 +21,44 @@ def end_claims(work: UnitOfWork, claims: Sequence[Held], ending: Ending) -> None
 
 
 def _end_each(work: UnitOfWork, claims: Sequence[Held], ending_of: Callable[[Held], Ending]) -> None:
-    """Of rows that were claimed together, none is known to be at fault: each runs again alone, at no cost."""
+    """Ends each claim as `ending_of` says, unless its row was claimed together with others.
+
+    None of such rows is known to be at fault, so each runs again alone, at no cost in recoveries.
+    """
     work.rows(claim.id for claim in claims)
-    together = Counter(claim.token for claim in claims)
+    rows_per_token = Counter(claim.token for claim in claims)
     for claim in claims:
-        own = Ending(How.REQUEUES, by_body=False) if together[claim.token] > 1 else ending_of(claim)
-        attempts.settle(work, claim.id, claim.epoch or 0, own)
+        ending = Ending(How.REQUEUES, by_body=False) if rows_per_token[claim.token] > 1 else ending_of(claim)
+        attempts.settle(work, claim.id, claim.epoch or 0, ending)
         drain(work)
 
 
 def reap(work: UnitOfWork, worker_id: str, held: Sequence[Held], lost: bytes) -> None:
-    """Recovers what a silent process held, unless it has reported since. With no verdict, each claim pays."""
+    """Recovers the claims and cancels the open blocks of a silent process, unless it has been heard from since.
+
+    `lost` is the error to store for a task that has no recovery left.
+    """
     if workers.is_alive(work.transaction.connection, worker_id):
         return
-    verdict = losses.judgement_on(work.transaction.connection, worker_id)
-    _end_each(work, [it for it in held if it.epoch is not None], lambda claim: _loss(claim, lost, verdict))
-    for row in work.rows(it.id for it in held if it.epoch is None).values():
+    judgement = losses.judgement_on(work.transaction.connection, worker_id)
+    claims = [holding for holding in held if holding.epoch is not None]
+    _end_each(work, claims, lambda claim: _loss(claim, lost, judgement))
+    for row in work.rows(holding.id for holding in held if holding.epoch is None).values():
         if row.worker_id == worker_id and row.is_open and row.attempt == 0:
             cascade.cancel(work, row, CancelReason.ORPHANED_INTENT, row.id)
 
 
-def _loss(claim: Held, lost: bytes, verdict: Judgement | None) -> Ending:
-    if verdict is None:
+def _loss(claim: Held, lost: bytes, judgement: Judgement | None) -> Ending:
+    """The ending of a claim whose worker fell silent. With no judgement on the worker, each claim costs a recovery."""
+    if judgement is None:
         return Ending(How.LOST, lost, by_body=False)
-    if verdict.was_stopping:
+    if judgement.was_stopping:
         return Ending(How.INTERRUPTED, lost, by_body=False)
-    if claim.token != verdict.likeliest:
-        blame = Blame.ANOTHERS if verdict.is_blamed else Blame.POSSIBLE
+    if claim.token != judgement.likeliest:
+        blame = Blame.ANOTHERS if judgement.is_blamed else Blame.POSSIBLE
         return Ending(How.LOST_WITH_OTHERS, lost, by_body=False, blame=blame)
-    return Ending(How.LOST if verdict.is_blamed else How.LOST_WITH_OTHERS, lost, by_body=False, blame=Blame.LIKELIEST)
+    how = How.LOST if judgement.is_blamed else How.LOST_WITH_OTHERS
+    return Ending(how, lost, by_body=False, blame=Blame.LIKELIEST)
 
 
 def give_back(work: UnitOfWork, claims: Sequence[Claim], route: Route) -> None:
@@ -57,7 +66,8 @@ def give_back(work: UnitOfWork, claims: Sequence[Claim], route: Route) -> None:
     rows = work.rows(claim.id for claim in claims)
     for claim in claims:
         attempts.settle(work, claim.id, claim.epoch, Ending(How.UNSTARTED, by_body=False))
-    riding = [row for row in rows.values() if row.rides]
-    if riding:
-        numbers = [row.branch or 0 for row in riding]
-        parcels.add(work, work.row(riding[0].parent_id or ""), route, min(numbers), max(numbers) + 1)
+    given_back = [row for row in rows.values() if row.rides]
+    if given_back:
+        numbers = [row.branch or 0 for row in given_back]
+        join = work.row(given_back[0].parent_id or "")
+        parcels.add(work, join, route, min(numbers), max(numbers) + 1)

@@ -1,4 +1,4 @@
-"""A new run of a failed or cancelled task, which reuses what succeeded."""
+"""Resumes a failed or cancelled task: writes a new run of it, which reuses the results that succeeded."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -32,7 +32,7 @@ _NOT_CARRIED_OVER = ("id", "origin_id", "retries", "due_at", "is_open", "call", 
 
 
 def resume(work: UnitOfWork, task_id: str) -> str | None:
-    """None if the tree has deferred jobs, which are to be done first."""
+    """Returns the id of the new run, or None if the tree has deferred jobs, which must be done first."""
     row = work.row(task_id)
     if row.resumed_id is not None and work.find(row.resumed_id):
         return row.resumed_id
@@ -45,7 +45,7 @@ def resume(work: UnitOfWork, task_id: str) -> str | None:
     if busy := next((found for found in below if found.state not in FINAL), None):
         raise NotResumable(f"task {task_id} has not stopped: {busy.id} below it is {busy.state}")
     unsuccessful = work.rows(found.id for found in below if found.state != State.SUCCESS and found.kind == Kind.JOIN)
-    if any(it.blockers and it.compensates for it in (row, *unsuccessful.values())):
+    if any(join.blockers and join.compensates for join in (row, *unsuccessful.values())):
         raise NotResumable(f"task {task_id} has not stopped: its compensation waits for a borrowed branch")
     if row.phase != Phase.DECIDED and row.takes_input and work.blob(row, "input") is None:
         raise NotResumable(f"task {task_id} never got its first argument: resume its join, {row.parent_id}")
@@ -56,28 +56,33 @@ def resume(work: UnitOfWork, task_id: str) -> str | None:
     work.caller_waits = True
     draft = _restore(work, row)
     draft = inherit(work, replace(draft, id=new_id()), row)
-    new = writing.write(work, draft, None)
-    work.transaction.lock([new.stripe])
-    building.build(work, new, draft, admit=True)
-    return new.id
+    resumed = writing.write(work, draft, None)
+    work.transaction.lock([resumed.stripe])
+    building.build(work, resumed, draft, admit=True)
+    return resumed.id
 
 
 def restart_spared(work: UnitOfWork, row: Row, parent: Row) -> None:
+    """Starts a new run of a cancelled child that has turned out to be clean-up."""
     draft = inherit(work, _restore(work, row), row)
-    building.build(work, writing.write(work, draft, parent, spared=True), draft, admit=True)
+    restarted = writing.write(work, draft, parent, spared=True)
+    building.build(work, restarted, draft, admit=True)
 
 
-def counterpart(work: UnitOfWork, starter: Row | None, call: str | None) -> Row | None:
-    """The task that the same call started in an earlier run of this body."""
-    earlier = work.find(starter.origin_id) if starter is not None and call is not None else None
+def counterpart(work: UnitOfWork, caller: Row | None, call: str | None) -> Row | None:
+    """The task that the same call started in an earlier run of the caller's body."""
+    if caller is None or call is None:
+        return None
+    earlier = work.find(caller.origin_id)
     while earlier is not None:
-        if child := work.find(call_id(earlier.run or earlier.id, earlier.retries, call or "")):
+        if child := work.find(call_id(earlier.run or earlier.id, earlier.retries, call)):
             return None if child.spared else child  # each run that fails needs its own clean-up
         earlier = work.find(earlier.origin_id)
     return None
 
 
 def latest(work: UnitOfWork, row: Row) -> Row:
+    """The latest run that resumes the row, or else the row itself."""
     while newer := work.find(row.resumed_id):
         row = newer
     return row
@@ -88,13 +93,13 @@ def is_reusable(row: Row) -> bool:
 
 
 def inherit(work: UnitOfWork, draft: Draft, earlier: Row) -> Draft:
-    """The draft as the successor of `earlier`, and likewise all its branches."""
+    """Returns the draft as the run that resumes `earlier`, and likewise its branches. Sets `earlier.resumed_id`."""
     task_id = earlier.resumed_id = draft.id or new_id()
     draft = replace(draft, has_new_id=True)
     if earlier.spent:
-        return replace(_afresh(work, draft), id=task_id)
+        return replace(_without_used_ids(work, draft), id=task_id)
     if earlier.state is State.SUCCESS and earlier.kind != Kind.SCOPE:
-        # The arguments go along in case a compensation undoes the result and it has to run after all.
+        # The draft keeps its arguments, in case a compensation undoes the result and the task has to run after all.
         return replace(
             draft,
             id=task_id,
@@ -104,74 +109,101 @@ def inherit(work: UnitOfWork, draft: Draft, earlier: Row) -> Draft:
             reused_from=earlier.finished_at,
             leftovers=_leftovers(work, earlier),
         )
-    _require_whole(earlier)
+    _require_unpruned(earlier)
     draft = replace(draft, id=task_id, origin_id=earlier.id)
     if draft.kind != Kind.TASK:
-        draft.then = [_afresh(work, step) for step in draft.then]
+        draft.then = [_without_used_ids(work, step) for step in draft.then]
     if draft.kind != Kind.TASK and not draft.is_open:
         draft.branches = _inherit_branches(work, earlier, draft.branches)
         steps = [latest(work, step) for step in branches.then_steps(work, earlier)]
         if busy := next((step for step in steps if not step.is_final), None):
             raise NotResumable(f"a step of join {earlier.id} was resumed as {busy.id}, which is {busy.state}")
-        # A step of `then` is reused only if the value that it was given will be the same.
+        # A step of `then` is reused only if the join will give it the same value as before.
         is_same_value = earlier.succeeded >= (earlier.rule.need or earlier.total) and draft.undo is None
         if len(steps) == len(draft.then) and is_same_value:
-            draft.then = [inherit(work, *pair) for pair in zip(draft.then, steps, strict=True)]
+            draft.then = _inherit_steps(work, draft.then, steps)
     return draft
 
 
-def _require_whole(row: Row) -> None:
+def _inherit_steps(work: UnitOfWork, steps: list[Draft], earlier: list[Row]) -> list[Draft]:
+    return [inherit(work, step, row) for step, row in zip(steps, earlier, strict=True)]
+
+
+def _require_unpruned(row: Row) -> None:
     if row.is_pruned:
         raise NotResumable(f"part of what task {row.id} did has been pruned, so it would be done twice")
 
 
-def _afresh(work: UnitOfWork, draft: Draft) -> Draft:
+def _without_used_ids(work: UnitOfWork, draft: Draft) -> Draft:
     """The draft without the ids that the earlier run has used, at any depth."""
     if draft.kind == Kind.TASK and draft.payload is None:
         raise NotResumable(f"a result of {draft.name} was handed to a compensation, and its arguments are erased")
 
-    def lane(entry: Entry) -> Entry:
-        return Branch(entry.name, [_afresh(work, step) for step in entry.steps]) if isinstance(entry, Branch) else entry
+    def fresh_entry(entry: Entry) -> Entry:
+        if not isinstance(entry, Branch):
+            return entry
+        return Branch(entry.name, [_without_used_ids(work, step) for step in entry.steps])
 
     fresh = replace(draft, id=None if work.find(draft.id) else draft.id)
-    return replace(fresh, branches=map(lane, draft.branches), then=[_afresh(work, step) for step in draft.then])
+    return replace(
+        fresh,
+        branches=map(fresh_entry, draft.branches),
+        then=[_without_used_ids(work, step) for step in draft.then],
+    )
 
 
 def rows_of_branch(work: UnitOfWork, branch: Row) -> list[Row]:
+    """All the rows of the branch that this row belongs to: one for each step of a chain."""
     return branches.rows_of(work, work.row(branch.parent_id or ""), branch.branch or 0)
 
 
-def inherit_branch(work: UnitOfWork, lane: Branch, earlier: list[Row]) -> Entry:
-    if len(earlier) != len(lane.steps):
-        return lane
+def inherit_branch(work: UnitOfWork, branch: Branch, earlier: list[Row]) -> Entry:
+    """Returns the branch as the run that resumes the rows `earlier`. If a resumed run is under way, borrows that."""
+    if len(earlier) != len(branch.steps):
+        return branch
     earlier = [latest(work, row) for row in earlier]
     if not earlier[-1].is_final:
-        return Borrowed(lane.name, earlier[-1].id)
+        return Borrowed(branch.name, earlier[-1].id)
     if busy := next((row for row in earlier if not row.is_final), None):
         raise NotResumable(f"a step of a chain was resumed as {busy.id}, which is {busy.state}")
-    steps = [replace(step, id=None) if work.find(step.id) else step for step in lane.steps]
-    return Branch(lane.name, [inherit(work, *pair) for pair in zip(steps, earlier, strict=True)])
+    steps = [replace(step, id=None) if work.find(step.id) else step for step in branch.steps]
+    return Branch(branch.name, _inherit_steps(work, steps, earlier))
 
 
 def _inherit_branches(work: UnitOfWork, earlier: Row, entries: Iterable[Entry]) -> Iterator[Entry]:
-    old = {branch: list(rows) for branch, rows in groupby(branches.all_rows(work, earlier), lambda row: row.branch)}
-    singles = (single for entry in entries for single in (entry.branches() if isinstance(entry, Series) else [entry]))
-    for branch, entry in enumerate(singles):
-        yield inherit_branch(work, entry, old.get(branch, [])) if isinstance(entry, Branch) else entry
+    earlier_rows = _rows_by_branch(work, earlier)
+    for number, entry in enumerate(_singly(entries)):
+        yield inherit_branch(work, entry, earlier_rows.get(number, [])) if isinstance(entry, Branch) else entry
+
+
+def _rows_by_branch(work: UnitOfWork, join: Row) -> dict[int | None, list[Row]]:
+    return {number: list(rows) for number, rows in groupby(branches.all_rows(work, join), lambda row: row.branch)}
+
+
+def _singly(entries: Iterable[Entry]) -> Iterator[Entry]:
+    """The entries, with each series taken apart into its branches."""
+    for entry in entries:
+        if isinstance(entry, Series):
+            yield from entry.branches()
+        else:
+            yield entry
 
 
 def _leftovers(work: UnitOfWork, reused: Row) -> list[Draft]:
-    """A reused task does not run again, so the children that a cascade took from it are restarted here."""
+    """Drafts that restart the descendants of `reused` that a cascade cancelled, since its body will not run again."""
     if reused.doom_id is None:
         return []
-    passed, cut = {reused.id}, []
+    succeeded_ids = {reused.id}
+    cancelled = []
     for found in tree.descendants(work, reused):
-        if found.parent_id in passed and found.state == State.SUCCESS:
-            passed.add(found.id)
-        elif found.parent_id in passed and found.state == State.CANCELLED and found.cause_id == reused.doom_id:
-            cut.append(found)
+        if found.parent_id not in succeeded_ids:
+            continue
+        if found.state == State.SUCCESS:
+            succeeded_ids.add(found.id)
+        elif found.state == State.CANCELLED and found.cause_id == reused.doom_id:
+            cancelled.append(found)
     drafts = []
-    for row in work.rows(found.id for found in sorted(cut, key=lambda found: found.seq)).values():
+    for row in work.rows(found.id for found in sorted(cancelled, key=lambda found: found.seq)).values():
         is_loser = row.role != Role.CHILD and work.row(row.parent_id or "").kind != Kind.SCOPE
         if row.resumed_id is None and not is_loser:
             drafts.append(inherit(work, _restore(work, row), row))
@@ -185,19 +217,24 @@ def _restore(work: UnitOfWork, row: Row) -> Draft:
         for name in SET_BY_A_CALL
         if name not in _NOT_CARRIED_OVER
     }
-    draft = Draft(**{**columns, "options": values.without_expiry(columns["options"], work.now)}, app=row.app)
+    columns["options"] = values.without_expiry(columns["options"], work.now)
+    draft = Draft(**columns, app=row.app)
     if row.phase == Phase.DECIDED:
-        # These now describe the merged value. Unless they are fed anew, the branches keep their own copy.
-        draft.takes_input, draft.input = row.rule.is_fed, None
+        # Once a join is decided, these two columns are about its merged value, and not about the value that it was fed.
+        # Its branches keep their own copy of that, unless they are fed anew.
+        draft.takes_input = row.rule.is_fed
+        draft.input = None
     if row.kind != Kind.TASK and row.state is State.SUCCESS and row.phase is None:
         # A reused join has no branches of its own: they are with the run that it came from.
         origin = work.find(row.origin_id)
         return draft if origin is None else _restore(work, origin)
     if row.has_gates:
         targets = work.rows(wait.target_id for wait in waits.of(work, row, [WaitKind.AFTER])).values()
-        draft.after = tuple(target.resumed_id or target.id for target in (latest(work, it) for it in targets))
+        latest_runs = (latest(work, target) for target in targets)
+        draft.after = tuple(run.resumed_id or run.id for run in latest_runs)
     if row.placeholder is Placeholder.FOLLOWER:
-        draft.follows = latest(work, work.row(waits.of(work, row, [WaitKind.RESULT])[0].target_id)).id
+        followed_id = waits.of(work, row, [WaitKind.RESULT])[0].target_id
+        draft.follows = latest(work, work.row(followed_id)).id
     if row.kind != Kind.TASK:
         draft.branches = _restore_branches(work, row)
         draft.then = [_restore(work, step) for step in branches.then_steps(work, row)]
@@ -205,14 +242,14 @@ def _restore(work: UnitOfWork, row: Row) -> Draft:
 
 
 def _restore_branches(work: UnitOfWork, join: Row) -> Iterator[Entry]:
-    _require_whole(join)
-    own = {branch: list(rows) for branch, rows in groupby(branches.all_rows(work, join), lambda row: row.branch)}
-    lent = {wait.branch: wait for wait in waits.of(work, join, [WaitKind.BRANCH])}
-    for branch in range(join.total):
-        if branch in lent:
-            target = latest(work, work.row(lent[branch].target_id, "branch"))
+    _require_unpruned(join)
+    own = _rows_by_branch(work, join)
+    borrowed = {wait.branch: wait for wait in waits.of(work, join, [WaitKind.BRANCH])}
+    for number in range(join.total):
+        if number in borrowed:
+            target = latest(work, work.row(borrowed[number].target_id, "branch"))
             if target.spent:
                 raise NotResumable(f"the result of borrowed task {target.id} was handed to a compensation")
-            yield Borrowed(lent[branch].branch_name, target.id)
+            yield Borrowed(borrowed[number].branch_name, target.id)
         else:
-            yield Branch(own[branch][-1].branch_name, [_restore(work, row) for row in own[branch]])
+            yield Branch(own[number][-1].branch_name, [_restore(work, row) for row in own[number]])

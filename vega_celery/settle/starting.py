@@ -1,4 +1,4 @@
-"""Starting tasks and joins, and adding to or closing an open one."""
+"""Starts tasks and joins, and adds branches to an open join or closes it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -35,43 +35,46 @@ class Origin:
     parent_id: str | None = None
     claim: Claim | None = None  # the attempt whose body calls
     call: str | None = None  # names the call within that body
-    spared: bool = False
-    unwinding: bool = False  # an exception is being handled, so this may turn out to be clean-up
-    process_id: str | None = None  # keeps an open block alive outside a task
-    may_repeat: bool = False  # it comes from a recovered body, a report that is made again, or a redelivery
+    spared: bool = False  # the new task is clean-up
+    unwinding: bool = False  # an exception is being handled, so the new task may turn out to be clean-up
+    process_id: str | None = None  # outside a task, the process whose life keeps an open block alive
+    may_repeat: bool = False  # the call comes from a recovered body, a report that is made again, or a redelivery
     may_follow: bool = False  # the body may return the new task's handle
     is_wanted: bool = False  # what the body returns goes to a join, or to the next step of a chain
 
 
 def start(work: UnitOfWork, draft: Draft, origin: Origin) -> str:
-    """Returns the id of the task that does the work, which may have existed."""
+    """Writes and admits a task or a join. Returns the id of the task that does the work, which may have existed."""
     work.caller_waits = True
     found = _look_up(work, draft, origin)
     if isinstance(found, Row):
-        _follow(work, draft, origin, found, start)
+        _add_follower(work, draft, origin, found, start)
         placeholders.take_over(work, found, draft)
         return found.id
-    draft, parent, starter = found
+    draft, parent, caller = found
     if draft.key_policy in ANSWERED_AT_THE_CALL:
         answer = building.answer_conflict(work, draft, parent)
         if isinstance(answer, Row):
             if draft.is_frozen or draft.continues:
                 start(work, placeholders.follower(draft, answer, draft.id), replace(origin, call=None))
             return answer.id
-        draft, parent = answer, None if draft.key_policy == Policy.SHARE else parent
+        if draft.key_policy == Policy.SHARE:
+            parent = None
+        draft = answer
     in_held_scope = parent is not None and parent.kind == Kind.SCOPE and parent.state is State.IDLE
-    is_doomed = parent is not None and (parent.doom_id is not None or in_held_scope) and not origin.spared
-    is_held = is_doomed and origin.unwinding and starter is not None
-    row = writing.write(work, draft, starter if is_held else parent, spared=origin.spared)
+    is_in_cancelled_tree = parent is not None and (parent.doom_id is not None or in_held_scope) and not origin.spared
+    # A task that may be clean-up is held: it stays idle, as a child of the caller, until the caller's attempt ends.
+    is_held = is_in_cancelled_tree and origin.unwinding and caller is not None
+    row = writing.write(work, draft, caller if is_held else parent, spared=origin.spared)
     work.transaction.lock([row.stripe])
-    if is_held and starter is not None:
-        starter.has_children = True
+    if is_held and caller is not None:
+        caller.has_children = True
     elif parent is not None:
         _attach(work, row, parent)
     if row.placeholder is Placeholder.REPLACEMENT and row.state is State.IDLE:
         work.move(row, State.PARKED_DEPS)
-    elif (draft.is_open or is_held) and starter is not None:
-        waits.watch(work, row, WaitKind.OWNER, starter)
+    elif (draft.is_open or is_held) and caller is not None:
+        waits.watch(work, row, WaitKind.OWNER, caller)
     elif draft.is_open and not row.is_final:
         row.worker_id = origin.process_id
     building.build(work, row, draft, admit=not is_held)
@@ -79,10 +82,10 @@ def start(work: UnitOfWork, draft: Draft, origin: Origin) -> str:
 
 
 def stage(work: UnitOfWork, draft: Draft, origin: Origin) -> str:
-    """Writes the task idle, in the caller's transaction. Its timer activates it once it can be seen."""
+    """Writes the task as idle, in the caller's own database transaction. Its timer activates it after the commit."""
     found = _look_up(work, draft, origin)
     if isinstance(found, Row):
-        _follow(work, draft, origin, found, stage)
+        _add_follower(work, draft, origin, found, stage)
         return found.id
     draft, parent, _ = found
     row = writing.write(work, draft, parent, spared=origin.spared)
@@ -95,6 +98,7 @@ def stage(work: UnitOfWork, draft: Draft, origin: Origin) -> str:
 
 
 def activate(work: UnitOfWork, row: Row) -> None:
+    """Attaches a staged row to its parent, and queues it for admission."""
     row.wake_at = None
     if parent := work.find(row.parent_id):
         _attach(work, row, parent)
@@ -102,11 +106,14 @@ def activate(work: UnitOfWork, row: Row) -> None:
 
 
 def add_branch(work: UnitOfWork, join_id: str, entry: Branch | Borrowed, origin: Origin, add_id: str) -> str:
-    """`add_id` is the same when the call is repeated, by a recovered body or after a lost reply."""
+    """Adds a branch to an open join, and returns the branch's task id.
+
+    `add_id` is the same when the call is repeated, by a recovered body or after a lost reply.
+    """
     work.caller_waits = True
-    starter = _fence(work, origin)
+    caller = _live_caller(work, origin)
     join = work.row(join_id)
-    added = waits.borrowed_by(work, join, add_id) or _unless_added(work, join, entry, origin, starter)
+    added = waits.borrowed_by(work, join, add_id) or _unless_added(work, join, entry, origin, caller)
     if isinstance(added, str):
         return added
     if not join.is_open:
@@ -121,34 +128,39 @@ def add_branch(work: UnitOfWork, join_id: str, entry: Branch | Borrowed, origin:
 
 
 def _unless_added(
-    work: UnitOfWork, join: Row, entry: Branch | Borrowed, origin: Origin, starter: Row | None
+    work: UnitOfWork, join: Row, entry: Branch | Borrowed, origin: Origin, caller: Row | None
 ) -> Entry | str:
     """The branch to add, or its id if an earlier attempt or run of the body has added it."""
-    is_resumed = starter is not None and starter.origin_id is not None
+    is_resumed = caller is not None and caller.origin_id is not None
     if isinstance(entry, Branch):
         existing = work.find(entry.steps[-1].id)
-        earlier = existing or resuming.counterpart(work, starter, origin.call)
-        if earlier is not None and join.id in (earlier.parent_id, resuming.latest(work, earlier).parent_id):
-            return earlier.id if earlier.parent_id == join.id else resuming.latest(work, earlier).id
-        if earlier is not None and is_resumed and earlier.role == Role.BRANCH:
-            return resuming.inherit_branch(work, entry, resuming.rows_of_branch(work, earlier))
-        if earlier is not None and (existing or resuming.is_reusable(earlier)):
-            entry = Borrowed(entry.name, earlier.id)
-        else:
+        earlier = existing or resuming.counterpart(work, caller, origin.call)
+        if earlier is None:
             return entry
+        latest = resuming.latest(work, earlier)
+        if earlier.parent_id == join.id:
+            return earlier.id
+        if latest.parent_id == join.id:
+            return latest.id
+        if is_resumed and earlier.role == Role.BRANCH:
+            return resuming.inherit_branch(work, entry, resuming.rows_of_branch(work, earlier))
+        if existing is None and not resuming.is_reusable(earlier):
+            return entry
+        entry = Borrowed(entry.name, earlier.id)
     return entry.task_id if join.state is State.SUCCESS and is_resumed else entry
 
 
 def close(work: UnitOfWork, join_id: str, origin: Origin, failed: bool, clean_up: list[str]) -> None:
     """Ends the `with` block of an open join or a scope."""
-    _fence(work, origin)
+    _live_caller(work, origin)
     join = work.row(join_id)
     if join.kind == Kind.SCOPE:
-        # Committed in a caller's transaction, and not yet counted.
+        # Children that were staged in a caller's transaction may be committed, and not yet counted by the scope.
         join.has_children = True
         for row in tree.idle_children(work, join, [Role.CHILD]):
             activate(work, row)
-    was_open, join.is_open = join.is_open, False
+    was_open = join.is_open
+    join.is_open = False
     if join.attempt == 0:
         join.worker_id = None
     if not failed:
@@ -161,60 +173,71 @@ def close(work: UnitOfWork, join_id: str, origin: Origin, failed: bool, clean_up
         cascade.cancel(work, join, reason, join.id)
 
 
-def _follow(
+def _add_follower(
     work: UnitOfWork, draft: Draft, origin: Origin, existing: Row, write: Callable[[UnitOfWork, Draft, Origin], str]
 ) -> None:
+    """If another call has used the id of `existing`, writes a placeholder for whatever was to follow that call."""
     is_another = used_ids.is_another_call(work, draft, existing, origin.may_repeat)
     if is_another and (follower := used_ids.follower(draft, existing)):
         write(work, follower, replace(origin, call=None))
 
 
 def _look_up(work: UnitOfWork, draft: Draft, origin: Origin) -> Row | tuple[Draft, Row | None, Row | None]:
-    """The task if it exists; else the draft to write, its parent and the task whose body calls."""
-    claim = origin.claim
-    work.rows(filter(None, [draft.id, origin.parent_id, claim and claim.id, *draft.after[:FEW]]))
-    starter = _fence(work, origin)
+    """The task if it exists. Otherwise the draft to write, its parent, and the caller's row."""
+    caller_id = None if origin.claim is None else origin.claim.id
+    # One statement reads the rows that are looked at below.
+    work.rows(filter(None, [draft.id, origin.parent_id, caller_id, *draft.after[:FEW]]))
+    caller = _live_caller(work, origin)
     existing = work.find(draft.id)
     if existing is None:
-        earlier = resuming.counterpart(work, starter, origin.call)
-    elif starter is not None and starter.origin_id is not None and existing.root_id != starter.root_id:
+        earlier = resuming.counterpart(work, caller, origin.call)
+    elif caller is not None and caller.origin_id is not None and existing.root_id != caller.root_id:
         # A resumed body names a task of the earlier run by its id.
-        earlier, draft = existing, replace(draft, id=call_id(starter.id, starter.retries, origin.call or ""))
+        earlier = existing
+        draft = replace(draft, id=call_id(caller.id, caller.retries, origin.call or ""))
     elif used_ids.runs_again(draft, existing) and used_ids.is_another_call(work, draft, existing, origin.may_repeat):
-        earlier, draft = None, used_ids.retire(work, existing, draft)
-        origin = replace(origin, parent_id=existing.id) if origin.parent_id == draft.id else origin
+        earlier = None
+        draft = used_ids.retire(work, existing, draft)
+        if origin.parent_id == draft.id:
+            origin = replace(origin, parent_id=existing.id)  # the parent is the ended run, which now has another id
     else:
         return existing
-    if starter is not None and origin.may_follow and (origin.is_wanted or starter.is_wanted):
+    if caller is not None and origin.may_follow and (origin.is_wanted or caller.is_wanted):
         # The task may end before its handle is returned, so it keeps its value in case.
-        draft = replace(draft, is_wanted=True, keeps_result=True, hides_result=not draft.keeps_result or None)
+        hides_result = None if draft.keeps_result else True
+        draft = replace(draft, is_wanted=True, keeps_result=True, hides_result=hides_result)
     if earlier is not None:
         earlier = resuming.latest(work, earlier)
-        # The body goes on to add to an open join, so one that succeeded is itself the answer.
-        is_kept = (earlier is existing or (draft.is_open and draft.kind == Kind.JOIN)) and resuming.is_reusable(earlier)
+        # The body goes on to add to an open join, so an open join that succeeded is itself the answer.
+        is_open_join = draft.is_open and draft.kind == Kind.JOIN
+        is_kept = (earlier is existing or is_open_join) and resuming.is_reusable(earlier)
         if not earlier.is_final or earlier.id == draft.id or is_kept:
             return earlier
         draft = resuming.inherit(work, draft, earlier)
     building.require_dependencies(work, draft)
     if draft.delay is not None:
         draft = replace(draft, due_at=work.now + draft.delay, delay=None)
-    return draft, None if origin.parent_id is None else work.row(origin.parent_id, "parent"), starter
+    parent = None if origin.parent_id is None else work.row(origin.parent_id, "parent")
+    return draft, parent, caller
 
 
-def _fence(work: UnitOfWork, origin: Origin) -> Row | None:
+def _live_caller(work: UnitOfWork, origin: Origin) -> Row | None:
+    """The caller's row, or None outside a body. Raises `ClaimLost` if the calling attempt may no longer write."""
     if origin.claim is None:
         return None
-    starter = work.find(origin.claim.id)
-    if starter is None or not starter.is_live(origin.claim.epoch):
+    caller = work.find(origin.claim.id)
+    if caller is None or not caller.is_live(origin.claim.epoch):
         raise ClaimLost(origin.claim.id)
-    return starter
+    return caller
 
 
 def _attach(work: UnitOfWork, row: Row, parent: Row) -> None:
+    """Records a new child on its parent. A cancelled parent cancels it, and a scope counts it as a branch."""
     parent.has_children = True
     if parent.doom_id is not None and not row.spared:
         cascade.cancel(work, row, CancelReason.PARENT, parent.doom_id)
     elif parent.kind == Kind.SCOPE and joining.is_waiting(parent):
-        row.role, row.branch = Role.BRANCH.value, parent.total
+        row.role = Role.BRANCH.value
+        row.branch = parent.total
         parent.total += 1
         joining.evaluate(work, parent)

@@ -1,9 +1,10 @@
-"""The settle step: however a task ends, this draws every consequence in the same transaction.
+"""Runs the settle step: commits a change to a task, and draws its consequences in the same transaction.
 
 A task is *stopped* when others can count it: it ended, or its cancel was accepted. It has *ended* when its
 state is final. The two differ only while it is `cancelling`.
 
-A step has a budget. Past it, what is merely late if it waits is committed as jobs, which later steps do.
+A transaction has a budget. Once it is over budget, the consequences that can safely come later are stored as deferred
+jobs, which later transactions do.
 """
 
 import heapq
@@ -26,13 +27,15 @@ from vega_celery.store.unit_of_work import FEW, Effects, UnitOfWork
 
 T = TypeVar("T")
 
-_OWN = -1  # in place of a branch's number: it is the join's own child, and is counted in the step that ends it
+# In a wait, in place of a branch's number: the branch is the join's own child. Such a wait is never deferred, so the
+# branch is counted in the transaction that ends it.
+_OWN_BRANCH = -1
 
 
 def apply(
     database: Database, change: Callable[[UnitOfWork], T], stripes: Iterable[int] = (), has_broker: bool = True
 ) -> tuple[T, Effects]:
-    """Commits `change` with all that follows from it. It may be called more than once."""
+    """Commits `change` with its consequences. `change` is called again if the transaction has to start again."""
 
     def run(transaction: Transaction) -> tuple[T, Effects]:
         work = UnitOfWork(transaction, has_broker, is_bounded=True)
@@ -47,15 +50,18 @@ def apply(
 
 
 def drain(work: UnitOfWork) -> None:
-    """Stopping comes before starting, so nothing starts that this step is about to cancel."""
+    """Draws the consequences that are queued in `work`, until none is left.
+
+    Stopping comes before starting, so nothing starts that this transaction is about to cancel.
+    """
     while True:
         if work.stopped:
-            _on_stopped(work, _all(work.stopped))
+            _on_stopped(work, _take_all(work.stopped))
         elif work.ended:
-            _on_ended(work, _all(work.ended))
+            _on_ended(work, _take_all(work.ended))
         elif work.waits_to_deliver:
-            waiter, wait, target = heapq.heappop(work.waits_to_deliver)[2:]
-            if work.is_over_budget and wait.branch != _OWN:
+            _, _, waiter, wait, target = heapq.heappop(work.waits_to_deliver)
+            if work.is_over_budget and wait.branch != _OWN_BRANCH:
                 work.defer_wait(target or waiter, wait)
             else:
                 deliver(work, waiter, wait, target)
@@ -72,7 +78,7 @@ def drain(work: UnitOfWork) -> None:
             elif row.state is State.IDLE:
                 work.defer(Job.ADMIT, row)
         elif work.to_compensate:
-            join = heapq.heappop(work.to_compensate)[2]
+            _, _, join = heapq.heappop(work.to_compensate)
             if work.is_over_budget:
                 work.defer(Job.COMPENSATE, join)
             else:
@@ -82,12 +88,14 @@ def drain(work: UnitOfWork) -> None:
 
 
 def announce(work: UnitOfWork, rows: list[Row], kinds: Collection[WaitKind]) -> None:
-    # The next attempt arms new waits on its owner, which a job for this attempt must not take.
+    """Takes the armed waits of these kinds on `rows`, and queues or defers their delivery."""
+    # `OWNER` waits are all taken now: a deferred job would also take those that the owner's next attempt arms.
     are_all_taken = list(kinds) == [WaitKind.OWNER]
     taken = waits.take(work, rows, kinds, are_all_taken)
     if len(taken) >= waits.MOST_TAKEN and not are_all_taken:
-        for row in (row for row in rows if row.watched):
-            work.defer(Job.ANNOUNCE, row, detail=" ".join(kinds))
+        for row in rows:
+            if row.watched:
+                work.defer(Job.ANNOUNCE, row, detail=" ".join(kinds))
     if len(taken) > FEW:
         for wait in waits.oldest_first(work, taken):
             work.defer_wait(work.row(wait.target_id), wait)
@@ -98,7 +106,7 @@ def announce(work: UnitOfWork, rows: list[Row], kinds: Collection[WaitKind]) -> 
             work.tell(waiters[wait.waiter_id], wait, work.row(wait.target_id))
 
 
-def _all(queue: deque[Row]) -> list[Row]:
+def _take_all(queue: deque[Row]) -> list[Row]:
     rows = list(queue)
     queue.clear()
     return rows
@@ -117,9 +125,14 @@ def _on_stopped(work: UnitOfWork, rows: list[Row]) -> None:
 
 
 def _tell_join(work: UnitOfWork, row: Row, kind: Kind) -> None:
+    """If the row is a branch of a parent of this kind, queues its arrival there.
+
+    A join counts a branch when the branch stops. A scope counts it only when it ends.
+    """
     join = work.find(row.parent_id) if row.role == Role.BRANCH else None
     if join is not None and join.kind == kind:
-        work.tell(join, Wait(join.id, WaitKind.BRANCH, row.id, _OWN, None, False), row)
+        wait = Wait(join.id, WaitKind.BRANCH, row.id, branch=_OWN_BRANCH, branch_name=None, pending=False)
+        work.tell(join, wait, row)
 
 
 def _on_ended(work: UnitOfWork, rows: list[Row]) -> None:
@@ -149,16 +162,17 @@ def _draw_consequences(work: UnitOfWork, row: Row) -> None:
 
 
 def free_key(work: UnitOfWork, row: Row) -> None:
-    """Once what the row's end has cancelled has really stopped."""
+    """Gives up the ended row's key or its place in line. A holder waits until its cancelled descendants have ended."""
     if row.key is None or row.key_turn is None:
         return
-    if row.key_slot is not None and row.has_children and (row.doom_id is not None or row.kind != Kind.TASK):
+    may_have_cancelled_children = row.has_children and (row.doom_id is not None or row.kind != Kind.TASK)
+    if row.key_slot is not None and may_have_cancelled_children:
         if waits.is_armed(work, row, WaitKind.RELEASE):
             return
         if deferred.in_tree(work, row, up_to=Job.SWEEP):
             work.defer(Job.FREE_KEY, row)
             return
-        # The key waits for nothing that has yet to start, which could be waiting for this very key.
+        # Only `cancelling` descendants are waited for. A descendant that has yet to start could need this very key.
         cancelling = work.rows(found.id for found in islice(tree.cancelling(work, row), tree.PAGE))
         for straggler in cancelling.values():
             waits.watch(work, row, WaitKind.RELEASE, straggler)
@@ -169,7 +183,7 @@ def free_key(work: UnitOfWork, row: Row) -> None:
 
 
 def deliver(work: UnitOfWork, waiter: Row, wait: Wait, target: Row | None) -> None:
-    """`target` is None if it was pruned before the wait was armed."""
+    """Tells `waiter` that its wait is over. `target` is None if that task was pruned before the wait was armed."""
     if wait.kind == WaitKind.RESULT and target is not None and target.parent_id == waiter.id:
         work.effects.followers[target.id] = waiter.id
     if wait.kind == WaitKind.BRANCH:
@@ -184,15 +198,16 @@ def deliver(work: UnitOfWork, waiter: Row, wait: Wait, target: Row | None) -> No
         return
     elif wait.kind == WaitKind.OWNER:
         if waiter.state is State.IDLE and not waiter.spared:
-            # Started in a cancelled tree while the body unwound, and it did not turn out to be clean-up.
-            cascade.cancel(work, waiter, CancelReason.PARENT, (target and target.doom_id) or wait.target_id)
+            # The waiter was started in a cancelled tree while the body unwound, and did not turn out to be clean-up.
+            doom_id = None if target is None else target.doom_id
+            cascade.cancel(work, waiter, CancelReason.PARENT, doom_id or wait.target_id)
         elif waiter.is_open and waiter.phase != Phase.DECIDED:
             cascade.cancel(work, waiter, CancelReason.ORPHANED_INTENT, wait.target_id)
     elif target is not None and target.verdict is State.SUCCESS:
         _deliver_success(work, waiter, wait, target)
     elif target is not None and target.verdict is State.ERROR and wait.kind != WaitKind.AFTER:
         work.fail(waiter, work.blob(target, "error"), target.id)
-    elif not deferred.will_be_swept(work, waiter):  # `parent` outranks `dep-failure`
+    elif not deferred.will_be_swept(work, waiter):  # the reason `parent` outranks `dep-failure`
         cascade.cancel(work, waiter, CancelReason.DEP_FAILURE, wait.target_id)
 
 

@@ -1,4 +1,4 @@
-"""Acts on a row whose timer has come."""
+"""Acts on rows whose timers are due."""
 
 from vega_celery.lifecycle.timers import Timer
 from vega_celery.settle import admission, giving_up, starting
@@ -10,7 +10,7 @@ from vega_celery.store.unit_of_work import UnitOfWork
 
 
 def wake(work: UnitOfWork, ids: list[str], early: bool = False) -> None:
-    """Acts on those of the rows whose time has come, or with `early`, as if it had."""
+    """Acts on those of the rows whose timer is due. With `early`, on all that have a timer."""
     for row in sorted(work.rows(ids).values(), key=lambda row: (row.wake_at or 0, row.seq)):
         if row.wake_at is not None and (early or row.wake_at <= work.now):
             _wake(work, row)
@@ -18,7 +18,7 @@ def wake(work: UnitOfWork, ids: list[str], early: bool = False) -> None:
 
 
 def give_up(work: UnitOfWork, row: Row, error: bytes) -> None:
-    """A task that only waits for its backup runs on without one."""
+    """Fails a row whose timer keeps failing. If the timer was only for a backup, the task runs on without a backup."""
     if row.wake_at is None or row.wake_at > work.now:
         return
     if row.timer is Timer.BACKUP:
@@ -29,7 +29,7 @@ def give_up(work: UnitOfWork, row: Row, error: bytes) -> None:
 
 def _wake(work: UnitOfWork, row: Row) -> None:
     if row.due_at is not None and row.due_at == row.wake_at:
-        row.due_at = min(row.due_at, work.now)  # woken early, it counts as due
+        row.due_at = min(row.due_at, work.now)  # a row that is woken early counts as due
     timer = row.timer
     row.wake_at = None
     match timer:
@@ -46,6 +46,7 @@ def _wake(work: UnitOfWork, row: Row) -> None:
 def _send_backup(work: UnitOfWork, row: Row) -> None:
     row.backup_after = None
     if row.key is not None or row.max_recoveries == 0:
-        return  # it must not run beside itself, or a second time
+        return  # a task with a key must not run beside itself, and a task with no recoveries must not run twice
     route = parcels.Address(row.name, row.queue, row.priority, work.blob(row, "options"))
+    # A backup's parcel has no range of branches, and names the attempt that it backs up.
     parcels.add(work, row, route, None, None, row.live_epoch)

@@ -1,4 +1,4 @@
-"""Starts waiting for other tasks."""
+"""Makes a row begin to wait for other tasks."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from vega_celery.store.unit_of_work import FEW, UnitOfWork
 
 
 def arm(work: UnitOfWork, row: Row, written: Sequence[Wait]) -> None:
-    """Each wait is delivered now if its target has a verdict, and else when it gets one."""
+    """Arms the row's waits. Each is delivered as soon as its target has a verdict, which may be now."""
     if work.is_bounded and len(written) > FEW:
         for wait in written:
             work.defer_wait(row, wait)
@@ -30,7 +30,7 @@ def arm(work: UnitOfWork, row: Row, written: Sequence[Wait]) -> None:
 
 
 def follow(work: UnitOfWork, row: Row, target: Row) -> None:
-    """The row, which is parked, will end as `target` does."""
+    """Makes the row, which is parked, end as `target` does."""
     if target.verdict is None:
         waits.watch(work, row, WaitKind.RESULT, target)
         cycles.refuse(work, row, [target.id])

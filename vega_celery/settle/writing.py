@@ -10,16 +10,18 @@ from vega_celery.store.database import stripe_of
 from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import UnitOfWork
 
-_LONG_ID = 512  # bytes. Up to that, an id can be indexed together with any other.
+_LONG_ID = 512  # bytes. An id up to this long can be indexed together with any other id.
 
 
 def position(task_id: str, parent: Row | None) -> dict[str, Any]:
+    """The columns that place a new row in its tree."""
     if parent is None:
         return {"root_id": task_id, "stripe": stripe_of(task_id)}
     return {"parent_id": parent.id, "root_id": parent.root_id, "stripe": parent.stripe}
 
 
 def write(work: UnitOfWork, draft: Draft, parent: Row | None, fed_by: Row | None = None, **columns: Any) -> Row:
+    """Writes the draft's row and its unarmed waits. `fed_by` is the step before it in a chain."""
     task_id = draft.id or new_id()
     columns.setdefault("app", draft.app or work.transaction.database.app.id)
     row = work.create({**draft.columns(), "id": task_id, **position(task_id, parent), **columns})
@@ -43,7 +45,10 @@ def write(work: UnitOfWork, draft: Draft, parent: Row | None, fed_by: Row | None
 
 
 def _reserve_waits(work: UnitOfWork, row: Row, ancestor: Row | None) -> None:
-    """PostgreSQL cannot index a wait between two very long ids. It must refuse this call, and not a later cancel."""
+    """Writes now a wait like each that a later cancel could need between an ancestor and this row.
+
+    PostgreSQL cannot index a wait between two very long ids. This way it refuses the call, and not the cancel.
+    """
     while ancestor is not None:
         if ancestor.key is not None or ancestor.compensates:
             waits.add(work, ancestor, WaitKind.RELEASE, row.id, branch=-1)  # never armed
@@ -51,13 +56,12 @@ def _reserve_waits(work: UnitOfWork, row: Row, ancestor: Row | None) -> None:
 
 
 def write_chain(work: UnitOfWork, steps: Sequence[Draft], parent: Row, role: Role, **columns: Any) -> list[Row]:
-    """Children of `parent` that each feed the next."""
+    """Writes the steps as children of `parent`, each of which feeds the next."""
     parent.has_children = True
     rows: list[Row] = []
     for draft in steps:
-        is_early = role is Role.BRANCH and draft is not steps[-1]
-        own_role = Role.CHAIN_STEP if is_early else role
-        rows.append(
-            write(work, draft, parent, rows[-1] if rows else None, role=own_role.value, app=parent.app, **columns)
-        )
+        is_earlier_step = role is Role.BRANCH and draft is not steps[-1]
+        own_role = Role.CHAIN_STEP if is_earlier_step else role
+        previous = rows[-1] if rows else None
+        rows.append(write(work, draft, parent, fed_by=previous, role=own_role.value, app=parent.app, **columns))
     return rows
