@@ -1,4 +1,4 @@
-"""Scopes and open joins: nodes that take tasks for as long as a `with` block lasts."""
+"""Scopes and open joins: rows that take new tasks for as long as a `with` block lasts."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,6 +19,8 @@ from vega_celery.settle.starting import Origin
 
 
 class Block(Handle[Any]):
+    """The handle that a `with` block gives. It is pickled as a plain `Handle`."""
+
     unwinding: Unwinding
     _call: JoinCall
     _digest: bytes
@@ -28,7 +30,7 @@ class Block(Handle[Any]):
 
 
 class Scope(Block):
-    """The handle of a scope's sentinel."""
+    """The handle of a scope's row, which is the parent of the tasks that are started in the block."""
 
 
 class OpenJoin(Block):
@@ -38,7 +40,8 @@ class OpenJoin(Block):
 
     def add(self, branch: Any, name: str | int | None = None) -> Handle[Any]:
         """Starts a signature as a branch, or borrows a handle. With names, the merged value is a dict."""
-        runtime, stored_name = self._runtime, None if name is None else branch_name(name)
+        runtime = self._runtime
+        stored_name = None if name is None else branch_name(name)
         if ambient.current().transaction is not None:
             raise ValueError("a branch cannot be added inside vega.transaction: add its handle after the commit")
         if stored_name in self._names:
@@ -46,8 +49,8 @@ class OpenJoin(Block):
         drafter = JoinDrafter(runtime, self._call)
         placer = starter.Placer(runtime, {}, lambda: (self._digest, repr(name).encode(), drafter.digest))
         entry = drafter.single(stored_name, branch, placer)
-        origin, task_id = placer.place.origin, placer.place.task_id
-        add = partial(starting.add_branch, join_id=self.id, entry=entry, origin=origin, add_id=task_id)
+        origin = placer.place.origin
+        add = partial(starting.add_branch, join_id=self.id, entry=entry, origin=origin, add_id=placer.place.task_id)
         stripes = starter.stripes_for(self.id, replace(origin, parent_id=None))
         task_id = starter.fenced(runtime, lambda: runtime.apply(add, stripes))
         if isinstance(entry, Branch):
@@ -84,7 +87,8 @@ def open_join(runtime: Runtime, then: Any, options: dict[str, Any]) -> Iterator[
 
 
 @contextmanager
-def _block(runtime: Runtime, kind: type[B], call: JoinCall) -> Iterator[B]:
+def _block(runtime: Runtime, handle_class: type[B], call: JoinCall) -> Iterator[B]:
+    """Writes an open row as the block begins, and closes the row as the block ends."""
     if ambient.current().transaction is not None:
         raise ValueError(f"open the {call.kind} outside vega.transaction, since it lives on after the commit")
     attempt = starter.own_attempt(runtime)
@@ -93,10 +97,13 @@ def _block(runtime: Runtime, kind: type[B], call: JoinCall) -> Iterator[B]:
     label = drafting.node_columns(runtime, call.options).get("label", b"")
     draft, place = drafter.placed(salt=label)
     with ExitStack() as stack:
+        # Inside a body, the caller's row owns the block. Elsewhere this process must show that it is still alive.
         process_id = None if origin.claim else stack.enter_context(presence.present(runtime.database))
         place = place._replace(origin=replace(place.origin, process_id=process_id))
-        block = kind(starter.start(runtime, replace(draft, is_open=True), place), app=runtime.app)
-        block.unwinding, block._call, block._digest = Unwinding(), call, drafter.digest + label
+        block = handle_class(starter.start(runtime, replace(draft, is_open=True), place), app=runtime.app)
+        block.unwinding = Unwinding()
+        block._call = call
+        block._digest = drafter.digest + label
 
         def close(error: BaseException | None) -> None:
             clean_up = list(block.unwinding.clean_up_for(error))
@@ -107,7 +114,7 @@ def _block(runtime: Runtime, kind: type[B], call: JoinCall) -> Iterator[B]:
         try:
             yield block
         except BaseException as error:
-            # When a worker's process is told to exit, the task is recovered and the block goes on with it.
+            # When a worker's process is told to exit, the task is recovered and its next attempt continues the block.
             if origin.claim is None or not isinstance(error, SystemExit | KeyboardInterrupt):
                 close(error)
             raise

@@ -1,4 +1,4 @@
-"""A task's key, from the call or from its decorator."""
+"""Checks a task's key, and makes it from the call's options or from the decorator's format string or function."""
 
 import hashlib
 import inspect
@@ -11,11 +11,11 @@ from typing import Any, NoReturn, get_args, get_type_hints
 
 from vega_celery.lifecycle.drafts import Policy
 from vega_celery.runtime import checks, time_limits
-from vega_celery.runtime.tracked import Arguments, AsModels, Key
+from vega_celery.runtime.tracked import Arguments, AsModels, Key, Tracked
 
 
 class Pending:
-    """Stands for an argument that a join or a chain will give later."""
+    """Takes the place of an argument that a join or a chain will give later. Using it in a key raises."""
 
     def _refuse(self, *_: Any) -> NoReturn:
         raise ValueError("a key cannot be made from an argument that is not known until a join or chain gives it")
@@ -24,6 +24,7 @@ class Pending:
 
 
 def check_format(key: Key, function: Callable[..., Any]) -> None:
+    """Raises unless the decorator's `key` is None, a function, or a format string that fits the task's parameters."""
     if key is None or callable(key):
         return
     if not isinstance(key, str):
@@ -41,25 +42,29 @@ def check_format(key: Key, function: Callable[..., Any]) -> None:
             raise ValueError(f"key {key!r} names {name!r}, which is no argument of {function.__name__}")
 
 
-def from_arguments(key: Key, task: Any, forms: list[Arguments], as_models: AsModels | None) -> str | None:
-    """By the first form of the arguments that fits the key. The first ones are the same however the call came."""
-    invalid: ValueError | None = None
+def from_arguments(key: Key, task: Tracked, forms: list[Arguments], as_models: AsModels | None) -> str | None:
+    """The key, made from the first form of the arguments that fits it.
+
+    The forms that are tried first are the same however the call came, so that equal calls get equal keys.
+    """
+    validation_error: ValueError | None = None
     try:
-        forms = forms if as_models is None else [as_models(task, *forms[0]), *forms]
+        if as_models is not None:
+            forms = [as_models(task, *forms[0]), *forms]
     except ValueError as error:
-        invalid = error
+        validation_error = error
     for args, kwargs in forms:
         try:
-            return _applied(key, task.run, args, kwargs)
+            return _apply_key(key, task.run, args, kwargs)
         except Exception as error:
             time_limits.reraise(error)
-            misfit = error
-    raise invalid or misfit
+            key_error = error
+    raise validation_error or key_error
 
 
-def _applied(key: Key, run: Callable[..., Any], args: Any, kwargs: Any) -> str | None:
+def _apply_key(key: Key, run: Callable[..., Any], args: Any, kwargs: Any) -> str | None:
     if key is None or callable(key):
-        return key and key(*args, **kwargs)
+        return key(*args, **kwargs) if key else key
     bound = inspect.signature(run).bind(*args, **kwargs)
     bound.apply_defaults()
     try:
@@ -69,7 +74,7 @@ def _applied(key: Key, run: Callable[..., Any], args: Any, kwargs: Any) -> str |
 
 
 def models_for(function: Callable[..., Any], context: dict[str, Any] | None) -> AsModels:
-    """Gives the arguments of a `pydantic=True` task as its body gets them."""
+    """A function that turns the arguments of a `pydantic=True` task into the models that its body gets."""
     pydantic = import_module("pydantic")
 
     @cache
@@ -78,30 +83,37 @@ def models_for(function: Callable[..., Any], context: dict[str, Any] | None) -> 
             hints = get_type_hints(function)
         except (NameError, AttributeError, TypeError):
             hints = function.__annotations__
-        kinds = ((name, it) for name, hint in hints.items() for it in (hint, *get_args(hint)))
-        return {name: it for name, it in kinds if isinstance(it, type(pydantic.BaseModel))}
+        by_parameter = {}
+        for name, hint in hints.items():
+            for candidate in (hint, *get_args(hint)):
+                if isinstance(candidate, type(pydantic.BaseModel)):
+                    by_parameter[name] = candidate
+        return by_parameter
 
-    def as_models(task: Any, args: Any, kwargs: Any) -> Arguments:
+    def as_models(task: Tracked, args: Any, kwargs: Any) -> Arguments:
         bound = inspect.signature(task.run).bind(*args, **kwargs)
-        known = {**(context or {}), "celery_app": task.app, "celery_task_name": task.name}
+        full_context = {**(context or {}), "celery_app": task.app, "celery_task_name": task.name}
         for name, model in models().items():
             if type(bound.arguments.get(name)) is dict:
-                bound.arguments[name] = model.model_validate(bound.arguments[name], context=known)
+                bound.arguments[name] = model.model_validate(bound.arguments[name], context=full_context)
         return bound.args, bound.kwargs
 
     return as_models
 
 
 def columns(key: Any, on_conflict: Any, key_limit: Any) -> dict[str, Any]:
+    """Checks a key and its options, and gives their columns."""
     policy = check_policy(on_conflict, key_limit)
     if key is None:
         return {}
     if not isinstance(key, str) or not key:
-        raise (ValueError if key == "" else TypeError)(f"key must be a non-empty string, not {checks.brief(key)}")
+        error_class = ValueError if key == "" else TypeError
+        raise error_class(f"key must be a non-empty string, not {checks.brief(key)}")
     return {"key": stored(key), "key_policy": policy, "key_limit": key_limit}
 
 
 def check_policy(on_conflict: Any, key_limit: Any) -> str:
+    """Returns the value of the `Policy`, which is "queue" by default."""
     policy = Policy.QUEUE.value if on_conflict is None else checks.word("on_conflict", on_conflict, Policy)
     if key_limit is not None and checks.count("key_limit", key_limit, 1) > 1 and policy != Policy.QUEUE:
         raise ValueError(f"key_limit={key_limit} works only with on_conflict='queue', not {policy!r}")
@@ -109,7 +121,7 @@ def check_policy(on_conflict: Any, key_limit: Any) -> str:
 
 
 def stored(key: str) -> str:
-    """Keys are made from users' data, so one that no index can hold is shortened, not refused."""
+    """The key as it is stored. Keys come from users' data, so one that no index can hold is shortened, not refused."""
     if checks.is_storable(key):
         return key
     return f"{ascii(key[:100])[1:101]}#{hashlib.sha256(key.encode('utf-8', 'surrogatepass')).hexdigest()}"

@@ -1,4 +1,6 @@
-"""Places a draft by what surrounds the call, and writes it."""
+"""Gives a call its id and its place in a tree, from the attempt, scope and transaction around it, and writes it."""
+
+from __future__ import annotations
 
 import asyncio
 import sys
@@ -6,6 +8,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
+
+from kombu import Producer
 
 from vega_celery.calls import composing, drafting, revoking, transaction
 from vega_celery.handles.handle import Handle
@@ -31,43 +35,54 @@ class Place(NamedTuple):
     origin: Origin
     task_id: str
     has_given_id: bool
-    is_frozen: bool
+    is_frozen: bool  # Celery's canvas has handed out a result with this id
 
 
 def place(
     runtime: Runtime, given_id: str | None, options: Mapping[str, Any], call_parts: Callable[[], Iterable[bytes]]
 ) -> Place:
-    """`options` may hold `parent`. `call_parts` stand for what a body asks for, so that it finds the task again."""
+    """Finds the call's origin and its task's id. `options` may hold `parent`.
+
+    `call_parts` gives the bytes that identify the call, so that a body that runs again finds the same task.
+    """
     origin, task_id = _locate(runtime, given_id, call_parts)
     if "parent" in options:
         parent = options["parent"]
         origin = replace(origin, parent_id=None if parent is None else drafting.task_id_of("parent", parent))
-    # `Signature.freeze` sets both.
-    return Place(origin, task_id, given_id is not None, given_id is not None and "reply_to" in options)
+    has_given_id = given_id is not None
+    is_frozen = has_given_id and "reply_to" in options  # `Signature.freeze` sets both the id and `reply_to`
+    return Place(origin, task_id, has_given_id=has_given_id, is_frozen=is_frozen)
 
 
 class Placer:
-    """Names a draft once its digest is whole, and keeps the place that goes with that id."""
+    """Called for a draft's id once the draft's digest is complete. Keeps the place that goes with that id."""
 
     place: Place
 
     def __init__(self, runtime: Runtime, options: Mapping[str, Any], call_parts: Callable[[], Iterable[bytes]]) -> None:
-        self._runtime, self._options, self._call_parts = runtime, options, call_parts
+        self._runtime = runtime
+        self._options = options
+        self._call_parts = call_parts
 
     def __call__(self, given_id: str | None) -> str:
         self.place = place(self._runtime, given_id, self._options, self._call_parts)
         return self.place.task_id
 
 
-def start(runtime: Runtime, draft: Draft, at: Place, producer: Any = None, reruns: bool = False) -> str:
-    """With `reruns`, another call with this id runs the task again once it has ended."""
-    around, origin = ambient.current(), at.origin
+def start(runtime: Runtime, draft: Draft, at: Place, producer: Producer | None = None, reruns: bool = False) -> str:
+    """Writes the draft, and returns the id of the task that answers the call.
+
+    With `reruns`, another call with this id runs the task again once it has ended.
+    """
+    around = ambient.current()
+    origin = at.origin
     if draft.key_policy in ANSWERED_AT_THE_CALL and (draft.after or around.transaction):
         raise ValueError(
             f"on_conflict={draft.key_policy!r} is answered at the call, "
             "so it works neither with after= nor inside vega.transaction"
         )
-    draft.id, draft.is_frozen = draft.id or at.task_id, at.is_frozen
+    draft.id = draft.id or at.task_id
+    draft.is_frozen = at.is_frozen
     draft.has_given_id = at.has_given_id or draft.id != at.task_id
     draft.has_new_id = not draft.has_given_id and origin.claim is None
     if reruns:
@@ -75,16 +90,21 @@ def start(runtime: Runtime, draft: Draft, at: Place, producer: Any = None, rerun
     else:
         draft.call = draft.sequel
     runtime.mode.expect_reply()
-    if at.is_frozen and origin.claim is None and (around.predecessor or runtime.app.current_worker_task):
+    is_later_step = at.is_frozen and origin.claim is None and (around.predecessor or runtime.app.current_worker_task)
+    if is_later_step:
         fenced(runtime, partial(revoking.cancel_if_revoked, runtime, draft.id))
     may_be_staged = not draft.is_open and draft.key_policy not in ANSWERED_AT_THE_CALL
-    if writes := around.transaction or (may_be_staged and transaction.implied(runtime)):
+    writes = around.transaction
+    if writes is None and may_be_staged:
+        writes = transaction.implied(runtime)
+    if writes is not None:
         task_id = fenced(runtime, partial(stopwatch.paused(writes.stage), draft, origin), may_wait=False)
     else:
         task_id = fenced(runtime, partial(_commit, runtime, draft, origin, producer))
     note_call(runtime, origin, task_id)
     handling = sys.exc_info()[1]
     if handling is not None:
+        # The new task is clean-up if this exception goes on to end the body or the scope.
         if attempt := own_attempt(runtime):
             attempt.unwinding.note(handling, task_id)
         if around.scope_unwinding is not None:
@@ -93,28 +113,32 @@ def start(runtime: Runtime, draft: Draft, at: Place, producer: Any = None, rerun
     return task_id
 
 
-def producer_in(runtime: Runtime, options: Mapping[str, Any]) -> Any:
-    """The one that the caller wants its message sent with, if any."""
+def producer_in(runtime: Runtime, options: Mapping[str, Any]) -> Producer | None:
+    """The producer that the caller wants its message sent with, if any."""
     if options.get("connection") is not None:
-        return runtime.app.amqp.Producer(options["connection"], auto_declare=False)
+        on_connection: Producer = runtime.app.amqp.Producer(options["connection"], auto_declare=False)
+        return on_connection
     producer = options.get("producer") or options.get("publisher")
     return None if isinstance(producer, composing.Recorder) else producer
 
 
 def _name_of_call(runtime: Runtime, draft: Draft, origin: Origin) -> str:
-    """The same when a recovered body, or a report that is made again, repeats the call."""
-    predecessor, attempt = ambient.current().predecessor, own_attempt(runtime)
+    """A name for the call that stays the same when a recovered body, or a repeated report, makes the call again."""
+    predecessor = ambient.current().predecessor
+    attempt = own_attempt(runtime)
     if attempt is not None and origin.claim is not None:
         return call_id(attempt.run, origin.claim.retries, attempt.name_call(b"id", (draft.id or "").encode()))
     return new_id() if predecessor is None else predecessor.call
 
 
 def note_call(runtime: Runtime, origin: Origin, task_id: str) -> None:
+    """Tells the running attempt which of its calls gave this task."""
     if origin.call is not None and (attempt := own_attempt(runtime)):
         attempt.call_of.setdefault(task_id, origin.call)
 
 
 def own_attempt(runtime: Runtime) -> Attempt | None:
+    """The attempt that is running here, unless it belongs to another store."""
     attempt = ambient.current().attempt
     if attempt is None or (attempt.runtime is not runtime and attempt.runtime.database.id != runtime.database.id):
         return None
@@ -122,20 +146,28 @@ def own_attempt(runtime: Runtime) -> Attempt | None:
 
 
 def _locate(runtime: Runtime, given_id: str | None, call_parts: Callable[[], Iterable[bytes]]) -> tuple[Origin, str]:
-    around, attempt = ambient.current(), own_attempt(runtime)
+    """The call's origin, and its task's id. In a body, that id is derived from the call unless one is given."""
+    around = ambient.current()
+    attempt = own_attempt(runtime)
     if attempt is None:
+        parent_id = None if around.attempt else around.parent_id  # such an attempt belongs to another store
         is_late = around.predecessor is not None and around.predecessor.headers is not None
-        return Origin(None if around.attempt else around.parent_id, may_repeat=is_late), given_id or new_id()
+        return Origin(parent_id, may_repeat=is_late), given_id or new_id()
     if not attempt.in_body:
         return Origin(around.parent_id, spared=True), given_id or new_id()
     handling = sys.exc_info()[1]
-    stops: tuple[type[BaseException], ...] = (Aborted, asyncio.CancelledError) if attempt.signal.seen else (Aborted,)
-    spared = any(isinstance(error, stops) for error in exceptions_behind(handling))
+    aborts: tuple[type[BaseException], ...] = (Aborted, asyncio.CancelledError) if attempt.signal.seen else (Aborted,)
+    is_clean_up = any(isinstance(error, aborts) for error in exceptions_behind(handling))
     # Clean-up is counted apart, so that a later attempt does not take it for one of its ordinary calls.
-    call = f"id {given_id}" if given_id else attempt.name_call(*call_parts(), b"!" * spared)
+    clean_up_mark = b"!" if is_clean_up else b""
+    call = f"id {given_id}" if given_id else attempt.name_call(*call_parts(), clean_up_mark)
     claim = attempt.claim
     origin = Origin(
-        *(around.parent_id, claim, call, spared, handling is not None),
+        parent_id=around.parent_id,
+        claim=claim,
+        call=call,
+        spared=is_clean_up,
+        unwinding=handling is not None,
         may_repeat=claim.attempt > 1,
         may_follow=not attempt.task.vega_options.by_name,
         is_wanted=claim.keeps_result and (claim.role != Role.CHILD or attempt.continues),
@@ -144,11 +176,16 @@ def _locate(runtime: Runtime, given_id: str | None, call_parts: Callable[[], Ite
 
 
 def fenced(runtime: Runtime, write: Callable[[], T], may_wait: bool = True) -> T:
-    """A caller's write. In a task it waits out an outage, which would otherwise fail every task that starts another."""
+    """Runs a caller's write, and raises `Aborted` if the caller's attempt has lost its claim.
+
+    In a task the write waits out an outage, which would otherwise fail every task that starts another.
+    """
     try:
         if may_wait and ambient.current().starts_chord:
             return through_outage(write)
-        return through_outage(write, in_body=True) if may_wait and own_attempt(runtime) else write()
+        if may_wait and own_attempt(runtime):
+            return through_outage(write, in_body=True)
+        return write()
     except ClaimLost:
         if attempt := ambient.current().attempt:
             attempt.signal.seen = attempt.signal.seen or CancelReason.DEDUPE
@@ -162,13 +199,14 @@ def fenced(runtime: Runtime, write: Callable[[], T], may_wait: bool = True) -> T
 
 
 def stripes_for(draft_id: str, origin: Origin) -> list[int]:
-    """A guess at the locks that a start needs. A wrong one costs a statement or two."""
+    """A guess at the locks that a start needs. A wrong guess costs a statement or two."""
     if origin.claim is not None:
         return [origin.claim.stripe]
     return [stripe_of(origin.parent_id or draft_id)]
 
 
-def _start_with_one_statement(runtime: Runtime, draft: Draft) -> Effects | None:
+def _start_by_shortcut(runtime: Runtime, draft: Draft) -> Effects | None:
+    """None if the shortcut does not apply, and then no task is written."""
     database = runtime.database
     if not database.is_postgres:
         return None
@@ -176,18 +214,21 @@ def _start_with_one_statement(runtime: Runtime, draft: Draft) -> Effects | None:
     return new_trees.start(database, draft, runtime.mode.publishes)
 
 
-def _commit(runtime: Runtime, draft: Draft, origin: Origin, producer: Any) -> str:
+def _commit(runtime: Runtime, draft: Draft, origin: Origin, producer: Producer | None) -> str:
     task_id = draft.id or ""
-    if replace(origin, may_repeat=False) == Origin() and (effects := _start_with_one_statement(runtime, draft)):
+    is_plain_root = replace(origin, may_repeat=False) == Origin()
+    if is_plain_root and (effects := _start_by_shortcut(runtime, draft)):
         runtime.follow_up(effects, producer)
         return task_id
-    stripes = stripes_for(task_id, origin) + ([stripe_of(draft.key)] if draft.key else [])
-    unseen = [task_id] if draft.has_new_id else []
+    stripes = stripes_for(task_id, origin)
+    if draft.key:
+        stripes.append(stripe_of(draft.key))
+    known_absent = [task_id] if draft.has_new_id else []
 
     def write(work: UnitOfWork) -> str:
         # A random id needs no look-up, unless an earlier try committed and its reply was lost.
-        work.absent.update(unseen)
-        unseen.clear()
+        work.absent.update(known_absent)
+        known_absent.clear()
         return starting.start(work, draft, origin)
 
     return runtime.apply(write, stripes, producer)

@@ -1,4 +1,4 @@
-"""A call of a tracked task, once its own overrides have seen it: a start, a retry, or a part of a join."""
+"""Handles a call of a tracked task after its overrides have seen it: as a start, a retry, or a part of a join."""
 
 from contextlib import nullcontext
 from typing import Any
@@ -13,9 +13,11 @@ from vega_celery.runtime import codec
 from vega_celery.runtime.attempt import Attempt
 from vega_celery.runtime.broker.messages import Message
 from vega_celery.runtime.core import Runtime
+from vega_celery.runtime.tracked import Tracked
 
 
-def make(runtime: Runtime, task: Any, send: Send, args: Any, kwargs: Any, given: dict[str, Any]) -> Any:
+def make(runtime: Runtime, task: Tracked, send: Send, args: Any, kwargs: Any, given: dict[str, Any]) -> Any:
+    """Makes the call, and returns the result for `apply_async` to return."""
     options.refuse_at_call(task, given)
     if part := parts.waiting_for(task, given.get("producer")):
         return part.compose(task, send, args, kwargs, given)
@@ -23,7 +25,8 @@ def make(runtime: Runtime, task: Any, send: Send, args: Any, kwargs: Any, given:
     if attempt is not None and given.get("task_id") == attempt.id:
         if given.get("retries") and not attempt.is_over:
             return _retry(attempt, send, args, kwargs, given)
-        # The row's end is final, and its chord counts it once. By name, the id can go on to a new run after that end.
+        # The task calls itself under its own id. Its row's end is final, and its chord counts it once, so this call
+        # leaves the chord and gets a new id. A task that is tracked by name keeps the id for a rerun after that end.
         is_by_name = task.vega_options.by_name
         if given.get("retries") or is_by_name:
             task_id = attempt.id if is_by_name and attempt.is_over else None
@@ -31,7 +34,7 @@ def make(runtime: Runtime, task: Any, send: Send, args: Any, kwargs: Any, given:
     return _start(Drafter(runtime, task, given), send, args, kwargs)
 
 
-def needs_a_row(runtime: Runtime, task: Any, given: dict[str, Any]) -> bool:
+def needs_a_row(runtime: Runtime, task: Tracked, given: dict[str, Any]) -> bool:
     """Whether the call cannot be left to Celery alone."""
     attempt = starter.own_attempt(runtime)
     is_retry = attempt is not None and not attempt.is_over and given.get("task_id") == attempt.id
@@ -39,7 +42,9 @@ def needs_a_row(runtime: Runtime, task: Any, given: dict[str, Any]) -> bool:
 
 
 def _start(drafter: Drafter, send: Send, args: Any, kwargs: Any) -> Any:
-    runtime, task, given = drafter.runtime, drafter.task, drafter.given
+    runtime = drafter.runtime
+    task = drafter.task
+    given = drafter.given
     place = starter.place(runtime, drafter.given_id, given, lambda: (task.name.encode(), drafter.digest(args, kwargs)))
     started: list[str] = []
 
@@ -50,8 +55,9 @@ def _start(drafter: Drafter, send: Send, args: Any, kwargs: Any) -> Any:
             if runtime.mode.broadcast(message, producer):
                 return
         draft = drafter.draft(message, (args or (), kwargs or {}))
-        with nullcontext() if message.options["serializer"] == "json" else codec.trusting(draft.payload, draft.canvas):
-            started.append(starter.start(runtime, draft, place, producer, task.vega_options.by_name))
+        is_json = message.options["serializer"] == "json"
+        with nullcontext() if is_json else codec.trusting(draft.payload, draft.canvas):
+            started.append(starter.start(runtime, draft, place, producer, reruns=task.vega_options.by_name))
 
     result = composing.compose(drafter, send, place.task_id, args, kwargs, take)
     if started and isinstance(result, Handle):
@@ -61,23 +67,28 @@ def _start(drafter: Drafter, send: Send, args: Any, kwargs: Any) -> Any:
 
 
 def _retry(attempt: Attempt, send: Send, args: Any, kwargs: Any, given: dict[str, Any]) -> Any:
-    """`self.retry()` publishes before it raises. Here it is written with the attempt's end instead."""
-    args, request = args or (), attempt.task.request
+    """`self.retry()` publishes before it raises. Here the retry is only drafted, and written when the attempt ends."""
+    args = args or ()
+    request = attempt.task.request
     is_fed = bool(attempt.fed and args and args[0] is attempt.fed[0])
-    own = {"serializer": attempt.serializer, **given, "key": None}
-    if tuple(args) == tuple(request.args or ()) and (kwargs or {}) == (request.kwargs or {}) and not is_fed:
-        # Celery would show the arguments that the first call had hidden.
-        plain = {"argsrepr": [saferepr(tuple(args)), saferepr(list(args))], "kwargsrepr": [saferepr(kwargs or {})]}
-        own = {**{name: request.get(name) for name in plain if request.get(name) not in plain[name]}, **own}
-    drafter = Drafter(attempt.runtime, attempt.task, own, is_fed=is_fed)
+    retry_options = {"serializer": attempt.serializer, **given, "key": None}
+    has_same_arguments = tuple(args) == tuple(request.args or ()) and (kwargs or {}) == (request.kwargs or {})
+    if has_same_arguments and not is_fed:
+        # Celery would show the arguments that the first call had hidden with its own `argsrepr` or `kwargsrepr`.
+        defaults = {"argsrepr": [saferepr(tuple(args)), saferepr(list(args))], "kwargsrepr": [saferepr(kwargs or {})]}
+        custom = {name: request.get(name) for name in defaults if request.get(name) not in defaults[name]}
+        retry_options = {**custom, **retry_options}
+    drafter = Drafter(attempt.runtime, attempt.task, retry_options, is_fed=is_fed)
+    first_own = 1 if is_fed else 0  # the row keeps a fed argument apart from the others
 
     def take(message: Message) -> None:
-        attempt.retry = drafter.draft(message, (args[is_fed:], kwargs or {}))
+        attempt.retry = drafter.draft(message, (args[first_own:], kwargs or {}))
 
-    return composing.compose(drafter, send, attempt.claim.id, args[is_fed:], kwargs, take)
+    return composing.compose(drafter, send, attempt.claim.id, args[first_own:], kwargs, take)
 
 
 def _refuse_on_broadcast(drafter: Drafter) -> None:
+    """Raises if the call has a key or another option of ours, since a broadcast has no row."""
     needs = ["key"] if drafter.has_key else [name for name in options.OF_A_CALL if drafter.given.get(name) is not None]
     if needs:
         raise ValueError(f"{needs[0]}= needs a row, and {drafter.task.name} has none on a broadcast queue")

@@ -22,23 +22,25 @@ from vega_celery.store.unit_of_work import UnitOfWork
 
 logger = logging.getLogger("vega_celery")
 
-# SQLAlchemy tells of a commit just before it happens. These are the pauses before each look for the rows;
-# whatever is missed, a worker's timer finds.
-_LOOKS = (0.002, 0.01, 0.05)
+# SQLAlchemy announces a commit just before it happens, so the rows are polled for, after each of these pauses.
+# A worker's timer finds any row that the polls miss.
+_POLL_PAUSES = (0.002, 0.01, 0.05)
 
 
 class CallersWrites:
     """Writes through a SQLAlchemy session or connection."""
 
     def __init__(self, runtime: Runtime, target: Any) -> None:
-        self._runtime, self._target = runtime, target
+        self._runtime = runtime
+        self._target = target
         if not runtime.database.is_temporary:
             callers.require_same_store(runtime.database, self._connection())
 
     def stage(self, draft: Draft, origin: Origin) -> str:
+        """Writes the task in the caller's transaction, to be activated after the commit. Returns its id."""
         runtime = self._runtime
         if runtime.database.is_temporary:
-            return self._stage_apart(draft, origin)
+            return self._stage_in_memory(draft, origin)
 
         def write(transaction: Transaction) -> str:
             runtime.task_names.store(transaction.database, transaction)
@@ -48,7 +50,7 @@ class CallersWrites:
         self._on_commit(task_id)
         return task_id
 
-    def _stage_apart(self, draft: Draft, origin: Origin) -> str:
+    def _stage_in_memory(self, draft: Draft, origin: Origin) -> str:
         """A test's store is not in the caller's database, so the task is kept in memory until the commit."""
         kept = replace(draft, branches=list(draft.branches))
         self._call_on_commit(lambda: self._runtime.apply(lambda work: starting.start(work, kept, origin)))
@@ -65,7 +67,9 @@ class CallersWrites:
         _Pending.of(self._connection()).calls.append(call)
 
 
-class _DjangosWrites(CallersWrites):
+class _DjangoWrites(CallersWrites):
+    """Writes through a Django connection."""
+
     def _connection(self) -> Connection:
         self._target.ensure_connection()
         return callers.around(self._runtime.database, self._target.connection, self._target.vendor)
@@ -78,15 +82,15 @@ class _DjangosWrites(CallersWrites):
 
 
 class _Pending:
-    """What waits for a SQLAlchemy connection's commit."""
+    """The staged tasks and the callbacks that wait for a SQLAlchemy connection's commit."""
 
     def __init__(self, connection: Connection) -> None:
         self._forget()
         event.listen(connection, "commit", self._commit)
         event.listen(connection, "rollback", self._forget)
-        event.listen(connection, "savepoint", lambda *_: self._marks.append(len(self.calls)))
-        event.listen(connection, "release_savepoint", lambda *_: self._leave_savepoint())
-        event.listen(connection, "rollback_savepoint", lambda *_: self.calls.__delitem__(self._leave_savepoint()))
+        event.listen(connection, "savepoint", self._enter_savepoint)
+        event.listen(connection, "release_savepoint", self._release_savepoint)
+        event.listen(connection, "rollback_savepoint", self._roll_back_savepoint)
 
     @classmethod
     def of(cls, connection: Connection) -> "_Pending":
@@ -95,26 +99,36 @@ class _Pending:
         pending: _Pending = vars(connection)["vega_pending"]
         return pending
 
-    def _leave_savepoint(self) -> slice:
-        return slice(self._marks.pop() if self._marks else 0, None)
+    def _enter_savepoint(self, *_: Any) -> None:
+        self._savepoints.append(len(self.calls))
+
+    def _release_savepoint(self, *_: Any) -> None:
+        if self._savepoints:
+            self._savepoints.pop()
+
+    def _roll_back_savepoint(self, *_: Any) -> None:
+        # A savepoint that is not listed began before this object listened, and so before every callback.
+        first_undone = self._savepoints.pop() if self._savepoints else 0
+        del self.calls[first_undone:]
 
     def _forget(self, *_: Any) -> None:
         self.ids: dict[Runtime, list[str]] = {}
         self.calls: list[Callable[[], object]] = []
-        self._marks: list[int] = []
+        self._savepoints: list[int] = []  # for each open savepoint, how many callbacks came before it
 
     def _commit(self, *_: Any) -> None:
-        staged, calls = self.ids, self.calls
+        staged = self.ids
+        calls = self.calls
         self._forget()
         for runtime, ids in staged.items():
-            background.call_later(_LOOKS[0], partial(_look, runtime, ids, _LOOKS[1:]))
+            background.call_later(_POLL_PAUSES[0], partial(_poll, runtime, ids, _POLL_PAUSES[1:]))
         for call in calls:
             call()
 
 
-def _look(runtime: Runtime, ids: list[str], pauses: tuple[float, ...]) -> None:
+def _poll(runtime: Runtime, ids: list[str], pauses: tuple[float, ...]) -> None:
     if not activate(runtime, ids) and pauses:
-        background.call_later(pauses[0], partial(_look, runtime, ids, pauses[1:]))
+        background.call_later(pauses[0], partial(_poll, runtime, ids, pauses[1:]))
 
 
 def _activate_if_possible(runtime: Runtime, ids: list[str]) -> None:
@@ -127,7 +141,7 @@ def _activate_if_possible(runtime: Runtime, ids: list[str]) -> None:
 
 
 def activate(runtime: Runtime, ids: list[str]) -> bool:
-    """Starts those of the tasks that were committed. False if none was."""
+    """Starts those of the tasks that were committed. Returns False if none was."""
     committed = task_reads.stripes(runtime.database, ids)
     if committed:
         runtime.apply(lambda work: timers.wake(work, ids), [found.stripe for found in committed])
@@ -135,23 +149,28 @@ def activate(runtime: Runtime, ids: list[str]) -> bool:
 
 
 def implied(runtime: Runtime) -> CallersWrites | None:
-    """On SQLite, a task started inside Django's `atomic()` can only be written through that transaction."""
+    """The transaction that a task must join even without `vega.transaction`, if any.
+
+    On SQLite, a task that is started inside Django's `atomic()` can only be written through that transaction.
+    """
     django = django_link.locking_connection(runtime.database)
-    return None if django is None else _DjangosWrites(runtime, django)
+    return None if django is None else _DjangoWrites(runtime, django)
 
 
 @contextmanager
 def transaction(runtime: Runtime, target: Any) -> Iterator[None]:
-    target = target() if isinstance(target, scoped_session) else target
+    if isinstance(target, scoped_session):
+        target = target()
     django = target if django_link.is_connection(target) else None
     if target is None and (django := django_link.default_connection()) is not None:
         django_link.refuse_other_transactions()
     if django is None and not isinstance(target, Session | Connection):
         raise TypeError(f"vega.transaction takes a SQLAlchemy session or connection, not {checks.brief(target)}")
-    with nullcontext() if django is None or django.in_atomic_block else django_link.atomic(django):
+    needs_atomic = django is not None and not django.in_atomic_block
+    with django_link.atomic(django) if needs_atomic else nullcontext():
         if not runtime.mode.joins_transactions:
             yield
             return
-        writes = CallersWrites(runtime, target) if django is None else _DjangosWrites(runtime, django)
+        writes = CallersWrites(runtime, target) if django is None else _DjangoWrites(runtime, django)
         with ambient.within(ambient.current()._replace(transaction=writes)):
             yield

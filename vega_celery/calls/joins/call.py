@@ -1,10 +1,12 @@
 """A join as the caller described it, and the same as a signature."""
 
-from collections.abc import Iterable, Mapping
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from celery import Signature, group
+from celery import Celery, Signature, group
 from celery.result import AsyncResult
 
 from vega_celery.calls import options
@@ -12,8 +14,16 @@ from vega_celery.handles.handle import Handle, expected
 from vega_celery.lifecycle.drafts import Merge, Plan
 from vega_celery.runtime import celery_private, checks
 
-_MERGES = {"array": Merge.LIST, "named": Merge.DICT, "list": Merge.LIST, "dict": Merge.DICT}
-_MERGES |= {"flat": Merge.FLAT, "none": Merge.NONE}
+_MERGES = {
+    "array": Merge.LIST,
+    "named": Merge.DICT,
+    "list": Merge.LIST,
+    "dict": Merge.DICT,
+    "flat": Merge.FLAT,
+    "none": Merge.NONE,
+}
+
+# The options that make up the rule of each kind of join. A kind that is not listed takes those of `wait_all`.
 _FIRST_WINS = ("cancel_rest", "deadline", "compensate")
 _WAIT_ALL = (*_FIRST_WINS, "merge", "tolerate", "backup_after")
 _RULES = {"wait_one": _FIRST_WINS, "wait_n": _FIRST_WINS, "map": (*_WAIT_ALL, "max_parallel")}
@@ -21,16 +31,16 @@ _RULES = {"wait_one": _FIRST_WINS, "wait_n": _FIRST_WINS, "map": (*_WAIT_ALL, "m
 
 @dataclass
 class JoinCall:
-    kind: str
-    branches: Any
+    kind: str  # the name of the method of `Vega`
+    branches: Any  # for `map`, the items
     then: Any = None
-    task: Any = None
-    need: int | None = None
+    task: Any = None  # only for `map`
+    need: int | None = None  # the successes that `wait_one` or `wait_n` waits for
     rule: dict[str, Any] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, kind: str, branches: Any, then: Any, given: Mapping[str, Any], **more: Any) -> "JoinCall":
+    def of(cls, kind: str, branches: Any, then: Any, given: Mapping[str, Any], **more: Any) -> JoinCall:
         """Sorts the keyword arguments into the join's rule and the options of any task."""
         allowed = _RULES.get(kind, _WAIT_ALL)
         for name in given:
@@ -52,9 +62,11 @@ class JoinCall:
 
     @property
     def is_named(self) -> bool:
+        """Whether the branches have names, and the merge does not drop them."""
         return isinstance(self.branches, Mapping) and _MERGES.get(self.rule.get("merge") or "") is not Merge.LIST
 
     def plan(self) -> Plan:
+        """Checks the options, and gives the rule in the form that is stored."""
         options.refuse_at_join(self.kind, self.options)
         rule = self.rule
         merge = None if rule.get("merge") is None else _MERGES[checks.word("merge", rule["merge"], _MERGES)]
@@ -64,12 +76,14 @@ class JoinCall:
         if isinstance(tolerate, str):
             checks.word("tolerate", tolerate, ["all"])
 
-        def optional(name: str, check: Any, *limits: Any) -> Any:
+        def optional(name: str, check: Callable[..., Any], *limits: int) -> Any:
             return None if rule.get(name) is None else check(name, rule[name], *limits)
 
+        if self.kind == "wait_one":
+            merge = Merge.ONE
         return Plan(
-            merge=Merge.ONE.value if self.kind == "wait_one" else merge and merge.value,
-            need=None if self.kind not in ("wait_one", "wait_n") else checks.count("n", self.need, 1),
+            merge=None if merge is None else merge.value,
+            need=checks.count("n", self.need, 1) if self.kind in ("wait_one", "wait_n") else None,
             tolerate=None if tolerate == "all" else checks.count("tolerate", tolerate),
             cancel_rest=checks.flag("cancel_rest", rule.get("cancel_rest", False)),
             deadline=optional("deadline", checks.seconds),
@@ -89,14 +103,16 @@ class JoinSignature(celery_private.Signature, _Signature):
     """A join that has not started. As a step of a chain, it gives the previous result to each branch."""
 
     @classmethod
-    def of(cls, app: Any, call: JoinCall) -> "JoinSignature":
-        call.plan()
+    def of(cls, app: Celery[Any], call: JoinCall) -> JoinSignature:
+        call.plan()  # raises for a wrong option
         named = isinstance(call.branches, Mapping)
         branches = list(call.branches.values() if named else call.branches)
         if call.task is None:
-            branches = [{"borrow": it.id} if isinstance(it, AsyncResult) else it for it in branches]
+            branches = [{"borrow": branch.id} if isinstance(branch, AsyncResult) else branch for branch in branches]
         described = {
-            **{"kind": call.kind, "need": call.need, "branches": branches},
+            "kind": call.kind,
+            "need": call.need,
+            "branches": branches,
             "names": list(call.branches) if named else None,
             "task": _as_signature(call.task),
             "then": _as_signature(call.then),
@@ -105,31 +121,43 @@ class JoinSignature(celery_private.Signature, _Signature):
         return cls(f"vega.{call.kind}", (), described, call.options, subtask_type="vega_join", app=app)
 
     @classmethod
-    def from_dict(cls, d: Any, app: Any = None) -> "JoinSignature":
+    def from_dict(cls, d: Any, app: Celery[Any] | None = None) -> JoinSignature:
         return cls(d, app=app)
 
     def call(self, defaults: Mapping[str, Any]) -> JoinCall:
+        """The join that this signature describes. The signature's own options take the place of `defaults`."""
         described = self.kwargs
         branches = described["branches"]
         if described["task"] is None:
-            branches = [
-                Handle(it["borrow"], app=self.app) if isinstance(it, dict) and "borrow" in it else it for it in branches
-            ]
+            branches = [self._restored(branch) for branch in branches]
         if described["names"] is not None:
             branches = dict(zip(described["names"], branches, strict=True))
-        parts = (described[name] for name in ("then", "task", "need", "rule"))
-        return JoinCall(described["kind"], branches, *parts, options={**defaults, **self.options})  # type: ignore[misc]
+        return JoinCall(
+            kind=described["kind"],
+            branches=branches,
+            then=described["then"],
+            task=described["task"],
+            need=described["need"],
+            rule=described["rule"],
+            options={**defaults, **self.options},
+        )
+
+    def _restored(self, branch: Any) -> Any:
+        """A borrowed task is a handle again. Any other branch stays as it is."""
+        is_borrowed = isinstance(branch, dict) and "borrow" in branch
+        return Handle(branch["borrow"], app=self.app) if is_borrowed else branch
 
     def AsyncResult(self, task_id: str) -> Handle[Any]:  # type: ignore[override]
         return expected(self.app, task_id)
 
     def start(self, args: Any, given: dict[str, Any]) -> Any:
+        """Starts the join. `Signature.apply_async` ends here, with the merged arguments and options."""
         call = self.call({})
         call.options = given
         return self.app.vega.start_join(call, tuple(args))  # type: ignore[attr-defined]
 
     def apply(self, args: Any = None, kwargs: Any = None, **given: Any) -> Any:
-        """How Celery's eager canvas runs a step."""
+        """Celery's eager canvas calls this to run a step."""
         return self.apply_async(args, kwargs, **given)
 
     def __repr__(self) -> str:
@@ -137,6 +165,7 @@ class JoinSignature(celery_private.Signature, _Signature):
 
 
 def _as_signature(given: Any) -> Any:
+    """Turns a task into its signature, and leaves anything else as it is."""
     return given.s() if hasattr(given, "apply_async") and not isinstance(given, Signature) else given
 
 

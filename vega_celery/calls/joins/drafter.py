@@ -1,13 +1,16 @@
-"""From a call of a join to its draft.
+"""Makes the draft of a join, with its branches, its `then` and its compensation.
 
-A body that runs again finds its join by the digest, which therefore never changes from one release to the next.
+A body that runs again finds its join by the digest. So the bytes that go into the digest, and their order, must never
+change from one release to the next.
 """
+
+from __future__ import annotations
 
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from celery import Signature
 from celery.result import AsyncResult
@@ -39,11 +42,21 @@ from vega_celery.settle.joins import compensation
 
 MAX_WIDTH = 10_000_000
 
-Namer = Callable[[str | None], str]
-"""From the id that was given, if any, to the one that is used. It is called once the digest is whole."""
+IdChooser = Callable[[str | None], str]
+"""Takes the id that was given, if any, and returns the id to use. It is called once the digest is complete."""
+
+
+class _PreparedTask(NamedTuple):
+    """A call of a task that is in the digest already, and has yet to be composed."""
+
+    drafter: Drafter
+    args: Any
+    kwargs: Any
 
 
 class JoinDrafter:
+    """Drafts one join. In its methods, `what` names the part of the join for an error's message."""
+
     def __init__(
         self,
         runtime: Runtime,
@@ -52,8 +65,11 @@ class JoinDrafter:
         is_fed: bool = False,
         is_branch: bool = False,
     ) -> None:
-        """With `is_fed`, a value comes later for the branches' first argument. With `fed`, it is here."""
-        self._runtime, self._call, self._is_fed, self._fed = runtime, call, is_fed, fed
+        """`fed` goes in front of the branches' arguments. With `is_fed`, their first argument comes later."""
+        self._runtime = runtime
+        self._call = call
+        self._is_fed = is_fed
+        self._fed = fed
         self._is_branch = is_branch
         self._handed_down = {name: value for name, value in call.options.items() if name not in drafting.OWN_OPTIONS}
         self._digest = hashlib.sha256()
@@ -63,35 +79,43 @@ class JoinDrafter:
 
     @property
     def digest(self) -> bytes:
-        """Stands for what the join runs. A borrowed task counts by its call, since a resumed run has other ids."""
+        """Identifies what the join runs. A borrowed task counts by its call, since a resumed run has other ids."""
         return self._digest.digest()
 
     def placed(self, spool: Spool | None = None, salt: bytes = b"") -> tuple[Draft, Place]:
-        """The draft of a join that is not part of another."""
+        """The draft and the place of a join that is not part of another. `salt` is appended to the digest."""
         placer = starter.Placer(self._runtime, self._call.options, lambda: (self._name.encode(), self.digest + salt))
         return self.draft(placer, spool), placer.place
 
-    def draft(self, name_it: Namer, spool: Spool | None = None) -> Draft:
-        call, runtime, options = self._call, self._runtime, self._call.options
+    def draft(self, choose_id: IdChooser, spool: Spool | None = None) -> Draft:
+        call = self._call
+        runtime = self._runtime
+        options = call.options
         if options.get("key") is None and (options.get("on_conflict") or options.get("key_limit")):
             raise ValueError("on_conflict and key_limit need a key, and the join was given none")
         columns = drafting.node_columns(runtime, options)
         columns |= keys.columns(options.get("key"), options.get("on_conflict"), options.get("key_limit"))
         given_id = columns.pop("id", None)
-        # One task as `then`, and the compensation, are composed last: their ids come from the join's.
+
+        # Everything goes into the digest first. A single task as `then`, and the compensation, are only prepared
+        # here, and composed below: their ids come from the join's id.
         then = [] if call.then is None else self._unchained(self._signature(call.then, "then"))
         is_one_task = len(then) == 1 and not isinstance(then[0], JoinSignature)
-        own_then = self._prepared(then[0], "then", is_fed=True) if is_one_task else None
+        then_task = self._prepared(then[0], "then", is_fed=True) if is_one_task else None
         steps = self.steps(call.then, "then", is_fed=True) if then and not is_one_task else []
         branches = Batches.of(self._entries(), list[bytes]() if spool is None else spool)
         if self.plan.need is not None and self._width < self.plan.need:
             raise ValueError(f"{call.kind} needs {self.plan.need} successes, and has only {self._width} branches")
-        undoers = self._compensation()
-        if own_then is not None and own_then[0].stands_alone:
-            self._name = own_then[0].task.name
-        join_id = name_it(given_id)
-        node, steps, headers = self._node(join_id, own_then, steps)
-        undo = [Part(it, compensation_id(join_id, at)).call(*rest) for at, (it, *rest) in enumerate(undoers)]
+        undo_tasks = self._compensation()
+        if then_task is not None and then_task.drafter.stands_alone:
+            self._name = then_task.drafter.task.name
+
+        join_id = choose_id(given_id)
+        node, steps, headers = self._own_row(join_id, then_task, steps)
+        undo = [
+            Part(drafter, compensation_id(join_id, index)).call(args, kwargs)
+            for index, (drafter, args, kwargs) in enumerate(undo_tasks)
+        ]
         for step in (*steps, *undo):
             if step.key_policy in ANSWERED_AT_THE_CALL:
                 raise ValueError(
@@ -114,82 +138,97 @@ class JoinDrafter:
             **drafting.canvas_columns(runtime, {**options, "headers": headers}, serializer, given_id),
         )
 
-    def single(self, name: str | None, branch: Any, name_it: Namer | None = None) -> Branch | Borrowed:
+    def single(self, name: str | None, branch: Any, choose_id: IdChooser | None = None) -> Branch | Borrowed:
+        """The entry for one branch that is not in a series: a signature, or the handle of a task to borrow."""
         if isinstance(branch, AsyncResult):
-            task_id, attempt = drafting.task_id_of("a branch", branch), ambient.current().attempt
+            task_id = drafting.task_id_of("a branch", branch)
+            attempt = ambient.current().attempt
             self._digest.update((attempt.call_of.get(task_id, task_id) if attempt else task_id).encode())
-            if name_it is not None:
-                name_it(None)
+            if choose_id is not None:
+                choose_id(None)
             return Borrowed(name, task_id)
-        return self._lane(name, branch, "a branch", self._fed, name_it)
+        return self._branch(name, branch, "a branch", self._fed, choose_id)
 
-    def _lane(
-        self, name: str | None, given: Any, what: str, fed: tuple[Any, ...], name_it: Namer | None = None
+    def _branch(
+        self, name: str | None, given: Any, what: str, fed: tuple[Any, ...], choose_id: IdChooser | None = None
     ) -> Branch | Borrowed:
+        """Drafts a signature as a branch. If an override answers it with an existing task, borrows that task."""
         try:
-            return Branch(name, self.steps(given, what, self._is_fed, fed, name_it))
+            return Branch(name, self.steps(given, what, self._is_fed, fed, choose_id))
         except parts.Answered as answered:
             if len(self._unchained(self._signature(given, what))) > 1:
                 raise
             return Borrowed(name, answered.task_id)
 
     def steps(
-        self, given: Any, what: str, is_fed: bool, fed: tuple[Any, ...] = (), name_last: Namer | None = None
+        self, given: Any, what: str, is_fed: bool, fed: tuple[Any, ...] = (), choose_last_id: IdChooser | None = None
     ) -> list[Draft]:
         """The drafts of a signature, or of each step of a chain."""
-        drafts, steps = [], self._unchained(self._signature(given, what))
-        for at, step in enumerate(steps, 1):
-            name_it = name_last if at == len(steps) else None
+        drafts = []
+        steps = self._unchained(self._signature(given, what))
+        for number, step in enumerate(steps, 1):
+            choose_id = choose_last_id if number == len(steps) else None
             if isinstance(step, JoinSignature):
-                drafts.append(self._nested(step, is_fed, fed, name_it))
+                drafts.append(self._nested(step, is_fed, fed, choose_id))
             else:
                 drafter, args, kwargs = self._prepared(step, what, is_fed, fed)
-                task_id = name_it(drafter.given_id) if name_it else drafter.given_id
+                task_id = choose_id(drafter.given_id) if choose_id else drafter.given_id
                 drafts.append(Part(drafter, task_id).call(args, kwargs))
-            is_fed, fed = True, ()
+            # Each later step gets the result of the step before it, and nothing else.
+            is_fed = True
+            fed = ()
         return drafts
 
-    def _nested(self, step: JoinSignature, is_fed: bool, fed: tuple[Any, ...], name_it: Namer | None) -> Draft:
-        takes = not step.immutable
-        fed = (*(fed if takes else ()), *step.args)
-        nested = JoinDrafter(self._runtime, step.call(self._handed_down), fed, is_fed and takes, is_branch=True)
+    def _nested(self, step: JoinSignature, is_fed: bool, fed: tuple[Any, ...], choose_id: IdChooser | None) -> Draft:
+        """The draft of a join that is a step or a branch of this one."""
+        takes_input = not step.immutable
+        fed = (*fed, *step.args) if takes_input else tuple(step.args)
+        call = step.call(self._handed_down)
+        nested = JoinDrafter(self._runtime, call, fed, is_fed=is_fed and takes_input, is_branch=True)
 
-        def name(given_id: str | None) -> str:
+        def choose_nested_id(given_id: str | None) -> str:
             self._digest.update(nested.digest)
-            return name_it(given_id) if name_it else given_id or new_id()
+            if choose_id:
+                return choose_id(given_id)
+            return given_id or new_id()
 
-        draft = nested.draft(name)
-        draft.has_new_id = name_it is None and step.options.get("task_id") is None
+        draft = nested.draft(choose_nested_id)
+        draft.has_new_id = choose_id is None and step.options.get("task_id") is None
         return draft
 
-    def _prepared(self, step: Any, what: str, is_fed: bool, fed: tuple[Any, ...] = ()) -> tuple[Drafter, Any, Any]:
-        """A task's drafter and arguments, which are now part of the digest."""
+    def _prepared(self, step: Any, what: str, is_fed: bool, fed: tuple[Any, ...] = ()) -> _PreparedTask:
+        """Checks the signature of a task. Inside an attempt, also adds its name and arguments to the digest."""
         drafter = self._drafter(step, what, is_fed and not step.immutable)
         args = step.args if step.immutable else (*fed, *step.args)
         if ambient.current().attempt is not None:
             self._digest.update(b"%b %b" % (step.task.encode(), drafter.digest(args, step.kwargs)))
-        return drafter, args, step.kwargs
+        return _PreparedTask(drafter, args, step.kwargs)
 
-    def _compensation(self) -> list[tuple[Drafter, Any, Any]]:
+    def _compensation(self) -> list[_PreparedTask]:
         given = self._call.compensate
         steps = [] if given is None else self._unchained(self._signature(given, "compensate"))
-        if any(isinstance(it, JoinSignature) or it.options.get("after") or it.options.get("task_id") for it in steps):
-            raise ValueError("compensate takes a task or a chain of tasks, with no join, after= or task_id")
+        for step in steps:
+            if isinstance(step, JoinSignature) or step.options.get("after") or step.options.get("task_id"):
+                raise ValueError("compensate takes a task or a chain of tasks, with no join, after= or task_id")
         return [self._prepared(step, "compensate", is_fed=True) for step in steps]
 
-    def _node(
-        self, join_id: str, own_then: tuple[Drafter, Any, Any] | None, steps: list[Draft]
+    def _own_row(
+        self, join_id: str, then_task: _PreparedTask | None, steps: list[Draft]
     ) -> tuple[Draft, list[Draft], dict[str, Any] | None]:
-        """The join's own node, which is `then` itself wherever one row can be both. Then it has custom headers."""
+        """The draft of the join's own row, the drafts of the steps of `then`, and the row's custom headers.
+
+        Wherever one row can be both, the join's row is `then` itself. Only such a row has a message, and so headers.
+        """
         runtime = self._runtime
-        if own_then is not None:
-            drafter, args, kwargs = own_then
+        if then_task is not None:
+            drafter, args, kwargs = then_task
             part = Part(drafter, join_id if drafter.stands_alone else drafter.given_id)
             then = part.call(args, kwargs)
             if then.id == join_id and not then.continues and replace(then, delay=None).starts_at_once:
                 self.plan = replace(self.plan, runs_then=True, then_delay=then.delay, then_takes_value=then.takes_input)
-                is_taken = self._is_branch or any(self._call.options.get(it) for it in drafting.TAKE_THE_RESULT)
-                node = replace(then, delay=None, keeps_result=is_taken or not then.ignores_result)
+                options = self._call.options
+                is_result_used = self._is_branch or any(options.get(name) for name in drafting.TAKE_THE_RESULT)
+                node = replace(then, delay=None, keeps_result=is_result_used or not then.ignores_result)
                 return node, [], part.headers
             steps = [replace(then, id=None) if then.id == join_id else then]  # an override gave it a gate
         self.plan = replace(self.plan, has_then_steps=bool(steps))
@@ -197,36 +236,42 @@ class JoinDrafter:
         return Draft(f"vega.{self._call.kind}", reports=reports), steps, None
 
     def _entries(self) -> Iterator[Entry]:
-        each = None if self._call.task is None else self._signature(self._call.task, "map's task")
-        if each is not None and (each.immutable or each.options.get("task_id")):
+        """Drafts the branches in order, and gathers alike neighbours into series."""
+        map_task = None if self._call.task is None else self._signature(self._call.task, "map's task")
+        if map_task is not None and (map_task.immutable or map_task.options.get("task_id")):
             raise ValueError("map gives each item to its task, so that cannot be immutable or have a task_id")
-        if type(each) is Signature:
-            self._drafter(each, "map's task", self._is_fed)  # refused even if there are no items
+        if type(map_task) is Signature:
+            self._drafter(map_task, "map's task", self._is_fed)  # refused even if there are no items
         previous: Any = None
-        alike: SeriesBuilder | None = None
-        for name, branch in self._named():
-            step = branch if each is None else each
+        builder: SeriesBuilder | None = None
+        for name, branch in self._named_branches():
+            step = branch if map_task is None else map_task
             if step is not previous and not _is_alike(step, previous):
-                yield from alike.close() if alike else ()
-                previous, alike = step, self._alike(step)
-            if alike is not None:
-                args = step.args if each is None else (branch, *step.args)
-                yield from alike.add(name, args if step.immutable else (*self._fed, *args), step.kwargs)
-            elif each is None:
+                if builder is not None:
+                    yield from builder.close()
+                previous = step
+                builder = self._series_builder(step)
+            if builder is not None:
+                args = step.args if map_task is None else (branch, *step.args)
+                yield from builder.add(name, args if step.immutable else (*self._fed, *args), step.kwargs)
+            elif map_task is None:
                 yield self.single(name, branch)
             else:
-                yield self._lane(name, each, "map's task", (*self._fed, branch))
-        yield from alike.close() if alike else ()
+                yield self._branch(name, map_task, "map's task", (*self._fed, branch))
+        if builder is not None:
+            yield from builder.close()
 
-    def _alike(self, step: Any) -> SeriesBuilder | None:
+    def _series_builder(self, step: Any) -> SeriesBuilder | None:
+        """A builder for branches like this one, or None if they cannot form a series."""
         if type(step) is not Signature:
             return None
         drafter = self._drafter(step, "a branch", self._is_fed and not step.immutable)
-        return (
-            SeriesBuilder(drafter, self.plan.max_parallel is None, self._digest.update) if drafter.is_uniform else None
-        )
+        if not drafter.is_uniform:
+            return None
+        return SeriesBuilder(drafter, may_use_parcels=self.plan.max_parallel is None, add_to_digest=self._digest.update)
 
-    def _named(self) -> Iterator[tuple[str | None, Any]]:
+    def _named_branches(self) -> Iterator[tuple[str | None, Any]]:
+        """Each branch or item with its stored name, if it has one. Counts them in `_width`."""
         given = self._call.branches
         if isinstance(given, Sized):
             _require_width(len(given))
@@ -236,7 +281,7 @@ class JoinDrafter:
             _require_width(self._width)
             yield (branch_name(name) if isinstance(given, Mapping) else None), branch
 
-    def _drafter(self, step: Any, what: str, is_fed: bool) -> Drafter:
+    def _drafter(self, step: Signature[Any], what: str, is_fed: bool) -> Drafter:
         task = celery_private.task_of(step) or self._runtime.app.tasks.get(step.task)
         if type(step) is not Signature:
             raise TypeError(f"{what} cannot be a {step.subtask_type}: nest a join with vega.wait_all.s(...)")
@@ -244,9 +289,10 @@ class JoinDrafter:
             raise TypeError(f"{what} must be a tracked task, and {step.task!r} is not: decorate it with @vega.task")
         if "parent" in step.options:
             raise ValueError(f"{what} is a child of its join, so {step.task} cannot be given a parent")
-        return Drafter(self._runtime, task, {**self._handed_down, **step.options}, True, is_fed)
+        return Drafter(self._runtime, task, {**self._handed_down, **step.options}, is_branch=True, is_fed=is_fed)
 
     def _signature(self, given: Any, what: str) -> Any:
+        """Takes a signature, its form as a dict or, except as a branch, a task."""
         if isinstance(given, Signature):
             return given
         if isinstance(given, dict) and "task" in given:
@@ -254,24 +300,27 @@ class JoinDrafter:
         if what != "a branch" and hasattr(given, "apply_async"):
             return given.s()
         hint = f": write {given.__name__}.s(...)" if hasattr(given, "apply_async") else ""
-        raise TypeError(
-            f"{what} must be a signature{' or a handle' * (what == 'a branch')}, not {checks.brief(given)}{hint}"
-        )
+        expected = "a signature or a handle" if what == "a branch" else "a signature"
+        raise TypeError(f"{what} must be {expected}, not {checks.brief(given)}{hint}")
 
     def _unchained(self, given: Any) -> list[Any]:
+        """The steps of a chain, flattened, with the chain's own arguments and options. Else just the signature."""
         if not isinstance(given, celery_private.Chain):
             return [given]
-        steps = [step for one in given.unchain_tasks() for step in self._unchained(self._signature(one, "a step"))]
+        steps = []
+        for step in given.unchain_tasks():
+            steps.extend(self._unchained(self._signature(step, "a step")))
         if not steps:
             raise ValueError("an empty chain has nothing to run")
-        own = {name: value for name, value in given.options.items() if name not in ("link", "link_error")}
-        last = {name: own.pop(name) for name in ("task_id", "label") if name in own}
-        steps[0] = steps[0].clone(given.args, **own)
-        steps[-1] = steps[-1].clone(**last)
+        for_first = {name: value for name, value in given.options.items() if name not in ("link", "link_error")}
+        for_last = {name: for_first.pop(name) for name in ("task_id", "label") if name in for_first}
+        steps[0] = steps[0].clone(given.args, **for_first)
+        steps[-1] = steps[-1].clone(**for_last)
         return steps
 
 
 def branch_name(name: Any) -> str:
+    """The name as it is stored, which is JSON."""
     if isinstance(name, bool) or not isinstance(name, str | int):
         raise TypeError(f"a branch's name must be a string or an integer, not {checks.brief(name)}")
     return json.dumps(name)

@@ -1,4 +1,4 @@
-"""`vega.wait_all` and its kin: each starts a join when called, and gives it as a signature from `.s`."""
+"""`vega.wait_all`, `wait_one`, `wait_n` and `map`. Each starts a join when called, and gives a signature from `.s`."""
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
@@ -17,7 +17,8 @@ Branches = Iterable[Any] | Mapping[Any, Any]
 
 class JoinMethod(Generic[P]):
     def __init__(self, runtime: Runtime, describe: Callable[P, JoinCall]) -> None:
-        self._runtime, self._describe = runtime, describe
+        self._runtime = runtime
+        self._describe = describe
         self.__doc__ = describe.__doc__
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Handle[Any]:
@@ -27,16 +28,18 @@ class JoinMethod(Generic[P]):
         return JoinSignature.of(self._runtime.app, self._describe(*args, **kwargs))
 
     def si(self, *args: P.args, **kwargs: P.kwargs) -> JoinSignature:
-        described = self.s(*args, **kwargs)
-        described.set(immutable=True)
-        return described
+        signature = self.s(*args, **kwargs)
+        signature.set(immutable=True)
+        return signature
 
 
 def start(runtime: Runtime, call: JoinCall, fed: tuple[Any, ...] = ()) -> Handle[Any]:
+    """Drafts and writes a join. `fed` goes in front of each branch's arguments."""
     drafter = JoinDrafter(runtime, call, fed)
     with closing(Spool()) as spool:
         draft, place = drafter.placed(spool=spool)
-        return existing(runtime, starter.start(runtime, draft, place, starter.producer_in(runtime, call.options)))
+        join_id = starter.start(runtime, draft, place, starter.producer_in(runtime, call.options))
+        return existing(runtime, join_id)
 
 
 def wait_all(branches: Branches, then: Any = None, **options: Any) -> JoinCall:

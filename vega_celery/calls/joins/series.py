@@ -1,7 +1,7 @@
-"""Neighbouring branches of one task with the same options, gathered into runs that one statement writes.
+"""Gathers neighbouring branches of one task, with the same options, into series that one statement writes.
 
-Each is composed, and those that come out with the same route travel together. In a wide join, where nothing but
-Celery takes part in composing a message, one message serves them all.
+Each branch's message is composed, and those with the same route form a series. In a wide join, if nothing but Celery
+takes part in composing, one message serves as the template for all the branches.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,28 +16,34 @@ from vega_celery.runtime import ambient
 from vega_celery.runtime.broker import messages
 from vega_celery.runtime.broker.routing import ANY_QUEUE
 
-_SHORTEST_SERIES, _LONGEST_RUN, _RUN_BYTES = 64, 5000, 4 << 20
+_SHORTEST_SERIES = 64
+# These two also decide where a join's digest is cut into pieces, so a change to either would change stored ids.
+_LONGEST_SERIES = 5000
+_SERIES_BYTES = 4 << 20
 
 
 class SeriesBuilder:
-    def __init__(self, drafter: Drafter, may_ride: bool, add_to_digest: Callable[[bytes], object]) -> None:
-        self._drafter, self._add_to_digest = drafter, add_to_digest
-        self._may_ride = may_ride and not drafter.task.rate_limit and drafter.runtime.mode.has_parcels
-        self._template: Draft | None = None
-        self._route: Any = None
-        self._run: Series | None = None
-        self._digests: list[bytes] = []
-        self._size = self._count = 0
+    def __init__(self, drafter: Drafter, may_use_parcels: bool, add_to_digest: Callable[[bytes], object]) -> None:
+        self._drafter = drafter
+        self._add_to_digest = add_to_digest
+        self._may_use_parcels = may_use_parcels and not drafter.task.rate_limit and drafter.runtime.mode.has_parcels
+        self._template: Draft | None = None  # set once the branches need not be composed one by one
+        self._route: tuple[Draft, Any] | None = None  # what the composed branches of the open series have in common
+        self._series: Series | None = None
+        self._digests: list[bytes] = []  # of the branches since the last `close`
+        self._size = 0  # the bytes in `_digests`
+        self._count = 0  # all the branches so far
 
     def add(self, name: str | None, args: Any, kwargs: Any) -> Iterator[Entry]:
-        if len(self._digests) == _LONGEST_RUN or self._size > _RUN_BYTES:
+        """Takes one branch, and yields the entries that are complete."""
+        if len(self._digests) == _LONGEST_SERIES or self._size > _SERIES_BYTES:
             yield from self.close()
         drafter = self._drafter
         self._count += 1
         if self._count == _SHORTEST_SERIES and not composing.is_observed(drafter.task):
             self._template = _as_template(Part(drafter, is_template=True).call(args, kwargs))
-            if self._run is not None:
-                self._run = replace(self._run, template=self._template, ids=[], options=[])
+            if self._series is not None:
+                self._series = replace(self._series, template=self._template, ids=[], options=[])
         if self._template is None:
             digest = drafter.digest(args, kwargs)
             yield from self._add_composed(name, args, kwargs)
@@ -48,43 +54,55 @@ class SeriesBuilder:
         self._size += len(digest)
 
     def close(self) -> Iterator[Entry]:
+        """Adds the branches so far to the join's digest, and yields those that have not been yielded."""
         if self._digests and ambient.current().attempt is not None:
             self._add_to_digest(b"%b %b" % (self._drafter.task.name.encode(), b"\0".join(self._digests)))
-        self._digests, self._size = [], 0
-        yield from self._close_run()
+        self._digests = []
+        self._size = 0
+        yield from self._close_series()
 
     def _add_composed(self, name: str | None, args: Any, kwargs: Any) -> Iterator[Entry]:
         try:
             draft = Part(self._drafter).call(args, kwargs)
         except Answered as answered:
-            yield from self._close_run()
+            yield from self._close_series()
             yield Borrowed(name, answered.task_id)
             return
-        # An exchange that alone knows the queue may route by any header.
-        if not (draft.starts_at_once and draft.has_new_id and not draft.continues) or draft.queue == ANY_QUEUE:
-            yield from self._close_run()
+        is_plain = draft.starts_at_once and draft.has_new_id and not draft.continues
+        # If only the exchange knows the queue, it may route by any header, so the branch needs its own message.
+        if not is_plain or draft.queue == ANY_QUEUE:
+            yield from self._close_series()
             yield Branch(name, [draft])
             return
         template = _as_template(draft)
         route = (replace(template, options=None), messages.route_of(draft.options or b""))
         if route != self._route:
-            yield from self._close_run()
+            yield from self._close_series()
         self._route = route
-        run = self._append(template, name, draft.payload or b"", draft.shown)
-        run.ids.append(draft.id or "")
-        run.options.append(draft.options or b"")
+        series = self._append(template, name, draft.payload or b"", draft.shown)
+        series.ids.append(draft.id or "")
+        series.options.append(draft.options or b"")
 
     def _append(self, template: Draft, name: str | None, payload: bytes, shown: bytes | None) -> Series:
-        run = self._run = self._run or Series(template, [], [], [], self._may_ride and template.max_recoveries > 0)
-        run.payloads.append(payload)
-        run.names.append(name)
-        run.shown.append(shown)
-        return run
+        if self._series is None:
+            uses_parcels = self._may_use_parcels and template.max_recoveries > 0
+            self._series = Series(template, payloads=[], names=[], shown=[], rides=uses_parcels)
+        series = self._series
+        series.payloads.append(payload)
+        series.names.append(name)
+        series.shown.append(shown)
+        return series
 
-    def _close_run(self) -> Iterator[Entry]:
-        run, self._run = self._run, None
-        if run is not None:
-            yield from [run] if len(run.payloads) >= _SHORTEST_SERIES else run.branches()
+    def _close_series(self) -> Iterator[Entry]:
+        """Yields the open series, or its branches one by one if it is too short."""
+        series = self._series
+        self._series = None
+        if series is None:
+            return
+        if len(series.payloads) >= _SHORTEST_SERIES:
+            yield series
+        else:
+            yield from series.branches()
 
 
 def _as_template(draft: Draft) -> Draft:

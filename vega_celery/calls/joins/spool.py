@@ -1,7 +1,7 @@
 """Holds a join's branches between the call and the transaction.
 
-The caller's iterable is read to its end first, so that no lock is held while it runs, nothing is written if it
-raises, and the transaction can start again. Beyond a few megabytes the branches wait in an unnamed file.
+The caller's iterable is read to its end first, so that no lock is held while the iterable runs, nothing is written
+if it raises, and the transaction can start again. Beyond a few megabytes the branches wait in an unnamed file.
 """
 
 from collections.abc import Iterator
