@@ -1,4 +1,6 @@
-"""What changes in Celery's own classes, for apps that have a Vega. Celery has no signal or setting for any of it."""
+"""Patches to Celery's own classes, which act for apps that have a Vega. Celery has no signal or setting for these."""
+
+from __future__ import annotations
 
 import logging
 from collections.abc import Callable
@@ -7,9 +9,10 @@ from inspect import getattr_static
 from typing import Any
 
 import celery
-from celery import chord, group
+from celery import Celery, chord, group
 from celery.app.control import Control
 from celery.utils.functional import maybe_list
+from kombu import Producer
 
 from vega_celery.calls import revoking
 from vega_celery.calls.composing import Recorder
@@ -22,25 +25,27 @@ from vega_celery.runtime.settings import is_tracked_by_name
 logger = logging.getLogger("vega_celery")
 
 
-def install(app: Any) -> None:
+def install(app: Celery[Any]) -> None:
     _patch_classes()
+    # A sender that the app has already made did not go through the patched class.
     amqp = vars(app).get("amqp")
     if amqp is not None and "send_task_message" in vars(amqp):
-        amqp.send_task_message = _sender(app, amqp.send_task_message)
+        amqp.send_task_message = _wrap_sender(app, amqp.send_task_message)
 
 
 @cache
 def _patch_classes() -> None:
-    celery_private.wrap_task_senders(_sender)
+    celery_private.wrap_task_senders(_wrap_sender)
     _send_copies()
     _store_revokes()
 
 
-class _Finishing:
-    """Around a producer, where it sees the headers after every override and receiver."""
+class _FinishingProducer:
+    """Wraps a producer, so that `finish` sees a task's headers after every override and signal receiver."""
 
-    def __init__(self, producer: Any, finish: Callable[[dict[str, Any]], None]) -> None:
-        self._producer, self._finish = producer, finish
+    def __init__(self, producer: Producer, finish: Callable[[dict[str, Any]], None]) -> None:
+        self._producer = producer
+        self._finish = finish
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._producer, name)
@@ -51,53 +56,57 @@ class _Finishing:
         return self._producer.publish(body, **options)
 
 
-def _sender(app: Any, celerys: Any) -> Any:
-    if hasattr(celerys, "celerys"):
-        return celerys
+def _wrap_sender(app: Celery[Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps the app's `amqp.send_task_message`, unless it is wrapped already."""
+    if hasattr(original, "vega_original"):
+        return original
 
     def send_task_message(producer: Any, name: str, message: Any, *args: Any, **options: Any) -> Any:
         if isinstance(producer, Recorder):
             producer.routed_to = options.get("queue")
         if hasattr(app, "vega"):
-            is_named = not isinstance(producer, Recorder) and is_tracked_by_name(app, name)
-            if is_named or inheriting.has_a_say(options.get("headers")):
-                producer = _Finishing(producer, partial(_finish, is_named))
-        return celerys(producer, name, message, *args, **options)
+            is_by_name = not isinstance(producer, Recorder) and is_tracked_by_name(app, name)
+            if is_by_name or inheriting.has_a_say(options.get("headers")):
+                producer = _FinishingProducer(producer, partial(_finish_headers, is_by_name))
+        return original(producer, name, message, *args, **options)
 
-    send_task_message.celerys = celerys  # type: ignore[attr-defined]
+    send_task_message.vega_original = original  # type: ignore[attr-defined]
     return send_task_message
 
 
-def _finish(is_named: bool, headers: dict[str, Any]) -> None:
+def _finish_headers(is_by_name: bool, headers: dict[str, Any]) -> None:
+    """Applies the inherited headers. For a task that is tracked by name, also adds the header that names the call."""
     inheriting.rewrite(headers)
-    if is_named:
+    if is_by_name:
         predecessor = ambient.current().predecessor
         headers[messages.CALL_HEADER] = new_id() if predecessor is None else predecessor.call
 
 
 def _send_copies() -> None:
-    """Celery leaves ids on a canvas that it sends, and the next send would be taken for a repeat.
+    """Makes Celery send a copy of a canvas, since the ids that it leaves on one make the next send look like a repeat.
 
-    5.7 leaves the last step's on a chain, and 5.6 the members' on a chord. So a copy is sent, which also keeps threads
-    apart. A chain's `id` still shows the latest.
+    5.7 leaves the last step's id on a chain, and 5.6 the members' ids on a chord. The copy also keeps threads apart.
+    A chain's `id` still shows the id of its latest send.
     """
     chain = celery_private.Chain
-    kinds = [(chain, "run")] + [(chord, "apply_async"), (group, "apply_async")] * (celery.VERSION < (5, 7))
-    for kind, name in kinds:
-        setattr(kind, name, _on_a_copy(getattr(kind, name)))
+    methods = [(chain, "run")]
+    if celery.VERSION < (5, 7):
+        methods += [(chord, "apply_async"), (group, "apply_async")]
+    for canvas_class, name in methods:
+        setattr(canvas_class, name, _on_a_copy(getattr(canvas_class, name)))
     chain.id = property(
         lambda self: self.options.get("task_id") or vars(self).get("last_sent_as"), getattr_static(chain, "id").__set__
     )
 
 
-def _on_a_copy(celerys: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(celerys)
+def _on_a_copy(original: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(original)
     def send(self: Any, *args: Any, **options: Any) -> Any:
         if not hasattr(options.get("app") or self.app, "vega"):
-            return celerys(self, *args, **options)
+            return original(self, *args, **options)
         copy = signatures.copy_of_structure(self)
         try:
-            return celerys(copy, *args, **options)
+            return original(copy, *args, **options)
         finally:
             self.last_sent_as = copy.options.get("task_id")
 
@@ -105,11 +114,11 @@ def _on_a_copy(celerys: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _store_revokes() -> None:
-    """Celery's revoke is a message to the workers that are up. It also cancels the rows, so that none need be."""
-    celerys = Control.broadcast
+    """Makes a revoke cancel the rows too. Celery's own is only a message, to the workers that are up."""
+    original = Control.broadcast
 
-    @wraps(celerys)
-    def broadcast(control: Any, command: str, arguments: Any = None, *args: Any, **options: Any) -> Any:
+    @wraps(original)
+    def broadcast(control: Control, command: str, arguments: Any = None, *args: Any, **options: Any) -> Any:
         if command in ("revoke", "terminate") and hasattr(control.app, "vega"):
             ids = maybe_list({**(arguments or {}), **options}.get("task_id"))
             try:
@@ -117,6 +126,6 @@ def _store_revokes() -> None:
             except Exception as error:
                 time_limits.reraise(error)
                 logger.warning("The revoke could not be stored, so only workers that are up will hear it: %r", error)
-        return celerys(control, command, arguments, *args, **options)
+        return original(control, command, arguments, *args, **options)
 
     Control.broadcast = broadcast  # type: ignore[method-assign,assignment]

@@ -1,12 +1,14 @@
 """Makes a function a tracked task."""
 
+from __future__ import annotations
+
 import asyncio
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from typing import Any
 
-from celery import current_task
+from celery import Celery, current_task
 
 from vega_celery.app import event_loops
 from vega_celery.calls import keys, options
@@ -16,24 +18,30 @@ from vega_celery.runtime.cancel_signal import NAP
 from vega_celery.runtime.tracked import TaskOptions
 
 
-def prepare(function: Callable[..., Any], given: dict[str, Any], app: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
+def prepare(
+    function: Callable[..., Any], given: dict[str, Any], app: Celery[Any]
+) -> tuple[Callable[..., Any], dict[str, Any]]:
     """The function and the options to give Celery's decorator."""
     given = dict(given)
     options.refuse_on_decorator(function.__name__, given, lambda: given.get("base") or app.Task)
     needs_models = given.get("pydantic") and given.get("key") is not None
     as_models = keys.models_for(function, given.get("pydantic_context")) if needs_models else None
-    own = TaskOptions(**{name: given.pop(name) for name in options.OF_A_TASK if name in given}, as_models=as_models)
-    keys.check_format(own.key, function)
-    keys.check_policy(own.on_conflict, own.key_limit)
-    checks.flag("cascade_errors", own.cascade_errors)
-    if own.max_recoveries is not None:
-        checks.count("max_recoveries", own.max_recoveries)
+    ours = {name: given.pop(name) for name in options.OF_A_TASK if name in given}
+    declared = TaskOptions(**ours, as_models=as_models)
+    keys.check_format(declared.key, function)
+    keys.check_policy(declared.on_conflict, declared.key_limit)
+    checks.flag("cascade_errors", declared.cascade_errors)
+    if declared.max_recoveries is not None:
+        checks.count("max_recoveries", declared.max_recoveries)
     body = _run_to_completion(function) if inspect.iscoroutinefunction(function) else function
-    return body, {**given, "vega_options": own}
+    return body, {**given, "vega_options": declared}
 
 
 def _run_to_completion(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Inside Celery's own wrappers, so that autoretry and pydantic see what the coroutine does."""
+    """Wraps an `async def` body in a plain function that runs it. A direct call still gives the coroutine.
+
+    The wrapper goes inside Celery's own, so that autoretry and pydantic see what the coroutine returns or raises.
+    """
 
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -45,13 +53,17 @@ def _run_to_completion(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-async def _until_aborted(coroutine: Any) -> Any:
-    signal, body = current_context().signal, asyncio.ensure_future(coroutine)
+async def _until_aborted(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    """Awaits the body, and cancels it if the task is aborted."""
+    signal = current_context().signal
+    body = asyncio.ensure_future(coroutine)
     try:
-        while not (await asyncio.wait([body], timeout=NAP * 2))[0] and not signal.aborted:
-            pass
+        while True:
+            done, _ = await asyncio.wait([body], timeout=NAP * 2)
+            if done or signal.aborted:
+                break
     finally:
-        # The loop outlives the task, so the body must be over however this ends.
+        # The loop outlives the task, so the body must have ended however this function exits.
         if body.cancel():
             await asyncio.wait([body])
     return body.result()

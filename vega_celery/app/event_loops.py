@@ -8,7 +8,7 @@ from typing import Any
 
 from vega_celery.app import greenlets
 
-# By process and system thread. A green pool's thread has one for each body that runs at the same time.
+# The idle loops, by process and system thread. A green pool's thread has a loop for each body that runs at once.
 _idle: dict[tuple[int, int], list[asyncio.AbstractEventLoop]] = {}
 
 
@@ -29,7 +29,7 @@ def run(coroutine: Coroutine[Any, Any, Any]) -> Any:
 
 
 def _new_loop() -> asyncio.AbstractEventLoop:
-    """First closes those of threads that have ended. A forked child leaves its parent's alone."""
+    """Also closes the loops of threads that have ended. A forked child leaves its parent's loops alone."""
     alive = {threading.get_native_id(), *(thread.native_id for thread in threading.enumerate())}
     for pid, thread in list(_idle):
         if pid == os.getpid() and thread not in alive:

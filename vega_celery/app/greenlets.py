@@ -10,10 +10,11 @@ from typing import Any
 
 
 def keep_loops_apart() -> None:
+    """In a green pool, installs a trace function that saves and restores the running loop at each switch."""
     greenlet = sys.modules.get("greenlet")
     if greenlet is None or greenlet.getcurrent().parent is None or hasattr(greenlet.gettrace(), "keeps_loops_apart"):
         return
-    earlier = greenlet.gettrace()
+    earlier_trace = greenlet.gettrace()
 
     def on_switch(event: str, pair: tuple[Any, Any]) -> None:
         origin, target = pair
@@ -22,8 +23,8 @@ def keep_loops_apart() -> None:
         while target is not None and not hasattr(target, "vega_loop"):
             target = target.parent
         asyncio._set_running_loop(None if target is None else target.vega_loop)
-        if earlier is not None:
-            earlier(event, pair)
+        if earlier_trace is not None:
+            earlier_trace(event, pair)
 
     on_switch.keeps_loops_apart = True  # type: ignore[attr-defined]
     greenlet.settrace(on_switch)

@@ -1,13 +1,16 @@
-"""The two classes that tracking puts around a task's own: `BodyMixin` outside it, and `CallMixin` inside.
+"""The two mixins of a tracked task's class: `BodyMixin` comes before the task's own class, and `CallMixin` after.
 
 So a custom `__call__` runs within the tracked attempt, and a custom `apply_async` still sees every call first.
 """
+
+from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from celery import Task
+from celery import Celery, Signature, Task
+from kombu import Producer
 
 from vega_celery.app.inline import composing
 from vega_celery.calls import options, replacing, task_call
@@ -21,11 +24,14 @@ from vega_celery.worker.consumer import rejecting_malformed
 from vega_celery.worker.endings import Replaced
 
 if TYPE_CHECKING:
+    from celery.worker.consumer import Consumer
+
     _Task: Any
 else:
     _Task = Task
 
 _FROM_APPLY_ASYNC = "vega_tracked"
+"""The option by which `apply` knows that `apply_async` called it."""
 
 
 class CallMixin(_Task):  # type: ignore[misc]
@@ -36,7 +42,7 @@ class CallMixin(_Task):  # type: ignore[misc]
         args: Any = None,
         kwargs: Any = None,
         task_id: str | None = None,
-        producer: Any = None,
+        producer: Producer | None = None,
         link: Any = None,
         link_error: Any = None,
         shadow: str | None = None,
@@ -44,14 +50,15 @@ class CallMixin(_Task):  # type: ignore[misc]
     ) -> Any:
         runtime = runtime_of(self.app)
         given.update(task_id=task_id, producer=producer, link=link, link_error=link_error, shadow=shadow)
-        mode, ours = runtime.mode, [name for name in options.OF_A_CALL if given.get(name) is not None]
+        mode = runtime.mode
+        ours = [name for name in options.OF_A_CALL if given.get(name) is not None]
         if mode.leaves_to_celery(self, bool(ours)) and not task_call.needs_a_row(runtime, self, given):
             if ours:
                 raise ValueError(f"{ours[0]}= needs a tracked send, and vega_track_sends is off")
-            celerys = {name: value for name, value in given.items() if name not in options.OF_A_CALL}
-            return super().apply_async(args, kwargs, **celerys)
+            celery_options = {name: value for name, value in given.items() if name not in options.OF_A_CALL}
+            return super().apply_async(args, kwargs, **celery_options)
         if mode.composes_with_apply:
-            # As in Celery, where an override of `apply` takes the place of one of `send_task`.
+            # As in Celery's eager mode, the call passes an override of `apply`, and no override of `send_task`.
             return self.apply(args, kwargs, **given, **{_FROM_APPLY_ASYNC: True})
         return task_call.make(runtime, self, super().apply_async, args, kwargs, given)
 
@@ -62,19 +69,20 @@ class CallMixin(_Task):  # type: ignore[misc]
             return task_call.make(runtime, self, partial(composing.eagerly, self), args, kwargs, given)
         return super().apply(args, kwargs, *positional, **given)
 
-    def replace(self, sig: Any) -> Any:
+    def replace(self, sig: Signature[Any]) -> Any:
         # Celery hands the replacement this task's id, links and chain. Here they stay with the row.
         if self._own_attempt() is None:
             return super().replace(sig)
         return self.on_replace(replacing.prepared(self, sig))
 
-    def on_replace(self, sig: Any) -> Any:
+    def on_replace(self, sig: Signature[Any]) -> Any:
         attempt = self._own_attempt()
         if attempt is None:
             return super().on_replace(sig)
         raise Replaced(replacing.start(attempt, sig))
 
     def _own_attempt(self) -> Attempt | None:
+        """The attempt whose body is running for this task's current request, if any."""
         attempt = ambient.current().attempt
         return attempt if attempt is not None and attempt.in_body and attempt.id == self.request.id else None
 
@@ -92,11 +100,11 @@ class CallMixin(_Task):  # type: ignore[misc]
 
 class BodyMixin(celery_private.Traced, _Task):  # type: ignore[misc]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        run = running.waiting_for(self)
-        if run is None:
+        attempt = running.waiting_for(self)
+        if attempt is None:
             return super().__call__(*args, **kwargs)
         call = super().__call__
-        return run.body(lambda: call(*args, **kwargs))
+        return attempt.body(lambda: call(*args, **kwargs))
 
     def AsyncResult(self, task_id: str, **given: Any) -> Any:
         return handle.also_a_handle(super().AsyncResult(task_id, **given))
@@ -105,13 +113,14 @@ class BodyMixin(celery_private.Traced, _Task):  # type: ignore[misc]
         """The claim goes around Celery's tracer, so that a duplicate fires no hook at all."""
         return claiming.Tracer(self, tracer)
 
-    def start_strategy(self, app: Any, consumer: Any, **given: Any) -> Any:
+    def start_strategy(self, app: Celery[Any], consumer: Consumer, **given: Any) -> Any:
         self.__dict__["Request"] = requests.tracked(self.Request)
         return rejecting_malformed(super().start_strategy(app, consumer, **given))
 
 
-def tracked_class(own: Any) -> Any:
-    if issubclass(own, BodyMixin):
-        return own
-    kept = {"__module__": own.__module__, "__doc__": own.__doc__, "__qualname__": own.__qualname__}
-    return type(own.__name__, (BodyMixin, own, CallMixin), kept)
+def tracked_class(task_class: type[Any]) -> type[Any]:
+    """A subclass with both mixins and the same name, unless the class has them already."""
+    if issubclass(task_class, BodyMixin):
+        return task_class
+    kept = {"__module__": task_class.__module__, "__doc__": task_class.__doc__, "__qualname__": task_class.__qualname__}
+    return type(task_class.__name__, (BodyMixin, task_class, CallMixin), kept)

@@ -1,4 +1,6 @@
-"""Tracking that needs no `vega.task`: `shared_task`, and `vega_track` for tasks that are not edited at all."""
+"""Gives tracked tasks their class as they are registered: from `vega.task`, `shared_task` or `vega_track`."""
+
+from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +17,7 @@ from vega_celery.runtime.tracked import TaskOptions, is_tracked
 
 
 def _shared_task(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
-    """Stands in for Celery's `shared_task`, with the options of `vega.task`."""
+    """Celery's `shared_task` for a tracked task, with the options of `vega.task`."""
 
     def decorate(function: Callable[..., Any]) -> Any:
         body, prepared = decorators.prepare(function, options, celery.current_app)
@@ -28,64 +30,71 @@ def _shared_task(function: Callable[..., Any] | None = None, /, **options: Any) 
 shared_task: Decorator = _shared_task
 
 
-def watch_registry(app: Any) -> None:
-    """Tracks tasks as they are registered, which can be at any time, and by several of Celery's ways."""
+def watch_registry(app: celery.Celery[Any]) -> None:
+    """Tracks tasks as they are registered. Celery can do that at any time, and in several ways."""
     registry = celery_private.registry(app)
     if hasattr(registry, "is_watched"):
         return
 
-    def register(self: Any, name: str, task: Any) -> None:
-        super(watched, self).__setitem__(name, task)
+    def register(self: Any, name: str, task: celery.Task[Any, Any]) -> None:
+        super(watched_class, self).__setitem__(name, task)
         _track_if_wanted(app, task)
 
-    watched: Any = type(type(registry).__name__, (type(registry),), {"__setitem__": register, "is_watched": True})
-    registry.__class__ = watched
+    watched_class: Any = type(type(registry).__name__, (type(registry),), {"__setitem__": register, "is_watched": True})
+    registry.__class__ = watched_class
     _watch_settings(app)
     track_registered(app)
 
 
-def _watch_settings(app: Any) -> None:
-    """`vega_track` may be set after tasks were registered. Celery tells of `conf.update`, and of no other change."""
+def _watch_settings(app: celery.Celery[Any]) -> None:
+    """Checks the tasks again whenever `vega_track` may have changed, since it can be set after they are registered.
 
-    def look_again(*_: Any, **__: Any) -> None:
+    Celery announces `conf.update` and no other change, so the others are caught by a subclass of the settings.
+    """
+
+    def track_again(*_: Any, **__: Any) -> None:
         track_registered(app)
 
     def assign(conf: Any, name: Any, value: Any) -> None:
-        plain.__setitem__(conf, name, value)
+        original_class.__setitem__(conf, name, value)
         if str(name).lower().endswith("vega_track"):
-            look_again()
+            track_again()
 
     def add_defaults(conf: Any, defaults: Any) -> None:
-        plain.add_defaults(conf, defaults)
-        look_again()
+        original_class.add_defaults(conf, defaults)
+        track_again()
 
     def on_configured(**_: Any) -> None:
-        if type(app.conf) is plain:
-            app.conf.bind_to(look_again)
+        if type(app.conf) is original_class:
+            app.conf.bind_to(track_again)
             # Assigning to the settings in the usual way would make a setting of that name.
-            object.__setattr__(app.conf, "__class__", watched)
-        look_again()
+            object.__setattr__(app.conf, "__class__", watched_class)
+        track_again()
 
-    plain = type(app.conf)
-    watched = type(plain.__name__, (plain,), {"__setitem__": assign, "add_defaults": add_defaults})
-    app.on_after_finalize.connect(look_again, weak=False)
+    original_class = type(app.conf)
+    watched_class = type(
+        original_class.__name__, (original_class,), {"__setitem__": assign, "add_defaults": add_defaults}
+    )
+    app.on_after_finalize.connect(track_again, weak=False)
     app.on_after_configure.connect(on_configured, weak=False)
-    if app.configured:
+    if app.configured:  # type: ignore[attr-defined]
         on_configured()
 
 
-def track_registered(app: Any) -> None:
+def track_registered(app: celery.Celery[Any]) -> None:
     for task in list(celery_private.registry(app).values()):
         _track_if_wanted(app, task)
 
 
-def _track_if_wanted(app: Any, task: Any) -> None:
+def _track_if_wanted(app: celery.Celery[Any], task: celery.Task[Any, Any]) -> None:
     if not is_tracked(task):
-        # A strategy of its own may run the body some other way than through Celery's tracer, and so with no claim.
+        # A custom strategy may run the body without Celery's tracer, and so with no claim. A task that has one is
+        # tracked only if `vega_track` lists its exact name.
         is_ordinary = task.Strategy == celery.Task.Strategy
-        if not (is_tracked_by_name(app, task.name) and (is_ordinary or task.name in track_patterns(app))):
+        is_wanted = is_tracked_by_name(app, task.name) and (is_ordinary or task.name in track_patterns(app))
+        if not is_wanted:
             return
-        task.vega_options = TaskOptions(cascade_errors=False, by_name=True)
-    if any(kind.__module__.partition(".")[0] == "celery_batches" for kind in type(task).__mro__):
+        task.vega_options = TaskOptions(cascade_errors=False, by_name=True)  # type: ignore[attr-defined]
+    if any(base.__module__.partition(".")[0] == "celery_batches" for base in type(task).__mro__):
         raise SetupError(f"{task.name} cannot be tracked, since celery-batches runs many calls as one")
     task.__class__ = tracked_class(type(task))

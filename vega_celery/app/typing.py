@@ -28,6 +28,8 @@ Coro = Coroutine[Any, Any, T]
 
 
 class Plain(Protocol):
+    """What `vega.task(...)` returns."""
+
     @overload
     def __call__(self, function: Callable[P, Handle[T]], /) -> TrackedTask[P, Handle[T], T]: ...
     @overload
@@ -39,6 +41,8 @@ class Plain(Protocol):
 
 
 class Bound(Protocol):
+    """What `vega.task(bind=True)` returns. Callers do not give the function's first argument."""
+
     @overload
     def __call__(self, function: Callable[Concatenate[Any, P], Handle[T]], /) -> TrackedTask[P, Handle[T], T]: ...
     @overload
@@ -52,6 +56,8 @@ class Bound(Protocol):
 
 
 class Decorator(Protocol):
+    """`vega.task` and `shared_task`, with or without options."""
+
     @overload
     def __call__(self, function: Callable[P, Handle[T]], /, **options: Any) -> TrackedTask[P, Handle[T], T]: ...
     @overload

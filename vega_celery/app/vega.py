@@ -1,4 +1,4 @@
-"""The object that an application makes once."""
+"""`Vega`, which an application creates once for its Celery app, and through which it reaches most features."""
 
 import sys
 import time
@@ -71,7 +71,7 @@ class Vega:
         return blocks.open_join(self.runtime, then, options)
 
     def start_join(self, call: JoinCall, fed: tuple[Any, ...]) -> Handle[Any]:
-        """How a join's signature starts."""
+        """Starts the join that a `JoinSignature` describes."""
         return join_methods.start(self.runtime, call, fed)
 
     def scope(self, label: str | None = None, **options: Any) -> AbstractContextManager[blocks.Scope]:
@@ -83,6 +83,7 @@ class Vega:
         return transaction.transaction(self.runtime, session_or_connection)
 
     def handle(self, task_id: str) -> Handle[Any]:
+        """The handle of a stored task. Raises `UnknownTask` if there is none with this id."""
         if isinstance(task_id, str) and not (task_id and checks.is_storable(task_id)):
             raise UnknownTask(task_id)
         task_id = task_id_of("handle", task_id)
@@ -101,7 +102,12 @@ class Vega:
         limit: int | None = 100,
     ) -> list[Snapshot]:
         """Snapshots, newest first. `state` may be a list, and `limit=None` gives all."""
-        states = [] if state is None else list(state) if isinstance(state, list | tuple | set) else [state]
+        if state is None:
+            states = []
+        elif isinstance(state, list | tuple | set):
+            states = list(state)
+        else:
+            states = [state]
         for option, text in (("label", label), ("key", key)):
             if not isinstance(text, str | None):
                 raise TypeError(f"{option} must be a string, not {checks.brief(text)}")
@@ -116,7 +122,7 @@ class Vega:
         rows = task_reads.find(
             self.runtime.database,
             {column: value for column, value in wanted.items() if value is not None},
-            [checks.word("state", one, State) for one in states],
+            [checks.word("state", given, State) for given in states],
             limit=None if limit is None else checks.count("limit", limit),
         )
         return [views.snapshot(self.runtime, row) for row in rows]
@@ -128,24 +134,29 @@ class Vega:
         )
 
         def events() -> Iterator[Event]:
-            rests = waiting.pauses()
+            pauses = waiting.pauses()
             while True:
                 before = reader.cursor.last
                 for row in reader.read():
                     yield views.event(row, str(reader.cursor))
                 if not follow:
                     return
-                rests = rests if reader.cursor.last == before else waiting.pauses()
-                time.sleep(next(rests))
+                if reader.cursor.last != before:
+                    pauses = waiting.pauses()  # there were events, so the pauses begin again with the shortest
+                time.sleep(next(pauses))
 
         return events()
 
     def clear(self, queue: str) -> int:
         """Cancels every task of the queue that has not started, and returns how many."""
-        database, queue = self.runtime.database, checks.identifier("queue", queue)
-        cleared, after, until = 0, 0, task_reads.newest_seq(database)
+        database = self.runtime.database
+        queue = checks.identifier("queue", queue)
+        cleared = 0
+        after = 0
+        until = task_reads.newest_seq(database)
         while rows := task_reads.waiting_in(database, queue, after, until):
-            ids, after = [row.id for row in rows], rows[-1].seq
+            ids = [row.id for row in rows]
+            after = rows[-1].seq
             cleared += self.runtime.apply(partial(cancelling.clear, ids=ids, queue=queue), [row.stripe for row in rows])
         self.runtime.mode.after_call()
         return cleared

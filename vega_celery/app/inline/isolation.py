@@ -1,10 +1,10 @@
-"""The store of a user's test."""
+"""The isolated store that a user's test runs in."""
 
 from vega_celery.store.temporary import temporary_database
 
 
 class IsolatedStore:
-    """While one is `active`, it is the store of every Vega in the process."""
+    """While an instance is `active`, its database is the store of every Vega in the process."""
 
     active: "IsolatedStore | None" = None
 

@@ -28,8 +28,10 @@ logger = logging.getLogger("vega_celery")
 
 
 def chooser(runtime: Runtime) -> Callable[[], Mode]:
-    """The mode is chosen at each use, since a test may turn eager mode or an isolated store on at any time."""
-    live, eager, isolated = LiveMode(runtime), EagerMode(runtime), IsolatedMode(runtime)
+    """A function that gives the current mode. A test may turn eager mode or an isolated store on at any time."""
+    live = LiveMode(runtime)
+    eager = EagerMode(runtime)
+    isolated = IsolatedMode(runtime)
 
     def choose() -> Mode:
         if IsolatedStore.active is not None:
@@ -40,16 +42,17 @@ def chooser(runtime: Runtime) -> Callable[[], Mode]:
 
 
 def _is_always_eager(runtime: Runtime) -> bool:
-    """Celery's settings are slow to read, and this one is read for every statement. A live worker skips it."""
+    """A live worker skips the setting: Celery's settings are slow to read, and this is asked for every statement."""
     return not runtime.is_live_worker and bool(runtime.app.conf.task_always_eager)
 
 
 class _InlineMode(Mode):
     """No broker and no worker: messages and reports stay in a temporary store, where `runner.drain` finds them."""
 
-    has_parcels = publishes = False
+    has_parcels = False
+    publishes = False
     is_eager_request = True
-    advice: str  # to a caller who waits for a task that has not got there
+    advice: str  # ends the error for a caller who waits for a state that the task has not reached
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
@@ -76,19 +79,19 @@ class _InlineMode(Mode):
         return False
 
     def backend_to_report_to(self, task: "Task[Any, Any] | None") -> Backend:
-        """As for Celery's eager tasks, none, unless the task has `store_eager_result`."""
+        """As for Celery's eager tasks, a disabled backend unless the task has `store_eager_result`."""
         return task.backend if task and task.store_eager_result else DisabledBackend(self._runtime.app)
 
     def gives_up_report(self, task_id: str, error: Exception, is_hopeless: bool) -> bool:
         if not is_hopeless:
-            raise error  # no upkeep will try again, so the caller must hear of it
+            raise error  # no upkeep will try again, so the caller must see the error
         return False
 
     def watch(self, token: str) -> CancelWatch:
         return CancelWatch(self.database, None)
 
     def refuse_to_wait_in_a_task(self) -> None:
-        # Celery's flag is one for all threads, and another thread may be running an eager task.
+        # Celery's flag is shared by all threads, and another thread may be running an eager task.
         if ambient.current().attempt is not None:
             waiting.refuse_in_a_task()
 
@@ -104,7 +107,8 @@ class _InlineMode(Mode):
 class EagerMode(_InlineMode):
     """`task_always_eager`: each call runs all that it makes due, before it returns."""
 
-    composes_with_apply = runs_steps_in_place = True
+    composes_with_apply = True
+    runs_steps_in_place = True
     joins_transactions = False  # a test's transaction never commits
     advice = "it waits for something"
 
@@ -127,7 +131,7 @@ class EagerMode(_InlineMode):
 
     def gives_up_report(self, task_id: str, error: Exception, is_hopeless: bool) -> bool:
         super().gives_up_report(task_id, error, is_hopeless)
-        # What follows the task has run in place, and the error is its own.
+        # The task's link or next step has run in place, and the error came from that run.
         logger.error("The end of task %s cannot be passed on to Celery", task_id, exc_info=error)
         return True
 

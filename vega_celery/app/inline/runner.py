@@ -1,4 +1,4 @@
-"""Plays broker and worker in the caller's process. Claims and settles are those of a real worker."""
+"""Does the work of broker and worker in the caller's process. It claims and settles rows as a real worker does."""
 
 import asyncio
 import socket
@@ -18,7 +18,7 @@ from vega_celery.runtime import ambient, celery_private, codec
 from vega_celery.runtime.broker import messages
 from vega_celery.runtime.celery_results import reporter
 from vega_celery.runtime.core import Runtime
-from vega_celery.runtime.tracked import is_tracked
+from vega_celery.runtime.tracked import Tracked, is_tracked
 from vega_celery.settle import attempts, cancelling, forgetting, timers
 from vega_celery.settle.attempts import Ending, How
 from vega_celery.store import forgotten, outbox, reports, temporary
@@ -30,26 +30,28 @@ from vega_celery.store.unit_of_work import UnitOfWork
 from vega_celery.worker import claiming
 from vega_celery.worker.running import TracedAttempt
 
-_DEEPEST = 20
+_MAX_NESTED_DRAINS = 20
 _depth = ContextVar("vega_drains", default=0)
-# By root: the thread that is running that tree, or None once its call has returned.
+# By a tree's root id: the thread that is running the tree, or None once the call that started it has returned.
 _runners: "WeakKeyDictionary[Database, dict[str, int | None]]" = WeakKeyDictionary()
 
 
 class _InlineAttempt(TracedAttempt):
-    """It has no time limit of its own, and leaves nothing for a background thread to write."""
+    """An attempt outside a pool: it has no time limit, and leaves nothing for a background thread to write."""
 
     is_in_a_pool = False
 
 
 def run_eagerly(runtime: Runtime, task_id: str | None) -> None:
-    """Runs what a call has made due, on the caller's thread, since only that sees the caller's transaction."""
-    database, me = runtime.database, threading.get_ident()
+    """Runs what a call has made due, on the caller's thread: no other thread sees the caller's transaction."""
+    database = runtime.database
+    this_thread = threading.get_ident()
     runners = _runners.setdefault(database, {})
     found = next(iter(task_reads.tasks_by_id(database, [task_id] if task_id else [])), None)
-    root_id, since = found and found.root_id, 0
-    if _depth.get() > _DEEPEST:
-        # The drain that this call is in runs it, so a long line of calls does not exhaust the stack.
+    root_id = None if found is None else found.root_id
+    since = 0
+    if _depth.get() > _MAX_NESTED_DRAINS:
+        # The enclosing drain will run the task, so that a long line of calls does not exhaust the stack.
         runners.setdefault(root_id or "", None)
         return
     if _depth.get():
@@ -58,11 +60,11 @@ def run_eagerly(runtime: Runtime, task_id: str | None) -> None:
 
     def is_mine(row: task_reads.Found) -> bool:
         # A root that is not listed was just written by another thread, which is about to run it.
-        return row.root_id == root_id or runners.get(row.root_id, 0) in (None, me)
+        return row.root_id == root_id or runners.get(row.root_id, 0) in (None, this_thread)
 
     is_taken = runners.get(root_id or "") is not None
     if root_id and not is_taken:
-        runners[root_id] = me
+        runners[root_id] = this_thread
     try:
         drain([runtime], since, skips_countdowns=True, wanted=is_mine)
     finally:
@@ -81,7 +83,8 @@ def drain(
 
     `aged` gives the seconds that are pretended to have passed since a row was written.
     """
-    first, ran = runtimes[0], 0
+    first = runtimes[0]
+    ran = 0
     database = first.database
     with _as_in_a_worker():
         while True:
@@ -89,11 +92,11 @@ def drain(
                 first.apply(partial(timers.wake, ids=due, early=True))
             elif owed := list(filter(wanted, temporary.reports(database, since))):
                 for row in owed:
-                    _report(_serving(runtimes, row.name), row.id)
+                    _report(_runtime_for(runtimes, row.name), row.id)
             elif unsent := list(filter(wanted, temporary.unsent(database, since))):
                 for row in unsent:
-                    for letter in outbox.take_unsent(database, [row.id]):
-                        ran += _deliver(_serving(runtimes, row.name), letter, aged(row.seq))
+                    for stored in outbox.take_unsent(database, [row.id]):
+                        ran += _deliver(_runtime_for(runtimes, row.name), stored, aged(row.seq))
             else:
                 if ran and (ids := forgotten.due(database, float("inf"))):
                     first.apply(partial(forgetting.look_again, ids=ids))
@@ -102,8 +105,9 @@ def drain(
 
 @contextmanager
 def _as_in_a_worker() -> Iterator[None]:
-    """The caller's event loop is blocked meanwhile. It is hidden, so that an `async def` body can have its own."""
-    token, loop = _depth.set(_depth.get() + 1), asyncio._get_running_loop()
+    """Leaves the caller's task, and hides its event loop, which is blocked, so that an async body can have its own."""
+    token = _depth.set(_depth.get() + 1)
+    loop = asyncio._get_running_loop()
     asyncio._set_running_loop(None)
     try:
         with ambient.outside_any_task(None):
@@ -115,42 +119,44 @@ def _as_in_a_worker() -> Iterator[None]:
             asyncio.set_event_loop(loop)
 
 
-def _serving(runtimes: Sequence[Runtime], name: str) -> Runtime:
-    return next((it for it in runtimes if is_tracked(it.app.tasks.get(name))), runtimes[0])
+def _runtime_for(runtimes: Sequence[Runtime], name: str) -> Runtime:
+    """The first runtime whose app tracks the task, or else the first of all."""
+    return next((runtime for runtime in runtimes if is_tracked(runtime.app.tasks.get(name))), runtimes[0])
 
 
 def _report(runtime: Runtime, task_id: str) -> None:
-    """Tried once, here and after a run: a second try would fall into some later, unrelated call."""
+    """A report is tried only once, here as in `_deliver`: a second try would fall into a later, unrelated call."""
     try:
         reporter.report(runtime, reports.take(runtime.database, [task_id]))
     finally:
         reports.mark_made(runtime.database, [task_id])
 
 
-def _deliver(runtime: Runtime, letter: StoredMessage, aged: float) -> bool:
-    """False if the message is dropped."""
-    task, error = runtime.app.tasks.get(letter.name), None
+def _deliver(runtime: Runtime, stored: StoredMessage, aged: float) -> bool:
+    """Runs the message's task. Returns False if the message is dropped, because it is unreadable or has expired."""
+    task = runtime.app.tasks.get(stored.name)
+    error = None
     try:
         if not is_tracked(task):
-            raise NotRegistered(letter.name)
-        message = messages.for_row(runtime.app, runtime.database.id, letter, runtime.accept)
+            raise NotRegistered(stored.name)
+        message = messages.for_row(runtime.app, runtime.database.id, stored, runtime.accept)
     except Exception as unreadable:
         error = codec.encode_error(unreadable, "json")
     if error is not None or message.options.get("expiration", float("inf")) <= aged:
-        runtime.apply(lambda work: cancelling.drop(work, letter.id, letter.epoch, error))
+        runtime.apply(lambda work: cancelling.drop(work, stored.id, stored.epoch, error))
         return False
     try:
-        _run(runtime, task, letter, message)
+        _run(runtime, task, stored, message)
     except BaseException as escaped:
-        # No worker will recover it, and it may hold a key.
-        runtime.apply(partial(_fail, task_id=letter.id, error=codec.encode_error(escaped, "json")))
+        # No worker will recover the task, and it may hold a key.
+        runtime.apply(partial(_fail, task_id=stored.id, error=codec.encode_error(escaped, "json")))
         raise
-    if letter.canvas is not None:
-        temporary.give_up_report(runtime.database, letter.id)
+    if stored.canvas is not None:
+        temporary.give_up_report(runtime.database, stored.id)
     return True
 
 
-def _run(runtime: Runtime, task: Any, letter: StoredMessage, message: messages.Message) -> None:
+def _run(runtime: Runtime, task: Tracked, stored: StoredMessage, message: messages.Message) -> None:
     args, kwargs, embedded = message.body
     hostname = socket.gethostname()
     request: dict[str, Any] = {**message.headers, **embedded}
@@ -158,8 +164,8 @@ def _run(runtime: Runtime, task: Any, letter: StoredMessage, message: messages.M
     request["delivery_info"] = {
         "is_eager": True,
         "exchange": "",
-        "routing_key": letter.queue,
-        "priority": letter.priority,
+        "routing_key": stored.queue,
+        "priority": stored.priority,
     }
     request["properties"] = {
         claiming.CLAIMANT: Claimant(new_id(), "inline", hostname),
@@ -167,7 +173,7 @@ def _run(runtime: Runtime, task: Any, letter: StoredMessage, message: messages.M
     }
     tracer = claiming.Tracer(task, build_tracer(task.name, task, eager=True, app=runtime.app), _InlineAttempt)
     with celery_private.as_in_worker_task():
-        tracer(letter.id, args, kwargs, request)
+        tracer(stored.id, args, kwargs, request)
 
 
 def _fail(work: UnitOfWork, task_id: str, error: bytes) -> None:
