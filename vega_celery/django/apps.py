@@ -31,6 +31,8 @@ class VegaConfig(AppConfig):  # type: ignore[misc]
 
 
 class _Tests:
+    """Whether Django's test runner has begun to create, copy or drop databases in this process."""
+
     have_begun = False
 
 
@@ -49,31 +51,37 @@ def _read_settings_again(setting: str, **_: Any) -> None:
             vars(runtime).pop("settings", None)
 
 
-def _close_before(step: str) -> None:
-    """PostgreSQL neither drops nor copies a database that has connections, and Django has no signal for either."""
-    djangos = getattr(BaseDatabaseCreation, step)
+def _close_before(method_name: str) -> None:
+    """Makes a method of Django's test set-up close the store's connections first.
 
-    @wraps(djangos)
-    def method(creation: Any, *args: Any, **kwargs: Any) -> Any:
+    PostgreSQL neither drops nor copies a database that has connections, and Django has no signal for either.
+    """
+    original = getattr(BaseDatabaseCreation, method_name)
+
+    @wraps(original)
+    def method(creation: BaseDatabaseCreation, *args: Any, **kwargs: Any) -> Any:
         _Tests.have_begun = True
         for runtime in Runtime.all():
             runtime.close()
         if creation.connection.vendor == "sqlite":
             creation.connection.close()
             if suffix := kwargs.get("suffix"):
-                _fold_log(creation.get_test_db_clone_settings(suffix)["NAME"])
-        return djangos(creation, *args, **kwargs)
+                _checkpoint(creation.get_test_db_clone_settings(suffix)["NAME"])
+        return original(creation, *args, **kwargs)
 
-    setattr(BaseDatabaseCreation, step, method)
+    setattr(BaseDatabaseCreation, method_name, method)
 
 
-def _fold_log(path: Any) -> None:
-    """Django copies and removes one file. The last connection to close moves SQLite's write-ahead log into it."""
+def _checkpoint(path: str | os.PathLike[str]) -> None:
+    """Moves SQLite's write-ahead log into the database file, which is the only file that Django copies or removes.
+
+    The last connection to close does that.
+    """
     if os.path.isfile(path):
         with closing(sqlite3.connect(path)) as connection:
             connection.execute("PRAGMA wal_checkpoint")
 
 
 setting_changed.connect(_read_settings_again)
-for _step in ("create_test_db", "clone_test_db", "destroy_test_db"):
-    _close_before(_step)
+for _method_name in ("create_test_db", "clone_test_db", "destroy_test_db"):
+    _close_before(_method_name)

@@ -19,16 +19,17 @@ class Command(BaseCommand):  # type: ignore[misc]
     requires_system_checks = ()
 
     def run_from_argv(self, argv: list[str]) -> None:
-        # Django has acted on these two already.
-        djangos = argparse.ArgumentParser(prog=_NAME, add_help=False, allow_abbrev=False)
-        djangos.add_argument("--settings")
-        djangos.add_argument("--pythonpath")
-        _program().main(djangos.parse_known_args(argv[2:])[1], _NAME)
+        # Django has acted on these two options already, so they are taken out.
+        django_options = argparse.ArgumentParser(prog=_NAME, add_help=False, allow_abbrev=False)
+        django_options.add_argument("--settings")
+        django_options.add_argument("--pythonpath")
+        _, arguments = django_options.parse_known_args(argv[2:])
+        _program().main(arguments, _NAME)
 
     def print_help(self, prog_name: str, subcommand: str) -> None:
         _program().main(["--help"], _NAME, standalone_mode=False)
 
-    def add_arguments(self, parser: Any) -> None:
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument("args", nargs=argparse.REMAINDER)
 
     def handle(self, *args: str, **options: Any) -> None:
