@@ -1,1 +1,1 @@
-"""What callers and workers share."""
+"""What callers and workers share: an app's link to its store, its broker and Celery's result backend."""

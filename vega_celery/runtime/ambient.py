@@ -15,33 +15,36 @@ class Predecessor(NamedTuple):
     """The task whose links, next step or chord are being started."""
 
     run: str
-    headers: dict[str, Any] | None = None  # its custom headers, if they start late and so outside its context
+    # The task's custom headers. Set only if what follows the task is started late, outside the task's context.
+    headers: dict[str, Any] | None = None
     task_id: str | None = None
     root_id: str | None = None
 
     @property
     def call(self) -> str:
-        """Names the calls that start them, however often those are made."""
+        """The id of the call that starts what follows the task. It is the same each time that call is repeated."""
         return call_id(self.run, 0, "next")
 
 
 class Replacing(NamedTuple):
-    """The running code ends this row, which stands in for that many tasks above it."""
+    """The running code is a replacement, or is ending the placeholder of a replacement."""
 
-    task_id: str
-    nesting: int
+    task_id: str  # of the row that is being ended
+    nesting: int  # how many tasks above that row it replaces
 
 
 class OpenTransaction(Protocol):
-    """The caller's, inside `vega.transaction`."""
+    """The caller's transaction, inside `vega.transaction`."""
 
     def stage(self, draft: Draft, origin: Origin) -> str: ...
 
 
 class Ambient(NamedTuple):
+    """What a call needs to know about the code that makes it. It is kept in a context variable."""
+
     attempt: Attempt | None = None
     parent_id: str | None = None
-    scope_unwinding: Unwinding | None = None  # that of the innermost scope
+    scope_unwinding: Unwinding | None = None  # the innermost scope's `Unwinding`
     transaction: OpenTransaction | None = None
     predecessor: Predecessor | None = None
     replacing: Replacing | None = None
@@ -55,6 +58,7 @@ current = _current.get
 
 
 def current_context() -> Context:
+    """The running attempt, or an inert `Context` outside a tracked task."""
     return current().attempt or Context()
 
 
@@ -68,4 +72,5 @@ def within(ambient: Ambient) -> Iterator[None]:
 
 
 def outside_any_task(parent_id: str | None, predecessor: Predecessor | None = None) -> AbstractContextManager[None]:
+    """Calls in the block belong to no attempt, scope or transaction. They start children of `parent_id`."""
     return within(Ambient(parent_id=parent_id, predecessor=predecessor))

@@ -1,4 +1,4 @@
-"""One attempt at a task's body, and what is noted about it while it runs."""
+"""One attempt at a task's body, and what is recorded about the attempt while it runs."""
 
 import hashlib
 import json
@@ -19,6 +19,7 @@ from vega_celery.runtime.context import Context
 from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.outages import through_outage
 from vega_celery.runtime.state_log import StateLog
+from vega_celery.runtime.tracked import Tracked
 from vega_celery.store import claims, stopwatch
 from vega_celery.store.claims import Claim
 from vega_celery.store.reads import task_reads
@@ -26,11 +27,11 @@ from vega_celery.store.reads import task_reads
 _PROGRESS_SECONDS = 0.2
 _MAX_PROGRESS_BYTES = 64 << 10
 CUSTOM_STATE = "celery_state"
-"""Where `update_state` keeps its state among the extra fields of progress."""
+"""The name, among the extra fields of progress, of the state that `update_state` was given."""
 
 
 def exceptions_behind(error: BaseException | None) -> Iterator[BaseException]:
-    """The exception, and those that were being handled when it was raised."""
+    """The exception, then the chain of exceptions that caused it or were being handled when it was raised."""
     seen: set[int] = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
@@ -45,36 +46,45 @@ class Unwinding:
         self._started: list[tuple[BaseException, str]] = []
 
     def note(self, handling: BaseException, task_id: str) -> None:
+        """Records that the task was started while the exception `handling` was being handled."""
         self._started.append((handling, task_id))
 
     def clean_up_for(self, error: BaseException | None) -> tuple[str, ...]:
-        fatal = {id(it) for it in exceptions_behind(error)}
+        """The ids of the tasks that are clean-up, given that `error` has ended the block."""
+        fatal = {id(exception) for exception in exceptions_behind(error)}
         return tuple(
-            task_id for handling, task_id in self._started if any(id(it) in fatal for it in exceptions_behind(handling))
+            task_id
+            for handling, task_id in self._started
+            if any(id(exception) in fatal for exception in exceptions_behind(handling))
         )
 
 
 class Attempt(Context):
-    """One run of a tracked task's body."""
+    """One execution of a tracked task's body, under one claim."""
 
-    def __init__(self, runtime: Runtime, task: Any, claim: Claim, watch: CancelWatch) -> None:
-        self.runtime, self.task, self.claim = runtime, task, claim
-        self.id, self.attempt = claim.id, claim.attempt
-        self.run = claim.run or claim.id  # what the ids of its calls are made from
+    def __init__(self, runtime: Runtime, task: Tracked, claim: Claim, watch: CancelWatch) -> None:
+        self.runtime = runtime
+        self.task = task
+        self.claim = claim
+        self.id = claim.id
+        self.attempt = claim.attempt
+        self.run = claim.run or claim.id  # the ids of the body's calls are made from this
         self.signal = Signal(lambda: watch.reason(claim.id))
         self.serializer: str = task.serializer
-        self.continues = False  # it has links, a chain or a chord
-        self.in_body = self.is_over = False
+        self.continues = False  # the task has links, a chain or a chord
+        self.in_body = False
+        self.is_over = False
         self.retry: Draft | None = None
-        self.set_state: tuple[str, Any] | None = None  # by its latest `update_state`, with the meta
+        self.set_state: tuple[str, Any] | None = None  # the state and meta of the latest `update_state`
         self.state_log: StateLog | None = None
         self.fed: list[Any] = []  # the first argument, if it came through the database
-        self.call_of: dict[str, str] = {}  # by task: the call that gave it, which every run of the body names alike
-        self._calls: dict[str, Iterator[int]] = {}
+        # By a task's id, the name of the call that returned the task. Every attempt gives a call the same name.
+        self.call_of: dict[str, str] = {}
+        self._call_counters: dict[str, Iterator[int]] = {}  # by the digest of a call
         self._progress: tuple[Any, ...] | None = None
-        self._progress_is_due = False
+        self._progress_write_is_scheduled = False
         self._progress_written_at = 0.0
-        self._writing = stopwatch.Lock()
+        self._write_lock = stopwatch.Lock()
 
     @cached_property
     def meta(self) -> Any:
@@ -87,7 +97,9 @@ class Attempt(Context):
     def name_call(self, *parts: bytes) -> str:
         """Names a call by what it asks for, and by how often this body has asked for the same."""
         digest = hashlib.sha256(b"\0".join(parts)).hexdigest()
-        return f"{digest}#{next(self._calls.setdefault(digest, count(1)))}"  # atomic among the body's threads
+        # `setdefault` and `next` are each atomic, so two threads of the body never get the same number.
+        number = next(self._call_counters.setdefault(digest, count(1)))
+        return f"{digest}#{number}"
 
     def progress(
         self, done: float | None, total: float | None = None, message: str | None = None, **extra: Any
@@ -95,7 +107,7 @@ class Attempt(Context):
         self.report_progress((done, total, message, extra))
 
     def update_state(self, state: str | None, meta: Any) -> None:
-        """Celery's, which also shows as progress."""
+        """Records a call of Celery's `update_state`, which also shows as progress."""
         self.set_state = (state or states.STARTED, meta)
         self.log_state(*self.set_state)
         info = {str(name): value for name, value in meta.items()} if isinstance(meta, dict) else {}
@@ -105,25 +117,34 @@ class Attempt(Context):
         self.report_progress((done, info.get("total"), info.get("message", state), info))
 
     def log_state(self, state: str, meta: Any, raised: BaseException | None = None) -> None:
+        """Adds an entry to the state log in memory. A later attempt continues the log of the earlier attempts."""
         if self.state_log is None:
-            read = partial(task_reads.states, self.runtime.database, self.claim.id)
-            self.state_log = StateLog(through_outage(read, in_body=self.in_body) if self.attempt > 1 else None)
+            stored = None
+            if self.attempt > 1:
+                read = partial(task_reads.states, self.runtime.database, self.claim.id)
+                stored = through_outage(read, in_body=self.in_body)
+            self.state_log = StateLog(stored)
         self.state_log.add(self.attempt, str(state), meta, self.serializer, raised)
 
-    def write_states(self, **more: bytes) -> None:
-        """One at a time, or the background thread could put an older log over the last."""
-        with self._writing:
+    def write_states(self, **other_columns: bytes) -> None:
+        """Writes the state log to the row, along with `other_columns`.
+
+        Writes take turns, or the background thread could overwrite the final log with an older log.
+        """
+        with self._write_lock:
             logged = {} if self.state_log is None else {"states": self.state_log.stored()}
-            claims.write(self.runtime.database, self.claim, **logged, **more)
+            claims.write(self.runtime.database, self.claim, **logged, **other_columns)
 
     def report_progress(self, progress: tuple[Any, Any, Any, dict[str, Any]]) -> None:
+        """Keeps the latest `(done, total, message, extra)`. The background thread writes it, at a limited rate."""
         self._progress = progress
-        if not self._progress_is_due:
-            self._progress_is_due = True
+        if not self._progress_write_is_scheduled:
+            self._progress_write_is_scheduled = True
             wait = self._progress_written_at + _PROGRESS_SECONDS - time.monotonic()
             background.call_later(max(wait, 0.01), self._write_progress)
 
     def stored_progress(self) -> bytes | None:
+        """The latest progress as JSON. If that is too large or cannot be made, the extra fields are left out."""
         if self._progress is None:
             return None
         done, total, message, extra = self._progress
@@ -132,10 +153,12 @@ class Attempt(Context):
         except (TypeError, ValueError, RuntimeError):
             stored = None
         if stored is None or len(stored) > _MAX_PROGRESS_BYTES:
-            stored = json.dumps([done, total, message and str(message)[:1000], {}], default=safe_repr)
+            short_message = str(message)[:1000] if message else message
+            stored = json.dumps([done, total, short_message, {}], default=safe_repr)
         return stored.encode()
 
     def _write_progress(self) -> None:
-        self._progress_is_due, self._progress_written_at = False, time.monotonic()
+        self._progress_write_is_scheduled = False
+        self._progress_written_at = time.monotonic()
         if self.in_body:
             self.write_states(progress=self.stored_progress() or b"")

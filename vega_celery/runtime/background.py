@@ -13,6 +13,8 @@ logger = logging.getLogger("vega_celery")
 
 
 class Background:
+    """Runs jobs in the order in which they are due. The thread starts on first use, and a fork inherits no jobs."""
+
     _thread: threading.Thread | None
 
     def __init__(self) -> None:
@@ -34,7 +36,7 @@ class Background:
             with self._changed:
                 while not self._jobs or self._jobs[0][0] > time.monotonic():
                     self._changed.wait(self._jobs[0][0] - time.monotonic() if self._jobs else None)
-                job = heapq.heappop(self._jobs)[2]
+                _, _, job = heapq.heappop(self._jobs)
             try:
                 job()
             except Exception as error:
@@ -42,7 +44,7 @@ class Background:
 
     def _reset(self) -> None:
         self._changed = threading.Condition()
-        self._jobs: list[tuple[float, int, Callable[[], object]]] = []
+        self._jobs: list[tuple[float, int, Callable[[], object]]] = []  # a heap of (due at, order, job)
         self._order = count()
         self._thread = None
 

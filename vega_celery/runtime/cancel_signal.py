@@ -1,4 +1,4 @@
-"""The cooperative flag that a body reads."""
+"""How a running body learns that its task was cancelled: `Signal`, and the `CancelWatch` that a signal asks."""
 
 import time
 from collections.abc import Callable
@@ -12,35 +12,36 @@ from vega_celery.store.claims import Claim
 from vega_celery.store.connections.errors import is_outage
 from vega_celery.store.database import Database
 
-NAP = 0.005
+NAP = 0.005  # seconds between two checks of the signal during a sleep
 
 
 class CancelWatch:
-    """Knows whether the attempts of one delivery are to stop. Made before the claim, so that no ring is missed."""
+    """Knows whether the attempts of one delivery must stop. Make it before the claim, so that no wake-up is missed."""
 
     def __init__(self, database: Database, token: str | None) -> None:
-        """With no token there is no worker to ring, and the row is read at each look."""
+        """Without a token there is no worker to send wake-ups, so every call of `reason` reads the rows."""
         self.claims: list[Claim] = []
         self._database = database
-        self._rings = count().__next__ if token is None else wakeups.listen(token)
-        self._heard = self._rings()
+        self._count_wakeups = count().__next__ if token is None else wakeups.listen(token)
+        self._wakeups_seen = self._count_wakeups()
         self._reasons: dict[str, CancelReason] = {}
 
     def reason(self, task_id: str) -> CancelReason | None:
-        rings = self._rings()
-        if rings != self._heard:
-            self._heard = rings
+        """Why the task must stop, or None. The database is read only after a new wake-up."""
+        wakeup_count = self._count_wakeups()
+        if wakeup_count != self._wakeups_seen:
+            self._wakeups_seen = wakeup_count
             try:
                 self._reasons = claims.reasons_to_stop(self._database, self.claims)
             except Exception as error:
-                # The bell rings again for as long as there is a reason.
+                # An outage loses nothing: the worker repeats the wake-up for as long as there is a reason to stop.
                 if not is_outage(error):
                     raise
         return self._reasons.get(task_id)
 
 
 class Signal:
-    """Whether the running task was cancelled. Once a body has seen that it was, it ends `cancelled`."""
+    """Whether the running task was cancelled. Once the body has seen the cancel, the task ends `cancelled`."""
 
     def __init__(self, ask: Callable[[], CancelReason | None] = lambda: None) -> None:
         self._ask = ask

@@ -1,24 +1,29 @@
-"""All that leans on private names of Celery, kombu and billiard. A worker checks them when it starts."""
+"""Every use of a private name of Celery, kombu or billiard. A starting worker checks that those names exist."""
+
+from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial, reduce, wraps
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import celery
 from billiard import common, pool
-from celery import canvas, result
+from celery import Celery, Task, canvas, result
 from celery.app.amqp import AMQP
+from celery.utils.dispatch import Signal
 
 from vega_celery.lifecycle.errors import SetupError
 
+# The stubs lack these modules' private names.
 _canvas: Any = canvas
 _result: Any = result
 _billiard: Any = common
 _pool: Any = pool
 
+# The base of the mixins below. As `Any`, it lets them use attributes of the classes that they are mixed into.
 if TYPE_CHECKING:
     _Base: Any
 else:
@@ -26,11 +31,13 @@ else:
 
 Chain: Any = _canvas._chain
 
-_NAMES = {
+_REQUIRED_NAMES = {
     "billiard.common": ["_should_have_exited"],
     "billiard.pool": [
-        *("Pool.TimeoutHandler.on_soft_timeout", "Pool.TimeoutHandler.on_hard_timeout"),
-        *("Worker.workloop", "DEATH"),
+        "Pool.TimeoutHandler.on_soft_timeout",
+        "Pool.TimeoutHandler.on_hard_timeout",
+        "Worker.workloop",
+        "DEATH",
     ],
     "billiard.process": ["BaseProcess.terminate_controlled"],
     "celery.app.amqp": ["AMQP._create_task_sender"],
@@ -42,72 +49,84 @@ _NAMES = {
     "celery.utils.dispatch": ["Signal._live_receivers"],
     "celery.worker.control": ["Panel.data"],
     "celery.worker.request": [
-        *("Request._announce_revoked", "Request._announce_cancelled", "Request._context"),
-        *("Request._already_revoked", "Request._already_cancelled"),
+        "Request._announce_revoked",
+        "Request._announce_cancelled",
+        "Request._context",
+        "Request._already_revoked",
+        "Request._already_cancelled",
     ],
     "kombu.connection": ["Connection._reraise_as_library_errors"],
     "kombu.transport.virtual": ["Channel._new_queue"],
 }
 
 
-def check(app: Any) -> None:
-    if missing := list(_missing(app)):
+def check(app: Celery[Any]) -> None:
+    """Raises `SetupError` if the installed libraries lack a private name that this module uses."""
+    if missing := list(_missing_names(app)):
         raise SetupError(
             f"vega-celery does not work with Celery {celery.__version__}, which lacks {', '.join(missing)}: "
             "install Celery 5.6 or 5.7, or a newer vega-celery"
         )
 
 
-def _missing(app: Any) -> Iterator[str]:
-    owners: list[Any] = [(module, import_module(module), names) for module, names in _NAMES.items()]
-    owners += [("Celery", app, ["_tasks", "_pending"]), ("AsyncResult", result.AsyncResult("any", app=app), ["_cache"])]
-    for where, owner, names in owners:
+def _missing_names(app: Celery[Any]) -> Iterator[str]:
+    owners: list[tuple[str, object, list[str]]] = [
+        (module, import_module(module), names) for module, names in _REQUIRED_NAMES.items()
+    ]
+    owners.append(("Celery", app, ["_tasks", "_pending"]))
+    owners.append(("AsyncResult", result.AsyncResult("any", app=app), ["_cache"]))
+    for owner_name, owner, names in owners:
         for name in names:
             try:
                 reduce(getattr, name.split("."), owner)
             except AttributeError:
-                yield f"{where}.{name}"
+                yield f"{owner_name}.{name}"
 
 
-def registry(app: Any) -> Any:
+def registry(app: Celery[Any]) -> Any:
     """The app's tasks so far. `app.tasks` would finalise the app."""
-    return app._tasks
+    return app._tasks  # type: ignore[attr-defined]
 
 
-def pending_tasks(app: Any) -> Iterator[tuple[Callable[..., Any], dict[str, Any]]]:
+def pending_tasks(app: Celery[Any]) -> Iterator[tuple[Callable[..., Any], dict[str, Any]]]:
     """The function and options of each task that is decorated, and not yet in the registry."""
-    for proxy in list(app._pending):
-        with suppress(AttributeError):  # it has been used, and so registered
-            (function,), options = (object.__getattribute__(proxy, it) for it in ("_Proxy__args", "_Proxy__kwargs"))
+    for proxy in list(app._pending):  # type: ignore[attr-defined]
+        with suppress(AttributeError):  # the proxy has been used, so its task is registered
+            (function,) = object.__getattribute__(proxy, "_Proxy__args")
+            options = object.__getattribute__(proxy, "_Proxy__kwargs")
             yield function, options
 
 
-def count_tasks(app: Any) -> int:
-    """Changes when a task is decorated."""
-    return len(app._tasks) + len(app._pending)
+def count_tasks(app: Celery[Any]) -> int:
+    """The number of registered and pending tasks, which changes when a task is decorated."""
+    return len(app._tasks) + len(app._pending)  # type: ignore[attr-defined]
 
 
-def task_of(signature: Any) -> Any:
-    """The task that the signature was made from, if this process made it."""
-    return signature._type
+def task_of(signature: canvas.Signature[Any]) -> Task[Any, Any] | None:
+    """The task that the signature was made from, or None if another process made the signature."""
+    return signature._type  # type: ignore[attr-defined, no-any-return]
 
 
-def default_options(task: Any) -> dict[str, Any]:
-    return {"ignore_result": task.ignore_result, **task._get_exec_options()}
+def default_options(task: Task[Any, Any]) -> dict[str, Any]:
+    """The options that Celery gives a call of the task unless the call has its own."""
+    return {"ignore_result": task.ignore_result, **task._get_exec_options()}  # type: ignore[attr-defined]
 
 
-def prepared_arguments(task: Any, args: Any, kwargs: Any, serializer: str) -> tuple[Any, Any]:
-    """As `Task.apply_async` hands them on: checked, and from Celery 5.7 with pydantic's models as dicts."""
+def prepared_arguments(task: Task[Any, Any], args: Any, kwargs: Any, serializer: str) -> tuple[Any, Any]:
+    """The arguments as `Task.apply_async` passes them on: checked, and from 5.7 with pydantic's models as dicts."""
     if task.typing and (header := getattr(task, "__header__", None)):
         header(*args, **kwargs)
     dump = getattr(task, "_dump_pydantic_arguments", None)
-    return (args, kwargs) if dump is None or serializer == "pickle" else dump(args, kwargs)
+    if dump is None or serializer == "pickle":
+        return args, kwargs
+    return dump(args, kwargs)  # type: ignore[no-any-return]
 
 
 def release_chord(backend: Any, group_id: str) -> None:
-    """On Redis, 5.7 lets one process claim the start of a chord's body, and passes over other reports meanwhile.
+    """Removes Celery's claim on the start of a chord's body, so that this report can start the body.
 
-    A claim exists only once every member is counted. So this report is a repeat, and the claimant may be dead.
+    On Redis, Celery 5.7 lets one process claim that start, and ignores other reports meanwhile. The claim exists only
+    once every member is counted. So a report that finds it is a repeat, and the claimant may be dead.
     """
     if hasattr(type(backend), "_chord_cleanup_script"):
         key = backend.get_key_for_group(group_id, ".c")
@@ -116,51 +135,63 @@ def release_chord(backend: Any, group_id: str) -> None:
 
 
 def keep_chord_on_exit(backend: Any) -> None:
-    """5.7 erases a chord's parts in a `finally`, also when the process is told to exit before the body is started."""
+    """Keeps a chord's parts in Redis if the process exits before it has started the chord's body.
+
+    Celery 5.7 erases the parts in a `finally`, which also runs when the process is told to exit.
+    """
     if hasattr(type(backend), "_chord_cleanup_script") and not isinstance(backend._chord_cleanup_script, partial):
         backend._chord_cleanup_script = partial(_unless_exiting, backend._chord_cleanup_script)
 
 
 def _unless_exiting(script: Callable[..., Any], **arguments: Any) -> Any:
-    return isinstance(sys.exc_info()[1], SystemExit | KeyboardInterrupt) or script(**arguments)
+    if isinstance(sys.exc_info()[1], SystemExit | KeyboardInterrupt):
+        return True
+    return script(**arguments)
 
 
-def receivers(signal: Any, sender: Any) -> list[Any]:
-    return list(signal._live_receivers(sender)) if signal.receivers else []
+def receivers(signal: Signal, sender: object) -> list[Any]:
+    """The receivers that would be called if `sender` sent the signal."""
+    return list(signal._live_receivers(sender)) if signal.receivers else []  # type: ignore[attr-defined]
 
 
 def is_in_worker_task() -> bool:
     return bool(_result.task_join_will_block())
 
 
-def as_in_worker_task() -> Any:
-    """The flag is one for all threads. Putting back another thread's True would leave it set for good."""
+def as_in_worker_task() -> AbstractContextManager[None]:
+    """Sets Celery's flag for "inside a worker's task" during a block, unless the flag is already set.
+
+    All threads share the flag. A block that restored another thread's True would leave the flag set for good.
+    """
     return nullcontext() if is_in_worker_task() else _result.denied_join_result()
 
 
 def was_told_to_exit() -> bool:
-    """Whether this pool process has had a signal, whose handler raises SystemExit."""
+    """Whether this pool process has received a signal whose handler raises SystemExit."""
     return bool(_billiard._should_have_exited[0])
 
 
 def ended_by_pool(processes: Any) -> set[int]:
-    """The ids of a prefork pool's processes that it has told to exit."""
-    return {it.pid for it in list(processes._pool) if getattr(it, "_controlled_termination", False)}
+    """The ids of the processes that this prefork pool has told to exit."""
+    return {process.pid for process in list(processes._pool) if getattr(process, "_controlled_termination", False)}
 
 
 def pipe_lock(processes: Any) -> Any:
-    """The lock under which a prefork pool's processes write to one pipe. None where each has its own."""
+    """The lock under which a prefork pool's processes write to one shared pipe. None if each has its own pipe."""
     return getattr(processes._outqueue, "_wlock", None)
 
 
 def wrap_goodbye(processes: Any, wrap: Callable[..., None]) -> None:
-    """The pool answers a process that says it is exiting with SIGTERM. That becomes `wrap(it, pid, code)`."""
+    """Replaces the pool's handler for a process that announces its exit by `wrap(original, pid, code)`.
+
+    The original handler sends SIGTERM to the process.
+    """
     handlers = processes._result_handler.state_handlers
     handlers[_pool.DEATH] = partial(wrap, handlers[_pool.DEATH])
 
 
 def sqs_length(channel: Any, queue: str) -> int:
-    """kombu does not count the messages that a delay queue still hides."""
+    """The length of an SQS queue, including the messages that a delay queue still hides, which kombu leaves out."""
     names = ["ApproximateNumberOfMessages", "ApproximateNumberOfMessagesDelayed", "DelaySeconds"]
     client = channel.sqs(queue=channel.canonical_queue_name(queue))
     found = client.get_queue_attributes(QueueUrl=channel._new_queue(queue), AttributeNames=names)["Attributes"]
@@ -168,28 +199,28 @@ def sqs_length(channel: Any, queue: str) -> int:
     return visible + hidden if delay else visible
 
 
-def wrap_task_senders(wrap: Callable[[Any, Any], Any]) -> None:
-    """Every app's `amqp.send_task_message` becomes `wrap(app, it)`. That is made on first use."""
+def wrap_task_senders(wrap: Callable[[Celery[Any], Any], Any]) -> None:
+    """Makes every app's `amqp.send_task_message` be `wrap(app, original)`. Celery creates it on first use."""
     create = AMQP._create_task_sender  # type: ignore[attr-defined]
     AMQP._create_task_sender = wraps(create)(lambda amqp: wrap(amqp.app, create(amqp)))  # type: ignore[attr-defined]
 
 
 class Connection:
-    """What `send_task` asks of a producer's connection. It turns no error into one of kombu's."""
+    """The attributes that `send_task` needs of a producer's connection. No error is converted to a kombu error."""
 
     recoverable_connection_errors = ()
     _reraise_as_library_errors = nullcontext
 
 
 class Signature(_Base):  # type: ignore[misc]
-    """For a `Signature` that starts something other than a task."""
+    """Mixin for a `Signature` that starts something other than a task, through its own `start`."""
 
     def _apply_async(self, args: Any, kwargs: Any, **options: Any) -> Any:
         return self.start(args, options)
 
 
 class Result(_Base):  # type: ignore[misc]
-    """For an `AsyncResult` whose properties all come from `read_meta`."""
+    """Mixin for an `AsyncResult` whose properties all come from its `read_meta`."""
 
     _cache: dict[str, Any] | None
 
@@ -204,12 +235,13 @@ class Result(_Base):  # type: ignore[misc]
         self._cache = meta
 
 
-def meta_of(any_result: Any) -> dict[str, Any]:
-    return dict(any_result._get_task_meta())
+def meta_of(any_result: result.AsyncResult[Any]) -> dict[str, Any]:
+    """A copy of the dict that the result's properties read: its status, value, traceback and so on."""
+    return dict(any_result._get_task_meta())  # type: ignore[attr-defined]
 
 
 class Traced(_Base):  # type: ignore[misc]
-    """For a `Task` that puts `around_tracer` around the tracer that a worker gives it."""
+    """Mixin for a `Task` whose `around_tracer` wraps the tracer that a worker gives the task."""
 
     @property
     def __trace__(self) -> Any:
@@ -217,13 +249,13 @@ class Traced(_Base):  # type: ignore[misc]
 
     @__trace__.setter
     def __trace__(self, tracer: Callable[..., Any] | None) -> None:
-        self._vega_trace = tracer and self.around_tracer(tracer)
+        self._vega_trace = self.around_tracer(tracer) if tracer else tracer
 
     tracer = __trace__
 
 
 class QuietRequest(_Base):  # type: ignore[misc]
-    """For a worker's `Request` whose `on_revoked` takes the place of Celery's announcement."""
+    """Mixin for a worker's `Request` whose `on_revoked` replaces Celery's announcement of a revoke."""
 
     def _announce_revoked(self, reason: str, terminated: bool, signum: Any, expired: bool) -> None:
         self._already_revoked = True
@@ -231,7 +263,7 @@ class QuietRequest(_Base):  # type: ignore[misc]
 
 
 class Request(_Base):  # type: ignore[misc]
-    """For a worker's `Request` that has `before_revoked` and `before_cancelled`."""
+    """Mixin for a worker's `Request`, whose `before_revoked` and `before_cancelled` precede Celery's announcements."""
 
     was_revoked = property(lambda self: self._already_revoked)
     was_cancelled = property(lambda self: self._already_cancelled)

@@ -9,16 +9,19 @@ from typing import Any
 
 MAX_ID_LENGTH = 512
 _MAX_COUNT = 1 << 62
+_MAX_SECONDS = 3e10
 
 brief = reprlib.repr
 
 
 def seconds(name: str, value: Any, above_zero: bool = False, signed: bool = False) -> float:
+    """A number or a timedelta, as seconds. `above_zero` refuses 0, and `signed` allows a negative value."""
     number = value.total_seconds() if isinstance(value, timedelta) else value
     if isinstance(number, bool) or not isinstance(number, Real):
         raise TypeError(f"{name} must be seconds or a timedelta, not {brief(value)}")
     span = float(number)
-    if not math.isfinite(span) or abs(span) > 3e10 or (span < 0 and not signed) or (span == 0 and above_zero):
+    is_too_small = (span < 0 and not signed) or (span == 0 and above_zero)
+    if not math.isfinite(span) or abs(span) > _MAX_SECONDS or is_too_small:
         least = "above 0" if above_zero else "0 or more"
         raise ValueError(f"{name} must be {least} seconds and under 900 years, not {brief(value)}")
     return span
@@ -28,7 +31,8 @@ def count(name: str, value: Any, least: int = 0) -> int:
     if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError(f"{name} must be a whole number, not {brief(value)}")
     if not least <= value < _MAX_COUNT:
-        raise ValueError(f"{name} must be {least} or more{', and under 2**62' * (value >= least)}, not {brief(value)}")
+        upper_limit = ", and under 2**62" if value >= least else ""
+        raise ValueError(f"{name} must be {least} or more{upper_limit}, not {brief(value)}")
     return value
 
 
@@ -39,6 +43,7 @@ def flag(name: str, value: Any) -> bool:
 
 
 def word(name: str, value: Any, allowed: Iterable[str]) -> str:
+    """The value, which must be one of the `allowed` words."""
     words = [str(word) for word in allowed]
     if not isinstance(value, str) or value not in words:
         raise ValueError(f"unknown {name} {brief(value)}: use one of {', '.join(words)}")
@@ -53,6 +58,7 @@ def is_storable(text: str) -> bool:
 
 
 def identifier(name: str, value: Any) -> str:
+    """The value, which must be a string that is not empty and can be stored in an indexed column."""
     if not isinstance(value, str):
         raise TypeError(f"{name} must be a string, not {brief(value)}")
     if not value or not is_storable(value):

@@ -1,15 +1,15 @@
-"""Python values and exceptions to their stored form and back, through kombu's serialisers."""
+"""Converts Python values and exceptions to their stored form and back, through kombu's serialisers."""
 
 import base64
 import copyreg
 import json
 import sys
 import traceback
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 from typing import Any, cast
 
 from kombu import serialization
@@ -25,13 +25,19 @@ from vega_celery.settle.joins import failures
 from vega_celery.store import database
 
 Accept = Collection[str] | None
+"""The content types that may be decoded, as kombu's `loads` takes them."""
 
-_MARK = "__vega_failure__"
+_FAILURE_KEY = "__vega_failure__"
 _MAX_TEXT = 64 << 10
 _MAX_STATE = 1 << 20
 _MAX_MEMBERS = 1000
-# After the shape come two flags (text or bytes; marked failures or none), the content type, and a newline.
-_TEXT, _BYTES, _MARKED, _UNMARKED = b"t", b"b", b"!", b"."
+# A plain value is stored as the shape byte, two flag bytes, "CONTENT_TYPE ENCODING", a newline, and the data.
+# The first flag says whether the serialiser gave text or bytes.
+_TEXT = b"t"
+_BYTES = b"b"
+# The second flag says whether `mark_failures` replaced failures in the value.
+_MARKED = b"!"
+_UNMARKED = b"."
 
 _just_encoded: ContextVar[tuple[bytes | None, ...]] = ContextVar("vega_just_encoded", default=())
 
@@ -41,12 +47,15 @@ class RemoteTraceback(Exception):
 
 
 class RemoteError(Exception):
-    """The base of stand-ins for exception classes that this process has not loaded."""
+    """The base of the substitutes for exception classes that this process has not loaded."""
 
 
 @dataclass
 class _Referred:
-    """Reads a join's failures from its store. A process that has not opened that gets those that the error holds."""
+    """Reads a join's failures from the store that its error refers to.
+
+    A process that has not opened that store gets only the failures that the stored error itself holds.
+    """
 
     record: values.Record
     accept: Accept
@@ -54,10 +63,11 @@ class _Referred:
     def __call__(self) -> list[Failure]:
         store = database.opened(self.record["refers"]["store"])
         found = self.record["failures"] if store is None else failures.referred_to(store.by_index, self.record)
-        return [_failure(failure, self.accept) for failure in found]
+        return [_rebuild_failure(failure, self.accept) for failure in found]
 
 
-def serialise(dumps_or_loads: Any, *arguments: Any) -> Any:
+def serialise(dumps_or_loads: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls kombu's `dumps` or `loads`. A soft time limit that kombu has wrapped is raised as itself."""
     try:
         return dumps_or_loads(*arguments)
     except SerializationError as error:
@@ -66,6 +76,7 @@ def serialise(dumps_or_loads: Any, *arguments: Any) -> Any:
 
 
 def encode(value: Any, serializer: str) -> bytes:
+    """The stored form of a value. If the serialiser refuses the value, it is tried again with its failures marked."""
     marks = _UNMARKED
     try:
         content_type, encoding, body = serialise(serialization.dumps, value, serializer)
@@ -73,13 +84,18 @@ def encode(value: Any, serializer: str) -> bytes:
         marked = mark_failures(value)
         if marked is value:
             raise
-        marks, (content_type, encoding, body) = _MARKED, serialise(serialization.dumps, marked, serializer)
+        marks = _MARKED
+        content_type, encoding, body = serialise(serialization.dumps, marked, serializer)
     shape = values.PLAIN_DICT if isinstance(value, dict) else values.PLAIN
-    form, data = (_TEXT, body.encode("utf-8", "surrogatepass")) if isinstance(body, str) else (_BYTES, body)
+    if isinstance(body, str):
+        form, data = _TEXT, body.encode("utf-8", "surrogatepass")
+    else:
+        form, data = _BYTES, body
     return b"%b%b%b%b %b\n%b" % (shape, form, marks, content_type.encode(), encoding.encode(), data)
 
 
 def decode(stored: bytes | None, accept: Accept, revive: bool = True) -> Any:
+    """The value of a stored form. Without `revive`, marked failures stay plain dicts."""
     shape = values.shape(stored)
     if stored is None or shape in (values.NONE, values.DROPPED, values.IGNORED):
         return None
@@ -92,13 +108,17 @@ def decode(stored: bytes | None, accept: Accept, revive: bool = True) -> Any:
         value = serialise(partial(serialization.loads, accept=accept), body, content_type, encoding)
         return revive_failures(value, accept) if revive and has_marks(stored) else value
     if shape == values.FAILURE:
-        return _failure(json.loads(stored[1:]), accept)
+        return _rebuild_failure(json.loads(stored[1:]), accept)
     return _decode_merged(stored, accept)
 
 
 def _decode_merged(stored: bytes, accept: Accept) -> Any:
-    """Without recursion, since joins nest to any depth. A flat merge is filled once its parts are."""
+    """Decodes a join's merged value without recursion, since joins nest to any depth.
+
+    A nested value is added to its container only once it is complete, since a flat merge copies its items.
+    """
     top: list[Any] = []
+    # Each entry is a value that is being filled: its shape, the value, its remaining parts, its name in its container.
     stack: list[tuple[bytes, Any, Iterator[tuple[bytes, bytes]], bytes]] = [
         (values.LIST, top, iter([(b"", stored)]), b"")
     ]
@@ -108,24 +128,30 @@ def _decode_merged(stored: bytes, accept: Accept) -> Any:
             if (inner := values.shape(part)) in values.MERGED:
                 stack.append((inner, [] if inner == values.LIST else {}, values.unpack(part), name))
                 break
-            _put(shape, merged, name, decode(part, accept))
+            _add_part(shape, merged, name, decode(part, accept))
         else:
             stack.pop()
             if not stack:
                 return top[0]
-            _put(*stack[-1][:2], own_name, merged)
+            outer_shape, outer_merged, _, _ = stack[-1]
+            _add_part(outer_shape, outer_merged, own_name, merged)
 
 
-def _put(shape: bytes, merged: Any, name: bytes, value: Any) -> None:
+def _add_part(shape: bytes, merged: Any, name: bytes, value: Any) -> None:
     if shape == values.LIST:
         merged.append(value)
+    elif shape == values.DICT:
+        merged[json.loads(name)] = value
     else:
-        merged.update({json.loads(name): value} if shape == values.DICT else value)
+        merged.update(value)
 
 
 @contextmanager
 def trusting(*just_encoded: bytes | None) -> Iterator[None]:
-    """A process may decode the very bytes that it has encoded, to send them, whatever it accepts from others."""
+    """Inside the block, these bytes are decoded whatever `accept` says.
+
+    A process may decode the very bytes that it has encoded, to send them, whatever it accepts from others.
+    """
     token = _just_encoded.set(just_encoded)
     try:
         yield
@@ -134,68 +160,85 @@ def trusting(*just_encoded: bytes | None) -> Iterator[None]:
 
 
 def is_encoded_as(stored: bytes, serializer: str) -> bool:
-    return stored.startswith(f"{serialization.registry.name_to_type.get(serializer)} ".encode(), 3)  # type: ignore[attr-defined]
+    """Whether a plain stored value has the content type of this serialiser."""
+    content_type = serialization.registry.name_to_type.get(serializer)  # type: ignore[attr-defined]
+    return stored.startswith(f"{content_type} ".encode(), 3)
 
 
 def has_marks(stored: bytes) -> bool:
+    """Whether a plain stored value holds failures that `mark_failures` made into dicts."""
     return stored[2:3] == _MARKED
 
 
 def mark_failures(value: Any) -> Any:
     """The value with each `Failure` as a plain dict, or the same object if it holds none."""
     with suppress(RecursionError):
-        return _replace(value, lambda it: {_MARK: _dump_failure(it)} if isinstance(it, Failure) else it)
+        return _map_nested(value, _mark_if_failure)
     return value
 
 
+def _mark_if_failure(item: Any) -> Any:
+    return {_FAILURE_KEY: _dump_failure(item)} if isinstance(item, Failure) else item
+
+
 def revive_failures(value: Any, accept: Accept) -> Any:
-    return _replace(
-        value,
-        lambda it: _failure(json.loads(it[_MARK]), accept) if isinstance(it, dict) and _MARK in it else it,
-    )
+    """Undoes `mark_failures`."""
+
+    def revive_if_marked(item: Any) -> Any:
+        if isinstance(item, dict) and _FAILURE_KEY in item:
+            return _rebuild_failure(json.loads(item[_FAILURE_KEY]), accept)
+        return item
+
+    return _map_nested(value, revive_if_marked)
 
 
-def _replace(value: Any, change: Any) -> Any:
+def _map_nested(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Applies `change` throughout nested dicts, lists and tuples. A container is copied only if an item changes."""
     changed = change(value)
     if changed is not value or not isinstance(value, dict | list | tuple):
         return changed
     old = list(value.values() if isinstance(value, dict) else value)
-    new = [_replace(item, change) for item in old]
-    if all(one is other for one, other in zip(old, new, strict=True)):
+    new = [_map_nested(item, change) for item in old]
+    if all(old_item is new_item for old_item, new_item in zip(old, new, strict=True)):
         return value
     return dict(zip(value, new, strict=True)) if isinstance(value, dict) else new
 
 
 def encode_error(error: BaseException, serializer: str, raised: BaseException | None = None) -> bytes:
-    """Never fails: what the serialiser refuses is stored as its `repr`. The traceback may be that of `raised`."""
+    """The stored form of an exception, with the traceback of `raised` if that is given.
+
+    It never fails: whatever the serialiser refuses is stored as its `repr`.
+    """
     remote = "".join(traceback.format_exception(raised or error))
-    return values.to_json({**_record(error, serializer), "traceback": remote[-_MAX_TEXT:]})
+    return values.to_json({**_error_record(error, serializer), "traceback": remote[-_MAX_TEXT:]})
 
 
 def decode_error(stored: bytes, accept: Accept) -> BaseException:
-    return _rebuild(json.loads(stored), accept)
+    return _rebuild_error(json.loads(stored), accept)
 
 
 def traceback_of(stored: bytes | None) -> str | None:
     return None if stored is None else json.loads(stored).get("traceback")
 
 
-def _message(error: BaseException) -> str:
+def _error_message(error: BaseException) -> str:
     try:
         return str(error)[:_MAX_TEXT]
     except Exception:
         return safe_repr(error.args)[:_MAX_TEXT]
 
 
-def _record(error: BaseException, serializer: str, room: int = _MAX_MEMBERS) -> values.Record:
-    record = values.error_record(type(error), _message(error))
+def _error_record(error: BaseException, serializer: str, max_members: int = _MAX_MEMBERS) -> values.Record:
+    """The exception as a dict for JSON. `max_members` limits an exception group, and nested groups share it."""
+    record = values.error_record(type(error), _error_message(error))
     if isinstance(error, JoinFailed):
         if isinstance(error.read_failures, _Referred):
-            return {**record, **{name: error.read_failures.record[name] for name in ("failures", "refers")}}
+            referred = error.read_failures.record
+            return {**record, "failures": referred["failures"], "refers": referred["refers"]}
         return {**record, "failures": [json.loads(_dump_failure(failure)) for failure in error.failures]}
-    if members := _members(error)[:room]:
-        each = room // max(len(members), 2)
-        record["members"] = [_record(member, serializer, each) for member in members]
+    if members := _group_members(error)[:max_members]:
+        max_each = max_members // max(len(members), 2)
+        record["members"] = [_error_record(member, serializer, max_each) for member in members]
 
     def storable(value: Any) -> Any:
         with suppress(Exception):
@@ -204,63 +247,78 @@ def _record(error: BaseException, serializer: str, room: int = _MAX_MEMBERS) -> 
         return safe_repr(value)[:_MAX_TEXT]
 
     with suppress(Exception):
-        # OSError keeps its file name outside `args`, and shows it only here.
+        # OSError keeps its file name outside `args`, and gives the name only through `__reduce__`.
         arguments = error.__reduce__()[1] if isinstance(error, OSError) else error.args
-        arguments = [error.message] if members else arguments  # type: ignore[attr-defined]
+        if members:
+            arguments = [error.message]  # type: ignore[attr-defined]
         attributes = {name: storable(value) for name, value in vars(error).items()}
         state = encode([[storable(argument) for argument in arguments], attributes], serializer)
         record["state"] = base64.b64encode(state).decode()
     return record
 
 
-def _members(error: BaseException) -> list[BaseException]:
-    """By name, since on Python 3.10 exception groups come from a backport."""
+def _group_members(error: BaseException) -> list[BaseException]:
+    """The members of an exception group, or none. The class is matched by name, since 3.10 has only a backport."""
     is_group = any(kind.__name__ == "BaseExceptionGroup" for kind in type(error).__mro__)
     return list(error.exceptions) if is_group else []  # type: ignore[attr-defined]
 
 
-def _rebuild(record: values.Record, accept: Accept) -> BaseException:
+def _rebuild_error(record: values.Record, accept: Accept) -> BaseException:
     kind = _loaded_class(record["module"], record["type"])
-    arguments, attributes = [record["message"]], {}
+    arguments = [record["message"]]
+    attributes: dict[str, Any] = {}
     if kind is not None and "state" in record:
         with suppress(Exception):
             arguments, attributes = decode(base64.b64decode(record["state"]), accept)
     if "members" in record:
-        error = _group(kind, str(arguments[0]), [_rebuild(member, accept) for member in record["members"]])
+        error = _rebuild_group(
+            kind, str(arguments[0]), [_rebuild_error(member, accept) for member in record["members"]]
+        )
     else:
-        error = None if kind is None else _instance(kind, arguments)
+        error = None if kind is None else _instantiate(kind, arguments)
     if error is None:
-        error = _stand_in(record, kind)
+        error = _substitute_error(record, kind)
     vars(error).update(attributes)
     if isinstance(error, JoinFailed) and "refers" in record:
         error.read_failures = _Referred(record, accept)
     elif isinstance(error, JoinFailed):
-        error.failures = [_failure(failure, accept) for failure in record.get("failures", ())]
+        error.failures = [_rebuild_failure(failure, accept) for failure in record.get("failures", ())]
     if record.get("traceback"):
         error.__cause__ = RemoteTraceback(f"\n{record['traceback']}".rstrip())
     return error
 
 
-def _stand_in(record: values.Record, kind: type[BaseException] | None) -> BaseException:
-    """For a class that is not loaded, or cannot be made from Python. It keeps the name, and any built-in base."""
-    name, names = record["type"].rpartition(".")[2], {"__module__": record["module"], "__qualname__": record["type"]}
-    for base in kind.__mro__ if kind else ():
+def _substitute_error(record: values.Record, kind: type[BaseException] | None) -> BaseException:
+    """An exception in place of one whose class is not loaded, or cannot be instantiated from Python.
+
+    Its class has the name of the original class, and any built-in base.
+    """
+    name = record["type"].rpartition(".")[2]
+    namespace = {"__module__": record["module"], "__qualname__": record["type"]}
+    bases = kind.__mro__ if kind else ()
+    for base in bases:
         if base.__module__ == "builtins":
             with suppress(Exception):
-                return cast(BaseException, type(name, (RemoteError, base), names)(record["message"]))
-    return cast(BaseException, type(name, (RemoteError,), names)(record["message"]))
+                return cast(BaseException, type(name, (RemoteError, base), namespace)(record["message"]))
+    return cast(BaseException, type(name, (RemoteError,), namespace)(record["message"]))
 
 
-def _group(kind: type[BaseException] | None, message: str, members: list[BaseException]) -> BaseException | None:
+def _rebuild_group(
+    kind: type[BaseException] | None, message: str, members: list[BaseException]
+) -> BaseException | None:
     """A group whose own class cannot be made is still a group, so that `except*` finds its members."""
     for candidate in filter(None, (kind, _loaded_class("builtins", "BaseExceptionGroup"))):
-        if (group := _instance(candidate, [message, members])) is not None:
+        if (group := _instantiate(candidate, [message, members])) is not None:
             return group
     return None
 
 
-def _instance(kind: type[BaseException], arguments: list[Any]) -> BaseException | None:
-    """An `__init__` need not take the `args` that it leaves, so they are set again, or it is passed by."""
+def _instantiate(kind: type[BaseException], arguments: list[Any]) -> BaseException | None:
+    """An instance of the exception class with these `args`, or None if none can be made.
+
+    An `__init__` need not accept the `args` that it leaves on the instance. So `args` is set again afterwards, and an
+    `__init__` that raises is bypassed.
+    """
     try:
         error = kind(*arguments)
     except Exception:
@@ -274,25 +332,29 @@ def _instance(kind: type[BaseException], arguments: list[Any]) -> BaseException 
 
 
 def _loaded_class(module: str, name: str) -> type[BaseException] | None:
-    """Stored names never cause an import, and only ever give an exception class."""
-    found = reduce(lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(module))
+    """The exception class with this name, if it is loaded. A stored name never causes an import."""
+    found: object = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, part, None)
     return found if isinstance(found, type) and issubclass(found, BaseException) else None
 
 
 def _dump_failure(failure: Failure) -> str:
-    error = None if failure.error is None else _record(failure.error, "json")
+    error = None if failure.error is None else _error_record(failure.error, "json")
     return json.dumps({"branch": failure.branch, "task_id": failure.task_id, "error": error, "reason": failure.reason})
 
 
-def _failure(record: values.Record, accept: Accept) -> Failure:
-    error = None if record["error"] is None else _rebuild(record["error"], accept)
-    return Failure(record["branch"], record["task_id"], error, record["reason"] and CancelReason(record["reason"]))
+def _rebuild_failure(record: values.Record, accept: Accept) -> Failure:
+    error = None if record["error"] is None else _rebuild_error(record["error"], accept)
+    reason = CancelReason(record["reason"]) if record["reason"] else record["reason"]
+    return Failure(record["branch"], record["task_id"], error, reason)
 
 
 def _load_failure(dumped: str) -> Failure:
-    return _failure(json.loads(dumped), ["application/json"])
+    """Stored pickles name this function, so it must keep its name and its module."""
+    return _rebuild_failure(json.loads(dumped), ["application/json"])
 
 
 register_type(Failure, "vega.failure", _dump_failure, _load_failure)
-# An exception's own pickle often cannot be loaded again.
+# A `Failure` is pickled as its JSON, since the pickle of the exception in it often cannot be loaded again.
 copyreg.pickle(Failure, lambda failure: (_load_failure, (_dump_failure(failure),)))

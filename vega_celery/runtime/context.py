@@ -6,7 +6,7 @@ from vega_celery.runtime.cancel_signal import Signal
 
 
 class Context:
-    """Outside a tracked task it is inert: no id, a signal that never aborts, and progress that goes nowhere."""
+    """Outside a tracked task, a context is inert: it has no id, its signal never aborts, and progress is dropped."""
 
     id: str | None = None
     attempt: int = 1

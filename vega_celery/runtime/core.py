@@ -1,5 +1,7 @@
 """One app's connection to its store: commits a change, then does what the commit made necessary."""
 
+from __future__ import annotations
+
 import logging
 import threading
 import time
@@ -9,7 +11,9 @@ from functools import cached_property, partial
 from itertools import count
 from typing import Any, ClassVar, TypeVar
 
+from celery import Celery
 from celery.backends.rpc import RPCBackend
+from kombu import Producer
 from kombu.serialization import prepare_accept_content
 
 from vega_celery.lifecycle.errors import SetupError
@@ -30,14 +34,18 @@ T = TypeVar("T")
 logger = logging.getLogger("vega_celery")
 
 UPKEEP_THREAD = "vega-upkeep"
-_LONGEST_REST = 0.11  # SQLite's own between two tries is 0.1 s at most
+_LONGEST_PAUSE = 0.11  # SQLite sleeps at most 0.1 s between two tries for its lock
 
 
 class Runtime:
-    _instances: ClassVar["weakref.WeakValueDictionary[int, Runtime]"] = weakref.WeakValueDictionary()
+    """What one app needs at run time: its settings, its store, its broker and its mode."""
+
+    _instances: ClassVar[weakref.WeakValueDictionary[int, Runtime]] = weakref.WeakValueDictionary()
     _numbers = count()
 
-    def __init__(self, app: Any, source: Source | None, chooser: Callable[["Runtime"], Callable[[], Mode]]) -> None:
+    def __init__(
+        self, app: Celery[Any], source: Source | None, chooser: Callable[[Runtime], Callable[[], Mode]]
+    ) -> None:
         """`chooser` makes the function that says which mode this runtime is in."""
         self.app = app
         self.source = source
@@ -47,14 +55,15 @@ class Runtime:
         self.is_live_worker = False  # a worker that started with eager mode off
         self.leave_to_upkeep: Callable[[dict[str, int]], object] = lambda trees: None
         self._database: Database | None = None
-        self._djangos_name: Any = None  # which changes when Django's test runner takes over
+        self._django_database_name: list[Any] | None = None  # set if the store is in Django's database
         self._choose_mode = chooser(self)
         self._instances[next(self._numbers)] = self
 
     @classmethod
-    def all(cls) -> list["Runtime"]:
-        """Newest first."""
-        return [runtime for runtime in reversed(list(cls._instances.values())) if runtime.app.vega.runtime is runtime]
+    def all(cls) -> list[Runtime]:
+        """The runtimes that are still their apps' current runtime, newest first."""
+        newest_first = reversed(list(cls._instances.values()))
+        return [runtime for runtime in newest_first if runtime.app.vega.runtime is runtime]  # type: ignore[attr-defined]
 
     @cached_property
     def settings(self) -> Settings:
@@ -62,10 +71,12 @@ class Runtime:
 
     @cached_property
     def accept(self) -> set[str]:
+        """The content types that the app's `accept_content` allows."""
         return set(prepare_accept_content(self.app.conf.accept_content) or ())
 
     @cached_property
     def replies_by_message(self) -> bool:
+        """Whether the result backend is `rpc://`, which sends each result to its caller as a message."""
         return isinstance(self.app.backend, RPCBackend)
 
     @property
@@ -78,13 +89,13 @@ class Runtime:
 
     @property
     def database(self) -> Database:
+        """The store of the current mode."""
         return self._choose_mode().database
 
     @property
     def configured_database(self) -> Database:
-        if self._database is None or (
-            self._djangos_name and self._djangos_name != _name(django_link.default_connection())
-        ):
+        """The store that the settings name, opened on first use."""
+        if self._database is None or (self._django_database_name and self._django_has_switched_database()):
             self._database = self._open()
         return self._database
 
@@ -97,8 +108,10 @@ class Runtime:
         if self._database is not None:
             self._database.close()
 
-    def apply(self, change: Callable[[UnitOfWork], T], stripes: Iterable[int] = (), producer: Any = None) -> T:
-        """Commits `change` through the settle step, and follows it up."""
+    def apply(
+        self, change: Callable[[UnitOfWork], T], stripes: Iterable[int] = (), producer: Producer | None = None
+    ) -> T:
+        """Commits `change` through the settle step, calls `follow_up`, and returns what `change` returned."""
         database = self.database
         django_link.refuse_to_wait_for_own_lock(database)
         self.task_names.store(database)
@@ -107,32 +120,35 @@ class Runtime:
         return result
 
     def commit(self, change: Callable[[UnitOfWork], T], stripes: Iterable[int]) -> tuple[T, Effects]:
-        """The first half of `apply`, for a caller that follows it up later."""
+        """The first half of `apply`, for a caller that calls `follow_up` later."""
         mode = self.mode
         return step.apply(mode.database, change, stripes, mode.publishes)
 
-    def follow_up(self, effects: Effects, producer: Any = None) -> None:
-        """The change is committed, so nothing here may fail the caller. Upkeep does whatever is left undone."""
+    def follow_up(self, effects: Effects, producer: Producer | None = None) -> None:
+        """Sends a commit's messages and reports, and does its deferred jobs.
+
+        The change is committed, so nothing here may fail the caller. Upkeep does whatever is left undone.
+        """
         self.mode.after_commit(effects, producer)
         if effects.trees and is_upkeep():
             self.leave_to_upkeep(effects.trees)
         elif effects.trees:
-            self._finish(effects.trees)
+            self._finish_deferred_jobs(effects.trees)
 
     def go_on(self, root_id: str, stripe: int, alone: bool = False) -> dict[str, int]:
-        """One transaction of a tree's deferred jobs. Returns the trees that have more."""
+        """Runs one transaction of a tree's deferred jobs. Returns the trees that have more: stripes, by root id."""
         began = time.monotonic()
         _, effects = self.commit(partial(deferred_jobs.go_on, root_id=root_id, stripe=stripe, alone=alone), [stripe])
         committed = time.monotonic()
         self.mode.after_commit(effects, None)
         if effects.trees and not self.database.is_postgres and not self.database.is_temporary:
-            # SQLite's other writers do not queue. They try again after a rest, and must then find it free.
-            rest = min(committed - began, _LONGEST_REST)
-            time.sleep(max(0.0, committed + rest - time.monotonic()))
+            # SQLite's other writers do not queue: they sleep and try again. This pause lets them find the lock free.
+            pause = min(committed - began, _LONGEST_PAUSE)
+            time.sleep(max(0.0, committed + pause - time.monotonic()))
         return effects.trees
 
     @stopwatch.paused
-    def _finish(self, trees: dict[str, int]) -> None:
+    def _finish_deferred_jobs(self, trees: dict[str, int]) -> None:
         while trees:
             root_id = next(iter(trees))
             try:
@@ -141,10 +157,15 @@ class Runtime:
                 time_limits.reraise(error)
                 logger.warning("The rest of the work in tree %s is left to the workers' upkeep: %r", root_id, error)
 
+    def _django_has_switched_database(self) -> bool:
+        """Django's test runner changes the name of the database when it takes over."""
+        return self._django_database_name != _database_name(django_link.default_connection())
+
     def _open(self) -> Database:
-        source, settings = self.source or configured_database(self.app), self.settings
+        source = self.source or configured_database(self.app)
+        settings = self.settings
         if source is None and (django := django_link.default_connection()) is not None:
-            self._djangos_name = _name(django)
+            self._django_database_name = _database_name(django)
             if django_link.is_in_memory(django):
                 return self.temporary_database
             source = django_link.source(django)
@@ -159,16 +180,20 @@ class Runtime:
         return database
 
 
-def _name(django_connection: Any) -> Any:
+def _database_name(django_connection: Any) -> list[Any]:
+    """The name is wrapped in a list, so that the result is true even if the name is empty."""
     return [django_connection.settings_dict["NAME"]]
 
 
 def is_upkeep() -> bool:
-    """Upkeep leaves reports to a thread of their own, so that a result backend cannot hold up its timers."""
+    """Whether this is upkeep's thread.
+
+    That thread leaves reports to another thread, so that a result backend cannot hold up the timers.
+    """
     return threading.current_thread().name == UPKEEP_THREAD
 
 
-def runtime_of(app: Any) -> Runtime:
+def runtime_of(app: Celery[Any]) -> Runtime:
     vega = getattr(app, "vega", None)
     if vega is None:
         raise SetupError(f"{app!r} has no Vega: create one with Vega(app)")

@@ -1,7 +1,8 @@
-"""Django's default database, where the process is a Django one. Django is never imported otherwise."""
+"""Uses Django's default database in a process that runs Django. In any other process, Django is never imported."""
 
 import os
 import sys
+from contextlib import AbstractContextManager
 from importlib import import_module
 from typing import Any
 from urllib.parse import parse_qsl
@@ -17,7 +18,7 @@ _NOT_FOR_LIBPQ = ("context", "cursor_factory", "connection_factory", "row_factor
 
 
 def default_connection() -> Any:
-    """None outside Django, or if it has no database."""
+    """Django's `default` connection. None outside Django, or if Django has no database."""
     conf = sys.modules.get("django.conf")
     if conf is None or not (conf.settings.configured or os.environ.get("DJANGO_SETTINGS_MODULE")):
         return None
@@ -30,7 +31,7 @@ def is_in_memory(connection: Any) -> bool:
 
 
 def source(connection: Any) -> URL | engines.Login:
-    """Connects as Django does: with its driver, its options and its role."""
+    """Where the store connects, and how: as Django does, with Django's driver, options and role."""
     if connection.vendor == "sqlite":
         name = str(connection.settings_dict["NAME"])
         if not name.startswith("file:"):
@@ -42,20 +43,21 @@ def source(connection: Any) -> URL | engines.Login:
             f"unsupported database {connection.vendor!r} in Django's settings: vega-celery runs on PostgreSQL and "
             "SQLite, so name one in vega_database_url"
         )
-    given = _parameters(connection)
-    user, dbname = given.get("user"), given.get("dbname")
-    address: dict[str, str] = {part: given[part] for part in ("host", "port", "service") if part in given}
+    parameters = _parameters(connection)
+    user = parameters.get("user")
+    dbname = parameters.get("dbname")
+    address: dict[str, str] = {part: parameters[part] for part in ("host", "port", "service") if part in parameters}
     url = urls.parse(URL.create(f"postgresql+{connection.Database.__name__}", user, database=dbname, query=address))
 
-    def fresh() -> dict[str, str]:
+    def current_parameters() -> dict[str, str]:
         try:
-            # Django's test runner changes the name, and that is another store.
+            # `dbname` stays fixed: Django's test runner changes it, and another database is another store.
             return _parameters(connection) | ({"dbname": dbname} if dbname else {})
         except Exception as error:
             time_limits.reraise(error)
             raise engines.HookError from error
 
-    return engines.Login(url, fresh, connection.settings_dict["OPTIONS"].get("assume_role"))
+    return engines.Login(url, current_parameters, connection.settings_dict["OPTIONS"].get("assume_role"))
 
 
 def _parameters(connection: Any) -> dict[str, str]:
@@ -75,17 +77,23 @@ def holds(database: Database) -> bool:
 
 
 def is_connection(given: Any) -> bool:
+    """Whether the object is one of Django's database connections."""
     return default_connection() is not None and hasattr(given, "in_atomic_block")
 
 
 def refuse_other_transactions() -> None:
-    """A task that commits with `default` would outlive the rollback of an `atomic()` on another database."""
+    """Raises `SetupError` inside an `atomic()` on a database other than `default`.
+
+    A task that commits with `default` would outlive the rollback of that block.
+    """
     for other in import_module("django.db").connections.all(initialized_only=True):
         if other.alias == "default":
             continue
-        # A test case, or ATOMIC_REQUESTS, opens a block on each database and says nothing about this one.
+        # A test case, or ATOMIC_REQUESTS, opens a block on every database. Such a block does not show that the caller
+        # is writing to this database, so it is not counted.
         blocks = [block for block in other.atomic_blocks if not block._from_testcase]
-        if len(blocks) > _is_a_requests(other):
+        request_blocks = 1 if _may_be_in_request_block(other) else 0
+        if len(blocks) > request_blocks:
             raise SetupError(
                 f'vega.transaction() commits with the database "default", and would outlive a rollback of the '
                 f'atomic(using="{other.alias}") around it: start the tasks from transaction.on_commit(..., '
@@ -93,10 +101,12 @@ def refuse_other_transactions() -> None:
             )
 
 
-def _is_a_requests(other: Any) -> bool:
-    """Whether its outermost block can be a request's, which ends together with that of `default`."""
+def _may_be_in_request_block(other: Any) -> bool:
+    """Whether the outermost block on `other` can be a request's, which ends together with the block on `default`."""
     default = default_connection()
-    return default.in_atomic_block and all(it.settings_dict["ATOMIC_REQUESTS"] for it in (default, other))
+    return default.in_atomic_block and all(
+        connection.settings_dict["ATOMIC_REQUESTS"] for connection in (default, other)
+    )
 
 
 def locking_connection(database: Database) -> Any:
@@ -104,8 +114,12 @@ def locking_connection(database: Database) -> Any:
 
     SQLite has one writer, so a write through any other connection would wait for this very thread.
     """
-    connection = None if database.is_postgres else default_connection()
-    return connection if connection is not None and connection.in_atomic_block and holds(database) else None
+    if database.is_postgres:
+        return None
+    connection = default_connection()
+    if connection is not None and connection.in_atomic_block and holds(database):
+        return connection
+    return None
 
 
 def refuse_to_wait_for_own_lock(database: Database) -> None:
@@ -116,11 +130,11 @@ def refuse_to_wait_for_own_lock(database: Database) -> None:
         )
 
 
-def atomic(connection: Any) -> Any:
-    return import_module("django.db.transaction").atomic(using=connection.alias)
+def atomic(connection: Any) -> AbstractContextManager[None]:
+    return import_module("django.db.transaction").atomic(using=connection.alias)  # type: ignore[no-any-return]
 
 
 def close_old_connections() -> None:
-    """What Django does after a request, for a thread that serves none."""
+    """Does what Django does after each request, for a thread that serves no requests."""
     if default_connection() is not None:
         import_module("django.db").close_old_connections()

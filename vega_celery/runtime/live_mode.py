@@ -18,7 +18,7 @@ from vega_celery.runtime.cancel_signal import CancelWatch
 from vega_celery.runtime.celery_results import reporter
 from vega_celery.runtime.celery_results.backends import has_backend
 from vega_celery.runtime.core import Runtime, is_upkeep
-from vega_celery.runtime.mode import Mode
+from vega_celery.runtime.mode import BackendOwner, Mode
 from vega_celery.runtime.tracked import Tracked
 from vega_celery.store.database import Database
 from vega_celery.store.unit_of_work import Effects
@@ -45,7 +45,7 @@ class LiveMode(Mode):
         if not self.publishes:
             return
         try:
-            reporter.forget(runtime, effects.forgets)  # before a new run with that id can store its result
+            reporter.forget(runtime, effects.forgets)  # before a rerun under a forgotten id can store its result
             if effects.revokes:
                 runtime.broker.revoke(effects.revokes)
             if effects.messages or effects.parcels:
@@ -74,11 +74,11 @@ class LiveMode(Mode):
         celerys_revoke()
 
     def expect_reply(self) -> None:
-        """The `rpc://` backend's reply is lost unless the caller's queue is there first."""
+        """Declares the caller's reply queue. A reply of the `rpc://` backend is lost unless that queue exists."""
         runtime = self._runtime
         if runtime.replies_by_message and not celery_private.is_in_worker_task():
             with suppress(BrokerDown), runtime.broker.producer() as producer:
-                producer.maybe_declare(runtime.app.backend.binding)
+                producer.maybe_declare(runtime.app.backend.binding)  # type: ignore[attr-defined]
 
     def pass_on_event(self, event: Any, **options: Any) -> None:
         self._runtime.broker.pass_on_event(event, **options)
@@ -87,7 +87,7 @@ class LiveMode(Mode):
         with self._runtime.app.events.default_dispatcher(hostname=hostname) as dispatcher:
             dispatcher.send(kind, **fields)
 
-    def uses_backend(self, owner: Any) -> bool:
+    def uses_backend(self, owner: BackendOwner) -> bool:
         return has_backend(owner)
 
     def backend_to_report_to(self, task: "Task[Any, Any] | None") -> Backend:

@@ -1,12 +1,12 @@
-"""The one seam between tasks that workers run and tasks that run in the caller's process.
+"""All that differs between tasks that workers run and tasks that run in the caller's process.
 
-`LiveMode` (`runtime/live_mode.py`) is the product at work. Eager mode and users' tests are in `app/inline/modes.py`.
-No other code asks which it is in: it calls `runtime.mode`.
+`LiveMode` (`runtime/live_mode.py`) is for production. Eager mode and the mode for users' tests are in
+`app/inline/modes.py`. No other code tests which mode is in force: it calls the methods of `runtime.mode`.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from celery import Task
 from celery.backends.base import Backend
@@ -20,6 +20,13 @@ from vega_celery.store.database import Database
 from vega_celery.store.unit_of_work import Effects
 
 T = TypeVar("T")
+
+
+class BackendOwner(Protocol):
+    """An app, a task or a result."""
+
+    @property
+    def backend(self) -> Backend: ...
 
 
 class Mode(ABC):
@@ -45,17 +52,20 @@ class Mode(ABC):
 
     @abstractmethod
     def leaves_to_celery(self, task: Tracked, needs_a_row: bool) -> bool:
-        """Whether `apply_async` is Celery's own, and writes no row. `needs_a_row`: the call has an option of ours."""
+        """Whether `apply_async` is left to Celery, and writes no row.
+
+        `needs_a_row` says that the call has one of vega-celery's own options.
+        """
 
     def tracks_apply(self, task: Tracked) -> bool:
         """Whether `Task.apply`, called directly, writes a row."""
         return False
 
     def after_call(self, task_id: str | None = None) -> None:  # noqa: B027
-        """The caller has started, cancelled or otherwise changed tasks."""
+        """Called after the caller has started, cancelled or otherwise changed tasks."""
 
     def raise_if_failed(self, result: "AsyncResult[Any]", options: Mapping[str, Any]) -> None:  # noqa: B027
-        """Before a call returns its result."""
+        """Called before a call returns its result. A mode that has run the task may raise the task's error here."""
 
     # The broker.
 
@@ -65,22 +75,23 @@ class Mode(ABC):
     @property
     @abstractmethod
     def publishes(self) -> bool:
-        """Whether `after_commit` sends messages. If not, they stay in the outbox."""
+        """Whether `after_commit` sends messages. If not, the messages stay in the outbox."""
 
     @abstractmethod
     def broadcast(self, message: Message, producer: Producer | None) -> bool:
-        """Sends a message to every worker. False if it is to be an ordinary task instead."""
+        """Sends a message to every worker. Returns False if the call must start an ordinary task instead."""
 
     @abstractmethod
-    def revoke(self, celerys_revoke: Callable[[], object]) -> None: ...
+    def revoke(self, celerys_revoke: Callable[[], object]) -> None:
+        """Calls `celerys_revoke`, which broadcasts a revoke, if this mode has workers."""
 
     @abstractmethod
     def expect_reply(self) -> None:
-        """Before a task starts whose result may come back as a message."""
+        """Called before the start of a task whose result may come back as a message."""
 
     @abstractmethod
     def pass_on_event(self, event: Any, **options: Any) -> None:
-        """Takes the arguments of `Producer.publish`, for an event that Celery made."""
+        """Publishes an event that Celery made. The arguments are those of `Producer.publish`."""
 
     @abstractmethod
     def send_event(self, kind: str, hostname: str | None, /, **fields: Any) -> None: ...
@@ -88,13 +99,13 @@ class Mode(ABC):
     # The result backend, and reports.
 
     is_eager_request: bool
-    """What a report's request says in `delivery_info`."""
+    """The value of `delivery_info["is_eager"]` in a report's request."""
 
     runs_steps_in_place = False
-    """Whether to start a link or a step of a chain is to run it, so that an error from the start is its own."""
+    """Whether starting a link or a step of a chain also runs it, so that an error from the start is the step's own."""
 
     @abstractmethod
-    def uses_backend(self, owner: Any) -> bool:
+    def uses_backend(self, owner: BackendOwner) -> bool:
         """Whether handles and bodies use the result backend of this app, task or result."""
 
     @abstractmethod
@@ -102,20 +113,20 @@ class Mode(ABC):
 
     @abstractmethod
     def gives_up_report(self, task_id: str, error: Exception, is_hopeless: bool) -> bool:
-        """For a report that has failed. False leaves it to be tried again. It may raise the error."""
+        """Whether a report that has failed is given up. If not, it is tried again. This may raise the error."""
 
-    # Bodies, and waiting for them.
+    # Bodies, and waits for tasks.
 
     @abstractmethod
     def watch(self, token: str) -> CancelWatch:
-        """How the body of the delivery with this token hears of a cancel."""
+        """The watch through which the bodies of the delivery with this token learn of a cancel."""
 
     @abstractmethod
     def refuse_to_wait_in_a_task(self) -> None: ...
 
     @abstractmethod
     def wait(self, task_id: str, look: Callable[[], T | None], timeout: float | None) -> T:
-        """The first answer of `look` that is not None."""
+        """Calls `look` until it returns something other than None, and returns that."""
 
     @abstractmethod
     async def wait_async(self, task_id: str, look: Callable[[], T | None]) -> T: ...

@@ -1,4 +1,4 @@
-"""A worker keeps what it has received or finished until the database is back."""
+"""Waits out an outage of the database, so that a worker loses nothing that it has received or finished."""
 
 import logging
 import time
@@ -18,8 +18,13 @@ _sleep = stopwatch.paused(lambda seconds: time.sleep(seconds))
 
 
 def through_outage(write: Callable[[], T], in_body: bool = False) -> T:
-    """Repeats `write` through an outage. It must be safe to repeat after a commit whose reply was lost."""
-    failures, watch = 0, stopwatch.current()
+    """Repeats `write` until the database is back.
+
+    `write` must be safe to repeat after a commit whose reply was lost. A soft time limit ends the wait only with
+    `in_body`.
+    """
+    failures = 0
+    watch = stopwatch.current()
     reading = watch.read() if watch else 0.0
     while True:
         try:
@@ -33,7 +38,7 @@ def through_outage(write: Callable[[], T], in_body: bool = False) -> T:
             if meaning(error) is not Meaning.PASSING:
                 raise
             if watch:
-                watch.set(reading)  # tries that fail at once would add up over a long outage
+                watch.set(reading)  # over a long outage, failed tries would add up against the time limit
             if failures % 30 == 0:
                 logger.warning("The database cannot be reached; waiting for it: %s", getattr(error, "orig", error))
             failures += 1

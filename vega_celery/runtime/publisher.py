@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from kombu import serialization
+from kombu import Connection, Producer, serialization
 
 from vega_celery.runtime import codec, setbacks, time_limits
 from vega_celery.runtime.broker import errors as broker_errors
@@ -26,94 +26,116 @@ from vega_celery.store.unit_of_work import UnitOfWork
 logger = logging.getLogger("vega_celery")
 
 _CONFIRM_SECONDS = 10
+_MAX_SQS_DELAY_SECONDS = 900
 
 
-class _Owner(NamedTuple):
+class _Row(NamedTuple):
+    """The row against which a failure to drop a message is counted."""
+
     id: str
     stripe: int
 
 
 @dataclass
-class _Sending:
-    left: deque[StoredMessage | Parcel]
-    is_final: bool  # this process serves the tasks, so a row that it cannot send never will be
-    unsent: list[str] = field(default_factory=list)
-    dropped: list[tuple[StoredMessage | Parcel, bytes | None]] = field(default_factory=list)
-    hidden: dict[float, list[str]] = field(default_factory=dict)  # by the seconds for which the broker hides them
+class _SendState:
+    """How far one call of `send` has got."""
 
-    def refuse(self, error: BaseException, is_sure: bool = False) -> None:
-        item = self.left.popleft()
-        if is_sure or self.is_final:
+    remaining: deque[StoredMessage | Parcel]
+    is_final: bool  # this process serves the tasks, so no process can send a message that this process cannot
+    unsent: list[str] = field(default_factory=list)  # ids to put back in the outbox
+    # Each with its stored error, or with None if the message has expired.
+    dropped: list[tuple[StoredMessage | Parcel, bytes | None]] = field(default_factory=list)
+    delayed: dict[float, list[str]] = field(default_factory=dict)  # ids, by the seconds for which the broker hides them
+
+    def refuse(self, error: BaseException, is_certain: bool = False) -> None:
+        """The next message cannot be sent. It is dropped if no later try could do better, and otherwise put back."""
+        item = self.remaining.popleft()
+        if is_certain or self.is_final:
             self.dropped.append((item, codec.encode_error(error, "json")))
         else:
             self.unsent.append(item.id)
 
 
 def send(
-    runtime: Runtime, mail: Sequence[StoredMessage | Parcel], producer: Any = None, is_final: bool = False
+    runtime: Runtime, items: Sequence[StoredMessage | Parcel], producer: Producer | None = None, is_final: bool = False
 ) -> None:
-    """With `is_final`, a message that cannot be read, or that the broker refuses, fails its task."""
-    sending, database = _Sending(deque(mail), is_final), runtime.database
+    """Publishes the messages, and puts those that it could not send back in the outbox.
+
+    With `is_final`, a message that cannot be read, or that the broker refuses, fails its task.
+    """
+    state = _SendState(deque(items), is_final)
+    database = runtime.database
     try:
         with suppress(BrokerDown):
-            while sending.left:
-                _send_until_error(runtime, sending, producer)
-                producer = None
+            while state.remaining:
+                _send_until_error(runtime, state, producer)
+                producer = None  # after an error, go on with a producer from the pool
     finally:
-        if ids := [*sending.unsent, *(item.id for item in sending.left)]:
+        if ids := [*state.unsent, *(item.id for item in state.remaining)]:
             outbox.put_back(database, ids)
-    for seconds, ids in sending.hidden.items():
+    for seconds, ids in state.delayed.items():
         outbox.delay(database, ids, seconds)
     if not runtime.settings.track_sends:
-        # A worker that does not track may run these, and the row would never hear of it.
-        outbox.never_again(database, [item.id for item in mail])
-    for item, error in sending.dropped:
+        # A worker that does not track may run these tasks without a change to their rows, so none is resent.
+        outbox.never_again(database, [item.id for item in items])
+    for item, error in state.dropped:
         drop(runtime, item, error)
 
 
 def send_unsent(runtime: Runtime, ids: list[str]) -> None:
-    for at in range(0, len(ids), BATCH):
+    """Takes these messages from the outbox and sends them, in batches, until the broker is found to be down."""
+    for start in range(0, len(ids), BATCH):
         if runtime.broker.is_resting:
             return
-        send(runtime, outbox.take_unsent(runtime.database, ids[at : at + BATCH]))
+        send(runtime, outbox.take_unsent(runtime.database, ids[start : start + BATCH]))
 
 
-def _send_until_error(runtime: Runtime, sending: _Sending, given: Any) -> None:
+def _send_until_error(runtime: Runtime, state: _SendState, given_producer: Producer | None) -> None:
+    """Sends with one producer. An error that is no outage takes one message off `state.remaining`, and returns."""
     connection = None
     try:
-        with runtime.broker.producer(given, confirms=sending.is_final) as producer:
+        with runtime.broker.producer(given_producer, confirms=state.is_final) as producer:
             connection = producer.connection
-            while sending.left:
-                _send_next(runtime, sending, producer)
+            while state.remaining:
+                _send_next(runtime, state, producer)
     except BrokerDown:
         raise
     except Exception as error:
         time_limits.reraise(error)
         if connection is None:
             raise
-        # Without confirms, RabbitMQ's answer to one message is raised when a later one is published.
-        is_own = runtime.broker.driver != "amqp" or bool(connection.transport_options.get("confirm_publish"))
-        if not is_own or broker_errors.of(error, connection) is Meaning.REFUSAL:
-            sending.refuse(broker_errors.reason(error), is_own)
+        # Without confirms, RabbitMQ's answer to one message is raised when a later message is published.
+        is_about_this_message = runtime.broker.driver != "amqp" or _has_confirms(connection)
+        if not is_about_this_message or broker_errors.of(error, connection) is Meaning.REFUSAL:
+            state.refuse(broker_errors.reason(error), is_about_this_message)
         else:
-            # It stays marked as sent, and so is sent again as a lost message is, without holding up the outbox.
-            logger.error("The broker did not take the message of %s, which waits: %r", sending.left.popleft().id, error)
+            # The message stays marked as sent, so it is sent again like a lost message, and does not block the outbox.
+            item = state.remaining.popleft()
+            logger.error("The broker did not take the message of %s, which waits: %r", item.id, error)
 
 
-def _send_next(runtime: Runtime, sending: _Sending, producer: Any) -> None:
-    item = sending.left[0]
+def _has_confirms(connection: Connection) -> bool:
+    return bool(connection.transport_options.get("confirm_publish"))  # type: ignore[union-attr]
+
+
+def _send_next(runtime: Runtime, state: _SendState, producer: Producer) -> None:
+    item = state.remaining[0]
     try:
-        message = _message(runtime, item)
+        message = _build_message(runtime, item)
         content_type, encoding, body = serialization.dumps(message.body, message.options.pop("serializer", None))
     except Exception as error:
         time_limits.reraise(error)
-        sending.refuse(error)
+        state.refuse(error)
         return
     if message.has_expired:
-        sending.dropped.append((item, None))
+        state.dropped.append((item, None))
     else:
-        # kombu would find the same, after copying each queue.
-        declare = [it for it in message.options["declare"] if hash(it) not in producer.connection.declared_entities]
+        # kombu would also skip what is already declared, but only after copying each queue.
+        declare = [
+            entity
+            for entity in message.options["declare"]
+            if hash(entity) not in producer.connection.declared_entities  # type: ignore[operator, union-attr]
+        ]
         options = {
             "confirm_timeout": _CONFIRM_SECONDS,
             **message.options,
@@ -121,14 +143,14 @@ def _send_next(runtime: Runtime, sending: _Sending, producer: Any) -> None:
             **retry_options(producer),
         }
         producer.publish(body, content_type=content_type, content_encoding=encoding, headers=message.headers, **options)
-        if seconds := _hidden_for(message, runtime.broker.driver):
-            sending.hidden.setdefault(seconds, []).append(item.id)
+        if seconds := _broker_delay(message, runtime.broker.driver):
+            state.delayed.setdefault(seconds, []).append(item.id)
         if message.owes_event:
             runtime.broker.send_task_sent_event(messages.sent_event(message, item.queue), producer)
-    sending.left.popleft()
+    state.remaining.popleft()
 
 
-def _message(runtime: Runtime, item: StoredMessage | Parcel) -> Message:
+def _build_message(runtime: Runtime, item: StoredMessage | Parcel) -> Message:
     if isinstance(item, StoredMessage):
         message = messages.for_row(runtime.app, runtime.database.id, item, runtime.accept)
     else:
@@ -138,7 +160,7 @@ def _message(runtime: Runtime, item: StoredMessage | Parcel) -> Message:
 
 
 def drop(runtime: Runtime, item: StoredMessage | Parcel, error: bytes | None) -> None:
-    """Ends the rows of a message that will never run: with the error, or without one as cancelled."""
+    """Ends the rows of a message that will never run. They fail with `error`, or are cancelled if that is None."""
 
     def end(work: UnitOfWork, _: object) -> None:
         if isinstance(item, StoredMessage):
@@ -146,17 +168,16 @@ def drop(runtime: Runtime, item: StoredMessage | Parcel, error: bytes | None) ->
         else:
             cancelling.drop_parcel(work, item.id, error)
 
-    owner = _Owner(item.id if isinstance(item, StoredMessage) else item.task_id, item.stripe)
-    setbacks.attempt(runtime, agenda.MESSAGE, [owner], end)
+    row = _Row(item.id if isinstance(item, StoredMessage) else item.task_id, item.stripe)
+    setbacks.attempt(runtime, agenda.MESSAGE, [row], end)
 
 
-def _hidden_for(message: Message, driver: str) -> float:
-    """SQS's own delay, or that of RabbitMQ's plug-in for delayed messages."""
+def _broker_delay(message: Message, driver: str) -> float:
+    """The seconds for which the broker hides the message: SQS's delay, or that of RabbitMQ's plug-in for delays."""
     with suppress(TypeError, ValueError):
         if driver == "sqs":
-            return min(
-                max(float(message.options.get("delay_seconds") or message.options.get("DelaySeconds") or 0), 0), 900
-            )
+            seconds = float(message.options.get("delay_seconds") or message.options.get("DelaySeconds") or 0)
+            return min(max(seconds, 0), _MAX_SQS_DELAY_SECONDS)
         if driver == "amqp" and message.options["exchange"]:
             return max(float(message.headers.get("x-delay") or 0), 0) / 1000
     return 0

@@ -1,4 +1,4 @@
-"""A rescue is work that upkeep does because a process, or the broker, failed to. A healthy system logs none."""
+"""Logs rescues: work that upkeep does because a process or the broker failed to. A healthy system logs none."""
 
 import logging
 from collections.abc import Iterable

@@ -32,12 +32,13 @@ class Settings:
         if app.conf.task_protocol == 1:
             raise SetupError("vega-celery needs Celery's task_protocol 2")
         try:
-            retention, schema = setting(app, "retention"), setting(app, "schema")
+            retention = setting(app, "retention")
+            schema = setting(app, "schema")
             return cls(
                 lease_seconds=checks.seconds("vega_lease_seconds", setting(app, "lease_seconds", 15), above_zero=True),
                 max_recoveries=checks.count("vega_max_recoveries", setting(app, "max_recoveries", 3)),
                 max_payload_bytes=checks.count(
-                    "vega_max_payload_bytes", setting(app, "max_payload_bytes", 16 << 20), 1
+                    "vega_max_payload_bytes", setting(app, "max_payload_bytes", 16 << 20), least=1
                 ),
                 show_arguments=checks.flag("vega_show_arguments", setting(app, "show_arguments", False)),
                 retention=None if retention is None else checks.seconds("vega_retention", retention),
@@ -52,16 +53,19 @@ class Settings:
 
 def _app_ids(given: Any) -> tuple[str, ...]:
     ids = [given] if isinstance(given, str) else given
-    dots = len(Traits._fields) - 1
-    if not isinstance(ids, list | tuple | set) or not all(isinstance(it, str) and it.count(".") == dots for it in ids):
+    if not isinstance(ids, list | tuple | set) or not all(map(_is_app_id, ids)):
         raise ValueError(
             f"vega_adopts must be a list of apps' ids, as `vega check` prints them, not {checks.brief(given)}"
         )
     return tuple(ids)
 
 
+def _is_app_id(value: object) -> bool:
+    return isinstance(value, str) and value.count(".") == len(Traits._fields) - 1
+
+
 def setting(app: "Celery[Any]", name: str, default: Any = None) -> Any:
-    """Also finds the capitalised name, which is how Django's settings spell it."""
+    """The value of `vega_NAME`, or else of `VEGA_NAME`, which is how Django's settings spell it."""
     for key in (f"vega_{name}", f"VEGA_{name.upper()}"):
         if (value := app.conf.get(key)) is not None:
             return value
@@ -73,16 +77,17 @@ def configured_database(app: "Celery[Any]") -> Source | None:
 
 
 def is_tracked_by_name(app: "Celery[Any]", name: str) -> bool:
-    """Whether a pattern of `vega_track` matches the name, and none that begins with `!` does."""
+    """Whether a pattern of `vega_track` matches the name, and no pattern that begins with `!` does."""
     if name.startswith(("celery.", "vega.")):
         return False
-    matches = [it for it in track_patterns(app) if fnmatchcase(name, it.removeprefix("!"))]
-    return bool(matches) and not any(it.startswith("!") for it in matches)
+    matches = [pattern for pattern in track_patterns(app) if fnmatchcase(name, pattern.removeprefix("!"))]
+    return bool(matches) and not any(pattern.startswith("!") for pattern in matches)
 
 
 def track_patterns(app: "Celery[Any]") -> list[str]:
     given = setting(app, "track", ())
     patterns = [given] if isinstance(given, str) else given
-    if not isinstance(patterns, list | tuple | set | frozenset) or not all(isinstance(it, str) for it in patterns):
+    is_collection = isinstance(patterns, list | tuple | set | frozenset)
+    if not is_collection or not all(isinstance(pattern, str) for pattern in patterns):
         raise SetupError(f"vega_track must be a list of names or patterns such as 'shop.*', not {checks.brief(given)}")
     return list(patterns)

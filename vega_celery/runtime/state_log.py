@@ -1,4 +1,4 @@
-"""What a body would have told Celery's result backend on its way: its custom states, and why it retries."""
+"""The log of what a running body would have told Celery's result backend: its custom states and its retries."""
 
 import json
 import threading
@@ -10,7 +10,8 @@ from kombu.utils.encoding import safe_repr
 
 from vega_celery.runtime import codec, time_limits
 
-_MOST_ENTRIES, _MOST_BYTES = 100, 128 << 10
+_MOST_ENTRIES = 100
+_MOST_BYTES = 128 << 10
 
 
 class Entry(NamedTuple):
@@ -21,8 +22,10 @@ class Entry(NamedTuple):
     error: str | None  # as `codec` stores it
 
     def celery_meta(self, accept: codec.Accept) -> dict[str, Any]:
+        """The entry as a result backend would return it."""
         if self.error is None:
-            return {"status": self.state, "result": self.meta and kombu_json.loads(self.meta), "traceback": None}
+            result = kombu_json.loads(self.meta) if self.meta else self.meta
+            return {"status": self.state, "result": result, "traceback": None}
         stored = self.error.encode()
         return {
             "status": self.state,
@@ -32,25 +35,30 @@ class Entry(NamedTuple):
 
 
 def load(stored: bytes | None) -> list[Entry]:
+    """The entries of a stored log. Fields that this release does not know are ignored."""
     return [Entry(*entry[: len(Entry._fields)]) for entry in json.loads(stored or b"[]")]
 
 
 class StateLog:
-    """Keeps the latest entries. The body adds to it, and the background thread writes it."""
+    """Keeps the latest entries. The body adds entries, and the background thread writes the log to the row."""
 
     def __init__(self, stored: bytes | None) -> None:
         self._entries = deque(load(stored), _MOST_ENTRIES)
         self._lock = threading.Lock()
 
     def add(self, attempt: int, state: str, meta: Any, serializer: str, raised: BaseException | None = None) -> None:
-        is_error = isinstance(meta, BaseException)
-        error = codec.encode_error(meta, serializer, raised).decode() if is_error else None
-        text = None if is_error else _as_json(meta)
+        if isinstance(meta, BaseException):
+            text = None
+            error = codec.encode_error(meta, serializer, raised).decode()
+        else:
+            text = _as_json(meta)
+            error = None
         with self._lock:
             number = self._entries[-1].number + 1 if self._entries else 1
-            self._entries.append(Entry(number, attempt, state, text, error))
+            self._entries.append(Entry(number, attempt, state, meta=text, error=error))
 
     def stored(self) -> bytes:
+        """The log as JSON, without its oldest entries if it is too large."""
         with self._lock:
             entries = list(self._entries)
         size = sum(map(_size, entries))

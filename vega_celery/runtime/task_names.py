@@ -1,7 +1,11 @@
-"""The names of an app's tracked tasks, by which workers tell it from another app of the same name."""
+"""Stores the names of an app's tracked tasks, by which workers tell the app from another app of the same name."""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+
+from celery import Celery
 
 from vega_celery.lifecycle.apps import marks
 from vega_celery.runtime import celery_private
@@ -14,33 +18,42 @@ shared: list[tuple[Callable[..., Any], Mapping[str, Any]]] = []
 """The function and options of each `shared_task`, which every app gets when it is finalised."""
 
 
-def registered(app: Any) -> list[str]:
+def registered(app: Celery[Any]) -> list[str]:
+    """The names of the tracked tasks in the app's registry."""
     return [name for name, task in list(celery_private.registry(app).items()) if is_tracked(task)]
 
 
-def _pending(app: Any) -> Iterator[str]:
-    """Until an app is finalised, Celery registers a task only when it is first used."""
-    for function, options in () if app.finalized else (*celery_private.pending_tasks(app), *shared):
+def _pending(app: Celery[Any]) -> Iterator[str]:
+    """The names of the tracked tasks that are not registered yet.
+
+    Until an app is finalised, Celery registers a task only when the task is first used.
+    """
+    if app.finalized:  # type: ignore[attr-defined]
+        return
+    for function, options in (*celery_private.pending_tasks(app), *shared):
         name = options.get("name") or app.gen_task_name(function.__name__, function.__module__)
         if "vega_options" in options or is_tracked_by_name(app, name):
             yield name
 
 
 class TaskNames:
-    def __init__(self, app: Any) -> None:
+    def __init__(self, app: Celery[Any]) -> None:
         self._app = app
-        self._stored: tuple[Database, int] | None = None  # where, and how many definitions there were then
+        # The store that the names were last written to, and how many tasks were defined at that time.
+        self._stored: tuple[Database, int] | None = None
 
-    def store(self, database: Database, callers: Transaction | None = None) -> None:
+    def store(self, database: Database, caller_transaction: Transaction | None = None) -> None:
         """Call before writing a row, so that no worker meets a row of an app whose tasks it cannot look up."""
-        app, app_id = self._app, database.app.id
+        app = self._app
+        app_id = database.app.id
         current = (database, celery_private.count_tasks(app) + len(shared))
         if app_id is None or self._stored == current:
             return
-        found = marks([*_pending(app), *registered(app)])
-        if callers is not None and not database.is_postgres:
-            # It may hold SQLite's only lock, and may yet roll back.
-            apps.add_tasks(callers.connection, app_id, found)
+        task_marks = marks([*_pending(app), *registered(app)])
+        if caller_transaction is not None and not database.is_postgres:
+            # The caller's transaction may hold SQLite's only lock, so the write goes through it. That transaction may
+            # yet roll back, so the write is not remembered.
+            apps.add_tasks(caller_transaction.connection, app_id, task_marks)
         else:
-            database.run(lambda connection: apps.add_tasks(connection, app_id, found))
+            database.run(lambda connection: apps.add_tasks(connection, app_id, task_marks))
             self._stored = current

@@ -1,10 +1,13 @@
-"""A soft time limit strikes anywhere, and libraries wrap it as an error of their own. It belongs to the body."""
+"""Lets a soft time limit reach the body. It can be raised anywhere, and libraries wrap it in their own errors."""
 
 from celery.exceptions import SoftTimeLimitExceeded
 
 
 def reraise(error: BaseException) -> None:
-    """Call before an error is handled. `__context__` is not followed: it may be a limit that the body has caught."""
+    """Raises the soft time limit that `error` is or wraps, if any. Call this before handling an error.
+
+    `__context__` is not followed, since it may be a limit that the body has already caught.
+    """
     cause: object = error
     while isinstance(cause, BaseException):
         if isinstance(cause, SoftTimeLimitExceeded):

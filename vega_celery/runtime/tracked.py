@@ -9,6 +9,7 @@ from celery import Task
 Key = str | Callable[..., str | None] | None
 Arguments = tuple[Any, Any]
 AsModels = Callable[[Any, Any, Any], Arguments]
+"""Takes a task, args and kwargs. Returns the arguments as the pydantic models that the body would get."""
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class TaskOptions:
     key_limit: int | None = None
     max_recoveries: int | None = None
     cascade_errors: bool = True
-    by_name: bool = False  # tracked through `vega_track`, so it must behave as it did before
+    by_name: bool = False  # tracked through `vega_track`, so the task must behave as it does in plain Celery
     as_models: AsModels | None = None
 
 

@@ -1,4 +1,4 @@
-"""Blocking until something is so in the store."""
+"""Polls the store until a condition holds."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -11,7 +11,8 @@ from vega_celery.store.connections.errors import is_outage
 
 T = TypeVar("T")
 
-_SHORTEST, _LONGEST = 0.005, 0.25
+_SHORTEST_PAUSE = 0.005
+_LONGEST_PAUSE = 0.25
 _SHARE_OF_WAIT = 0.05
 
 
@@ -24,18 +25,21 @@ def refuse_in_a_task() -> None:
 
 
 def pauses(timeout: float | None = None) -> Iterator[float]:
-    """How long to rest after each look. A twentieth of the time waited, so a long wait costs little."""
+    """The seconds to sleep after each poll: a twentieth of the time waited so far, so a long wait costs little.
+
+    Raises Celery's `TimeoutError` once `timeout` has passed.
+    """
     began = time.monotonic()
     while True:
         waited = time.monotonic() - began
         if timeout is not None and waited >= timeout:
             raise TimeoutError("The operation timed out.")
-        pause = min(max(waited * _SHARE_OF_WAIT, _SHORTEST), _LONGEST)
+        pause = min(max(waited * _SHARE_OF_WAIT, _SHORTEST_PAUSE), _LONGEST_PAUSE)
         yield pause if timeout is None else min(pause, timeout - waited)
 
 
 def look_once(look: Callable[[], T | None]) -> T | None:
-    """A task outlives an outage of the database, and so does a wait for it."""
+    """Calls `look`, and returns None during an outage. A task outlives an outage, so a wait for it must too."""
     try:
         return look()
     except Exception as error:
@@ -45,7 +49,8 @@ def look_once(look: Callable[[], T | None]) -> T | None:
 
 
 def until(look: Callable[[], T | None], timeout: float | None) -> T:
-    rests = pauses(timeout)
+    """Calls `look` until it returns something other than None, and returns that."""
+    remaining_pauses = pauses(timeout)
     while (found := look_once(look)) is None:
-        time.sleep(next(rests))
+        time.sleep(next(remaining_pauses))
     return found

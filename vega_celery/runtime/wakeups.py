@@ -1,4 +1,4 @@
-"""How a worker's main process tells a running body to look at its row, at the cost of one memory read."""
+"""How a worker's main process tells a running body to read its row. A check for a wake-up is one memory read."""
 
 import mmap
 import time
@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable
 
 REPORTS = "reports"
-"""Rung the other way, by a pool process that has left a report to its worker."""
+"""The token of a wake-up in the other direction: a pool process has left a report to its main process."""
 
 _SLOTS = 4096
 _POLLS_PER_SECOND = 2
@@ -15,9 +15,10 @@ _counters: memoryview | None = None
 
 
 def install() -> None:
-    """Call in the main process before the pool is forked, which then shares the counters."""
+    """Call in the main process before the pool is forked, so that the pool's processes share the counters."""
     global _counters
-    _counters = _counters or memoryview(mmap.mmap(-1, _SLOTS * 4)).cast("I")
+    if _counters is None:
+        _counters = memoryview(mmap.mmap(-1, _SLOTS * 4)).cast("I")
 
 
 def wake(token: str) -> None:
@@ -27,8 +28,12 @@ def wake(token: str) -> None:
 
 
 def listen(token: str) -> Callable[[], int]:
-    """A number that changes when the row is worth reading. A process that was not forked has only the clock."""
-    counters, slot = _counters, _slot(token)
+    """Returns a function whose result changes at each wake-up for the token, when the row is worth reading.
+
+    A process that was not forked from the main process has no counters, so there the result changes with the clock.
+    """
+    counters = _counters
+    slot = _slot(token)
     if counters is None:
         return lambda: int(time.monotonic() * _POLLS_PER_SECOND)
     return lambda: counters[slot]

@@ -1,4 +1,4 @@
-"""One process's connections to the broker. None of them waits long for a broker that is down."""
+"""One process's connections to the broker. No connection waits long for a broker that is down."""
 
 import logging
 import os
@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from celery import Celery
+from kombu import Connection, Producer
 from kombu.pools import ProducerPool
 
 from vega_celery.runtime import time_limits
@@ -26,14 +27,14 @@ _TIMEOUTS = {
 
 
 class BrokerDown(Exception):
-    pass
+    """The broker cannot be reached, or could not be a moment ago."""
 
 
 class Broker:
     def __init__(self, app: "Celery[Any]") -> None:
         self._app = app
         self._rests_until = 0.0
-        self._pools: dict[tuple[int, bool], Any] = {}  # by process, and whether the broker confirms
+        self._pools: dict[tuple[int, bool], ProducerPool] = {}  # by process id, and whether publishes are confirmed
 
     @property
     def is_resting(self) -> bool:
@@ -42,29 +43,35 @@ class Broker:
 
     @cached_property
     def driver(self) -> str:
+        """kombu's name for the kind of broker, such as "amqp", "redis" or "sqs"."""
         with self._app.connection_for_write() as connection:
             return str(connection.transport.driver_type)
 
     @cached_property
-    def _events(self) -> Any:
+    def _event_dispatcher(self) -> Any:
         return self._app.events.Dispatcher(enabled=False)
 
     @contextmanager
-    def producer(self, given: Any = None, confirms: bool = False) -> Iterator[Any]:
-        """Raises `BrokerDown` for an outage, and any other error as it is."""
+    def producer(self, given: Producer | None = None, confirms: bool = False) -> Iterator[Producer]:
+        """A connected producer: `given`, or a producer from the pool.
+
+        Raises `BrokerDown` for an outage, and any other error as it is.
+        """
         if self.is_resting:
             raise BrokerDown
         with nullcontext(given) if given else self._pool(confirms).acquire(block=True) as producer:
-            connection, began, is_connected = producer.connection, time.monotonic(), False
+            connection: Connection = producer.connection  # type: ignore[assignment]
+            began = time.monotonic()
+            is_connected = False
             try:
                 if not connection.connected:
-                    connection.ensure_connection(**_at_once(max(len(connection.alt) - 1, 0)))
+                    connection.ensure_connection(**_immediate_retries(max(len(connection.alt) - 1, 0)))
                 is_connected = True
                 yield producer
             except Exception as error:
                 if not given:
                     with suppress(Exception):
-                        connection.collect()  # it may have been left in the middle of an exchange
+                        connection.collect()  # the connection may have been left in the middle of an exchange
                 time_limits.reraise(error)
                 if is_connected and errors.of(error, connection) is not Meaning.OUTAGE:
                     raise
@@ -78,23 +85,28 @@ class Broker:
             if pool := self._pools.pop((os.getpid(), confirms), None):
                 pool.connections.force_close_all()
 
-    def _pool(self, confirms: bool) -> Any:
-        """Not Celery's own pool, whose sockets wait for ever on a broker that has stopped answering."""
-        app, key = self._app, (os.getpid(), confirms and self.driver == "amqp")
+    def _pool(self, confirms: bool) -> ProducerPool:
+        """This process's pool. Celery's pool is not used: its sockets wait for ever on a broker that is silent."""
+        app = self._app
+        uses_confirms = confirms and self.driver == "amqp"
+        key = (os.getpid(), uses_confirms)
         if key not in self._pools:
             options = {**_TIMEOUTS.get(self.driver, {}), **app.conf.broker_transport_options}
-            connection = app.connection_for_write(
-                transport_options=options | ({"confirm_publish": True} if key[1] else {})
-            )
+            if uses_confirms:
+                options["confirm_publish"] = True
+            connection = app.connection_for_write(transport_options=options)
             limit = app.conf.broker_pool_limit or 10
             self._pools[key] = ProducerPool(connection.Pool(limit), limit=limit)
         return self._pools[key]
 
     def revoke(self, ids: list[str]) -> None:
-        """Makes a cancel arrive sooner. Workers also find it in the database, as they must for the rest."""
+        """Broadcasts a revoke, so that workers learn of a cancel sooner.
+
+        Workers also find every cancel in the database, which is how they learn of those that this leaves out.
+        """
         with self._best_effort("A revoke"), self.producer() as producer:
-            if "fanout" in producer.connection.transport.implements.exchange_type:
-                # What `control.revoke` sends, without its endless retries.
+            if "fanout" in producer.connection.transport.implements.exchange_type:  # type: ignore[union-attr]
+                # The message that `control.revoke` sends, but without that method's endless retries.
                 mailbox = self._app.control.mailbox  # type: ignore[attr-defined]
                 producer.publish(
                     {"method": "revoke", "arguments": {"task_id": ids[:_MOST_REVOKES], "vega": True}},
@@ -109,12 +121,13 @@ class Broker:
         with self._best_effort("An event"), self.producer() as producer:
             producer.publish(event, **{**options, **retry_options(producer)})
 
-    def send_task_sent_event(self, fields: dict[str, Any], producer: Any) -> None:
+    def send_task_sent_event(self, fields: dict[str, Any], producer: Producer) -> None:
         with self._best_effort("An event"):
-            self._events.publish("task-sent", fields, producer)
+            self._event_dispatcher.publish("task-sent", fields, producer)
 
     @contextmanager
     def _best_effort(self, what: str) -> Iterator[None]:
+        """Ignores an outage in the block, and only logs any other error but a soft time limit."""
         try:
             yield
         except BrokerDown:
@@ -124,11 +137,11 @@ class Broker:
             logger.warning("%s could not be sent: %r", what, error)
 
 
-def _at_once(retries: int) -> dict[str, int]:
-    """kombu goes on to the next of several brokers only when it tries again."""
+def _immediate_retries(retries: int) -> dict[str, Any]:
+    """A retry policy without pauses. kombu moves on to the next of several brokers only when it retries."""
     return {"max_retries": retries, "interval_start": 0, "interval_step": 0, "interval_max": 0}
 
 
-def retry_options(producer: Any) -> dict[str, Any]:
-    """One more try replaces a pooled connection that the broker has closed."""
-    return {"retry": True, "retry_policy": _at_once(max(len(producer.connection.alt), 1))}
+def retry_options(producer: Producer) -> dict[str, Any]:
+    """Options for `publish`. It retries at least once, which replaces a pooled connection that the broker closed."""
+    return {"retry": True, "retry_policy": _immediate_retries(max(len(producer.connection.alt), 1))}  # type: ignore[union-attr]

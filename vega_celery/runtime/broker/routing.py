@@ -1,10 +1,13 @@
 """Where a composed message goes: its queue, and the queues and exchanges that each send declares."""
 
+from __future__ import annotations
+
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from typing import Any
 
+from celery import Celery
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu import Exchange, Queue
 from kombu.common import Broadcast
@@ -13,59 +16,91 @@ from vega_celery.runtime import checks
 
 ANY_QUEUE = ""  # the exchange alone knows where the message goes
 
-_OF_EXCHANGE = ("name", "type", "durable", "auto_delete", "arguments")
-_OF_QUEUE = (
-    *("name", "routing_key", "durable", "auto_delete", "no_declare", "queue_arguments", "binding_arguments"),
-    *("expires", "message_ttl", "max_length", "max_length_bytes", "max_priority"),
+_TOPIC_WILDCARDS = {"*": r"\.[^.]*", "#": r"(\.[^.]*)*"}  # as regular expressions; each word follows a dot
+_EXCHANGE_FIELDS = ("name", "type", "durable", "auto_delete", "arguments")
+_QUEUE_FIELDS = (
+    "name",
+    "routing_key",
+    "durable",
+    "auto_delete",
+    "no_declare",
+    "queue_arguments",
+    "binding_arguments",
+    "expires",
+    "message_ttl",
+    "max_length",
+    "max_length_bytes",
+    "max_priority",
 )
 
 
-def destination(app: Any, options: dict[str, Any]) -> str:
-    """The first queue known here that gets a message which is published with these options."""
-    exchange, routing_key = _name(options.get("exchange")), options.get("routing_key") or ""
+def destination(app: Celery[Any], options: dict[str, Any]) -> str:
+    """The name of the first queue known to this process that gets a message published with these options."""
+    exchange = _exchange_name(options.get("exchange"))
+    routing_key = options.get("routing_key") or ""
     if not exchange:
         return checks.identifier("queue", routing_key)
-    for known, kind, binding_key in _bound_to(app, exchange, options.get("declare") or ()):
-        if kind == "fanout" or binding_key == routing_key or (kind == "topic" and _fits(binding_key, routing_key)):
+    for known, kind, binding_key in _bindings_of(app, exchange, options.get("declare") or ()):
+        matches_without_pattern = kind == "fanout" or binding_key == routing_key
+        if matches_without_pattern or (kind == "topic" and _matches_topic(binding_key, routing_key)):
             return checks.identifier("queue", known.name)
     return ANY_QUEUE
 
 
-def is_broadcast(app: Any, exchange: Any, driver: str, also_known: Any = ()) -> bool:
-    """On AMQP a fanout exchange with one ordinary queue is no broadcast. Elsewhere every consumer hears it."""
-    name = _name(exchange)
-    fed = {it.name: it for it, kind, _ in _bound_to(app, name, also_known) if kind == "fanout"} if name else {}
-    return len(fed) > (driver == "amqp") or any(isinstance(it, Broadcast) for it in fed.values())
+def is_broadcast(
+    app: Celery[Any], exchange: Exchange | str | None, driver: str, also_known: Iterable[object] = ()
+) -> bool:
+    """Whether a message to the exchange reaches more than one consumer.
+
+    On AMQP, a fanout exchange with one ordinary queue is no broadcast. On other brokers every consumer gets the
+    message.
+    """
+    name = _exchange_name(exchange)
+    if not name:
+        return False
+    queues = {known.name: known for known, kind, _ in _bindings_of(app, name, also_known) if kind == "fanout"}
+    most_without_broadcast = 1 if driver == "amqp" else 0
+    return len(queues) > most_without_broadcast or any(isinstance(known, Broadcast) for known in queues.values())
 
 
-def describe(app: Any, options: dict[str, Any]) -> dict[str, Any]:
-    """The exchange and `declare` as JSON. Code for schema 0001 needs `queue`, and declares only that."""
-    exchange, declared = _name(options.get("exchange")), list(options.get("declare") or ())
-    first = next((it for it in declared if isinstance(it, Queue)), None)
-    described = {"exchange": exchange}
+def describe(app: Celery[Any], options: dict[str, Any]) -> dict[str, Any]:
+    """The options `exchange` and `declare` in a form for JSON.
+
+    Code for schema 0001 needs the option `queue`, and declares only that queue.
+    """
+    exchange = _exchange_name(options.get("exchange"))
+    declared = list(options.get("declare") or ())
+    first = next((entity for entity in declared if isinstance(entity, Queue)), None)
+    described: dict[str, Any] = {"exchange": exchange}
     if first is None:
         described |= {"queue": None if exchange else options["routing_key"], "declare": []}
     else:
         described["queue"] = first.name if app.amqp.queues.get(first.name) is first else _describe(first)
-    if others := [_describe(it) for it in declared if it is not first]:
+    if others := [_describe(entity) for entity in declared if entity is not first]:
         described["also_declare"] = others
     return described
 
 
-def entities(app: Any, stored: dict[str, Any]) -> list[Any]:
-    """Takes what `describe` added out of the stored options."""
-    first, others = stored.pop("queue"), stored.pop("also_declare", [])
+def entities(app: Celery[Any], stored: dict[str, Any]) -> list[Exchange | Queue]:
+    """The queues and exchanges to declare. Removes the keys `queue` and `also_declare` from `stored`."""
+    first = stored.pop("queue")
+    others = stored.pop("also_declare", [])
     described = others if "declare" in stored else [first, *others]
-    return [Exchange(**it) if isinstance(it, dict) and "type" in it else queue(app, it) for it in described]
+    return [
+        Exchange(**entity) if isinstance(entity, dict) and "type" in entity else queue(app, entity)
+        for entity in described
+    ]
 
 
-def queue(app: Any, described: Any) -> Any:
+def queue(app: Celery[Any], described: dict[str, Any] | str | None) -> Queue:
+    """The queue with this stored description or name. With neither, the app's default queue."""
     if isinstance(described, dict):
         return Queue(**{**described, "exchange": Exchange(**described["exchange"])})
     return app.amqp.queues[described or app.conf.task_default_queue]
 
 
-def moment(app: Any, name: str, value: Any) -> datetime:
+def moment(app: Celery[Any], name: str, value: Any) -> datetime:
+    """The value of the option `name`, a datetime or ISO 8601 text, as an aware datetime."""
     try:
         parsed = maybe_iso8601(value) if isinstance(value, str) else value
     except ValueError:
@@ -75,27 +110,29 @@ def moment(app: Any, name: str, value: Any) -> datetime:
     return maybe_make_aware(parsed, tz=app.timezone, naive_as_utc=False)
 
 
-def _name(exchange: Any) -> Any:
+def _exchange_name(exchange: Exchange | str | None) -> str:
     return exchange.name if isinstance(exchange, Exchange) else exchange or ""
 
 
-def _bound_to(app: Any, exchange: str, also_known: Any) -> Iterator[tuple[Any, str, str]]:
-    """Each binding's queue, type of exchange and key."""
+def _bindings_of(app: Celery[Any], exchange: str, also_known: Iterable[object]) -> Iterator[tuple[Queue, str, str]]:
+    """For each known binding to the exchange: the queue, the type of the exchange, and the binding's key."""
     for known in (*also_known, *app.amqp.queues.values()):
-        bindings: Any = (known, *known.bindings) if isinstance(known, Queue) else ()
+        if not isinstance(known, Queue):
+            continue
+        bindings: Any = (known, *known.bindings)
         for binding in bindings:
             if binding.exchange is not None and binding.exchange.name == exchange:
                 yield known, binding.exchange.type, binding.routing_key or ""
 
 
-def _fits(pattern: str, routing_key: str) -> bool:
-    """In a topic's pattern `*` stands for one word, and `#` for any number of them."""
-    words = ({"*": r"\.[^.]*", "#": r"(\.[^.]*)*"}.get(word) or re.escape(f".{word}") for word in pattern.split("."))
+def _matches_topic(pattern: str, routing_key: str) -> bool:
+    """In a topic's pattern `*` stands for one word, and `#` for any number of words."""
+    words = (_TOPIC_WILDCARDS.get(word) or re.escape(f".{word}") for word in pattern.split("."))
     return re.fullmatch("".join(words), f".{routing_key}") is not None
 
 
-def _describe(entity: Any) -> dict[str, Any]:
+def _describe(entity: Exchange | Queue) -> dict[str, Any]:
     if isinstance(entity, Exchange):
-        return {name: getattr(entity, name) for name in _OF_EXCHANGE}
-    own = {name: getattr(entity, name) for name in _OF_QUEUE}
-    return {**own, "exchange": _describe(entity.exchange or Exchange(""))}
+        return {name: getattr(entity, name) for name in _EXCHANGE_FIELDS}
+    fields = {name: getattr(entity, name) for name in _QUEUE_FIELDS}
+    return {**fields, "exchange": _describe(entity.exchange or Exchange(""))}

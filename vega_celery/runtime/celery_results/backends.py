@@ -2,23 +2,23 @@
 
 from typing import Any
 
-from celery.backends.base import DisabledBackend
+from celery.backends.base import Backend, DisabledBackend
 
 from vega_celery.runtime import codec
+from vega_celery.runtime.mode import BackendOwner
 
 
-def has_backend(owner: Any) -> bool:
-    """`owner` is an app, a task or a result."""
+def has_backend(owner: BackendOwner) -> bool:
     return not isinstance(owner.backend, DisabledBackend)
 
 
-def for_backend(backend: Any, result: Any) -> Any:
+def for_backend(backend: Backend, result: Any) -> Any:
     """The result in a form that the backend's serialiser can encode."""
-    return result if backend.serializer in ("json", "pickle") else codec.mark_failures(result)
+    return result if backend.serializer in ("json", "pickle") else codec.mark_failures(result)  # type: ignore[attr-defined]
 
 
-def chord_reads_stored_results(backend: Any) -> bool:
-    """Only Redis keeps a chord's parts apart from its members' own results."""
+def chord_reads_stored_results(backend: Backend) -> bool:
+    """Whether a chord reads its members' stored results. Only Redis keeps a separate copy for the chord."""
     from celery.backends.redis import RedisBackend
 
     return not isinstance(backend, RedisBackend)

@@ -1,10 +1,9 @@
 """Whether a report failed because the database, the broker or the result backend is down."""
 
 from contextlib import suppress
-from typing import Any, cast
 
 from celery import states
-from celery.backends.base import DisabledBackend
+from celery.backends.base import Backend, DisabledBackend
 from celery.backends.rpc import RPCBackend
 from kombu.exceptions import ContentDisallowed, OperationalError, SerializationError
 
@@ -12,25 +11,35 @@ from vega_celery.lifecycle.drafts import new_id
 from vega_celery.lifecycle.errors import KeyHeld
 from vega_celery.store.connections import errors
 
+# Errors that another try of the report would meet again.
 WILL_NEVER_WORK = (
-    *(SerializationError, ContentDisallowed, KeyHeld),
-    *(TypeError, ValueError, LookupError, NotImplementedError),
+    SerializationError,
+    ContentDisallowed,
+    KeyHeld,
+    TypeError,
+    ValueError,
+    LookupError,
+    NotImplementedError,
 )
 
 
-def is_outage(error: Exception, backend: Any) -> bool:
+def is_outage(error: Exception, backend: Backend | None) -> bool:
     if isinstance(error, WILL_NEVER_WORK):
         return False
-    lost = (OperationalError, ConnectionError, TimeoutError, *getattr(backend, "connection_errors", ()))
-    return errors.is_outage(error) or isinstance(error, lost) or _is_down(backend, error)
+    connection_errors = (OperationalError, ConnectionError, TimeoutError, *getattr(backend, "connection_errors", ()))
+    return errors.is_outage(error) or isinstance(error, connection_errors) or _is_down(backend, error)
 
 
-def _is_down(backend: Any, error: Exception) -> bool:
-    """Each backend has errors of its own, and one that is full still reads. So it is asked to store something."""
+def _is_down(backend: Backend | None, error: Exception) -> bool:
+    """Whether the result backend is down, which is tested by storing a result in it.
+
+    The error alone does not tell, since each backend has its own errors. Nor does a read, since a full backend still
+    reads.
+    """
     if backend is None or isinstance(backend, DisabledBackend):
         return False
     if isinstance(backend, RPCBackend):
-        with cast(Any, backend).app.connection_for_write() as connection:
+        with backend.app.connection_for_write() as connection:  # type: ignore[attr-defined]
             return isinstance(error, connection.connection_errors)
     probe = f"vega-probe-{new_id()}"
     try:

@@ -1,6 +1,8 @@
-"""What is started late, outside its predecessor's context, gets that task's custom headers and its own, and no others.
+"""Gives the right custom headers to a step that is started late, outside its predecessor's context.
 
-Celery's overrides and receivers would give it those of the process that starts it, which knows no customer.
+Such a step gets its predecessor's custom headers and its own, and no others. Overrides of Celery's methods, and
+receivers of its signals, would give the step the headers of the process that starts it, which does not know the
+customer that the step is for.
 """
 
 from typing import Any
@@ -13,43 +15,56 @@ from vega_celery.runtime.broker import messages
 from vega_celery.runtime.celery_results import signatures
 
 _MARK = "vega_inherits"
-"""A header that brings the right ones through whatever composes the message."""
+"""A header that carries the right headers, as JSON, through whatever code composes the message."""
 
 
-def _inherited() -> dict[str, Any] | None:
+def _inherited_headers() -> dict[str, Any] | None:
+    """The predecessor's custom headers, or None unless a step is being started late."""
     predecessor = ambient.current().predecessor
     return None if predecessor is None else predecessor.headers
 
 
 def marked(options: dict[str, Any]) -> dict[str, Any]:
-    """The options of a call. Routers and overrides see the inherited headers too."""
-    inherited, own = _inherited(), options.get("headers") or {}
+    """The options of a call, with the inherited headers and the mark added. Routers and overrides see them too."""
+    inherited = _inherited_headers()
+    own = options.get("headers") or {}
     if inherited is None or not (inherited or own):
         return options
-    # As text, since an override may change the values of headers in place.
-    right = json.dumps({**inherited, **(json.loads(own[_MARK]) if _MARK in own else own)})
-    return {**options, "headers": {**json.loads(right), _MARK: right}}
+    if _MARK in own:
+        own = json.loads(own[_MARK])
+    # The mark holds the headers as text, since an override may change the values of headers in place.
+    headers_json = json.dumps({**inherited, **own})
+    return {**options, "headers": {**json.loads(headers_json), _MARK: headers_json}}
 
 
 def mark(steps: Any) -> None:
-    """Changes signatures in place. The headers of a group or chain would replace those of its steps."""
-    for node in signatures.nodes(steps) if _inherited() is not None else ():
+    """Applies `marked` to these signatures and their parts, in place.
+
+    A group, chain or chord is marked only if it has headers already, since its headers replace those of its steps.
+    """
+    if _inherited_headers() is None:
+        return
+    for node in signatures.nodes(steps):
         options = node.get("options") or {}
         if options.get("headers") or node.get("subtask_type") not in signatures.PARTS:
             node["options"] = marked(options)
 
 
 def has_a_say(headers: dict[str, Any] | None) -> bool:
-    return _inherited() is not None or _MARK in (headers or ())
+    """Whether a message with these headers must go through `rewrite`."""
+    return _inherited_headers() is not None or _MARK in (headers or ())
 
 
 def rewrite(headers: dict[str, Any]) -> None:
-    """Changes the headers of a composed message."""
-    after, right = ambient.current().predecessor, headers.pop(_MARK, None)
-    if after is not None and after.headers is not None:
-        for name in messages.custom_headers(headers):
-            del headers[name]
-        headers.update(after.headers if right is None else json.loads(right))
-        # Celery takes the running task for the parent of a chord's body.
-        if headers.get("parent_id") in (None, current_task.request.id if current_task else None):
-            headers.update(parent_id=after.task_id, root_id=after.root_id or after.task_id)
+    """Removes the mark from a composed message. If the step starts late, also corrects its headers and parent."""
+    predecessor = ambient.current().predecessor
+    headers_json = headers.pop(_MARK, None)
+    if predecessor is None or predecessor.headers is None:
+        return
+    for name in messages.custom_headers(headers):
+        del headers[name]
+    headers.update(predecessor.headers if headers_json is None else json.loads(headers_json))
+    # Celery takes the running task for the parent of a chord's body.
+    running_id = current_task.request.id if current_task else None
+    if headers.get("parent_id") in (None, running_id):
+        headers.update(parent_id=predecessor.task_id, root_id=predecessor.root_id or predecessor.task_id)

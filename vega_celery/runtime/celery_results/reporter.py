@@ -1,6 +1,7 @@
-"""Celery's side of a task's end: the result backend, events, links, the rest of a chain, and a chord's count.
+"""Makes the reports that are owed to Celery, and decides what happens when a report fails.
 
-It is owed from the commit that ends the task until the row is marked, so a crash repeats it and never loses it.
+A report is Celery's side of a task's end: the result backend, events, links, the rest of a chain, and a chord's count.
+It is owed from the commit that ends the task until the row is marked, so a crash repeats a report and never loses it.
 """
 
 import logging
@@ -9,7 +10,8 @@ from functools import partial
 from typing import Any
 
 from celery import states
-from celery.backends.base import DisabledBackend
+from celery.app.task import Context
+from celery.backends.base import Backend, DisabledBackend
 
 from vega_celery.lifecycle.errors import VegaError
 from vega_celery.lifecycle.states import State
@@ -20,7 +22,7 @@ from vega_celery.runtime.celery_results import errors as report_errors
 from vega_celery.runtime.celery_results.backends import has_backend
 from vega_celery.runtime.core import Runtime
 from vega_celery.store import reports
-from vega_celery.store import setbacks as counted
+from vega_celery.store import setbacks as stored_setbacks
 from vega_celery.store.agenda import REPORT
 from vega_celery.store.reads import task_reads
 from vega_celery.store.sql import BATCH
@@ -37,7 +39,7 @@ def is_needed(runtime: Runtime, owner: Any, ignores_result: bool = False) -> boo
 
 
 def report(runtime: Runtime, ids: list[str]) -> None:
-    """Reports rows that this process has taken."""
+    """Makes the reports of rows that this process has taken with `reports.take`."""
     report_rows(runtime, task_reads.for_report(runtime.database, ids), is_first_try=True)
 
 
@@ -47,54 +49,59 @@ def report_rows(
     may_go_on: Callable[[], bool] = lambda: True,
     is_first_try: bool = False,
 ) -> None:
-    """A row that meets an outage, or that `may_go_on` stops short of, is due again a lease after it was taken."""
-    database, done = runtime.database, []
-    earlier = {} if is_first_try else counted.read(database, REPORT, [row.id for row in rows])
+    """Makes each row's report, for as long as `may_go_on` allows.
+
+    A report that meets an outage, or that is not reached, is due again a lease after it was taken.
+    """
+    database = runtime.database
+    done = []  # rows without a canvas, which are marked together at the end
+    earlier = {} if is_first_try else stored_setbacks.read(database, REPORT, [row.id for row in rows])
     try:
         for row in rows:
             if not may_go_on():
                 return
-            is_last_try = earlier.get(row.id, counted.Setback()).failures + 1 >= setbacks.MOST_FAILURES
-            if not _try(runtime, row, is_last_try):
+            is_last_try = earlier.get(row.id, stored_setbacks.Setback()).failures + 1 >= setbacks.MOST_FAILURES
+            if not _try_report(runtime, row, is_last_try):
                 continue
             if row.canvas is None:
                 done.append(row.id)
             else:
                 reports.mark_made(database, [row.id])
             if row.id in earlier:
-                counted.clear(database, REPORT, [row.id])
+                stored_setbacks.clear(database, REPORT, [row.id])
     finally:
         if done:
             reports.mark_made(database, done)
 
 
 def backend_needed(runtime: Runtime, row: task_reads.Found) -> Hashable:
-    """None if the row's report needs no result backend. Else it is equal for rows that need the same."""
+    """A key that is equal for rows whose reports need the same result backend. None if the report needs none."""
     try:
         task = runtime.app.tasks.get(row.name)
         backend = runtime.mode.backend_to_report_to(task)
         canvas = messages.load_canvas(row.known_as or row.id, row.canvas, runtime.accept)
-        stores = row.keeps_result and not canvas.get("ignore_result")
+        uses_backend = row.keeps_result and not canvas.get("ignore_result")
         if row.state == State.SUCCESS:
             # Celery subscribes to the result of each step that it sends.
             steps = signatures.leaves([*canvas.get("link", ()), *canvas.get("chain", ())[-1:]])
-            stores |= not all(_ignores_result(runtime, step) for step in steps)
+            uses_backend |= not all(_ignores_result(runtime, step) for step in steps)
         else:
-            stores |= any(map(canvas.get, ("chain", "link_error"))) or bool(task and task.store_errors_even_if_ignored)
-        if isinstance(backend, DisabledBackend) or not (stores or canvas.get("chord")):
+            has_steps_to_fail = bool(canvas.get("chain") or canvas.get("link_error"))
+            uses_backend |= has_steps_to_fail or bool(task and task.store_errors_even_if_ignored)
+        if isinstance(backend, DisabledBackend) or not (uses_backend or canvas.get("chord")):
             return None
         return "" if backend is runtime.app.backend else row.name
     except Exception:
-        return ""  # the report meets the same error
+        return ""  # the report itself will meet the same error, and deal with it
 
 
-def _ignores_result(runtime: Runtime, step: Any) -> bool:
+def _ignores_result(runtime: Runtime, step: dict[str, Any]) -> bool:
     task = runtime.app.tasks.get(step["task"])
     return bool(step["options"].get("ignore_result", task is not None and task.ignore_result))
 
 
-def _try(runtime: Runtime, row: task_reads.Found, is_last_try: bool) -> bool:
-    """True if the report is owed no longer: it was made, or given up."""
+def _try_report(runtime: Runtime, row: task_reads.Found, is_last_try: bool) -> bool:
+    """Tries the row's report once. Returns True if the report is no longer owed: it was made, or given up."""
     backend = request = None
     try:
         backend = runtime.mode.backend_to_report_to(runtime.app.tasks.get(row.name))
@@ -109,16 +116,19 @@ def _try(runtime: Runtime, row: task_reads.Found, is_last_try: bool) -> bool:
         if backend is None or report_errors.is_outage(error, backend):
             logger.warning("The end of task %s waits to be passed on to Celery: %r", row.id, error)
             return False
-        if is_last := is_hopeless or is_last_try:
+        is_last = is_hopeless or is_last_try
+        if is_last:
             _fail_what_waits(runtime, row, backend, request, error)
-        pause = setbacks.count(runtime, REPORT, row.id, error, lambda *_: None, is_last)
+        pause = setbacks.count(runtime, REPORT, row.id, error, end=lambda *_: None, is_last=is_last)
         if not is_last and pause is not None:
             reports.put_off(runtime.database, row.id, pause)
             return False
     return True
 
 
-def _fail_what_waits(runtime: Runtime, row: task_reads.Found, backend: Any, request: Any, cause: Exception) -> None:
+def _fail_what_waits(
+    runtime: Runtime, row: task_reads.Found, backend: Backend, request: Context | None, cause: Exception
+) -> None:
     """Fails the links, chain and chord that are still on the request, and a result that was never stored."""
     task_id = row.known_as or row.id
     error = VegaError(f"the end of task {task_id} could not be passed on: {cause!r}"[:1000])
@@ -131,14 +141,22 @@ def _fail_what_waits(runtime: Runtime, row: task_reads.Found, backend: Any, requ
     jobs: list[Callable[[], object]] = [fail_result]
     if request is not None:
         links = signatures.with_fixed_ids(request.callbacks, row.run or row.id, "link") or []
-        lines = [*([link] for link in links if row.state == State.SUCCESS), *filter(None, [request.chain])]
-        unstarted = partial(continuations.fail_unstarted, runtime, backend, request)
-        jobs += [partial(unstarted, line[-1], line[:-1], error) for line in lines]
-        jobs += [partial(backend.on_chord_part_return, request, states.FAILURE, error)] * bool(request.chord)
-        jobs += [partial(outcomes.end_replacement, runtime.app, request, error)] * (row.state != State.SUCCESS)
+        # A link counts as a chain of one step. Celery keeps a chain in reverse, so the next step is the last item.
+        chains: list[Any] = [[link] for link in links] if row.state == State.SUCCESS else []
+        if request.chain:
+            chains.append(request.chain)
+        for chain in chains:
+            jobs.append(partial(continuations.fail_unstarted, runtime, backend, request, chain[-1], chain[:-1], error))
+        if request.chord:
+            jobs.append(partial(backend.on_chord_part_return, request, states.FAILURE, error))
+        if row.state != State.SUCCESS:
+            jobs.append(partial(outcomes.end_replacement, runtime.app, request, error))
     for job in jobs:
         try:
-            with ambient.outside_any_task(row.parent_id, request and outcomes.canvas_of(runtime, row)[1]):
+            predecessor = None
+            if request is not None:
+                _, predecessor = outcomes.canvas_of(runtime, row)
+            with ambient.outside_any_task(row.parent_id, predecessor):
                 job()
         except Exception as failed:
             if report_errors.is_outage(failed, backend):
@@ -147,16 +165,19 @@ def _fail_what_waits(runtime: Runtime, row: task_reads.Found, backend: Any, requ
 
 
 def report_or_hand_over(runtime: Runtime, effects: Effects) -> None:
-    """After a commit. This thread may be serving another customer, so a canvas is left to a worker's own thread.
+    """After a commit, makes the reports of rows that have no canvas, and leaves the others to a worker.
 
-    The exception is a task that this one replaces: in Celery too, the replacement starts what follows it.
+    This thread may be serving another customer, so a canvas is left to a worker's own thread. The exception is a task
+    that the running task replaces: in Celery too, the replacement starts what follows the replaced task.
     """
-    database, replacing = runtime.database, ambient.current().replacing
+    database = runtime.database
+    replacing = ambient.current().replacing
     replaced: list[str] = []
     if replacing is not None:
-        child: str | None = replacing.task_id
-        while len(replaced) < replacing.nesting and (child := effects.followers.get(child or "")):
-            replaced.append(child)
+        child_id = replacing.task_id
+        while len(replaced) < replacing.nesting and (parent_id := effects.followers.get(child_id or "")):
+            replaced.append(parent_id)
+            child_id = parent_id
     taken = reports.take(database, replaced) if replaced else []
     taken += reports.take(database, effects.reports[:BATCH], with_canvas=False)
     if len(taken) < len(effects.reports):
@@ -166,7 +187,7 @@ def report_or_hand_over(runtime: Runtime, effects: Effects) -> None:
 
 
 def forget(runtime: Runtime, tasks: list[tuple[str, str]]) -> None:
-    """Takes results from the result backend, by their tasks' names and ids."""
+    """Removes results from the result backend. Each task is given as its name and its id."""
     for name, task_id in tasks:
         owner = runtime.app.tasks.get(name) or runtime.app
         try:

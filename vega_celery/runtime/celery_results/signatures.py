@@ -11,14 +11,20 @@ from kombu.utils.encoding import safe_repr
 from vega_celery.lifecycle.drafts import call_id
 
 PARTS = {"chain": ("tasks",), "group": ("tasks",), "chord": ("header", "body")}
-"""Where a signature keeps those that it is made of."""
+"""By the kind of a compound signature, the `kwargs` that hold the signatures that it is made of."""
 
 
 def with_fixed_ids(given: Any, run: str, place: str) -> Any:
-    """A copy of a signature, or of a list of them, in which every step has an id."""
+    """A copy of a signature, or of a list of signatures, in which every step has an id.
+
+    A missing id is made from `run` and the step's place in the canvas, so it is the same at every repeat.
+    """
     if not isinstance(given, dict):
-        return given and [with_fixed_ids(step, run, f"{place} {at}") for at, step in enumerate(given)]
-    kind, step = given.get("subtask_type"), {**given, "options": dict(given.get("options") or {})}
+        if not given:
+            return given
+        return [with_fixed_ids(step, run, f"{place} {index}") for index, step in enumerate(given)]
+    kind = given.get("subtask_type")
+    step = {**given, "options": dict(given.get("options") or {})}
     if kind in PARTS:
         parts = {name: with_fixed_ids(given["kwargs"][name], run, f"{place} {name}") for name in PARTS[kind]}
         if isinstance(parts.get("header"), list):
@@ -32,7 +38,10 @@ def with_fixed_ids(given: Any, run: str, place: str) -> Any:
 
 
 def copy_of_structure(given: Any) -> Any:
-    """Copies chains, groups and chords, and shares their tasks. Celery's `clone` shares a chord's list of members."""
+    """Copies chains, groups and chords, but not the single tasks in them.
+
+    Celery's `clone` will not do, since its copy of a chord shares the list of members.
+    """
     if type(given) in (list, tuple):
         return type(given)(map(copy_of_structure, given))
     if not isinstance(given, Signature) or given.subtask_type not in PARTS:
@@ -45,29 +54,32 @@ def copy_of_structure(given: Any) -> Any:
 
 
 def nodes(given: Any) -> Iterator[Any]:
-    """A signature, or each of a list of them, and all that it is made of."""
+    """A signature, or each signature in a list, followed by all the signatures that it is made of."""
     if not isinstance(given, dict):
         for step in given or ():
             yield from nodes(step)
     else:
         yield given
-        yield from nodes([given["kwargs"][name] for name in PARTS.get(given.get("subtask_type") or "", ())])
+        part_names = PARTS.get(given.get("subtask_type") or "", ())
+        yield from nodes([given["kwargs"][name] for name in part_names])
 
 
 def leaves(given: Any) -> Iterator[Any]:
-    """The single tasks, in order."""
+    """The signatures of single tasks among `nodes(given)`, in order."""
     return (node for node in nodes(given) if node.get("subtask_type") not in PARTS)
 
 
 def digest(canvas: dict[str, Any], place: object) -> str:
-    """The same for every repeat of one call, whichever process makes it."""
+    """A hash of a call's links, chain and chord. It is the same at every repeat of the call, in any process."""
     steps = [
-        [name, leaf["task"], (leaf.get("options") or {}).get("task_id") or _arguments(leaf)]
+        [name, leaf["task"], (leaf.get("options") or {}).get("task_id") or _argument_reprs(leaf)]
         for name, given in sorted(canvas.items())
         for leaf in leaves(given)
     ]
     return hashlib.sha256(json.dumps([place, steps], default=safe_repr).encode()).hexdigest()[:32]
 
 
-def _arguments(leaf: Any) -> list[str]:
-    return [safe_repr(it) for it in (*(leaf.get("args") or ()), *(leaf.get("kwargs") or {}).items())]
+def _argument_reprs(leaf: dict[str, Any]) -> list[str]:
+    args = leaf.get("args") or ()
+    kwargs = leaf.get("kwargs") or {}
+    return [safe_repr(argument) for argument in (*args, *kwargs.items())]
