@@ -1,1 +1,1 @@
-"""What a caller holds of a task: the handle, and what it shows."""
+"""The handle that a caller gets for a task, and the snapshots, trees and events that a handle returns."""

@@ -1,4 +1,6 @@
-"""The results around a handle in one of Celery's own chains and chords."""
+"""Finds the results of the steps that come before a handle in one of Celery's own chains or chords."""
+
+from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,22 +11,26 @@ from celery.result import AsyncResult, ResultSet
 from vega_celery.runtime.celery_results.backends import has_backend
 
 
-def earlier_steps(result: Any) -> Iterator[Any]:
-    """Its predecessors in a chain, and the members of a chord's header with theirs."""
-    unseen, seen = [result.parent], set()
+def earlier_steps(result: AsyncResult[Any]) -> Iterator[Any]:
+    """The result's predecessors in a chain, and the members of a chord's header with their predecessors."""
+    unseen: list[Any] = [result.parent]
+    seen: set[int] = set()
     while unseen:
         step = unseen.pop()
         if step is not None and id(step) not in seen:
             seen.add(id(step))
-            unseen.append(step.parent if hasattr(step, "parent") else None)
+            unseen.append(getattr(step, "parent", None))
             if isinstance(step, ResultSet):
                 unseen += step.results or ()
             else:
                 yield step
 
 
-def first_failure(result: Any) -> dict[str, Any] | None:
-    """A chain that ended early never starts its later steps, and Celery raises the cause for them."""
+def first_failure(result: AsyncResult[Any]) -> dict[str, Any] | None:
+    """The status and error of the first earlier step that failed or was cancelled, or None.
+
+    A chain that ended early never starts its later steps, and Celery raises the cause for those steps.
+    """
     for step in reversed(list(earlier_steps(result))):
         if hasattr(step, "downstream_outcome"):
             if meta := step.downstream_outcome():

@@ -1,11 +1,15 @@
-"""A Celery result that reads the store."""
+"""`Handle`: a Celery result that reads the store."""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterator
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from celery import states
+from celery import Celery, states
+from celery.backends.base import Backend
 from celery.result import AsyncResult, ResultSet
+from kombu import Connection
 
 from vega_celery.handles import canvas_results, views
 from vega_celery.handles.listening import Listener
@@ -34,12 +38,15 @@ else:
 
 
 class Handle(celery_private.Result, _Result[T]):
-    """Until its row exists, as for a later step of a chain, it behaves like any `AsyncResult`."""
+    """The result of a tracked task.
+
+    Until the task's row exists, as for a later step of a chain, a handle behaves like any `AsyncResult`.
+    """
 
     __module__ = "vega_celery"  # pickles hold this name, and every release can load it
 
-    _had_a_row = False
-    _is_expected = False
+    _had_a_row = False  # the row is known to have been committed, so a missing row has been pruned
+    _is_expected = False  # Celery may have yet to start the task, so the row may not exist yet
 
     @property
     def _runtime(self) -> Runtime:
@@ -66,15 +73,24 @@ class Handle(celery_private.Result, _Result[T]):
         return [views.event(row) for row in history]
 
     def subscribe(self, timeout: float | None = None) -> Iterator[Event]:
-        """The task's events, past and coming. Ends with the task, or raises after `timeout` without one."""
-        last, has_ended = 0, False
+        """The task's events, past and coming. Ends when the task ends, or raises after `timeout` without an event."""
+        last_seq = 0
+        has_ended = False
 
-        def news() -> list[task_reads.Found] | None:
-            return task_reads.history(self._runtime.database, self.id, last) or None
+        def new_events() -> list[task_reads.Found] | None:
+            return task_reads.history(self._runtime.database, self.id, last_seq) or None
+
+        def look() -> list[task_reads.Found] | None:
+            rows = new_events()
+            if rows is None:
+                self._row_if(lambda row: False)  # raises if the row has been pruned
+            return rows
 
         while not has_ended:
-            for row in news() or self._wait(lambda: news() or self._standing(lambda row: False), timeout):
-                last, has_ended = row.seq, has_ended or row.what in FINAL
+            for row in new_events() or self._wait(look, timeout):
+                last_seq = row.seq
+                if row.what in FINAL:
+                    has_ended = True
                 yield views.event(row)
 
     def get(  # type: ignore[override]
@@ -93,20 +109,20 @@ class Handle(celery_private.Result, _Result[T]):
         if disable_sync_subtasks:
             self._runtime.mode.refuse_to_wait_in_a_task()
         # A chord's body gets an error of its own when its header has ended.
-        follows = follow_parents and (propagate or not isinstance(self.parent, ResultSet))
+        follows_parents = follow_parents and (propagate or not isinstance(self.parent, ResultSet))
         listener = None if on_message is None or self.is_cached else Listener(self._runtime, self.id, on_message)
 
         def look() -> dict[str, Any] | None:
             if on_interval is not None:
                 on_interval()
-            outcome = self._outcome(follows)
+            outcome = self._outcome(follows_parents)
             if listener is not None:
                 listener.catch_up()
             return outcome
 
         meta = self._runtime.mode.wait(self.id, look, timeout)
         if listener is not None:
-            listener.tell(meta)
+            listener.announce(meta)
         value = self._unwrap(meta, propagate)
         if callback is not None:
             callback(self.id, value)
@@ -119,23 +135,24 @@ class Handle(celery_private.Result, _Result[T]):
         return self._get_async().__await__()
 
     def started(self, timeout: float | None = None) -> None:
-        """Returns once the body has begun, or for a join without one, once it has been decided."""
-        row = self._wait(lambda: self._standing(lambda row: row.attempt or row.state in FINAL), timeout)
+        """Returns once the body has begun or, for a join that has no body, once the join has been decided."""
+        row = self._wait(lambda: self._row_if(lambda row: row.attempt or row.state in FINAL), timeout)
         if not row.attempt and row.state != State.SUCCESS:
             self._unwrap(celery_private.meta_of(self), propagate=True)
 
     def when_cancelled(self, timeout: float | None = None) -> CancelReason | None:
         """The reason, once the task has ended `cancelled`, or None if it ends another way."""
-        row = self._wait(lambda: self._standing(lambda row: row.state in FINAL), timeout)
+        row = self._wait(lambda: self._row_if(lambda row: row.state in FINAL), timeout)
         return CancelReason(row.reason) if row.state == State.CANCELLED else None
 
     def cancel(self) -> CancelOutcome:
-        """Cancels the task and all below it. `"requested"` means that its body is running."""
+        """Cancels the task and all its descendants. `"requested"` means that the task's body is running."""
         outcome = self._cancel()
-        # The handle of a chain or chord is that of its last step.
-        for earlier in canvas_results.earlier_steps(self) if self._is_expected else ():
-            if isinstance(earlier, Handle) and not earlier.ready():
-                earlier._cancel()
+        if self._is_expected:
+            # The handle of a chain or chord is that of its last step, so the earlier steps are cancelled too.
+            for earlier in canvas_results.earlier_steps(self):
+                if isinstance(earlier, Handle) and not earlier.ready():
+                    earlier._cancel()
         return outcome
 
     def _cancel(self) -> CancelOutcome:
@@ -150,22 +167,22 @@ class Handle(celery_private.Result, _Result[T]):
 
     def revoke(  # type: ignore[override]
         self,
-        connection: Any = None,
+        connection: Connection | None = None,
         terminate: bool = False,
         signal: Any = None,
         wait: bool = False,
-        timeout: Any = None,
+        timeout: float | None = None,
     ) -> CancelOutcome:
-        """`cancel()`, and with `terminate` Celery also kills the body."""
+        """Cancels the task as `cancel()` does. With `terminate`, Celery also kills the body."""
         if self._is_expected and self._row() is None and self.ready():
-            return "too-late"  # a worker that does not track it ran it
+            return "too-late"  # a worker that does not track the task has run it
         outcome = self._cancel()
         if terminate or not self._runtime.settings.track_sends:
             self._runtime.mode.revoke(partial(super().revoke, connection, terminate, signal, wait, timeout))
         return outcome
 
     def forget(self) -> None:
-        """Erases the value, at once or when nothing needs it any more. The task keeps its state."""
+        """Erases the value, at once or when nothing needs the value any more. The task keeps its state."""
         self.cache(None)
         if checks.is_storable(self.id):
             self._runtime.apply(lambda work: forgetting.forget(work, self.id), [stripe_of(self.id)])
@@ -175,16 +192,21 @@ class Handle(celery_private.Result, _Result[T]):
             self.parent.forget()  # type: ignore[attr-defined]
 
     def exists(self) -> bool:
+        """Whether the store or the result backend knows the task."""
         return self._row() is not None or self._from_backend().get("status", states.PENDING) != states.PENDING
 
     def was_written_as(self, task_id: str) -> None:
-        """From here on, a wait ends if the row is pruned."""
-        self.id, self._is_expected, self._had_a_row = task_id, False, ambient.current().transaction is None
+        """Binds the handle to the row that was written for it. From now on, a wait ends if that row is pruned."""
+        self.id = task_id
+        self._is_expected = False
+        self._had_a_row = ambient.current().transaction is None  # in a transaction, the row is not committed yet
 
-    def resume(self) -> "Handle[T]":
-        """A new run that reuses what succeeded in this one. Resuming again gives that same run."""
+    def resume(self) -> Handle[T]:
+        """Starts a new run that reuses what succeeded in this run. Resuming again returns that same new run."""
         resume = partial(self._runtime.apply, lambda work: resuming.resume(work, self.id))
-        if (new_id := resume() or resume()) is None:
+        # A try gives None while the tree has deferred jobs. `apply` then does those jobs, so a second try can succeed.
+        new_id = resume() or resume()
+        if new_id is None:
             raise NotResumable(f"task {self.id} has not stopped: its tree is still being settled")
         self._runtime.mode.after_call(new_id)
         return existing(self._runtime, new_id)
@@ -196,7 +218,7 @@ class Handle(celery_private.Result, _Result[T]):
     def __json__(self) -> str:
         return self.id
 
-    def __deepcopy__(self, memo: Any) -> "Handle[T]":
+    def __deepcopy__(self, memo: dict[int, Any]) -> Handle[T]:
         return self
 
     async def _get_async(self) -> T:
@@ -210,14 +232,15 @@ class Handle(celery_private.Result, _Result[T]):
         found = task_reads.tasks_by_id(self._runtime.database, [self.id]) if checks.is_storable(self.id) else []
         return found[0] if found else None
 
-    def _standing(self, is_reached: Callable[[task_reads.Found], object]) -> task_reads.Found | None:
+    def _row_if(self, is_reached: Callable[[task_reads.Found], object]) -> task_reads.Found | None:
+        """The row's state, if it satisfies `is_reached`. Raises `UnknownTask` if the row has been pruned."""
         row = task_reads.standing(self._runtime.database, self.id)
         if row is None and self._had_a_row:
             raise UnknownTask(self.id)
         return row if row is not None and is_reached(row) else None
 
     def _outcome(self, follow_parents: bool = True) -> dict[str, Any] | None:
-        """The result as Celery would give it, once there is one."""
+        """The result as Celery would give it, or None while the task has not ended."""
         row = None if self.is_cached else task_reads.standing(self._runtime.database, self.id)
         if row is None and follow_parents and (failure := canvas_results.first_failure(self)):
             return failure
@@ -229,7 +252,7 @@ class Handle(celery_private.Result, _Result[T]):
         return meta if meta["status"] in states.READY_STATES else None
 
     def downstream_outcome(self) -> dict[str, Any] | None:
-        """The failure or accepted cancel that keeps the rest of its chain from starting."""
+        """The failure or accepted cancel of this task that keeps the rest of its chain from starting, if any."""
         row = task_reads.standing(self._runtime.database, self.id)
         if row is not None and row.reason is not None:
             return {"status": states.REVOKED, "result": TaskCancelled(row.reason, self.id, row.cause_id)}
@@ -243,33 +266,38 @@ class Handle(celery_private.Result, _Result[T]):
         return value
 
     def read_meta(self) -> dict[str, Any]:
-        """All of `AsyncResult`'s properties read this."""
+        """The task as Celery's result dict. All of `AsyncResult`'s properties read this."""
         row = self._row()
         if row is None:
             return self._from_backend() or {"status": states.PENDING, "result": None}
-        if theirs := self._better_in_backend(row):
-            return theirs
+        if backend_meta := self._preferred_backend_meta(row):
+            return backend_meta
         meta = views.celery_meta(self._runtime, row)
         if meta["status"] in states.READY_STATES:
             self.cache(meta)
             self.on_ready(self)
         return meta
 
-    def _better_in_backend(self, row: task_reads.Found) -> dict[str, Any]:
-        """What the result backend says, where a task that is tracked by name must read as it did before."""
+    def _preferred_backend_meta(self, row: task_reads.Found) -> dict[str, Any]:
+        """The result backend's answer where it takes precedence over the row, and otherwise an empty dict.
+
+        A task that is tracked by name must read as it does in plain Celery.
+        """
         task = self.app.tasks.get(row.name)
         is_by_name = row.reports and getattr(getattr(task, "vega_options", None), "by_name", False)
-        is_only_theirs = is_by_name and (
+        is_only_in_backend = is_by_name and (
             row.result == values.DROPPED
-            # `result_serializer` may keep what the task's own does not, such as a tuple.
+            # `result_serializer` may keep what the task's serialiser does not, such as a tuple.
             or (values.is_plain(row.result) and not codec.is_encoded_as(row.result, self.app.conf.result_serializer))
         )
-        # While sends are plain, a worker that does not track may have run it.
+        # While `vega_track_sends` is off, a worker that does not track may have run the task.
         may_be_stale = row.state == State.QUEUED and not self._runtime.settings.track_sends
-        may_differ = is_only_theirs or may_be_stale or (is_by_name and row.result == values.IGNORED)
-        theirs = self._from_backend() if may_differ else {}
-        is_on_its_way = is_only_theirs and row.report_at is not None
-        return theirs if theirs.get("status") in states.READY_STATES or is_on_its_way else {}
+        may_differ = is_only_in_backend or may_be_stale or (is_by_name and row.result == values.IGNORED)
+        backend_meta = self._from_backend() if may_differ else {}
+        is_report_owed = is_only_in_backend and row.report_at is not None
+        if backend_meta.get("status") in states.READY_STATES or is_report_owed:
+            return backend_meta
+        return {}
 
     def _from_backend(self) -> dict[str, Any]:
         if not self._runtime.mode.uses_backend(self):
@@ -282,14 +310,14 @@ class Handle(celery_private.Result, _Result[T]):
     kwargs = property(lambda self: self._from_backend().get("kwargs"))
 
 
-def existing(runtime: Runtime, task_id: str, backend: Any = None) -> Handle[Any]:
-    """A handle of a task that was written, so that a wait ends if its row is pruned."""
+def existing(runtime: Runtime, task_id: str, backend: Backend | None = None) -> Handle[Any]:
+    """A handle of a task whose row was written, so that a wait ends if the row is pruned."""
     handle: Handle[Any] = Handle(task_id, backend, app=runtime.app)
     handle.was_written_as(task_id)
     return handle
 
 
-def expected(app: Any, task_id: str, backend: Any = None) -> Handle[Any]:
+def expected(app: Celery[Any], task_id: str, backend: Backend | None = None) -> Handle[Any]:
     """A handle of a task that Celery may have yet to start."""
     handle: Handle[Any] = Handle(task_id, backend, app=app)
     handle._is_expected = True
@@ -297,24 +325,31 @@ def expected(app: Any, task_id: str, backend: Any = None) -> Handle[Any]:
 
 
 def also_a_handle(result: Any) -> Any:
-    """For a task with a result class of its own, such as an `AbortableTask`."""
+    """Makes a result a `Handle` too, in place. For a task with its own result class, such as an `AbortableTask`."""
     if isinstance(result, AsyncResult) and not isinstance(result, Handle):
-        result.__class__ = _with_handle(type(result))  # type: ignore[arg-type]
+        result.__class__ = _handle_class_for(type(result))  # type: ignore[arg-type]
         result._is_expected = True  # type: ignore[attr-defined]
     return result
 
 
-class _OfOwnClass(Handle[Any]):
+class _CustomResultHandle(Handle[Any]):
+    """The base that makes a task's own result class a handle."""
+
     def read_meta(self) -> dict[str, Any]:
-        """Such a class may keep a state of its own in the result backend, until the task ends."""
+        """Such a class may keep a custom state in the result backend, which is shown until the task ends."""
         meta = super().read_meta()
-        theirs = {} if meta["status"] in states.READY_STATES else self._from_backend()
-        return meta if theirs.get("status", states.PENDING) in states.ALL_STATES else theirs
+        if meta["status"] in states.READY_STATES:
+            return meta
+        backend_meta = self._from_backend()
+        is_custom_state = backend_meta.get("status", states.PENDING) not in states.ALL_STATES
+        return backend_meta if is_custom_state else meta
 
     def __reduce__(self) -> Any:
         return Handle, self.__reduce_args__()
 
 
 @cache
-def _with_handle(own: type) -> type:
-    return Handle if own is AsyncResult else type(own.__name__, (own, _OfOwnClass), {})
+def _handle_class_for(result_class: type) -> type:
+    if result_class is AsyncResult:
+        return Handle
+    return type(result_class.__name__, (result_class, _CustomResultHandle), {})

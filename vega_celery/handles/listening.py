@@ -11,28 +11,36 @@ from vega_celery.store.reads import task_reads
 
 
 class Listener:
+    """Calls `on_message` once for each state of one task, in order."""
+
     def __init__(self, runtime: Runtime, task_id: str, on_message: Callable[[dict[str, Any]], object]) -> None:
-        self._runtime, self._task_id, self._on_message = runtime, task_id, on_message
-        self._attempt = self._number = 0
+        self._runtime = runtime
+        self._task_id = task_id
+        self._on_message = on_message
+        self._last_attempt = 0  # the last attempt whose start was announced
+        self._last_entry = 0  # the number of the last entry of the state log that was handled
 
     def catch_up(self) -> None:
-        # An attempt's log is whole before the next is claimed, so the count is read first.
+        """Announces the attempts and the logged states that are new since the last call."""
+        # An attempt's log is complete before the next attempt is claimed. So the count of attempts is read before the
+        # log, and no start is announced ahead of an earlier attempt's states.
         database = self._runtime.database
         row = task_reads.standing(database, self._task_id)
         if row is None or not row.attempt:
             return
         for entry in state_log.load(task_reads.states(database, self._task_id)):
-            if entry.number > self._number:
-                self._reach(entry.attempt)
-                self._number = entry.number
+            if entry.number > self._last_entry:
+                self._catch_up_to_attempt(entry.attempt)
+                self._last_entry = entry.number
                 if entry.state not in states.READY_STATES:
-                    self.tell(entry.celery_meta(self._runtime.accept))
-        self._reach(row.attempt)
+                    self.announce(entry.celery_meta(self._runtime.accept))
+        self._catch_up_to_attempt(row.attempt)
 
-    def tell(self, meta: dict[str, Any]) -> None:
+    def announce(self, meta: dict[str, Any]) -> None:
         self._on_message({"task_id": self._task_id, "traceback": None, "children": [], "date_done": None, **meta})
 
-    def _reach(self, attempt: int) -> None:
-        while self._attempt < attempt:
-            self._attempt += 1
-            self.tell({"status": states.STARTED, "result": None})
+    def _catch_up_to_attempt(self, attempt: int) -> None:
+        """Announces the start of each attempt up to this number that has not been announced."""
+        while self._last_attempt < attempt:
+            self._last_attempt += 1
+            self.announce({"status": states.STARTED, "result": None})

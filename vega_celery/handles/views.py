@@ -1,4 +1,4 @@
-"""Snapshots, trees and events, from what the store read."""
+"""Makes snapshots, trees, events and Celery's result dicts from the rows that the store has read."""
 
 import json
 from datetime import datetime, timezone
@@ -23,7 +23,7 @@ from vega_celery.store.reads.task_reads import Found
 def snapshot(runtime: Runtime, row: Found) -> Snapshot:
     state = State(row.state)
     is_cancelled = state in (State.CANCELLING, State.CANCELLED)
-    pending = row.total - row.succeeded - row.failed
+    has_cause = is_cancelled or (state is State.ERROR and row.reason is None)
     return Snapshot(
         id=row.id,
         name=row.name,
@@ -35,7 +35,7 @@ def snapshot(runtime: Runtime, row: Found) -> Snapshot:
         error=None if row.error is None else codec.decode_error(row.error, runtime.accept),
         traceback=codec.traceback_of(row.error),
         reason=CancelReason(row.reason) if is_cancelled else None,
-        cause_id=row.cause_id if is_cancelled or (state is State.ERROR and row.reason is None) else None,
+        cause_id=row.cause_id if has_cause else None,
         progress=_progress(row.progress),
         attempt=row.attempt,
         parent_id=row.parent_id,
@@ -45,27 +45,25 @@ def snapshot(runtime: Runtime, row: Found) -> Snapshot:
         worker=row.worker,
         queue=row.queue or None,
         arguments=values.to_text(row.shown),
-        counts=None if row.kind == Kind.TASK else Counts(row.total, row.succeeded, row.failed, pending),
+        counts=None if row.kind == Kind.TASK else _counts(row),
         resumed_from=row.origin_id,
         resumed_as=row.resumed_id,
-        created_at=_moment(row.created_at),
-        due_at=row.due_at and _moment(row.due_at),
-        started_at=row.started_at and _moment(row.started_at),
-        finished_at=row.finished_at and _moment(row.finished_at),
+        created_at=_to_datetime(row.created_at),
+        due_at=_optional_datetime(row.due_at),
+        started_at=_optional_datetime(row.started_at),
+        finished_at=_optional_datetime(row.finished_at),
     )
 
 
 def celery_meta(runtime: Runtime, row: Found) -> dict[str, Any]:
-    """The row in the words of Celery's result backends."""
+    """The row as the dict that one of Celery's result backends would return."""
     meta = {
         "task_id": row.id,
         "name": row.name,
         "worker": row.worker,
         "queue": row.queue,
         "retries": row.retries,
-    }
-    meta |= {
-        "date_done": row.finished_at and _moment(row.finished_at),
+        "date_done": _optional_datetime(row.finished_at),
         "traceback": codec.traceback_of(row.error),
     }
     if row.state == State.SUCCESS and row.result != values.IGNORED:
@@ -76,22 +74,24 @@ def celery_meta(runtime: Runtime, row: Found) -> dict[str, Any]:
         return {**meta, "status": states.REVOKED, "result": TaskCancelled(row.reason, row.id, row.cause_id)}
     if not row.attempt and row.state != State.SUCCESS:
         return {**meta, "status": states.PENDING, "result": None}
-    return {**meta, **_as_the_body_left_it(runtime, row)}
+    return {**meta, **_status_from_state_log(runtime, row)}
 
 
-def _as_the_body_left_it(runtime: Runtime, row: Found) -> dict[str, Any]:
-    fixed = {State.QUEUED.value: states.RETRY, State.SUCCESS.value: states.SUCCESS}.get(row.state)
-    has_log = fixed is not None or row.progress is not None
-    log = state_log.load(task_reads.states(runtime.database, row.id)) if has_log else []
+def _status_from_state_log(runtime: Runtime, row: Found) -> dict[str, Any]:
+    """The status and result of a task that has begun and has no outcome to show, from the last state that it logged."""
+    # A task that is queued again reads as RETRY, and a task that succeeded as SUCCESS. The log only adds a result.
+    fixed_status = {State.QUEUED.value: states.RETRY, State.SUCCESS.value: states.SUCCESS}.get(row.state)
+    may_have_log = fixed_status is not None or row.progress is not None
+    log = state_log.load(task_reads.states(runtime.database, row.id)) if may_have_log else []
     if log and log[-1].attempt == row.attempt:
         state = log[-1].state
-        if state == fixed or (fixed is None and state not in states.READY_STATES):
+        if state == fixed_status or (fixed_status is None and state not in states.READY_STATES):
             return log[-1].celery_meta(runtime.accept)
-    elif fixed is None and not log and (progress := _progress(row.progress)) and CUSTOM_STATE in progress.extra:
-        # Code for schema 0001 keeps no log.
+    elif fixed_status is None and not log and (progress := _progress(row.progress)) and CUSTOM_STATE in progress.extra:
+        # Code for schema 0001 keeps no log, so the custom state is only in the progress.
         info = {name: value for name, value in progress.extra.items() if name != CUSTOM_STATE}
         return {"status": progress.extra[CUSTOM_STATE], "result": info or None}
-    return {"status": fixed or states.STARTED, "result": None}
+    return {"status": fixed_status or states.STARTED, "result": None}
 
 
 def tree(runtime: Runtime, rows: list[Found], top_id: str) -> Node:
@@ -103,11 +103,20 @@ def tree(runtime: Runtime, rows: list[Found], top_id: str) -> Node:
 
 
 def event(row: Found, cursor: str | None = None) -> Event:
-    return Event(row.task_id, *describe(row.what, row.reason), row.attempt, _moment(row.at), row.cause_id, cursor)
+    return Event(row.task_id, *describe(row.what, row.reason), row.attempt, _to_datetime(row.at), row.cause_id, cursor)
+
+
+def _counts(row: Found) -> Counts:
+    pending = row.total - row.succeeded - row.failed
+    return Counts(row.total, row.succeeded, row.failed, pending)
 
 
 def _progress(stored: bytes | None) -> Progress | None:
-    return None if stored is None else Progress(*json.loads(stored)[: len(Progress.__dataclass_fields__)])
+    """Fields that this release does not know are ignored."""
+    if stored is None:
+        return None
+    known_fields = json.loads(stored)[: len(Progress.__dataclass_fields__)]
+    return Progress(*known_fields)
 
 
 def _data(runtime: Runtime, stored: bytes | None) -> Any:
@@ -117,5 +126,10 @@ def _data(runtime: Runtime, stored: bytes | None) -> Any:
         return Unreadable(str(error))
 
 
-def _moment(seconds: float) -> datetime:
+def _to_datetime(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, timezone.utc)
+
+
+def _optional_datetime(seconds: Any) -> Any:
+    """For a column that may be NULL. None and 0 are returned as they are."""
+    return _to_datetime(seconds) if seconds else seconds
