@@ -1,8 +1,10 @@
 """Fits a worker's pool, before it starts, with shared memory, fair time limits and an orderly end."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from celery.concurrency import prefork
 
@@ -13,36 +15,48 @@ from vega_celery.worker.pool import shutdown
 from vega_celery.worker.pool.limits import GreenLimits, ProcessLimits
 from vega_celery.worker.requests import TrackedRequest
 
+if TYPE_CHECKING:
+    from celery.concurrency.base import BasePool
+    from celery.worker import WorkController
+
 _GOODBYE_SECONDS = 0.1
 
 
-def prepare(worker: Any, main: MainProcess, stop_upkeep: Callable[[], None]) -> None:
-    pool = worker.pool
+def prepare(worker: WorkController, main: MainProcess, stop_upkeep: Callable[[], None]) -> None:
+    pool: Any = worker.pool
     has_processes = isinstance(pool, prefork.TaskPool)
     shared_memory.create(main.id, has_processes)
     if has_processes:
         limits = ProcessLimits(main.id, pool.options)
-        pool.Pool, pool.BlockingPool = (partial(_start, it, main, limits) for it in (pool.Pool, pool.BlockingPool))
+        pool.Pool = partial(_start_processes, pool.Pool, main, limits)
+        pool.BlockingPool = partial(_start_processes, pool.BlockingPool, main, limits)
         _time_tracked_tasks(pool, limits.apply)
-    elif any(it.__module__ == "celery.concurrency.gevent" for it in type(pool).__mro__):
+    elif any(base.__module__ == "celery.concurrency.gevent" for base in type(pool).__mro__):
         _time_tracked_tasks(pool, GreenLimits(pool.timeout).apply)
     shutdown.watch(worker, main, stop_upkeep, ends_its_tasks=has_processes or pool.is_green)
 
 
-def _start(celerys: Any, main: MainProcess, limits: ProcessLimits, *, initializer: Any, **options: Any) -> Any:
+def _start_processes(
+    pool_class: Any, main: MainProcess, limits: ProcessLimits, *, initializer: Any, **options: Any
+) -> Any:
+    """Creates the pool of processes that Celery would create from `pool_class`, with the changes of this module."""
     initializer = partial(shared_memory.attach, main.id, shared_memory.of(main.id), initializer)
-    timed = type(celerys.__name__, (celerys,), {"TimeoutHandler": limits.handler(celerys.TimeoutHandler)})
-    processes = timed(initializer=initializer, **options)
+    timeout_handler = limits.handler(pool_class.TimeoutHandler)
+    timed_class = type(pool_class.__name__, (pool_class,), {"TimeoutHandler": timeout_handler})
+    processes = timed_class(initializer=initializer, **options)
     limits.pipe_lock = celery_private.pipe_lock(processes)
     if limits.pipe_lock is not None:
         celery_private.wrap_goodbye(processes, partial(_end_once_unlocked, limits.pipe_lock))
-    celerys_shrink = processes.shrink
+    original_shrink = processes.shrink
 
     def shrink(n: int = 1) -> None:
-        """A process counts as idle until the pool has read that it took a task, so a busy one may be ended."""
+        """Notes which processes the pool ends, since it may end a busy process.
+
+        A process counts as idle until the pool has read that the process took a task.
+        """
         before = celery_private.ended_by_pool(processes)
         try:
-            celerys_shrink(n)
+            original_shrink(n)
         finally:
             main.deliveries.dismiss(celery_private.ended_by_pool(processes) - before)
 
@@ -51,20 +65,24 @@ def _start(celerys: Any, main: MainProcess, limits: ProcessLimits, *, initialize
 
 
 def _end_once_unlocked(pipe_lock: Any, end: Callable[[int, int], object], pid: int, code: int) -> None:
-    """The process may still hold the lock under which it wrote, and ended then it would silence all the others.
+    """Ends a process that has told the pool of its exit, once the pipe's lock is free.
 
-    One that is not ended here exits by itself, a second later.
+    The process may still hold the lock under which it wrote. Ended then, it would block every other's results.
+    A process that is not ended here exits by itself, a second later.
     """
     if pipe_lock.acquire(True, _GOODBYE_SECONDS):
         pipe_lock.release()
         end(pid, code)
 
 
-def _time_tracked_tasks(pool: Any, timed: Callable[..., Any]) -> None:
-    celerys = pool.apply_async
+def _time_tracked_tasks(pool: BasePool, timed: Callable[..., Any]) -> None:
+    """Submits the pool's tracked tasks through `timed`, and its other tasks as before."""
+    original = pool.apply_async
 
     def apply_async(*args: Any, **options: Any) -> Any:
         request = getattr(options.get("accept_callback"), "__self__", None)
-        return timed(celerys, *args, **options) if isinstance(request, TrackedRequest) else celerys(*args, **options)
+        if isinstance(request, TrackedRequest):
+            return timed(original, *args, **options)
+        return original(*args, **options)
 
-    pool.apply_async = apply_async
+    pool.apply_async = apply_async  # type: ignore[method-assign]

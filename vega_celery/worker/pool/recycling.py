@@ -1,4 +1,7 @@
-"""`--max-tasks-per-child` and `--max-memory-per-child` in a pool process. billiard takes a parcel for one task."""
+"""Applies `--max-tasks-per-child` and `--max-memory-per-child` to each branch that a pool process runs.
+
+billiard would count a whole parcel as one task.
+"""
 
 import sys
 from collections.abc import Callable
@@ -12,7 +15,7 @@ _compat: Any = compat
 
 
 class Allowance:
-    """What this process may still do. Outside a prefork pool there is no limit."""
+    """What this process may still do before it is replaced. Outside a prefork pool there is no limit."""
 
     def __init__(self) -> None:
         self.most_tasks = sys.maxsize
@@ -28,18 +31,21 @@ class Allowance:
         return self.tasks_left <= 0 or bool(self.most_kilobytes and _compat.mem_rss() > self.most_kilobytes)
 
     def take_over(self, worker: Any) -> None:
-        """Counts in billiard's place. billiard still looks at the memory after each job."""
-        self.tasks, self.most_tasks = 0, worker.maxtasks or sys.maxsize
+        """Counts tasks in place of `worker`, billiard's `Worker`. billiard still checks the memory after each job."""
+        self.tasks = 0
+        self.most_tasks = worker.maxtasks or sys.maxsize
         self.most_kilobytes = worker.max_memory_per_child or 0
         if worker.maxtasks:
-            worker.maxtasks, worker.wait_for_job = None, self._counting(worker.wait_for_job)
+            worker.maxtasks = None
+            worker.wait_for_job = self._counting(worker.wait_for_job)
 
     def _counting(self, wait_for_job: Callable[[], Any]) -> Callable[[], Any]:
         def counted() -> Any:
             if self.tasks_left <= 0:
                 sys.exit(_billiard.EX_RECYCLE)
             job = wait_for_job()
-            self.tasks += bool(job)
+            if job:
+                self.tasks += 1
             return job
 
         return counted
@@ -50,12 +56,12 @@ allowance = Allowance()
 
 @signals.worker_process_init.connect
 def _on_process_init(**_: Any) -> None:
-    """The process is about to enter its loop, whether it was forked or spawned."""
-    billiards = _billiard.Worker.workloop
+    """Wraps the one call of billiard's work loop, which the process is about to enter, whether forked or spawned."""
+    original = _billiard.Worker.workloop
 
     def workloop(worker: Any, *args: Any, **kwargs: Any) -> Any:
-        _billiard.Worker.workloop = billiards
+        _billiard.Worker.workloop = original
         allowance.take_over(worker)
-        return billiards(worker, *args, **kwargs)
+        return original(worker, *args, **kwargs)
 
     _billiard.Worker.workloop = workloop

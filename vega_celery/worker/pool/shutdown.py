@@ -1,47 +1,57 @@
-"""A worker that was told to stop gives back the tasks that it cuts off, at no cost to them."""
+"""Hooks into a worker's shutdown, so that the tasks it cuts off are given back without using up a recovery."""
+
+from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from celery import signals
 
 from vega_celery.worker import leases
 from vega_celery.worker.main_process import MainProcess
 
+if TYPE_CHECKING:
+    from celery.worker import WorkController
+
 _PATIENCE = 10
-"""A cold shutdown waits this long for the store. What is left is recovered after the lease."""
+"""A cold shutdown waits this many seconds for the store. Other workers recover the rest once the lease ends."""
 
 
-def watch(worker: Any, main: MainProcess, stop_upkeep: Callable[[], None], ends_its_tasks: bool) -> None:
-    pool, celerys_wait = worker.pool, worker.wait_for_soft_shutdown
-    celerys_close, celerys_terminate = pool.close, pool.terminate
+def watch(worker: WorkController, main: MainProcess, stop_upkeep: Callable[[], None], ends_its_tasks: bool) -> None:
+    """Wraps the stages of a shutdown. `ends_its_tasks` says whether terminating the pool stops its running tasks."""
+    pool: Any = worker.pool
+    original_wait = worker.wait_for_soft_shutdown
+    original_close, original_terminate = pool.close, pool.terminate
 
     def on_signal(sender: Any = None, **_: Any) -> None:
-        # In a signal handler, so it takes no lock. Upkeep tells the store.
-        if sender == worker.hostname:
+        # This runs in a signal handler, so it takes no lock. Upkeep tells the store that the worker is stopping.
+        if sender == worker.hostname:  # type: ignore[attr-defined]
             main.deliveries.is_stopping = True
             leases.stop_waiting(main.id)
 
     def wait_for_soft_shutdown() -> None:
-        """The first step of a cold shutdown, whose `worker_shutting_down` comes after its tasks are cut off."""
-        on_signal(worker.hostname)
-        celerys_wait()
+        """The first stage of a cold shutdown, which sends `worker_shutting_down` only after it cuts off its tasks."""
+        on_signal(worker.hostname)  # type: ignore[attr-defined]
+        original_wait()
         leases.give_up(main.id)  # a message may still arrive, even that of a task which was just cut off
 
     def close() -> None:
         leases.stop_waiting(main.id)
-        celerys_close()
+        original_close()
 
     def terminate() -> None:
-        """The last step of a cold shutdown, which sends no `worker_shutdown`."""
-        celerys_terminate()
+        """The last stage of a cold shutdown, which sends no `worker_shutdown`."""
+        original_terminate()
         if not ends_its_tasks:
-            pool.stop()  # Python waits for these threads before it exits, and they need the lease
+            pool.stop()  # Python waits for the pool's threads before it exits, and their tasks need the lease
         leaving = threading.Thread(target=stop_upkeep, name="vega-leaving", daemon=True)
         leaving.start()
         leaving.join(_PATIENCE)
 
-    worker.vega_on_signal = on_signal  # the signal holds it weakly
+    # The signal holds its receivers weakly, so the worker keeps this receiver alive.
+    worker.vega_on_signal = on_signal  # type: ignore[attr-defined]
     signals.worker_shutting_down.connect(on_signal)
-    worker.wait_for_soft_shutdown, pool.close, pool.terminate = wait_for_soft_shutdown, close, terminate
+    worker.wait_for_soft_shutdown = wait_for_soft_shutdown  # type: ignore[method-assign,assignment]
+    pool.close = close
+    pool.terminate = terminate
