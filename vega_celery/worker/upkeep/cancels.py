@@ -1,4 +1,7 @@
-"""Tells running bodies of cancels and lost claims that no revoke announced. One statement serves them all."""
+"""The cancels job: wakes running bodies whose task was cancelled, or whose claim was lost, with no revoke to say so.
+
+One statement checks all of the worker's claims.
+"""
 
 from vega_celery.lifecycle.states import State
 from vega_celery.runtime import wakeups
@@ -10,8 +13,9 @@ def wake_stopped(main: MainProcess) -> None:
     begun = main.deliveries.begun()
     if not begun and not main.deliveries.may_run_unseen:
         return
-    claims = [it for it in workers.held_by(main.runtime.database, main.id) if it.epoch is not None]
+    claims = [held for held in workers.held_by(main.runtime.database, main.id) if held.epoch is not None]
     cancelled = {claim.delivery for claim in claims if claim.state == State.CANCELLING}
-    # A delivery that is just before its claim or just after its end is rung too, which costs nothing.
-    for token in (begun - {claim.delivery for claim in claims}) | cancelled:
+    # A delivery that is just before its claim or just after its end is woken too, which costs nothing.
+    unclaimed = begun - {claim.delivery for claim in claims}
+    for token in unclaimed | cancelled:
         wakeups.wake(token)

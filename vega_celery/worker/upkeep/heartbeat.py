@@ -1,6 +1,7 @@
-"""Renews the worker's lease, and knows whether it is fit to judge the leases of others."""
+"""The heartbeat job: renews the worker's lease, and tracks whether this worker may judge the leases of others."""
 
 import time
+from typing import NamedTuple
 
 from vega_celery.runtime.presence import warn
 from vega_celery.store import workers
@@ -8,35 +9,46 @@ from vega_celery.worker import leases
 from vega_celery.worker.main_process import MainProcess
 
 
+class _Beat(NamedTuple):
+    """A successful heartbeat. Both times are by the database's clock."""
+
+    at: float
+    steady_since: float  # the beats have had no gap since this time
+
+
 class Heartbeat:
     def __init__(self, main: MainProcess) -> None:
         self._main = main
         self._lease, self._interval = main.lease, main.beat_interval
-        self._has_failed = False
-        self._seen: tuple[float, float] | None = None  # the last beat, and since when there has been no gap
+        self._has_tried = False
+        self._last: _Beat | None = None  # replaced whole, since other threads read it with no lock
 
     def beat(self) -> float:
-        """Returns the seconds until the next."""
+        """Renews the lease, and returns the seconds until the next beat."""
         began = time.monotonic()
         main, database = self._main, self._main.runtime.database
-        self._has_failed, had_failed = True, self._has_failed
-        uptime = workers.uptime(database) if self._seen is None else None
+        had_tried = self._has_tried
+        self._has_tried = True
+        uptime = workers.uptime(database) if self._last is None else None
         at = workers.beat(database, main.id, main.hostname, filter(None, main.queues), main.task_names)
         leases.renewed(main.id, began + self._lease)
-        if self._seen is None:
-            # A new worker cannot have seen an outage. With no sign of one it gives the others two beats.
-            after_outage = had_failed or (uptime is not None and uptime < self._lease)
+        if self._last is None:
+            # A new worker cannot have seen an earlier outage. The signs of an outage are a failed first try, or a
+            # database that has only just started. With neither sign, the other workers get two beats to report.
+            after_outage = had_tried or (uptime is not None and uptime < self._lease)
             steady_since = at if after_outage else at - self._lease + 2 * self._interval
         else:
-            steady_since = at if at - self._seen[0] > self._lease / 2 else self._seen[1]
-            if (silence := at - self._seen[0]) > self._lease:
+            silence = at - self._last.at
+            steady_since = at if silence > self._lease / 2 else self._last.steady_since
+            if silence > self._lease:
                 warn("This worker's lease had run out: it was silent for %.1f s, so its tasks may run twice", silence)
-        self._seen = (at, steady_since)
+        self._last = _Beat(at, steady_since)
         return max(0.0, began + self._interval - time.monotonic())
 
     def is_steady(self, now: float) -> bool:
-        return self._seen is not None and now - self._seen[0] <= self._lease / 2
+        """Whether a beat has succeeded within the last half lease."""
+        return self._last is not None and now - self._last.at <= self._lease / 2
 
     def may_judge(self, now: float) -> bool:
-        """Only after a full lease in which this worker could report, so that the others could too."""
-        return self._seen is not None and self.is_steady(now) and now - self._seen[1] >= self._lease
+        """Whether this worker has been able to report for a full lease, so that other workers could have too."""
+        return self._last is not None and self.is_steady(now) and now - self._last.steady_since >= self._lease

@@ -1,4 +1,7 @@
-"""Recovers what silent workers held. Any number of workers may do so at once, since each write is fenced."""
+"""The reaper job: recovers the claims and messages of workers whose lease has run out.
+
+Any number of workers may reap at once, since each write is fenced.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -21,13 +24,14 @@ _LOST = values.stored_error(WorkerLostError, "its worker stopped reporting, and 
 
 
 def _judge(database: Database, silent: list[Held]) -> None:
-    tokens: dict[str, set[str]] = {}
+    """Records, for each silent worker, which of its claims most likely caused its loss."""
+    tokens: dict[str, set[str]] = {}  # by worker id
     for held in silent:
         if held.epoch is not None and held.token is not None:
             tokens.setdefault(held.worker_id, set()).add(held.token)
-    for worker_id, own in tokens.items():
+    for worker_id, worker_tokens in tokens.items():
         running = database.run(partial(losses.suspects_in, worker_id=worker_id))
-        losses.record(database, worker_id, suspects.judge(own, running))
+        losses.record(database, worker_id, suspects.judge(worker_tokens, running))
 
 
 def _recover(work: UnitOfWork, held: Sequence[Held]) -> None:
@@ -41,15 +45,18 @@ class Reaper:
 
     def reap(self, agenda: Agenda) -> None:
         main = self._main
-        now, lease, database = agenda.now, main.lease, main.runtime.database
+        now = agenda.now
+        lease, database = main.lease, main.runtime.database
         has_expired = agenda.next_expiry is not None and agenda.next_expiry <= now
-        # The full look finds the holders that have no row: they died before their first beat.
-        if not self._heartbeat.may_judge(now) or not (has_expired or now >= self._next_full_look):
+        if not self._heartbeat.may_judge(now):
+            return
+        # With no expired lease, a periodic look still finds holders that died before their first beat, and have no row.
+        if not has_expired and now < self._next_full_look:
             return
         self._next_full_look = now + 2 * main.beat_interval
-        messages: dict[str, list[str]] = {}
-        lost: dict[tuple[str, int], list[Held]] = {}
-        too_young = set()
+        messages: dict[str, list[str]] = {}  # by worker id
+        lost: dict[tuple[str, int], list[Held]] = {}  # by worker id and stripe
+        too_young = set()  # workers that took up a row less than a lease ago
         silent = workers.held_by_silent(database, now)
         _judge(database, silent)
         for held in silent:
@@ -58,12 +65,12 @@ class Reaper:
             elif (held.started_at or 0) <= now - lease:
                 lost.setdefault((held.worker_id, held.stripe), []).append(held)
             else:
-                too_young.add(held.worker_id)  # taking it up was a sign of life
+                too_young.add(held.worker_id)  # taking up the row was a sign of life
         for worker_id, ids in messages.items():
             outbox.let_go(database, worker_id, ids, lost=True)
             rescues.note(rescues.SILENT_WORKER, ids)
         for holdings in lost.values():
             left = setbacks.attempt(main.runtime, RECOVERY, holdings, _recover)
-            rescues.note(rescues.SILENT_WORKER, (it.id for it in holdings if it not in left))
+            rescues.note(rescues.SILENT_WORKER, (held.id for held in holdings if held not in left))
         if has_expired:
             workers.forget_expired(database, now, but=too_young)

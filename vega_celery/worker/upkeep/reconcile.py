@@ -1,4 +1,4 @@
-"""Keeps what the store says this worker holds in step with what it does hold."""
+"""The reconcile job: corrects the store's record of which messages and claims this worker holds."""
 
 from functools import partial
 
@@ -21,51 +21,52 @@ _CUT_OFF = Ending(How.INTERRUPTED, values.stored_error(WorkerLostError, "its wor
 class Reconciler:
     def __init__(self, main: MainProcess) -> None:
         self._main = main
-        self._next = 0.0
+        self._next_look = 0.0
         self._has_said_stopping = False
 
     def reconcile(self, agenda: Agenda) -> None:
         main = self._main
         if main.deliveries.is_stopping and not self._has_said_stopping:
-            # For a supervisor that loses patience, and kills the worker.
+            # Stored now, in case a supervisor loses patience and kills the worker.
             losses.note_stopping(main.runtime.database, main.id)
             self._has_said_stopping = True
-        if agenda.now < self._next:
+        if agenda.now < self._next_look:
             return
-        self._next = agenda.now + main.beat_interval
+        self._next_look = agenda.now + main.beat_interval
         database = main.runtime.database
         finished = main.deliveries.finished() - main.deferred_writes.tokens()
-        held = workers.held_by(database, main.id)
-        marked = {it.id for it in held if it.epoch is None}
+        holdings = workers.held_by(database, main.id)
+        marked = {held.id for held in holdings if held.epoch is None}  # messages that the store says are waiting here
         if unmarked := main.deliveries.waiting_ids(longer_than=main.tick) - marked:
             outbox.hold(database, main.id, list(unmarked))
         if gone := marked - main.deliveries.waiting_ids():
             outbox.let_go(database, main.id, list(gone), lost=False)
-        # The net under every hook: a claim whose delivery is over, or whose process died with Celery unaware.
+        # Ends what every hook has missed: a claim whose delivery is over, or whose process died with Celery unaware.
         spoken_for = main.deliveries.begun() | main.deferred_writes.tokens()
-        claims = [it for it in held if it.epoch is not None and it.delivery not in spoken_for]
-        abandoned = [it for it in claims if it.delivery in finished or not is_alive(it.pid)]
-        left = _end(main, abandoned)
-        main.deliveries.forget_finished(finished - {it.delivery for it in left})
+        claims = [held for held in holdings if held.epoch is not None and held.delivery not in spoken_for]
+        abandoned = [claim for claim in claims if claim.delivery in finished or not is_alive(claim.pid)]
+        left = _end_claims(main, abandoned)
+        main.deliveries.forget_finished(finished - {claim.delivery for claim in left})
 
     def let_go_of_all(self) -> None:
+        """Releases the worker's messages as it leaves. If it was told to shut down, ends its claims too."""
         main = self._main
         database = main.runtime.database
-        held = workers.held_by(database, main.id)
-        outbox.let_go(database, main.id, [it.id for it in held], lost=False)
+        holdings = workers.held_by(database, main.id)
+        outbox.let_go(database, main.id, [held.id for held in holdings], lost=False)
         if main.deliveries.is_stopping:
-            _end(main, [it for it in held if it.epoch is not None])
+            _end_claims(main, [held for held in holdings if held.epoch is not None])
 
 
-def _end(main: MainProcess, claims: list[Held]) -> list[Held]:
-    """Returns those that could not be ended."""
+def _end_claims(main: MainProcess, claims: list[Held]) -> list[Held]:
+    """Ends the claims as lost or as cut off, and returns the claims that could not be ended."""
     left: list[Held] = []
     by_token: dict[str | None, list[Held]] = {}
     for claim in claims:
         by_token.setdefault(claim.token, []).append(claim)
-    for own in by_token.values():
-        ending = _CUT_OFF if main.deliveries.was_cut_off(own[0].pid) else _ABANDONED
-        left += setbacks.attempt(main.runtime, RECOVERY, own, partial(recovery.end_claims, ending=ending))
+    for together in by_token.values():
+        ending = _CUT_OFF if main.deliveries.was_cut_off(together[0].pid) else _ABANDONED
+        left += setbacks.attempt(main.runtime, RECOVERY, together, partial(recovery.end_claims, ending=ending))
         if ending is _ABANDONED:
-            rescues.note(rescues.ABANDONED_CLAIM, (it.id for it in own if it not in left))
+            rescues.note(rescues.ABANDONED_CLAIM, (claim.id for claim in together if claim not in left))
     return left

@@ -1,6 +1,6 @@
-"""Tells Celery of the endings that nobody has told it of.
+"""The reports job: tells Celery of the endings that no attempt has reported.
 
-Each result backend has a thread of its own, so one that hangs holds up only the reports that need it.
+Each result backend has a thread of its own, so a backend that hangs holds up only the reports that need it.
 """
 
 import threading
@@ -26,61 +26,72 @@ _STALLED_SECONDS = 0.5
 class Reports:
     def __init__(self, main: MainProcess, roster: Roster, threads: Threads) -> None:
         self._main, self._roster, self._threads = main, roster, threads
-        self._lanes: dict[Hashable, _Lane] = {}
+        self._queues: dict[Hashable, _ReportQueue] = {}  # by result backend; None for reports that need no backend
 
     def report_due(self) -> float | None:
-        """Returns 0 if there may be more."""
+        """Hands the due reports to their backends' threads. Returns 0, to run again at once, if more may be due."""
         main = self._main
         runtime = main.runtime
         until = time.monotonic() + main.lease
-        in_hand = {task_id for lane in self._lanes.values() for task_id in lane.ids}  # so not to be made twice
+        # A report that is still queued here must not be made twice.
+        queued = {task_id for queue in self._queues.values() for task_id in queue.ids}
         due, late = reports.take_due(runtime.database, main.task_names, but=self._roster.known_only_to_others())
         by_backend: dict[Hashable, list[task_reads.Found]] = {}
-        taken = [task_id for task_id in due + late if task_id not in in_hand]
-        for row in task_reads.for_report(runtime.database, taken) if taken else ():
+        taken = [task_id for task_id in due + late if task_id not in queued]
+        found = task_reads.for_report(runtime.database, taken) if taken else []
+        for row in found:
             if _waits_for_its_app(main, row):
                 reports.put_off(runtime.database, row.id, main.beat_interval)
             else:
                 by_backend.setdefault(reporter.backend_needed(runtime, row), []).append(row)
-        for backend, rows in sorted(by_backend.items(), key=lambda it: it[0] is not None):
-            if backend not in self._lanes:
-                self._lanes[backend] = _Lane(main.runtime, self._threads)
-            if self._lanes[backend].offer(rows, until):
+        # Reports that need no backend go first, since `offer` may wait.
+        for backend, rows in sorted(by_backend.items(), key=lambda pair: pair[0] is not None):
+            if backend not in self._queues:
+                self._queues[backend] = _ReportQueue(main.runtime, self._threads)
+            if self._queues[backend].offer(rows, until):
                 rescues.note(rescues.LATE_REPORT, (row.id for row in rows if row.id in late))
         return 0 if max(len(due), len(late)) == BATCH else None
 
 
 def _waits_for_its_app(main: MainProcess, row: task_reads.Found) -> bool:
-    """Sent from here, a neighbour's link would land in this app's default queue, where Celery drops it."""
+    """Whether the row may be another app's, and has a next step that this app cannot route.
+
+    Sent from here, that step would land in this app's default queue, where Celery would drop it.
+    """
     runtime, database = main.runtime, main.runtime.database
     if row.name in main.task_names or not database.app.doubts(row.app, row.finished_at, database.lease):
         return False
     try:
         canvas = messages.load_canvas(row.known_as or row.id, row.canvas, runtime.accept)
-        steps = signatures.leaves([canvas[it] for it in ("link", "link_error", "chain", "chord") if canvas.get(it)])
-        unknown = (it for it in steps if it["task"] not in runtime.app.tasks and not it["options"].get("queue"))
-        return not all(runtime.app.amqp.router.lookup_route(it["task"], (), {}, {}) for it in unknown)
+        following = [canvas[name] for name in ("link", "link_error", "chain", "chord") if canvas.get(name)]
+        for step in signatures.leaves(following):
+            if step["task"] in runtime.app.tasks or step["options"].get("queue"):
+                continue
+            if not runtime.app.amqp.router.lookup_route(step["task"], (), {}, {}):
+                return True
+        return False
     except Exception:
         return False  # the report meets the same error, and counts it
 
 
-class _Lane:
-    """Makes reports in order. One that it does not come to within a lease is due again, for any worker."""
+class _ReportQueue:
+    """Makes one backend's reports in order. A report not reached within a lease is due again, for any worker."""
 
     def __init__(self, runtime: Runtime, threads: Threads) -> None:
         self._runtime = runtime
-        self._batches: deque[tuple[list[task_reads.Found], float]] = deque()
-        self._moved_at = 0.0
+        self._batches: deque[tuple[list[task_reads.Found], float]] = deque()  # rows, and their monotonic deadline
+        self._moved_at = 0.0  # when the thread last made progress, or got work after being idle
         self._wanted = threading.Event()
         threads.start("vega-reporting", self._work, self._wanted)
 
     def offer(self, rows: list[task_reads.Found], until: float) -> bool:
-        """Waits for room, unless the lane has stalled."""
+        """Queues the rows, waiting while the queue is full. Returns False if the queue is full and has stalled."""
         while self._is_full and time.monotonic() < self._moved_at + _STALLED_SECONDS:
             time.sleep(0.01)
         if self._is_full:
             return False
-        self._moved_at = self._moved_at if self._batches else time.monotonic()
+        if not self._batches:
+            self._moved_at = time.monotonic()
         self._batches.append((rows, until))
         self._wanted.set()
         return True
@@ -104,5 +115,6 @@ class _Lane:
         return 0 if self._batches else None
 
     def _may_go_on(self, until: float) -> bool:
+        """Notes that the thread is making progress, and says whether the batch's deadline is still ahead."""
         self._moved_at = time.monotonic()
         return self._moved_at < until

@@ -1,6 +1,6 @@
-"""Every job of upkeep, and when it runs.
+"""The schedule of upkeep: every job, and when and in which thread it runs.
 
-A quick job runs in the round, which comes every tick. One that may wait for long has a thread of its own.
+A quick job runs in the round, which comes every tick. A job that may wait for long has a thread of its own.
 """
 
 import threading
@@ -27,7 +27,8 @@ _SHORTEST_REST = 0.005
 
 class Upkeep:
     def __init__(self, main: MainProcess) -> None:
-        self._main, self._threads = main, Threads(rest_after_error=main.tick)
+        self._main = main
+        self._threads = Threads(rest_after_error=main.tick)
         self._heartbeat = Heartbeat(main)
         self.roster = Roster(main)
         self.unknown_tasks = UnknownTasks(main, self._heartbeat, self.roster)
@@ -38,7 +39,8 @@ class Upkeep:
         self._reports = Reports(main, self.roster, self._threads)
         self._deferred_jobs = DeferredJobs(main.runtime)
         main.runtime.leave_to_upkeep = self._deferred_jobs.take_over
-        self._retries_wanted, self._forgets_wanted = threading.Event(), threading.Event()
+        self._retries_wanted = threading.Event()
+        self._forgets_wanted = threading.Event()
 
     def start(self) -> None:
         main, start = self._main, self._threads.start
@@ -59,6 +61,7 @@ class Upkeep:
         self._threads.guarded(self._leave)
 
     def _round(self) -> float:
+        """Runs each quick job once, and returns the seconds until the next round."""
         main, threads = self._main, self._threads
         for chore in (
             main.deferred_writes.run,
@@ -108,6 +111,7 @@ class Upkeep:
         return self._main.tick
 
     def _leave(self) -> None:
+        """Makes the last writes, gives back what the worker still holds, and ends its lease."""
         main = self._main
         main.deliveries.drop_waiting()
         main.deferred_writes.run()

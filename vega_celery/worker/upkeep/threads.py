@@ -1,6 +1,6 @@
-"""Runs upkeep's jobs again and again, and keeps an error in one from stopping the others.
+"""The threads of upkeep: each repeats a job, and an error in one job does not stop the other jobs.
 
-They have threads of their own because Celery's timer stalls behind a solo task and during a warm shutdown.
+The jobs have threads of their own because Celery's timer stalls behind a solo task and during a warm shutdown.
 """
 
 import logging
@@ -24,15 +24,15 @@ logger = logging.getLogger("vega_celery")
 _COMPLAIN_EVERY = 30
 _STOP_SECONDS = 5
 
-# A pool process that is forked while upkeep holds a library's lock would wait for that lock for ever. A job
-# that takes longer than this is waiting for a server, and holds none. Gates shut in the reverse of this order,
-# so the heartbeat goes on while a fork waits for the other jobs.
+# A pool process that is forked while upkeep holds a library's lock would wait for that lock for ever, so a fork waits
+# for running jobs. A job that takes longer than `patience` is waiting for a server, and holds no such lock. Gates shut
+# in the reverse of this order, so the heartbeat goes on while a fork waits for the other jobs.
 HEARTBEAT_GATE = ForkGate(patience=1)
 _FORK_GATE = ForkGate(patience=1)
 
 
 Job = Callable[[], float | None]
-"""Returns the seconds until it is to run again, or None to wait until it is wanted."""
+"""A job returns the seconds until it is to run again, or None to wait until its `wanted` event is set."""
 
 
 class _Thread(NamedTuple):
@@ -52,7 +52,10 @@ class Threads:
     def start(
         self, name: str, job: Job, wanted: threading.Event | None = None, gate: ForkGate | None = _FORK_GATE
     ) -> None:
-        """Setting `wanted` runs the job at once. With no `gate`, neither a fork nor `stop` waits for it."""
+        """Starts a thread that repeats `job`.
+
+        Setting `wanted` runs the job at once. With no `gate`, neither a fork nor `stop` waits for the job.
+        """
         wanted = wanted or threading.Event()
         thread = threading.Thread(target=self._repeat, args=(job, wanted, gate), name=name, daemon=True)
         thread.start()
@@ -60,14 +63,16 @@ class Threads:
 
     def stop(self) -> None:
         self._stopping.set()
-        threads, until = list(self._threads), time.monotonic() + _STOP_SECONDS
-        for it in threads:
-            it.wanted.set()
-        for it in threads:
-            if it.is_waited_for:
-                it.thread.join(max(0.0, until - time.monotonic()))
+        threads = list(self._threads)
+        until = time.monotonic() + _STOP_SECONDS
+        for entry in threads:
+            entry.wanted.set()
+        for entry in threads:
+            if entry.is_waited_for:
+                entry.thread.join(max(0.0, until - time.monotonic()))
 
     def guarded(self, job: Callable[[], T | None], otherwise: T | None = None) -> T | None:
+        """Returns what `job` returns. If the job raises, logs the error and returns `otherwise`."""
         try:
             return job()
         except Exception as error:
@@ -75,7 +80,10 @@ class Threads:
             return otherwise
 
     def complain(self, error: Exception, may_halt: bool = False) -> None:
-        """Only an error that surely came from the store may halt the worker, and not one from an errback, say."""
+        """Logs an error, at most once in a while for each type, or halts a worker that cannot use its database.
+
+        Pass `may_halt` only for an error that surely came from the store, and not from an errback, say.
+        """
         cause = getattr(error, "orig", error)
         if may_halt and meaning(error) is Meaning.OF_THE_PROCESS:
             self._halt(cause)
@@ -92,7 +100,7 @@ class Threads:
             if self._stopping.is_set():
                 return
             with gate.passage() if gate else nullcontext():
-                rest = self.guarded(job, self._rest_after_error)
+                rest = self.guarded(job, otherwise=self._rest_after_error)
             wanted.wait(rest)
 
     def _halt(self, cause: object) -> None:

@@ -1,4 +1,9 @@
-"""Leaves the message of a task that this worker does not know for a worker that does, as in a rolling deploy."""
+"""The unknown-tasks job: leaves the message of a task that this worker does not know for a worker that does.
+
+That happens in a rolling deploy. A task that no worker of its queue knows fails after a few leases.
+"""
+
+from __future__ import annotations
 
 import logging
 import time
@@ -6,7 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from celery.contrib.migrate import republish
 from celery.exceptions import NotRegistered
@@ -20,51 +25,59 @@ from vega_celery.worker.main_process import MainProcess
 from vega_celery.worker.upkeep.heartbeat import Heartbeat
 from vega_celery.worker.upkeep.roster import Roster
 
+if TYPE_CHECKING:
+    from celery.worker.consumer import Consumer
+    from kombu import Message
+
 logger = logging.getLogger("vega_celery")
 
 LEASES_UNTIL_UNREGISTERED = 4
 
 
 @dataclass
-class _Held:
-    message: Any
+class _HeldMessage:
+    """A message with no row, kept unacknowledged until upkeep has decided what becomes of it."""
+
+    message: Message
     name: str
     since: float
-    is_sent_again: bool | None = None
+    is_sent_again: bool | None = None  # None until upkeep has decided, or the consumer has stopped waiting
 
 
 class UnknownTasks:
     def __init__(self, main: MainProcess, heartbeat: Heartbeat, roster: Roster) -> None:
         self._main, self._heartbeat, self._roster = main, heartbeat, roster
-        self._received: deque[tuple[str, VegaHeader]] = deque()
-        self._held: deque[_Held] = deque()
+        self._unrecorded: deque[tuple[str, VegaHeader]] = deque()
+        self._held: deque[_HeldMessage] = deque()
         self._unknown_since: dict[tuple[str, str], float] = {}  # by queue and task
-        self._told: set[str] = set()
+        self._warned_of: set[str] = set()
         self._next_look = 0.0
 
-    def pass_over(self, consumer: Any, message: Any, name: str, header: VegaHeader) -> None:
-        """In the consumer. The row has the message, and a worker that knows the task sends it again."""
-        if name not in self._told:
-            self._told.add(name)
+    def pass_over(self, consumer: Consumer, message: Message, name: str, header: VegaHeader) -> None:
+        """Acknowledges a tracked message unrun, in the consumer. A worker that knows the task sends the stored copy."""
+        if name not in self._warned_of:
+            self._warned_of.add(name)
             logger.warning("This worker does not track the task %s, and leaves it for one that does", name)
-        self._received.append((message.headers["id"], header))
-        message.ack_log_error(logger, consumer.connection_errors)
+        self._unrecorded.append((message.headers["id"], header))
+        message.ack_log_error(logger, consumer.connection_errors)  # type: ignore[attr-defined]
         self._main.wake_upkeep()
 
-    def hold_plain(self, consumer: Any, message: Any, name: str, refuse: Callable[[], object]) -> None:
-        """In the consumer, for a message with no row, such as a link sent by a worker that does not know its task.
+    def hold_plain(self, consumer: Consumer, message: Message, name: str, refuse: Callable[[], object]) -> None:
+        """Holds a message with no row, such as a link sent by a worker that does not know the link's task.
 
-        It goes back to the broker if another worker of its queue tracks that task. Else it is Celery's to refuse.
+        Called in the consumer. The message goes back to the broker if another worker of its queue tracks the task.
+        Otherwise `refuse` hands the message to Celery, which rejects it.
         """
         if (message.delivery_info or {}).get("exchange"):
-            refuse()  # sent again, it would reach the exchange's other queues twice
+            refuse()  # sent again, the message would reach the exchange's other queues twice
             return
-        held = _Held(message, name, time.monotonic())
+        held = _HeldMessage(message, name, time.monotonic())
         self._held.append(held)
 
         def look() -> None:
+            """Runs in the consumer every tick, until upkeep has decided or a lease has passed."""
             if held.is_sent_again:
-                message.ack_log_error(logger, consumer.connection_errors)
+                message.ack_log_error(logger, consumer.connection_errors)  # type: ignore[attr-defined]
             elif held.is_sent_again is not None or time.monotonic() > held.since + self._main.lease:
                 held.is_sent_again = False
                 refuse()
@@ -75,20 +88,29 @@ class UnknownTasks:
         later()
 
     def record(self) -> None:
-        """Through an outage these wait here. If the worker dies first, they are lost messages like any other."""
+        """Marks the rows of passed-over messages in the store.
+
+        During an outage the marks wait here. If the worker dies first, the messages are lost messages like any other.
+        """
         database = self._main.runtime.database
-        while some := [self._received[at] for at in range(min(len(self._received), BATCH))]:
-            own = [(task_id, header.epoch) for task_id, header in some if header.store == database.id]
-            outbox.pass_over(database, own)
-            for _ in some:
-                self._received.popleft()
+        # Read by index, since the consumer may append meanwhile, and a deque cannot be iterated while it changes.
+        while batch := [self._unrecorded[index] for index in range(min(len(self._unrecorded), BATCH))]:
+            in_this_store = [(task_id, header.epoch) for task_id, header in batch if header.store == database.id]
+            outbox.pass_over(database, in_this_store)
+            for _ in batch:
+                self._unrecorded.popleft()
 
     def send_held_again(self) -> None:
-        """After a pause, and not from the consumer, which would be the first to ask the broker for it."""
-        main, began = self._main, time.monotonic()
+        """Publishes again each held message whose task another worker knows.
+
+        This is done after a pause, and not by the consumer, which would be the first to ask the broker for the message.
+        """
+        main = self._main
+        began = time.monotonic()
         while self._held and self._held[0].since + main.tick <= began:
             held = self._held[0]
-            queue, peers = held.message.delivery_info.get("routing_key"), self._roster.peers(time.monotonic() - began)
+            queue: Any = held.message.delivery_info.get("routing_key")
+            peers = self._roster.peers(max_age=time.monotonic() - began)
             is_known = any(peer.tasks and peer.may_run(queue, held.name) for peer in peers)
             if is_known and held.is_sent_again is None:
                 with main.runtime.broker.producer(confirms=True) as producer:
@@ -97,6 +119,7 @@ class UnknownTasks:
             self._held.popleft()
 
     def fail_unregistered(self, agenda: Agenda) -> None:
+        """Fails the passed-over tasks that no live worker of their queue has known for several leases."""
         main = self._main
         if not agenda.has_passed_over or not self._heartbeat.is_steady(agenda.now):
             self._unknown_since = {}
@@ -104,16 +127,19 @@ class UnknownTasks:
         if agenda.now < self._next_look:
             return
         self._next_look = agenda.now + main.beat_interval
-        runtime, peers, own = main.runtime, self._roster.peers(), set(main.task_names)
+        runtime = main.runtime
+        peers = self._roster.peers()
+        known_here = set(main.task_names)
         self._unknown_since = {
             (queue, name): self._unknown_since.get((queue, name), agenda.now)
             for queue, name in outbox.names_passed_over(runtime.database, main.queues)
-            if name not in own and not any(peer.may_run(queue, name) for peer in peers)
+            if name not in known_here and not any(peer.may_run(queue, name) for peer in peers)
         }
         for (queue, name), since in self._unknown_since.items():
             if agenda.now - since >= LEASES_UNTIL_UNREGISTERED * main.lease:
-                mail = outbox.passed_over(runtime.database, queue, name)
-                logger.error("No worker of the queue %r knows the task %s, so %d fail", queue, name, len(mail))
-                for item in mail:
-                    publisher.drop(runtime, item, codec.encode_error(NotRegistered(name), "json"))
-                self._next_look = 0.0 if len(mail) >= BATCH else self._next_look
+                messages = outbox.passed_over(runtime.database, queue, name)
+                logger.error("No worker of the queue %r knows the task %s, so %d fail", queue, name, len(messages))
+                for message in messages:
+                    publisher.drop(runtime, message, codec.encode_error(NotRegistered(name), "json"))
+                if len(messages) >= BATCH:
+                    self._next_look = 0.0  # there may be more
