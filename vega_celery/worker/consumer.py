@@ -1,9 +1,11 @@
 """Looks at each message in the worker's consumer, before Celery makes a request of it, or drops it."""
 
+from __future__ import annotations
+
 import logging
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from celery.exceptions import InvalidTaskError
 
@@ -13,18 +15,26 @@ from vega_celery.worker import main_process
 from vega_celery.worker.main_process import MainProcess
 from vega_celery.worker.upkeep.schedule import Upkeep
 
+if TYPE_CHECKING:
+    from celery import Celery
+    from celery.worker.consumer import Consumer
+    from kombu import Message
+
 logger = logging.getLogger("vega_celery")
 
 
-def hook_into(consumer: Any, main: MainProcess, upkeep: Upkeep) -> None:
-    celerys_on_unknown, celerys_on_undecodable = consumer.on_unknown_task, consumer.on_decode_error
-    celerys_update = consumer.update_strategies
+def hook_into(consumer: Consumer, main: MainProcess, upkeep: Upkeep) -> None:
+    """Wraps the consumer's handlers for unknown and undecodable messages, and each task's strategy."""
+    original_on_unknown = consumer.on_unknown_task
+    original_on_undecodable = consumer.on_decode_error
+    original_update = consumer.update_strategies
 
-    def on_unknown(body: Any, message: Any, error: Exception) -> Any:
-        """Celery would tell the result backend that the task has failed."""
-        headers = message.headers or {}
-        header, name = VegaHeader.of(headers), headers.get("task")
-        refuse = partial(celerys_on_unknown, body, message, error)
+    def on_unknown(body: Any, message: Message, error: Exception) -> Any:
+        """Leaves the message for a worker that knows its task. Celery would tell the backend that the task failed."""
+        headers: dict[str, Any] = message.headers or {}
+        header = VegaHeader.of(headers)
+        name = headers.get("task")
+        refuse = partial(original_on_unknown, body, message, error)
         if not isinstance(name, str) or not isinstance(headers.get("id"), str):
             return refuse()
         if header is None:
@@ -32,62 +42,76 @@ def hook_into(consumer: Any, main: MainProcess, upkeep: Upkeep) -> None:
         upkeep.roster.hear(headers[HEADER].get(SENDER))
         return upkeep.unknown_tasks.pass_over(consumer, message, name, header)
 
-    def on_undecodable(message: Any, error: Exception) -> Any:
+    def on_undecodable(message: Message, error: Exception) -> Any:
         main.deferred_writes.drop(message, error)
-        return celerys_on_undecodable(message, error)
+        return original_on_undecodable(message, error)
 
     def update_strategies() -> None:
-        celerys_update()
-        for name, handle in consumer.strategies.items():
+        original_update()
+        strategies = consumer.strategies  # type: ignore[attr-defined]
+        for name, strategy in strategies.items():
             if name == CARRIER or is_tracked(consumer.app.tasks.get(name)):
-                consumer.strategies[name] = _screened(handle, consumer, upkeep)
+                strategies[name] = _screened(strategy, consumer, upkeep)
             else:
-                consumer.strategies[name] = _leaving_tracked(handle, consumer.app)
+                strategies[name] = _leaving_tracked(strategy, consumer.app)
 
-    consumer.on_unknown_task, consumer.on_decode_error = on_unknown, on_undecodable
-    consumer.update_strategies = update_strategies
+    consumer.on_unknown_task = on_unknown  # type: ignore[method-assign,assignment]
+    consumer.on_decode_error = on_undecodable  # type: ignore[method-assign,assignment]
+    consumer.update_strategies = update_strategies  # type: ignore[method-assign]
 
 
-def _screened(handle: Callable[..., Any], consumer: Any, upkeep: Upkeep) -> Callable[..., Any]:
+def _screened(strategy: Callable[..., Any], consumer: Consumer, upkeep: Upkeep) -> Callable[..., Any]:
     """Notes which app a message came from, and passes over a parcel of a task that this worker does not track."""
 
-    def screen(message: Any, *rest: Any) -> Any:
+    def screen(message: Message, *rest: Any) -> Any:
         fields = (message.headers or {}).get(HEADER)
         if isinstance(fields, dict):
             upkeep.roster.hear(fields.get(SENDER))
             header = VegaHeader.of(message.headers) if fields.get("carries") else None
             if header is not None and not is_tracked(consumer.app.tasks.get(header.carries)):
                 return upkeep.unknown_tasks.pass_over(consumer, message, header.carries, header)
-        return handle(message, *rest)
+        return strategy(message, *rest)
 
     return screen
 
 
-def _leaving_tracked(handle: Callable[..., Any], app: Any) -> Callable[..., Any]:
-    """For a task that this worker does not track. A worker that does will send the message again."""
+def _leaving_tracked(strategy: Callable[..., Any], app: Celery[Any]) -> Callable[..., Any]:
+    """Wraps the strategy of a task that this worker does not track, to drop the task's tracked messages unrun.
 
-    def checked(message: Any, body: Any, ack: Any, *rest: Any) -> Any:
-        # While sends are plain, a worker that does not track is meant to run the retry of one that does.
+    A worker that does track the task will send each such message again.
+    """
+
+    def checked(message: Message, body: Any, ack: Any, *rest: Any) -> Any:
+        # With `track_sends` off, this worker is meant to run a retry that a tracking worker has sent.
         if HEADER not in (message.headers or ()) or not main_process.of(app).runtime.settings.track_sends:
-            return handle(message, body, ack, *rest)
+            return strategy(message, body, ack, *rest)
         logger.error(
             "Task %s[%s] is not run: its sender tracks it, and this worker does not. Give both the same vega_track.",
-            *(message.headers.get(name) for name in ("task", "id")),
+            message.headers.get("task"),
+            message.headers.get("id"),
         )
         return ack(logger, ())
 
     return checked
 
 
-def rejecting_malformed(handle: Callable[..., Any]) -> Callable[..., Any]:
-    """A body that decodes to the wrong shape would kill the consumer, and each next one that it is sent to."""
+def rejecting_malformed(strategy: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a strategy to reject a tracked message whose body has the wrong shape.
 
-    def checked(message: Any, body: Any, *callbacks: Any) -> Any:
-        if body is None and HEADER in (message.headers or ()):
-            parts = message.payload
-            kinds = (list | tuple, dict, dict | None)
-            if not isinstance(parts, list | tuple) or len(parts) != 3 or not all(map(isinstance, parts, kinds)):
-                raise InvalidTaskError("the message's body is not [args, kwargs, options]")
-        return handle(message, body, *callbacks)
+    Such a message would kill this consumer, and then each consumer that the broker gave it to.
+    """
+
+    def checked(message: Message, body: Any, *callbacks: Any) -> Any:
+        must_check = body is None and HEADER in (message.headers or ())
+        if must_check and not _is_task_payload(message.payload):
+            raise InvalidTaskError("the message's body is not [args, kwargs, options]")
+        return strategy(message, body, *callbacks)
 
     return checked
+
+
+def _is_task_payload(payload: object) -> bool:
+    if not isinstance(payload, list | tuple) or len(payload) != 3:
+        return False
+    args, kwargs, options = payload
+    return isinstance(args, list | tuple) and isinstance(kwargs, dict) and isinstance(options, dict | None)

@@ -1,11 +1,16 @@
-"""Writes that the consumer asks for and must not wait for. They are kept, in order, through an outage."""
+"""Database writes that the consumer asks for and must not wait for.
+
+Upkeep makes them in order. During an outage they stay queued.
+"""
+
+from __future__ import annotations
 
 import logging
 import os
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 from celery import signals
 from celery.exceptions import TimeLimitExceeded, WorkerLostError
@@ -23,37 +28,49 @@ from vega_celery.store.reads import task_reads
 from vega_celery.worker import adopting
 from vega_celery.worker.deliveries import Deliveries
 
+if TYPE_CHECKING:
+    from kombu import Message
+
+    from vega_celery.worker.deliveries import Delivery
+
 logger = logging.getLogger("vega_celery")
 
 
 class DeferredWrites:
     def __init__(self, runtime: Runtime, worker_id: str, deliveries: Deliveries, on_added: Callable[[], None]) -> None:
-        self._runtime, self._worker_id, self._deliveries, self._on_added = runtime, worker_id, deliveries, on_added
+        self._runtime = runtime
+        self._worker_id = worker_id
+        self._deliveries = deliveries
+        self._on_added = on_added
+        # Each write, with the token of the delivery that it settles, if any.
         self._queue: deque[tuple[str | None, Callable[[], object]]] = deque()
 
     def tokens(self) -> set[str | None]:
-        """Deliveries that an errand is about to settle."""
+        """The tokens of the deliveries that a queued write will settle."""
         return {token for token, _ in self._queue.copy()}
 
     def run(self) -> None:
+        """Makes the queued writes. Each leaves the queue only afterwards, so an outage does not lose it."""
         while self._queue:
             try:
-                self._queue[0][1]()
+                _, write = self._queue[0]
+                write()
             except Exception as error:
                 if is_outage(error):
                     raise
                 logger.exception("The end of a message could not be recorded")
             self._queue.popleft()
 
-    def end(self, request: Any, error: BaseException | None, celery_reports: bool = False) -> None:
-        """The delivery is over for good: it failed with `error`, or without one, was revoked."""
+    def end(self, request: Delivery, error: BaseException | None, celery_reports: bool = False) -> None:
+        """Ends the delivery's task for good: as failed with `error`, or as revoked if `error` is None."""
         self._add(request, partial(self._end, request, error, celery_reports and request.type != CARRIER))
 
-    def recover(self, request: Any, error: BaseException, was_cancelled: bool) -> None:
+    def recover(self, request: Delivery, error: BaseException, was_cancelled: bool) -> None:
+        """The delivery lost its process, or the worker cancelled it. The row decides whether the task runs again."""
         self._add(request, partial(self._recover, request, error, was_cancelled))
 
-    def drop(self, message: Any, error: BaseException) -> None:
-        """The message could not even be made into a request."""
+    def drop(self, message: Message, error: BaseException) -> None:
+        """Fails the task of a message that could not be made into a request."""
         header = VegaHeader.of(message.headers)
         if header is not None and isinstance(task_id := message.headers.get("id"), str):
             self._add(None, partial(self._drop, task_id, header, codec.encode_error(error, "json")))
@@ -62,28 +79,30 @@ class DeferredWrites:
         self._add(None, partial(revoking.cancel, self._runtime, ids))
 
     def terminate(self, ids: set[str], signal: int) -> None:
-        """For branches in a parcel, which Celery cannot find: it knows only the parcel's id."""
+        """Signals the processes that run these branches in a parcel. Celery cannot: it knows only the parcel's id."""
         self._add(None, partial(self._terminate, ids, signal))
 
-    def later(self, errand: Callable[[], object]) -> None:
-        """It runs after those that were asked for before it."""
-        self._add(None, errand)
+    def later(self, write: Callable[[], object]) -> None:
+        """Queues any other call, to run after the writes that are already queued."""
+        self._add(None, write)
 
-    def _add(self, request: Any, errand: Callable[[], object]) -> None:
+    def _add(self, request: Delivery | None, write: Callable[[], object]) -> None:
         # Queued before the delivery is forgotten, so that its claim never looks abandoned.
-        self._queue.append((request and request.token, errand))
+        token = None if request is None else request.token
+        self._queue.append((token, write))
         if request is not None:
             self._deliveries.finish(request)
         self._on_added()
 
-    def _end_claims(self, request: Any, ending: Ending) -> list[str]:
-        held = workers.held_by(self._runtime.database, self._worker_id)
-        claims = [it for it in held if it.epoch is not None and it.delivery == request.token]
+    def _end_claims(self, request: Delivery, ending: Ending) -> list[str]:
+        """Ends the claims that were made for this delivery, and returns the ids of their tasks."""
+        holdings = workers.held_by(self._runtime.database, self._worker_id)
+        claims = [held for held in holdings if held.epoch is not None and held.delivery == request.token]
         if claims:
             self._runtime.apply(lambda work: recovery.end_claims(work, claims, ending), [claims[0].stripe])
         return [claim.id for claim in claims]
 
-    def _end(self, request: Any, error: BaseException | None, celery_reports: bool) -> None:
+    def _end(self, request: Delivery, error: BaseException | None, celery_reports: bool) -> None:
         stored = None if error is None else codec.encode_error(error, "json")
         how = How.HALTED if error is None else How.RAISED
         ended = self._end_claims(request, Ending(how, stored, by_body=False, celery_reports=celery_reports))
@@ -95,26 +114,33 @@ class DeferredWrites:
             else:
                 self._drop(request.id, request.header, stored)
 
-    def _recover(self, request: Any, error: BaseException, was_cancelled: bool) -> None:
+    def _recover(self, request: Delivery, error: BaseException, was_cancelled: bool) -> None:
         lost = error if isinstance(error, WorkerLostError) else WorkerLostError(f"Worker exited prematurely: {error!r}")
         runtime = self._runtime
-        how = How.INTERRUPTED if was_cancelled or self._deliveries.was_cut_off(request.worker_pid) else How.LOST
+        is_workers_doing = was_cancelled or self._deliveries.was_cut_off(request.worker_pid)  # type: ignore[arg-type]
+        how = How.INTERRUPTED if is_workers_doing else How.LOST
         ended = self._end_claims(request, Ending(how, codec.encode_error(lost, "json"), by_body=False))
-        if (
-            ended == [request.id]
-            and (row := task_reads.standing(runtime.database, request.id))
-            and row.state == State.ERROR
-        ):
-            details = {"args": request.args, "kwargs": request.kwargs, "traceback": None, "einfo": None}
-            signals.task_failure.send(sender=request.task, task_id=request.id, exception=lost, **details)
-        elif not ended and request.header is not None:
+        if ended:
+            row = task_reads.standing(runtime.database, request.id) if ended == [request.id] else None
+            if row and row.state == State.ERROR:
+                signals.task_failure.send(
+                    sender=request.task,
+                    task_id=request.id,
+                    exception=lost,
+                    args=request.args,
+                    kwargs=request.kwargs,
+                    traceback=None,
+                    einfo=None,
+                )
+        elif request.header is not None:
             self._send_again(request)
-        elif not ended:
-            plain = adopting.adopt(runtime, request.task, vars(request.context), request.token)
-            if plain.obstacle is None:
-                runtime.apply(lambda work: starting.start(work, plain.draft, plain.origin))
+        else:
+            # A message with no vega header and no claim may have no row yet, and only a row can be sent again.
+            adopted = adopting.adopt(runtime, request.task, vars(request.context), request.token)  # type: ignore[arg-type]
+            if adopted.obstacle is None:
+                runtime.apply(lambda work: starting.start(work, adopted.draft, adopted.origin))
 
-    def _send_again(self, request: Any) -> None:
+    def _send_again(self, request: Delivery) -> None:
         database = self._runtime.database
         outbox.let_go(database, self._worker_id, [request.id], lost=True)
         outbox.put_back(database, [request.id])
@@ -130,6 +156,8 @@ class DeferredWrites:
     def _terminate(self, ids: set[str], signal: int) -> None:
         for held in workers.held_by(self._runtime.database, self._worker_id):
             request = self._deliveries.request(held.delivery)
-            if held.id in ids and request is not None and request.type == CARRIER and held.pid != os.getpid():
+            if held.id not in ids or request is None:
+                continue
+            if request.type == CARRIER and held.pid != os.getpid():
                 self._end_claims(request, Ending(How.HALTED, by_body=False))
                 os.kill(held.pid, signal)

@@ -1,63 +1,81 @@
-"""The tracked messages that a worker has in its hands."""
+"""Which messages of tracked tasks a worker has received, and whether each is waiting, has begun or has finished."""
+
+from __future__ import annotations
 
 import threading
 import time
 from collections.abc import Collection
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vega_celery.runtime import wakeups
 
-_DISMISSAL_SECONDS = 120  # longer than Celery takes to report a loss; process ids are used again
+if TYPE_CHECKING:
+    from celery.app.task import Context
+    from celery.worker.request import Request
+
+    from vega_celery.runtime.broker.messages import VegaHeader
+
+    class Delivery(Request):
+        """What is used here of `requests.TrackedRequest`, whose import would make a circle."""
+
+        token: str
+        header: VegaHeader | None
+        received_at: float
+        context: Context
+
+
+_DISMISSAL_SECONDS = 120  # longer than Celery takes to report a lost process, but finite, since pids are reused
 
 
 class Deliveries:
-    """Written by the consumer and the pool's callbacks, and read by upkeep."""
+    """Written by the consumer and the pool's callbacks, and read by upkeep. Each delivery is known by its token."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()  # a cold shutdown cancels tasks from a signal handler
-        self._waiting: dict[str, Any] = {}
-        self._begun: dict[str, Any] = {}
+        self._waiting: dict[str, Delivery] = {}
+        self._begun: dict[str, Delivery] = {}
         self._finished: set[str] = set()
-        self.may_run_unseen = False
+        self.may_run_unseen = False  # see `drop_waiting`
         self.is_stopping = False  # the worker was told to shut down
-        self._dismissed: dict[int, float] = {}
-        self._newest_sent: dict[tuple[str, str, int], float] = {}
+        self._dismissed: dict[int, float] = {}  # by pid: when the pool ended the process
+        self._newest_sent: dict[tuple[str, str, int], float] = {}  # by store, queue and priority
 
-    def receive(self, request: Any) -> None:
+    def receive(self, request: Delivery) -> None:
         with self._lock:
             self._waiting[request.token] = request
             if header := request.header:
-                line = (header.store, header.queue, header.priority)
-                self._newest_sent[line] = max(header.sent_at, self._newest_sent.get(line, 0))
+                key = (header.store, header.queue, header.priority)
+                self._newest_sent[key] = max(header.sent_at, self._newest_sent.get(key, 0))
 
-    def begin(self, request: Any) -> None:
+    def begin(self, request: Delivery) -> None:
         with self._lock:
             self._waiting.pop(request.token, None)
             self._begun[request.token] = request
 
-    def finish(self, request: Any) -> None:
+    def finish(self, request: Delivery) -> None:
         with self._lock:
             self._waiting.pop(request.token, None)
             self._begun.pop(request.token, None)
             self._finished.add(request.token)
 
     def drop_waiting(self) -> None:
-        """The consumer has stopped, and the broker takes back what had not begun.
+        """Forgets the messages that had not begun. The broker takes those back when the consumer stops.
 
-        One may be in the pool's pipe already. It then runs, and Celery says no more of it.
+        Such a message may be in the pool's pipe already. Its task then runs, and Celery says no more of it.
         """
         with self._lock:
-            self.may_run_unseen |= bool(self._waiting)
+            if self._waiting:
+                self.may_run_unseen = True
             self._waiting.clear()
 
     def dismiss(self, pids: Collection[int]) -> None:
-        """The pool has ended these processes in order to shrink."""
+        """Notes that the pool has ended these processes in order to shrink."""
         now = time.monotonic()
         recent = {pid: at for pid, at in self._dismissed.items() if now - at < _DISMISSAL_SECONDS}
         self._dismissed = recent | dict.fromkeys(pids, now)
 
     def was_cut_off(self, pid: int | None) -> bool:
-        """Whether the end of this process is the worker's doing."""
+        """Whether the worker itself ended this process, by shutting down or by shrinking its pool."""
         dismissed_at = self._dismissed.get(pid or 0)
         return self.is_stopping or (dismissed_at is not None and time.monotonic() - dismissed_at < _DISMISSAL_SECONDS)
 
@@ -65,7 +83,8 @@ class Deliveries:
         with self._lock:
             return set(self._begun)
 
-    def request(self, token: str) -> Any:
+    def request(self, token: str) -> Delivery | None:
+        """The request of a delivery that has begun and not finished."""
         return self._begun.get(token)
 
     def finished(self) -> set[str]:
@@ -77,17 +96,22 @@ class Deliveries:
             self._finished -= tokens
 
     def waiting_ids(self, longer_than: float = 0) -> set[str]:
+        """The ids of the tracked messages that have waited here for at least `longer_than` seconds."""
         since = time.monotonic() - longer_than
         with self._lock:
-            return {it.id for it in self._waiting.values() if it.header and it.received_at <= since}
+            return {request.id for request in self._waiting.values() if request.header and request.received_at <= since}
 
     def newest_sent(self, store_id: str) -> dict[tuple[str, int], float]:
         """By queue and priority: when the latest message that has arrived here was sent."""
         with self._lock:
-            return {line[1:]: sent_at for line, sent_at in self._newest_sent.items() if line[0] == store_id}
+            return {
+                (queue, priority): sent_at
+                for (store, queue, priority), sent_at in self._newest_sent.items()
+                if store == store_id
+            }
 
     def wake_bodies(self, task_ids: Collection[str]) -> None:
-        """A parcel may hold any task, so those are rung too."""
+        """Wakes these tasks' bodies to check for a cancel. A parcel may hold any task, so every parcel is woken too."""
         with self._lock:
             for request in (*self._begun.values(), *self._waiting.values()):
                 if request.id in task_ids or (request.header and request.header.carries):

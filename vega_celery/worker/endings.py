@@ -1,9 +1,11 @@
-"""What a body's way of leaving means for its row."""
+"""Turns what a task's body returned or raised into the `Ending` that settles its row."""
+
+from __future__ import annotations
 
 import logging
 from contextlib import suppress
 from datetime import datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from celery import states
 from celery.exceptions import Ignore, MaxRetriesExceededError, Reject, Retry
@@ -21,11 +23,16 @@ from vega_celery.runtime.attempt import Attempt
 from vega_celery.runtime.celery_results.backends import for_backend, has_backend
 from vega_celery.settle.attempts import Ending, How
 
+if TYPE_CHECKING:
+    from numbers import Real
+
+    from celery.backends.base import Backend
+
 logger = logging.getLogger("vega_celery")
 
 
 class Replaced(Ignore):
-    """`self.replace()`: the task ends as `handle` does."""
+    """Raised by `self.replace()`. The task then ends as the task `handle_id` does."""
 
     def __init__(self, handle_id: str) -> None:
         super().__init__(handle_id)
@@ -33,7 +40,7 @@ class Replaced(Ignore):
 
 
 def of_return(attempt: Attempt, value: Any) -> Ending:
-    """Raises if the result cannot be stored."""
+    """The ending of a body that returned `value`. Raises if the result cannot be stored."""
     if attempt.signal.seen:
         return Ending(How.HALTED)
     if attempt.retry is not None:
@@ -41,7 +48,7 @@ def of_return(attempt: Attempt, value: Any) -> Ending:
     by_name = attempt.task.vega_options.by_name
     if isinstance(value, Handle) and not by_name:
         if value.parent is not None:
-            # Its last step has no row yet, and gets none if an untracked step before it fails.
+            # The chain's last step has no row yet, and never gets a row if an earlier, untracked step fails.
             raise TypeError(
                 f"{attempt.task.name} returned the result of a chain or chord, which cannot be waited for: "
                 "return self.replace(the_chain), or a join"
@@ -51,6 +58,7 @@ def of_return(attempt: Attempt, value: Any) -> Ending:
 
 
 def of_exception(attempt: Attempt, error: BaseException) -> Ending:
+    """The ending of a body that raised `error`."""
     clean_up = attempt.unwinding.clean_up_for(error)
     if attempt.signal.seen or isinstance(error, Aborted):
         return Ending(How.HALTED, clean_up=clean_up)
@@ -72,8 +80,9 @@ def of_exception(attempt: Attempt, error: BaseException) -> Ending:
 
 
 def _of_ignore(attempt: Attempt, clean_up: tuple[str, ...]) -> Ending:
-    """A final state that the body has set with `update_state` stands."""
-    (state, meta), by_name = attempt.set_state or (None, None), attempt.task.vega_options.by_name
+    """The ending of a body that raised `Ignore`. A final state that the body has set with `update_state` is kept."""
+    state, meta = attempt.set_state or (None, None)
+    by_name = attempt.task.vega_options.by_name
     if state == states.FAILURE:
         error = codec.encode_error(_error_in(attempt.task.backend, meta), attempt.serializer)
         return Ending(How.RAISED, error, clean_up=clean_up, celery_reports=by_name)
@@ -86,8 +95,8 @@ def _of_ignore(attempt: Attempt, clean_up: tuple[str, ...]) -> Ending:
     return Ending(How.RETURNED, value, celery_reports=by_name)
 
 
-def _error_in(backend: Any, meta: Any) -> BaseException:
-    """Celery takes an exception, or a dict with `exc_type` and `exc_message`."""
+def _error_in(backend: Backend, meta: Any) -> BaseException:
+    """The error in a FAILURE state's `meta`. Celery accepts an exception, or a dict of `exc_type` and `exc_message`."""
     with suppress(Exception):
         if isinstance(error := backend.exception_to_python(meta), Exception):
             return error
@@ -95,24 +104,28 @@ def _error_in(backend: Any, meta: Any) -> BaseException:
 
 
 def _stored_result(attempt: Attempt, value: Any) -> bytes | None:
+    """The bytes to store for `value`: its encoding, a marker if it cannot be kept, or None if there is none to keep."""
     task = attempt.task
     if value is None or not attempt.claim.keeps_result:
         return None
-    by_name, is_safe_elsewhere = task.vega_options.by_name, not attempt.continues
-    value = value.as_tuple() if by_name and isinstance(value, AsyncResult | GroupResult) else value
+    by_name = task.vega_options.by_name
+    # Celery serialises a result only for the steps that follow the task, and for the result backend.
+    celery_would_succeed = not attempt.continues
+    if by_name and isinstance(value, AsyncResult | GroupResult):
+        value = value.as_tuple()
     goes_to_backend = attempt.claim.reports and has_backend(task) and not task.request.ignore_result
     try:
         if goes_to_backend and (by_name or task.backend.serializer != attempt.serializer):
-            is_safe_elsewhere = False
+            celery_would_succeed = False  # stays so if the backend's serialiser raises
             task.backend.encode(for_backend(task.backend, value))
-            is_safe_elsewhere = True
+            celery_would_succeed = True
         stored = codec.encode(value, attempt.serializer)
         return drafting.within_limit(attempt.runtime, f"the result of {task.name}", stored)
     except (EncodeError, PayloadTooLarge) as error:
         if attempt.claim.hides_result:
             return values.UNKEPT
         # A task tracked by name fails only where Celery would have failed it.
-        if by_name and (is_safe_elsewhere or isinstance(error, PayloadTooLarge)):
+        if by_name and (celery_would_succeed or isinstance(error, PayloadTooLarge)):
             logger.warning("The result of %s[%s] is not stored: %s", task.name, attempt.id, error)
             return values.DROPPED
         if by_name or isinstance(error, PayloadTooLarge):
@@ -120,8 +133,8 @@ def _stored_result(attempt: Attempt, value: Any) -> bytes | None:
         raise EncodeError(f"the result of {task.name} cannot be serialised: {error}") from None
 
 
-def _same_again(attempt: Attempt, when: Any) -> Draft:
-    """For `Retry` raised by hand, after which Celery would send nothing and leave the task for ever."""
+def _same_again(attempt: Attempt, when: Real | datetime | None) -> Draft:
+    """The retry for a `Retry` that was raised by hand. Celery would send no message, and the task would never end."""
     again = Draft(attempt.task.name)
     if isinstance(when, datetime):
         again.due_at = when.timestamp()

@@ -1,7 +1,9 @@
 """What the hooks and the threads of a worker's main process share."""
 
+from __future__ import annotations
+
 import threading
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from celery.worker import state
 
@@ -13,20 +15,27 @@ from vega_celery.runtime.presence import BEATS_PER_LEASE
 from vega_celery.worker.deferred_writes import DeferredWrites
 from vega_celery.worker.deliveries import Deliveries
 
+if TYPE_CHECKING:
+    from celery import Celery
+    from celery.worker.consumer import Consumer
+
 _LONGEST_TICK = 0.25
 
 
 class MainProcess:
     def __init__(self, runtime: Runtime, hostname: str) -> None:
-        self.runtime, self.hostname, self.id = runtime, hostname, new_id()
+        self.runtime, self.hostname = runtime, hostname
+        self.id = new_id()
         self.lease = runtime.settings.lease_seconds
         self.beat_interval = self.lease / BEATS_PER_LEASE
         self.tick = min(_LONGEST_TICK, self.beat_interval / 2)  # between two rounds of upkeep
-        self.consumer: Any = None  # while it takes messages
-        self.upkeep_wanted, self.reports_wanted = threading.Event(), threading.Event()
+        self.consumer: Consumer | None = None  # set only while the consumer takes messages
+        self.upkeep_wanted = threading.Event()
+        self.reports_wanted = threading.Event()
         self.deliveries = Deliveries()
         self.deferred_writes = DeferredWrites(runtime, self.id, self.deliveries, on_added=self.wake_upkeep)
-        self._report_wakeups, self._report_wakeups_seen = wakeups.listen(wakeups.REPORTS), 0
+        self._report_wakeups = wakeups.listen(wakeups.REPORTS)
+        self._report_wakeups_seen = 0
 
     @property
     def queues(self) -> list[str]:
@@ -38,32 +47,33 @@ class MainProcess:
 
     @property
     def has_room(self) -> bool:
-        """Whether it would begin another task at once."""
+        """Whether the worker would begin another task at once."""
         if (consumer := self.consumer) is None:
             return False
-        # A green pool's `num_processes` counts only what runs, and an autoscaled pool's `limit` is its least.
+        # A green pool's `num_processes` counts only what runs, and an autoscaled pool's `limit` is its minimum.
         return len(state.reserved_requests) < max(consumer.pool.limit or 1, consumer.pool.num_processes or 1)
 
     def wake_upkeep(self) -> None:
         self.upkeep_wanted.set()
 
     def hear_of_reports(self) -> None:
-        """Wakes the reports' thread if a pool process has left one to it."""
+        """Wakes the reports' thread if a pool process has left a report for that thread to make."""
         if (count := self._report_wakeups()) != self._report_wakeups_seen:
             self._report_wakeups_seen = count
             self.reports_wanted.set()
 
 
-def create(app: Any, hostname: str) -> MainProcess:
-    app.vega_main_process = main = MainProcess(runtime_of(app), hostname)
+def create(app: Celery[Any], hostname: str) -> MainProcess:
+    app.vega_main_process = main = MainProcess(runtime_of(app), hostname)  # type: ignore[attr-defined]
     return main
 
 
-def find(app: Any) -> MainProcess | None:
-    """None for an app that has no Vega, or runs no worker."""
+def find(app: Celery[Any]) -> MainProcess | None:
+    """The app's main process, or None if the app has no Vega or runs no worker."""
     return getattr(app, "vega_main_process", None)
 
 
-def of(app: Any) -> MainProcess:
-    main: MainProcess = app.vega_main_process
+def of(app: Celery[Any]) -> MainProcess:
+    """The main process of an app that is known to run a worker."""
+    main: MainProcess = app.vega_main_process  # type: ignore[attr-defined]
     return main

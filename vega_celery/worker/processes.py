@@ -6,9 +6,9 @@ from contextlib import suppress
 
 def is_alive(pid: int) -> bool:
     if os.name == "nt":
-        return True  # there, signal 0 is a Ctrl-C
+        return True  # on Windows, signal 0 is a Ctrl-C
     with suppress(ChildProcessError, AttributeError):  # macOS has no `waitid` before Python 3.13
-        # A dead child takes signals until the pool has reaped it.
+        # `os.kill` would call a dead child alive until the pool has reaped the child.
         return os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
     try:
         os.kill(pid, 0)

@@ -1,7 +1,10 @@
-"""A tracked message in the worker's main process, where Celery learns of everything that ends it without its body.
+"""Celery's `Request` for a tracked task, in the worker's main process.
 
-Nothing here touches the database, which would hold up the consumer: that is left to errands.
+This is where Celery learns of every ending that does not come from the body: a revoke, a time limit, a lost process.
+Nothing here touches the database, which would hold up the consumer. Each write is queued as a deferred write.
 """
+
+from __future__ import annotations
 
 import logging
 import os
@@ -22,6 +25,11 @@ from vega_celery.store.claims import Claimant
 from vega_celery.worker import claiming, main_process
 
 if TYPE_CHECKING:
+    from datetime import datetime
+
+    from billiard.einfo import ExceptionInfo
+    from kombu import Message
+
     _Request: Any
 else:
     from celery.worker.request import Request as _Request
@@ -30,14 +38,16 @@ logger = logging.getLogger("vega_celery")
 
 
 class TrackedRequest(celery_private.Request, _Request):  # type: ignore[misc]
-    _is_quiet = False
+    _skips_backend = False
     header: VegaHeader | None = None
 
-    def __init__(self, message: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, message: Message, *args: Any, **kwargs: Any) -> None:
         super().__init__(message, *args, **kwargs)
         self.main = main_process.of(self.app)
         self.header = VegaHeader.of(self.request_dict)
-        self.token, self.received_at = os.urandom(8).hex(), time.monotonic()
+        self.token = os.urandom(8).hex()  # names this delivery of the message
+        self.received_at = time.monotonic()
+        # A message with no vega header gets its row when the pool adopts it, unless it is a broadcast.
         self.has_row = self.header is not None or not self._is_broadcast()
         if self.has_row:
             self.request_dict["properties"] = {
@@ -46,25 +56,27 @@ class TrackedRequest(celery_private.Request, _Request):  # type: ignore[misc]
                 SERIALIZER: registry.type_to_name.get(message.content_type),
             }
         self.main.deliveries.receive(self)
-        # Celery replaces `on_success` in a subclass of its own, which an instance's attribute outranks.
+        # Celery replaces `on_success` in a subclass of its own, so only an instance attribute can override it.
         self.on_success = self._on_returned
 
     def _is_broadcast(self) -> bool:
-        exchange, driver = self.delivery_info.get("exchange"), self.main.runtime.broker.driver
+        exchange = self.delivery_info.get("exchange")
+        driver = self.main.runtime.broker.driver
         return self.request_dict.get(CALL_HEADER) == BROADCAST or routing.is_broadcast(self.app, exchange, driver)
 
     @property
-    def eta(self) -> Any:
-        """A stamped message was sent when the database's clock said so, and this worker's has no say."""
+    def eta(self) -> datetime | None:
+        """None for a tracked message: it was sent when due by the database's clock, whatever this worker's says."""
         return None if self.header is not None else super().eta
 
     @property
     def store_errors(self) -> bool:
-        return not self._is_quiet and super().store_errors
+        return not self._skips_backend and super().store_errors
 
     def revoked(self) -> Any:
         if self.header is not None and self.header.is_rerun:
-            state.revoked.discard(self.id)  # that may be an earlier run's. A revoke of this one is in its row.
+            # The entry may be for an earlier run under this id. A revoke of this run is stored in its row.
+            state.revoked.discard(self.id)
         return super().revoked()
 
     def on_accepted(self, pid: int, time_accepted: float) -> None:
@@ -81,21 +93,20 @@ class TrackedRequest(celery_private.Request, _Request):  # type: ignore[misc]
             self.main.deferred_writes.end(self, TimeLimitExceeded(timeout), celery_reports=True)
         super().on_timeout(soft, timeout)
 
-    def on_failure(self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False) -> Any:
-        error = exc_info.exception
-        error = error.exc if isinstance(error, ExceptionWithTraceback) else error
+    def on_failure(self, exc_info: ExceptionInfo, send_failed_event: bool = True, return_ok: bool = False) -> Any:
+        error = error_of(exc_info)
         was_cut_off = isinstance(error, Terminated) and self.was_cancelled
         is_lost = isinstance(error, WorkerLostError | SystemExit | KeyboardInterrupt) and not return_ok
         if self.has_row and return_ok and isinstance(error, WorkerLostError):
-            # The body's own error, which its process has reported. Celery would do so again.
+            # The body raised this error, and its process has reported the failure. Celery would report it again.
             self.main.deliveries.finish(self)
             state.task_ready(self)
             self.send_event("task-failed", exception=repr(error), traceback=exc_info.traceback)
             return self.acknowledge()
         if self.has_row and (was_cut_off or is_lost) and not self.was_revoked:
-            # Celery would call the task failed. Whether it is, the row decides.
+            # Celery would call the task failed. The row decides whether the task fails or runs again.
             logger.error("Task %s[%s] lost its process: %r", self.name, self.id, error)
-            self.main.deferred_writes.recover(self, error, self.was_cancelled)
+            self.main.deferred_writes.recover(self, error, was_cancelled=self.was_cancelled)
             state.task_ready(self)
             return self.acknowledge()
         if not return_ok and not isinstance(error, Terminated):
@@ -104,6 +115,7 @@ class TrackedRequest(celery_private.Request, _Request):  # type: ignore[misc]
         return super().on_failure(exc_info, send_failed_event, return_ok)
 
     def _on_returned(self, *args: Any, **kwargs: Any) -> Any:
+        """Runs as `on_success`, and then calls the class's own method of that name."""
         del self.on_success
         self.main.hear_of_reports()
         self.main.deliveries.finish(self)
@@ -112,8 +124,9 @@ class TrackedRequest(celery_private.Request, _Request):  # type: ignore[misc]
     def before_revoked(self, terminated: bool) -> None:
         if self.header is not None or (terminated and self.has_row):
             # The row's report tells the backend and the chord, once. This message may be a duplicate.
-            self._is_quiet, self.context.chord = True, None
-        self.main.deferred_writes.end(self, None)
+            self._skips_backend = True
+            self.context.chord = None
+        self.main.deferred_writes.end(self, error=None)
 
     def before_cancelled(self) -> None:
         if self.has_row:
@@ -121,9 +134,16 @@ class TrackedRequest(celery_private.Request, _Request):  # type: ignore[misc]
             self.main.deferred_writes.recover(self, lost, was_cancelled=True)
 
 
+def error_of(exc_info: ExceptionInfo) -> Any:
+    """The exception in `exc_info`, without the wrapper that billiard puts around it."""
+    error = exc_info.exception
+    return error.exc if isinstance(error, ExceptionWithTraceback) else error
+
+
 @cache
-def tracked(given: Any) -> type:
-    base = symbol_by_name(given)
+def tracked(given: type | str) -> type:
+    """A task's `Request` class, given as a class or by name, with `TrackedRequest` mixed in."""
+    base = symbol_by_name(given)  # type: ignore[arg-type]
     if issubclass(base, TrackedRequest):
         return base  # type: ignore[no-any-return]
     return TrackedRequest if base is _Request else type(base.__name__, (base, TrackedRequest), {})

@@ -1,10 +1,12 @@
 """Runs a claimed attempt inside Celery's tracer, and settles it before any hook sees the outcome."""
 
+from __future__ import annotations
+
 import logging
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from billiard.einfo import ExceptionInfo
 from celery import states
@@ -29,22 +31,30 @@ from vega_celery.store.claims import Claim
 from vega_celery.store.unit_of_work import Effects, UnitOfWork
 from vega_celery.worker import endings, report_marks
 
+if TYPE_CHECKING:
+    from celery import Task
+    from celery.app.task import Context
+
+    from vega_celery.runtime.tracked import Tracked
+
 logger = logging.getLogger("vega_celery")
 
-SUCCEEDED = Settled(State.SUCCESS, False)
+SUCCEEDED = Settled(State.SUCCESS, is_cancelled=False)
 
 
 class TracedAttempt(Attempt):
+    """One attempt. `trace` calls Celery's tracer, which calls the task, whose `__call__` comes back to `body`."""
+
     is_in_a_pool = True
 
-    def __init__(self, runtime: Runtime, task: Any, claim: Claim, watch: CancelWatch) -> None:
+    def __init__(self, runtime: Runtime, task: Tracked, claim: Claim, watch: CancelWatch) -> None:
         super().__init__(runtime, task, claim, watch)
-        self.has_entered = False
+        self.has_entered = False  # whether `body` has been called
         self._ending: Ending | None = None
         self._settled: Settled | None = None
         self.obstacle: Exception | None = None  # raised in place of the body
-        self._is_reported = True
-        self._held: list[Effects] = []
+        self._is_reported = True  # False once some part of the report is left for later
+        self._held_effects: list[Effects] = []  # followed up only after Celery's tracer has returned
         self._stopwatch = stopwatch.current() if self.is_in_a_pool else None
 
     def trace(self, tracer: Callable[..., Any], args: Any, kwargs: Any, request: dict[str, Any]) -> Any:
@@ -69,13 +79,15 @@ class TracedAttempt(Attempt):
             if self._ending is None and traced.info is not None:
                 # `before_start`, or Celery itself, raised before the body.
                 self._settle(endings.of_exception(self, traced.info.retval))
-            elif self._ending is not None and self._ending.how is How.RETURNED and traced.info is not None:
-                self._is_reported &= traced.info.state == states.IGNORED
-        for effects in self._held:
+            elif self._ending is not None and self._ending.how is How.RETURNED and _failed_in_tracer(traced):
+                self._is_reported = False  # the row has succeeded, so its report must still say so
+        for effects in self._held_effects:
             self.runtime.follow_up(effects)
         self._mark_reported()
-        # The row has been sent again, so the worker must not give this message back too.
-        return ignored() if self._ending is not None and self._ending.how is How.REQUEUES else traced
+        if self._ending is not None and self._ending.how is How.REQUEUES:
+            # The row has been sent again, so the worker must not give this message back too.
+            return ignored()
+        return traced
 
     def body(self, call: Callable[[], Any]) -> Any:
         """Takes the place of `Task.__call__`. It settles the row, and then gives Celery's tracer one of three things.
@@ -90,7 +102,7 @@ class TracedAttempt(Attempt):
         except BaseException as error:
             self.in_body = False
             if _ends_the_process(error):
-                raise  # the main process knows why, and settles it
+                raise  # the main process knows why, and settles the row
             ending = endings.of_exception(self, error)
             if ending.how is How.RETRIES:
                 self.log_state(states.RETRY, error.exc if isinstance(error, Retry) else None, error)
@@ -108,23 +120,25 @@ class TracedAttempt(Attempt):
         raise Ignore
 
     def commit(self, ending: Ending) -> Settled | None:
-        # Celery has yet to store RETRY, which would overwrite the outcome of a next attempt that was quicker.
-        holds = ending.how is How.RETRIES and self.claim.reports
-        return commit(self.runtime, self.claim, ending, self._held if holds else None)
+        # A retry's message is held back until Celery has stored RETRY in the result backend.
+        # Otherwise RETRY could overwrite the outcome of a quick next attempt.
+        holds_messages = ending.how is How.RETRIES and self.claim.reports
+        return commit(self.runtime, self.claim, ending, self._held_effects if holds_messages else None)
 
     def _call_body(self, call: Callable[[], Any]) -> Any:
         if self.obstacle is not None:
             raise self.obstacle
         with stopwatch.body(self._stopwatch) if self._stopwatch else nullcontext():
-            return _without_exit(call)
+            return _with_exit_as_error(call)
 
     def _celery_reports(self, ending: Ending, settled: Settled) -> bool:
         """Whether Celery is to store this final outcome, and run the hooks for it."""
         if settled.is_cancelled and self.task.request.chord and chord_reads_stored_results(self.task.backend):
-            return False  # its real outcome in the backend would let the chord fire
+            return False  # the task's real outcome in the backend would let the chord fire
         return ending.celery_reports
 
     def _celery_gets_error(self, error: BaseException, ending: Ending, settled: Settled) -> bool:
+        """Whether the body's error is raised on to Celery's tracer."""
         if ending.how is How.RETRIES:
             return isinstance(error, Retry) and not settled.is_cancelled
         if ending.how is How.REQUEUES:
@@ -135,33 +149,42 @@ class TracedAttempt(Attempt):
         request = self.task.request
         if ending.how is How.RAISED:
             request.errbacks = signatures.with_fixed_ids(request.errbacks, self.run, "errback")
-        # Nothing follows an `Ignore`, which ends the row as a success. After a cancel, that is left to the report.
+        # No step follows an `Ignore`, which ends the row as a success.
+        # After a cancel, the row's report deals with the next steps.
         if ending.how is How.RETURNED or settled.is_cancelled:
             _remove_next_steps(request)
 
     def _value_for_celery(self, value: Any, settled: Settled) -> Any:
-        """What follows the task is started here, with ids that a repeat would give it too, and not by Celery."""
+        """Starts the steps that follow the task, and returns the value for Celery's tracer.
+
+        The steps are started here, and not by Celery, so that a repeat would give them the same ids.
+        """
         if self.continues and not settled.is_cancelled:
             self._pass_on(self.task.request, value)
         _remove_next_steps(self.task.request)
         return for_backend(self.task.backend, value) if self.claim.reports else value
 
-    def _pass_on(self, request: Any, value: Any) -> None:
+    def _pass_on(self, request: Context, value: Any) -> None:
         task = self.task
         try:
             result = for_backend(task.backend, value)
             backend = self.runtime.mode.backend_to_report_to(task)
-            stores = not request.ignore_result
             continuations.pass_on(
-                self.runtime, backend, request, result, self.claim.parent_id, stores, Predecessor(self.run)
+                self.runtime,
+                backend,
+                request,
+                result,
+                parent_id=self.claim.parent_id,
+                store=not request.ignore_result,
+                after=Predecessor(self.run),
             )
         except Exception as error:
-            # The task has succeeded, and Celery would call it failed.
+            # Not raised: the task has succeeded, and Celery would call it failed.
             self._is_reported = False
             logger.warning("What follows %s[%s] will be sent later: %r", task.name, self.id, error)
 
     def _settle(self, ending: Ending) -> Settled | None:
-        """None if the row did not end this way: the attempt had lost its claim, or the outcome could not be stored."""
+        """Commits `ending`. Returns None if the attempt had lost its claim, or if the outcome could not be stored."""
         self.is_over = True
         self._ending = replace(ending, progress=self.stored_progress()) if self._progress else ending
         if not ending.celery_reports and self.runtime.reports_events:
@@ -178,19 +201,22 @@ class TracedAttempt(Attempt):
 
     def _mark_reported(self) -> None:
         settled, ending = self._settled, self._ending
-        is_ours = ending and ending.celery_reports and settled and not settled.is_cancelled
-        if self.claim.reports and self._is_reported and is_ours:
+        celery_has_reported = ending and ending.celery_reports and settled and not settled.is_cancelled
+        if self.claim.reports and self._is_reported and celery_has_reported:
             report_marks.note(self.runtime.database, self.claim, at_once=self.continues or not self.is_in_a_pool)
 
 
 def commit(runtime: Runtime, claim: Claim, ending: Ending, held: list[Effects] | None = None) -> Settled | None:
-    """With `held`, the messages are put there, for the caller to send."""
+    """Settles the claim's row, retrying through an outage. Returns None if the claim was lost.
+
+    With `held`, no message is sent: the transaction's effects are appended to `held`, for the caller to follow up.
+    """
 
     def write() -> Settled | None:
-        if ending.is_plain_success(claim) and shortcuts.succeed(
-            runtime.database, [(claim, ending.value, ending.progress)]
-        ):
-            return SUCCEEDED
+        if ending.is_plain_success(claim):
+            success = (claim, ending.value, ending.progress)
+            if shortcuts.succeed(runtime.database, [success]):
+                return SUCCEEDED
         if held is None:
             return runtime.apply(settle, [claim.stripe])
         settled, effects = runtime.commit(settle, [claim.stripe])
@@ -198,16 +224,19 @@ def commit(runtime: Runtime, claim: Claim, ending: Ending, held: list[Effects] |
         return settled
 
     def settle(work: UnitOfWork) -> Settled | None:
+        # A branch's end is counted in its join's row, so one statement reads both rows.
         work.rows([claim.id, claim.parent_id] if claim.parent_id and claim.role == Role.BRANCH else [claim.id])
         return attempts.settle(work, claim.id, claim.epoch, ending)
 
     return through_outage(write)
 
 
-def waiting_for(task: Any) -> TracedAttempt | None:
-    """The attempt whose body this call is. None for a plain call, also one that a task makes of itself."""
-    run = ambient.current().attempt
-    return run if isinstance(run, TracedAttempt) and not run.has_entered and run.task.name == task.name else None
+def waiting_for(task: Task[Any, Any]) -> TracedAttempt | None:
+    """The attempt whose body this call of `task` is. None for a plain call, as when a body calls its own task."""
+    attempt = ambient.current().attempt
+    if isinstance(attempt, TracedAttempt) and not attempt.has_entered and attempt.task.name == task.name:
+        return attempt
+    return None
 
 
 def ignored() -> Any:
@@ -218,12 +247,17 @@ def ignored() -> Any:
         return trace_ok_t(ExceptionInfo(internal=True), TraceInfo(states.IGNORED, ignore), 0.0, None)
 
 
-def _remove_next_steps(request: Any) -> None:
+def _failed_in_tracer(traced: Any) -> bool:
+    """Whether Celery's tracer ended on an exception other than `Ignore`."""
+    return traced.info is not None and traced.info.state != states.IGNORED
+
+
+def _remove_next_steps(request: Context) -> None:
     request.callbacks = request.chain = request.chord = None
 
 
-def _without_exit(call: Callable[[], Any]) -> Any:
-    """A body's own `sys.exit()` fails its task, with the error that Celery would give, and spares the process."""
+def _with_exit_as_error(call: Callable[[], Any]) -> Any:
+    """A body's own `sys.exit()` fails its task, with the error that Celery would give, and the process lives on."""
     try:
         return call()
     except SystemExit as exited:
@@ -233,6 +267,6 @@ def _without_exit(call: Callable[[], Any]) -> Any:
 
 
 def _ends_the_process(error: BaseException) -> bool:
-    """An exit, or a green pool's way to kill a task or to enforce its time limit."""
+    """Whether `error` is an exit, or a green pool's way to kill a task or to enforce its time limit."""
     from_pool = type(error).__module__.partition(".")[0] in ("gevent", "greenlet", "eventlet")
     return isinstance(error, SystemExit | KeyboardInterrupt) or (from_pool and not isinstance(error, Exception))

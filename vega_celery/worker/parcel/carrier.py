@@ -1,4 +1,6 @@
-"""Runs a parcel: branches that travel in one message, or the backup of a slow one."""
+"""The task `vega.carry`, which runs a parcel: a range of branches in one message, or the backup of a slow branch."""
+
+from __future__ import annotations
 
 import logging
 import time
@@ -31,24 +33,31 @@ from vega_celery.worker.parcel.status import ParcelStatus
 from vega_celery.worker.pool.recycling import allowance
 
 if TYPE_CHECKING:
+    from celery import Celery
+    from celery.worker.consumer import Consumer
+
+    from vega_celery.runtime.tracked import Tracked
+
     _Task: Any
 else:
     _Task = Task
 
 logger = logging.getLogger("vega_celery")
 
-_AIMED_SECONDS = 0.05
+_AIMED_SECONDS = 0.05  # how long one batch should take
 _TURN_SECONDS = 5.0
-_GROWTH, _LARGEST = 8, 1000
+_GROWTH = 8  # a batch grows to at most this many times the branches that the last batch ran
+_LARGEST = 1000  # branches in a batch
+_JOINS_REMEMBERED = 256
 _sizes: OrderedDict[str, int] = OrderedDict()  # by join: how many of its branches this process claims at once
 
 
 class Carrier(celery_private.Traced, _Task):  # type: ignore[misc]
-    """It is not traced, so hooks and signals see each branch and never the message that brought it."""
+    """The class of `vega.carry`. It is not traced, so hooks and signals see each branch and never the parcel."""
 
     def around_tracer(self, _: Any) -> Any:
         def trace(task_id: str, args: Any, kwargs: Any, request: dict[str, Any]) -> Any:
-            allowance.tasks -= 1  # its branches are counted in its place
+            allowance.tasks -= 1  # the parcel's branches are counted in place of the parcel
             try:
                 self.run(request)
             except Exception:
@@ -57,16 +66,17 @@ class Carrier(celery_private.Traced, _Task):  # type: ignore[misc]
 
         return trace
 
-    def start_strategy(self, app: Any, consumer: Any, **given: Any) -> Any:
+    def start_strategy(self, app: Celery[Any], consumer: Consumer, **given: Any) -> Any:
         self.__dict__["Request"] = parcel_requests.ParcelRequest
         parcel_requests.hear_of_changes(consumer)
         return super().start_strategy(app, consumer, **given)
 
 
-def carry(carrier: Any, request: dict[str, Any]) -> None:
+def carry(carrier: Carrier, request: dict[str, Any]) -> None:
     """The body of the task `vega.carry`."""
     runtime = runtime_of(carrier.app)
-    header, by = VegaHeader.of(request), claiming.claimant_of(request)
+    header = VegaHeader.of(request)
+    by = claiming.claimant_of(request)
     if header is None or by is None or not claiming.is_ours(runtime, header, request["id"]):
         return
     task = runtime.app.tasks.get(header.carries)
@@ -87,20 +97,26 @@ def carry(carrier: Any, request: dict[str, Any]) -> None:
 class Turn:
     """A process's work on one delivered parcel.
 
-    What it does not claim at once is sent on, for any idle process to take. Those messages join the back of the queue,
-    so this process does not wait for them: it goes on claiming from the same parcels, until another has them. The
-    turn is bounded, since other queues and priorities wait for it.
+    The branches that the process does not claim at once are sent on as new parcels, for any idle process to take. Those
+    messages join the back of the queue, so this process does not wait for them: it goes on claiming from the new
+    parcels until another process has taken them. A turn is bounded, since other queues and priorities are waiting.
     """
 
-    def __init__(self, runtime: Runtime, task: Any, request: dict[str, Any], header: VegaHeader, by: Claimant) -> None:
-        self._runtime, self._request, self._header, self._by = runtime, request, header, by
+    def __init__(
+        self, runtime: Runtime, task: Tracked, request: dict[str, Any], header: VegaHeader, by: Claimant
+    ) -> None:
+        self._runtime = runtime
+        self._request = request
+        self._header = header
+        self._by = by
         self._new_batch = partial(Batch, runtime, task, request, header, by)
-        self._board, self._rules = ParcelStatus(by.worker_id), Handling.of(request).rules
+        self._status = ParcelStatus(by.worker_id)
+        self._rules = Handling.of(request).rules
         self._ends_at = time.monotonic() + _TURN_SECONDS
-        self._expires = request.get("expires") and routing.moment(runtime.app, "expires", request["expires"])
-        self._size = _sizes.get(header.join, 1)
-        self._each = _AIMED_SECONDS / self._size  # the seconds that a branch takes
-        self._rest: deque[Parcel] = deque()
+        self._expires = routing.moment(runtime.app, "expires", request["expires"]) if request.get("expires") else None
+        self._batch_size = _sizes.get(header.join, 1)
+        self._seconds_per_branch = _AIMED_SECONDS / self._batch_size
+        self._rest: deque[Parcel] = deque()  # the parcels that hold the unclaimed branches
 
     def run(self) -> None:
         self._run_batch(self._request["id"], is_delivered=True)
@@ -109,49 +125,65 @@ class Turn:
         self._scatter_rest()
 
     def _may_go_on(self) -> bool:
-        """What the worker would ask before it began a branch's own message."""
+        """Whether another branch may begin. These are the checks that the worker would make on a branch's message."""
         if self._expires and datetime.now(timezone.utc) > self._expires:
             return False
-        if self._board.is_stopping or self._board.rules != self._rules:
+        if self._status.is_stopping or self._status.rules != self._rules:
             return False
         return time.monotonic() < self._ends_at and not allowance.is_used_up
 
     def _run_batch(self, parcel_id: str, is_delivered: bool) -> None:
-        runtime, header, batch = self._runtime, self._header, self._new_batch()
-        most = min(self._size, allowance.tasks_left)
-        # A few more quick branches cost less than a claim and a message of their own.
+        """Claims and runs one batch from the parcel, and sizes the next batch by how long this batch took."""
+        runtime, header = self._runtime, self._header
+        batch = self._new_batch()
+        most = min(self._batch_size, allowance.tasks_left)
+        # A parcel of up to `whole` branches is claimed whole: a few more quick branches cost less than a claim and a
+        # message of their own.
         whole = min(2 * most, allowance.tasks_left) if most > _GROWTH else 0
         claimed, rest = leases.claim(
             self._by,
-            lambda: parcels.claim(runtime.database, parcel_id, header.stripe, most, self._by, is_delivered, whole),
+            lambda: parcels.claim(
+                runtime.database,
+                parcel_id,
+                header.stripe,
+                most=most,
+                by=self._by,
+                is_delivered=is_delivered,
+                whole=whole,
+            ),
         )
         if is_delivered:
             runtime.follow_up(Effects(parcels=rest))
         if claimed:
             batch.run(claimed, self._may_go_on)
-            self._each = max(batch.seconds / batch.ran, 1e-6)
-            grown = max(self._size, batch.ran * _GROWTH)
-            self._size = _sizes[header.join] = max(1, min(_LARGEST, grown, int(_AIMED_SECONDS / self._each)))
-            while len(_sizes) > 256:
+            self._seconds_per_branch = max(batch.seconds / batch.ran, 1e-6)
+            grown = max(self._batch_size, batch.ran * _GROWTH)
+            fitting = int(_AIMED_SECONDS / self._seconds_per_branch)
+            self._batch_size = _sizes[header.join] = max(1, min(_LARGEST, grown, fitting))
+            while len(_sizes) > _JOINS_REMEMBERED:
                 _sizes.popitem(last=False)
         self._rest.extendleft(reversed([*batch.given_back, *rest]))
 
     def _scatter_rest(self) -> None:
-        """Cuts what is left into parcels that one turn can finish, so that it goes through the queue only once more."""
+        """Cuts the rest into parcels that one turn can finish, so that each branch is queued only once more."""
         runtime, stripe = self._runtime, self._header.stripe
-        most = max(1, min(int(_TURN_SECONDS / self._each / 4), allowance.most_tasks // 16))
+        most = max(1, min(int(_TURN_SECONDS / self._seconds_per_branch / 4), allowance.most_tasks // 16))
         for parcel in self._rest:
             if (parcel.high or 0) - (parcel.low or 0) > most:
                 pieces = through_outage(partial(parcels.scatter, runtime.database, parcel.id, stripe, most))
                 runtime.follow_up(Effects(parcels=pieces))
 
 
-def _run_backup(runtime: Runtime, task: Any, request: dict[str, Any], header: VegaHeader, by: Claimant) -> None:
+def _run_backup(runtime: Runtime, task: Tracked, request: dict[str, Any], header: VegaHeader, by: Claimant) -> None:
     batch = Batch(runtime, task, request, header, by)
     claim = leases.claim(
         by, lambda: runtime.apply(lambda work: attempts.claim_backup(work, request["id"], by), [header.stripe])
     )
-    letter = claim and through_outage(lambda: outbox.message_of(runtime.database, claim.id))
-    if claim and letter and letter.payload is not None:
-        canvas = messages.load_canvas(claim.id, letter.canvas, runtime.accept)
-        batch.run([(claim, letter)], lambda: False, callbacks=canvas.get("link"), errbacks=canvas.get("link_error"))
+    if not claim:
+        return
+    stored = through_outage(lambda: outbox.message_of(runtime.database, claim.id))
+    if stored and stored.payload is not None:
+        canvas = messages.load_canvas(claim.id, stored.canvas, runtime.accept)
+        batch.run(
+            [(claim, stored)], may_go_on=lambda: False, callbacks=canvas.get("link"), errbacks=canvas.get("link_error")
+        )

@@ -15,7 +15,7 @@ _IN_ONE_MESSAGE = 200
 
 
 class Events:
-    """Stands in for the worker's dispatcher. Events are kept until `flush`, and sent together."""
+    """Takes the place of the worker's dispatcher. Events are kept until `flush`, and sent together."""
 
     def __init__(self, runtime: Runtime, hostname: str, enabled: bool) -> None:
         self._runtime, self._hostname, self.enabled = runtime, hostname, enabled
@@ -26,6 +26,7 @@ class Events:
             self._unsent.append((kind, {"timestamp": time.time(), **fields}))
 
     def begin(self, request: dict[str, Any], message: messages.Message, queue: str) -> None:
+        """Queues the events that come before a branch's body: sent (if still owed), received and started."""
         if self.enabled:
             fields = messages.sent_event(messages.Message(message.body, request, message.options), queue)
             if message.owes_event:
@@ -36,14 +37,19 @@ class Events:
             self.send("task-started", uuid=request["id"])
 
     def flush(self) -> None:
-        """Not for two threads at once. Events that cannot be sent are dropped."""
+        """Sends the queued events. Two threads must not call this at once. Events that cannot be sent are dropped."""
         unsent = [self._unsent.popleft() for _ in range(len(self._unsent))]
         if not unsent:
             return
-        options = {"buffer_group": {"task"}, "buffer_limit": _IN_ONE_MESSAGE, "buffer_while_offline": False}
         try:
             with self._runtime.broker.producer() as producer:
-                dispatcher = self._runtime.app.events.Dispatcher(producer.connection, self._hostname, **options)
+                dispatcher = self._runtime.app.events.Dispatcher(
+                    producer.connection,
+                    self._hostname,
+                    buffer_group={"task"},
+                    buffer_limit=_IN_ONE_MESSAGE,
+                    buffer_while_offline=False,
+                )
                 for kind, fields in unsent:
                     dispatcher.send(kind, **fields)
                 dispatcher.flush()

@@ -1,11 +1,15 @@
-"""A parcel in the worker's main process. What Celery would say of its message is said of its branches."""
+"""Celery's `Request` for a parcel, in the worker's main process.
+
+The signals and hooks that Celery would fire for the parcel's message are fired for its branches.
+"""
+
+from __future__ import annotations
 
 import logging
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
-from billiard.einfo import ExceptionWithTraceback  # type: ignore[attr-defined]
 from celery import Task, signals
 from celery.app.task import Context
 from celery.exceptions import Terminated
@@ -27,6 +31,12 @@ from vega_celery.worker import main_process, requests
 from vega_celery.worker.parcel.status import ParcelStatus
 
 if TYPE_CHECKING:
+    from billiard.einfo import ExceptionInfo
+    from celery.worker.consumer import Consumer
+    from celery.worker.request import Request
+
+    from vega_celery.worker.parcel.events import Events
+
     _Request: Any
 else:
     from celery.worker.request import Request as _Request
@@ -34,23 +44,25 @@ else:
 logger = logging.getLogger("vega_celery")
 
 HANDLING = "vega_handling"
-"""A property that a worker's main process adds to a parcel's request, for its pool."""
+"""The request property in which a worker's main process tells its pool the `Handling` of a parcel."""
+
+# The control commands after which a running turn must end.
 _CHANGE_THE_RULES = ("revoke_by_stamped_headers", "rate_limit", "time_limit", "cancel_consumer")
 
 
 class Handling(NamedTuple):
-    """What only the main process knows."""
+    """What a pool process needs in order to run a parcel, and only the main process knows."""
 
-    unpacks: bool = False  # the worker does something for each message of this task, so each branch needs one
+    unpacks: bool = False  # the worker does something for each message of this task, so each branch needs a message
     sends_events: bool = False
-    rules: float = 0.0  # as they stood when the message came
+    rules: float = 0.0  # `ParcelStatus.rules` when the message arrived
 
     @classmethod
-    def of(cls, request: dict[str, Any]) -> "Handling":
+    def of(cls, request: dict[str, Any]) -> Handling:
         return cls(*request["properties"].get(HANDLING, ()))
 
 
-class _Quiet(celery_private.QuietRequest, _Request):  # type: ignore[misc]
+class _WithoutSignals(celery_private.QuietRequest, _Request):  # type: ignore[misc]
     """Takes the place of Celery's own methods, which would send signals that name the carrier."""
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
@@ -59,8 +71,8 @@ class _Quiet(celery_private.QuietRequest, _Request):  # type: ignore[misc]
         if not soft:
             self._close()
 
-    def on_failure(self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False) -> None:
-        if isinstance(_error_of(exc_info), Terminated):
+    def on_failure(self, exc_info: ExceptionInfo, send_failed_event: bool = True, return_ok: bool = False) -> None:
+        if isinstance(requests.error_of(exc_info), Terminated):
             super().on_failure(exc_info, send_failed_event, return_ok)
         else:
             self._close()
@@ -70,11 +82,13 @@ class _Quiet(celery_private.QuietRequest, _Request):  # type: ignore[misc]
         self.acknowledge()
 
 
-class _Unstored(_Request):  # type: ignore[misc]
+class _WithoutBackend(_Request):  # type: ignore[misc]
+    """A branch's request that stores no error in the result backend, since the row's report does that."""
+
     store_errors = False
 
 
-class ParcelRequest(requests.TrackedRequest, _Quiet):
+class ParcelRequest(requests.TrackedRequest, _WithoutSignals):
     _branch_ids: list[str] | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -82,15 +96,19 @@ class ParcelRequest(requests.TrackedRequest, _Quiet):
         task = self.carried = self.app.tasks.get(self.header.carries) if self.header else None
         if task is None or not is_tracked(task):
             return
-        # Each branch is timed by itself. The header has time to spare for a worker that times the whole message.
+        # Each branch is timed by itself, so the extra time in the parcel's limits is taken off. That extra time is for
+        # a worker that times the whole message.
+        defaults = (task.time_limit, task.soft_time_limit)
         self.time_limits = [
-            _own_limit(sent) if sent else own
-            for sent, own in zip(self.time_limits, (task.time_limit, task.soft_time_limit), strict=True)  # type: ignore[has-type]
+            _branch_limit(sent) if sent else default
+            for sent, default in zip(self.time_limits, defaults, strict=True)  # type: ignore[has-type]
         ]
         eventer = self.eventer
-        sends_events = eventer and eventer.enabled and (not eventer.groups or "task" in eventer.groups)
-        sends_events = bool(sends_events and task.send_events)
-        handling = Handling(_needs_messages(task), sends_events, ParcelStatus(self.main.id).rules)
+        worker_sends_events = eventer and eventer.enabled and (not eventer.groups or "task" in eventer.groups)
+        sends_events = bool(worker_sends_events and task.send_events)
+        handling = Handling(
+            unpacks=_needs_messages(task), sends_events=sends_events, rules=ParcelStatus(self.main.id).rules
+        )
         self.request_dict["properties"][HANDLING] = tuple(handling)
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
@@ -101,10 +119,17 @@ class ParcelRequest(requests.TrackedRequest, _Quiet):
         super().on_timeout(soft, timeout)
         self._tell(State.ERROR, lambda branch, _: branch.on_timeout(soft, timeout))
 
-    def on_failure(self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False) -> Any:
-        def tell(branch: Any, error: BaseException) -> None:
-            details = {"args": branch.args, "kwargs": branch.kwargs, "traceback": None, "einfo": None}
-            signals.task_failure.send(sender=branch.task, task_id=branch.id, exception=error, **details)
+    def on_failure(self, exc_info: ExceptionInfo, send_failed_event: bool = True, return_ok: bool = False) -> Any:
+        def tell(branch: Request, error: BaseException) -> None:
+            signals.task_failure.send(
+                sender=branch.task,
+                task_id=branch.id,
+                exception=error,
+                args=branch.args,
+                kwargs=branch.kwargs,
+                traceback=None,
+                einfo=None,
+            )
 
         self._find_branches()
         super().on_failure(exc_info, send_failed_event, return_ok)
@@ -123,38 +148,47 @@ class ParcelRequest(requests.TrackedRequest, _Quiet):
         )
 
     def _find_branches(self, waiting: bool = False) -> None:
-        """Call before asking for the errand that ends them. Of several claims, that is left only the running one."""
+        """Queues a look-up of the branches that the parcel's end affects. Call before queuing the write that ends them.
+
+        With `waiting`, those are the branches still in the parcel. Otherwise they are the claimed branches. If one of
+        several claims is known to be running, the other claims are released, so the write ends only the running branch.
+        """
 
         def find() -> None:
             database = self.main.runtime.database
             if waiting:
                 self._branch_ids = parcels.branch_ids(database, self.id)
                 return
-            held = workers.held_by(database, self.main.id)
-            claims = [it for it in held if it.epoch is not None and it.delivery == self.token]
-            running = [it for it in claims if ParcelStatus(self.main.id, self.token).is_running(it.id)]
-            self._branch_ids = [it.id for it in running or claims]
-            if len(running) == 1 < len(claims):
-                self.main.runtime.apply(lambda work: _spare_others(work, claims, running[0]), [claims[0].stripe])
+            holdings = workers.held_by(database, self.main.id)
+            claims = [held for held in holdings if held.epoch is not None and held.delivery == self.token]
+            running = [claim for claim in claims if ParcelStatus(self.main.id, self.token).is_running(claim.id)]
+            self._branch_ids = [claim.id for claim in running or claims]
+            if len(running) == 1 and len(claims) > 1:
+                self.main.runtime.apply(lambda work: _release_others(work, claims, running[0]), [claims[0].stripe])
 
         if self._branch_ids is None and self.carried is not None:
             self._branch_ids = []
             self.main.deferred_writes.later(find)
 
-    def _tell(self, ended: State, tell: Callable[[Any, Any], object]) -> None:
-        """For each branch that has ended so. The result backend and the events are left to its row's report."""
+    def _tell(self, ended: State, tell: Callable[[Request, Any], object]) -> None:
+        """Queues a call of `tell(request, error)` for each branch that was found, and whose state is `ended`.
+
+        The result backend and the events are left to the report of the branch's row.
+        """
 
         def tell_each() -> None:
             runtime = self.main.runtime
             for row in task_reads.for_report(runtime.database, self._branch_ids or []):
-                letter = outbox.message_of(runtime.database, row.id) if row.state == ended else None
-                if letter is not None:
-                    message = messages.for_row(runtime.app, runtime.database.id, letter, runtime.accept)
+                stored = outbox.message_of(runtime.database, row.id) if row.state == ended else None
+                if stored is not None:
+                    message = messages.for_row(runtime.app, runtime.database.id, stored, runtime.accept)
                     request = {**message.headers, "hostname": self.hostname, "delivery_info": self.delivery_info}
                     del request[HEADER]
-                    error = row.error and codec.decode_error(row.error, runtime.accept)
+                    error = codec.decode_error(row.error, runtime.accept) if row.error else row.error
                     try:
-                        tell(as_celerys(self.carried, request, *message.body[:2], kind=_Unstored), error)
+                        args, kwargs = message.body[:2]
+                        branch = as_celery_request(self.carried, request, args, kwargs, request_class=_WithoutBackend)  # type: ignore[arg-type]
+                        tell(branch, error)
                     except Exception:  # an error of the app's own database must not pass for an outage
                         logger.exception("A hook of %s[%s] failed", row.name, row.id)
 
@@ -162,50 +196,66 @@ class ParcelRequest(requests.TrackedRequest, _Quiet):
             self.main.deferred_writes.later(tell_each)
 
 
-def as_celerys(
-    task: Any, request: dict[str, Any], args: Any, kwargs: Any, eventer: Any = None, kind: Any = _Request
-) -> Any:
+def as_celery_request(
+    task: Task[Any, Any],
+    request: dict[str, Any],
+    args: Any,
+    kwargs: Any,
+    eventer: Events | None = None,
+    request_class: type[Request] = _Request,
+) -> Request:
     """The `Request` that a branch's own message would have made, once its task has begun."""
     message = SimpleNamespace(delivery_info=request.get("delivery_info"), properties=request.get("properties"))
-    given = {"app": task.app, "task": task, "hostname": request.get("hostname"), "eventer": eventer}
-    own = kind(message, headers=request, body=(args, kwargs, {}), decoded=True, **given)
+    branch = request_class(
+        message,
+        headers=request,
+        body=(args, kwargs, {}),
+        decoded=True,
+        app=task.app,
+        task=task,
+        hostname=request.get("hostname"),
+        eventer=eventer,
+    )
     if not task.acks_late:
-        own.acknowledge()
-    return own
+        branch.acknowledge()
+    return branch
 
 
-def _spare_others(work: UnitOfWork, claims: list[Held], running: Held) -> None:
-    """Branches run in order. Those before the running one have lost their outcomes, and the rest never began."""
+def _release_others(work: UnitOfWork, claims: list[Held], running: Held) -> None:
+    """Releases every claim but `running`.
+
+    Branches run in order. So earlier branches have lost their outcomes and are queued again, and later branches never
+    began and are given back.
+    """
     rows = work.rows(claim.id for claim in claims)
     row = rows[running.id]
-    later = [it for it in claims if (rows[it.id].branch or 0) > (row.branch or 0)]
-    earlier = [it for it in claims if (rows[it.id].branch or 0) < (row.branch or 0)]
+    later = [claim for claim in claims if (rows[claim.id].branch or 0) > (row.branch or 0)]
+    earlier = [claim for claim in claims if (rows[claim.id].branch or 0) < (row.branch or 0)]
     recovery.end_claims(work, earlier, Ending(How.REQUEUES, by_body=False))
     route = parcels.Address(row.name, row.queue, row.priority, work.blob(row, "options"))
     recovery.give_back(work, cast(Any, later), route)
 
 
-def _needs_messages(task: Any) -> bool:
+def _needs_messages(task: Task[Any, Any]) -> bool:
+    """Whether the worker acts on each message of this task, so that every branch needs a message of its own."""
     is_custom = requests.tracked(task.Request) is not requests.TrackedRequest or task.Strategy != Task.Strategy
     is_limited = task.rate_limit and not task.app.conf.worker_disable_rate_limits
     return bool(is_custom or is_limited or signals.task_received.receivers)
 
 
-def _error_of(exc_info: Any) -> Any:
-    error = exc_info.exception
-    return error.exc if isinstance(error, ExceptionWithTraceback) else error
-
-
-def _own_limit(of_parcel: float) -> float:
+def _branch_limit(of_parcel: float) -> float:
+    """A branch's time limit, from its parcel's. A whole number of seconds is returned as an int."""
     limit = round(of_parcel - PARCEL_SECONDS, 6)
     return int(limit) if limit == int(limit) else limit
 
 
-def hear_of_changes(consumer: Any) -> None:
-    def heard(celerys: Any) -> Any:
+def hear_of_changes(consumer: Consumer) -> None:
+    """Lets running turns see a control command that changes the rules, and the start of a shutdown."""
+
+    def changing_rules(original: Any) -> Any:
         def command(panel: Any, *args: Any, **kwargs: Any) -> Any:
             try:
-                return celerys(panel, *args, **kwargs)
+                return original(panel, *args, **kwargs)
             finally:
                 if main := main_process.find(panel.app):
                     ParcelStatus(main.id).change_rules()
@@ -216,7 +266,12 @@ def hear_of_changes(consumer: Any) -> None:
     commands: Any = Panel.data
     for name in _CHANGE_THE_RULES:
         if not hasattr(commands[name], "is_vegas"):
-            commands[name] = heard(commands[name])
-    board = ParcelStatus(main_process.of(consumer.app).id)
-    consumer.vega_on_signal = lambda **_: board.stop()  # the signal holds it weakly
-    signals.worker_shutting_down.connect(consumer.vega_on_signal)
+            commands[name] = changing_rules(commands[name])
+    status = ParcelStatus(main_process.of(consumer.app).id)
+
+    def on_signal(**_: Any) -> None:
+        status.stop()
+
+    # The signal holds its receivers weakly, so the consumer keeps this receiver alive.
+    consumer.vega_on_signal = on_signal  # type: ignore[attr-defined]
+    signals.worker_shutting_down.connect(on_signal)

@@ -7,13 +7,16 @@ from vega_celery.worker.shared_memory import IS_STOPPING, RULES, RUNNING_BRANCHE
 
 
 class ParcelStatus:
+    """A view of the worker's shared memory. Only `show_running` and `is_running` need the delivery's `token`."""
+
     def __init__(self, worker_id: str, token: str = "") -> None:
         self._cells = shared_memory.of(worker_id) or [0.0] * RUNNING_BRANCHES.stop
-        self._slot = RUNNING_BRANCHES[zlib.crc32(token.partition("/")[0].encode()) % len(RUNNING_BRANCHES)]
+        delivery = token.partition("/")[0]
+        self._slot = RUNNING_BRANCHES[zlib.crc32(delivery.encode()) % len(RUNNING_BRANCHES)]
 
     @property
     def rules(self) -> float:
-        """Changes when the worker might treat the next message otherwise."""
+        """A counter that rises when a control command may change how the worker treats the next message."""
         return float(self._cells[RULES])
 
     def change_rules(self) -> None:
@@ -30,5 +33,5 @@ class ParcelStatus:
         self._cells[self._slot] = zlib.crc32(task_id.encode())
 
     def is_running(self, task_id: str) -> bool:
-        """False also if another delivery has taken the slot."""
+        """Whether this branch is running. Also False if another delivery has overwritten the slot."""
         return bool(self._cells[self._slot] == zlib.crc32(task_id.encode()))
