@@ -13,7 +13,7 @@ from tests.support.commands import VEGA, child, environment, invoke, refusal, re
 from tests.support.servers import free_port
 from tests.support.stock import echo
 from vega_celery import State
-from vega_celery.inspection import typed
+from vega_celery.inspection import parsing
 
 NEED_A_STORE = [
     ["tree"],
@@ -139,12 +139,12 @@ def test_bad_options_are_refused_by_name(arguments, complaint):
 
 def test_durations_and_states_are_taken_as_typed():
     seconds = {"90": 90, "90m": 5400, "7D": 604800, "1h30m": 5400, "1.5 hours": 5400, "2w 1d": 1296000, "250ms": 0.25}
-    assert {text: typed.duration(text) for text in seconds} == seconds
+    assert {text: parsing.duration(text) for text in seconds} == seconds
     for bad in ("", "-1h", "1y", "1h30", "h", "nan", "1e9"):
         with pytest.raises(ValueError, match="not a duration"):
-            typed.duration(bad)
-    assert typed.states("Canceled, PARKED_DEPS") == [State.PARKED_DEPS, State.CANCELLED]
-    assert typed.states("unfinished") == [state for state in State if not state.is_final]
+            parsing.duration(bad)
+    assert parsing.states("Canceled, PARKED_DEPS") == [State.PARKED_DEPS, State.CANCELLED]
+    assert parsing.states("unfinished") == [state for state in State if not state.is_final]
 
 
 @pytest.mark.parametrize("bare", ["sqlite"], indirect=True)

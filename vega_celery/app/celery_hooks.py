@@ -66,7 +66,7 @@ def _wrap_sender(app: Celery[Any], original: Callable[..., Any]) -> Callable[...
             producer.routed_to = options.get("queue")
         if hasattr(app, "vega"):
             is_by_name = not isinstance(producer, Recorder) and is_tracked_by_name(app, name)
-            if is_by_name or inheriting.has_a_say(options.get("headers")):
+            if is_by_name or inheriting.must_rewrite(options.get("headers")):
                 producer = _FinishingProducer(producer, partial(_finish_headers, is_by_name))
         return original(producer, name, message, *args, **options)
 

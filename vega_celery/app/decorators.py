@@ -14,7 +14,7 @@ from vega_celery.app import event_loops
 from vega_celery.calls import keys, options
 from vega_celery.runtime import checks
 from vega_celery.runtime.ambient import current_context
-from vega_celery.runtime.cancel_signal import NAP
+from vega_celery.runtime.cancel_signal import POLL_SECONDS
 from vega_celery.runtime.tracked import TaskOptions
 
 
@@ -59,7 +59,7 @@ async def _until_aborted(coroutine: Coroutine[Any, Any, Any]) -> Any:
     body = asyncio.ensure_future(coroutine)
     try:
         while True:
-            done, _ = await asyncio.wait([body], timeout=NAP * 2)
+            done, _ = await asyncio.wait([body], timeout=POLL_SECONDS * 2)
             if done or signal.aborted:
                 break
     finally:

@@ -100,7 +100,7 @@ class CallMixin(_Task):  # type: ignore[misc]
 
 class BodyMixin(celery_private.Traced, _Task):  # type: ignore[misc]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        attempt = running.waiting_for(self)
+        attempt = running.attempt_awaiting_body(self)
         if attempt is None:
             return super().__call__(*args, **kwargs)
         call = super().__call__
@@ -114,7 +114,7 @@ class BodyMixin(celery_private.Traced, _Task):  # type: ignore[misc]
         return claiming.Tracer(self, tracer)
 
     def start_strategy(self, app: Celery[Any], consumer: Consumer, **given: Any) -> Any:
-        self.__dict__["Request"] = requests.tracked(self.Request)
+        self.__dict__["Request"] = requests.tracked_request_class(self.Request)
         return rejecting_malformed(super().start_strategy(app, consumer, **given))
 
 

@@ -184,7 +184,7 @@ class Drafter:
             # An override may yet make the arguments fit. If none does, the call raises later.
             return hashlib.sha256(safe_repr((args, kwargs)).encode("utf-8", "surrogatepass")).digest()
 
-    def draft(self, message: Message, called_with: Arguments, limited: bool = True) -> Draft:
+    def draft(self, message: Message, called_with: Arguments, enforce_size_limit: bool = True) -> Draft:
         """`called_with` has the arguments before they were serialised. `limited` enforces the limit on their size."""
         runtime = self.runtime
         headers = message.headers
@@ -208,7 +208,7 @@ class Drafter:
         return Draft(
             headers["task"],
             headers["id"],
-            payload=self._limited(payload) if limited else payload,
+            payload=self._limited(payload) if enforce_size_limit else payload,
             options=messages.store(runtime.app, message, self.with_marker(*stored)),
             queue=routing.destination(runtime.app, message.options),
             priority=None if priority is None else min(checks.count("priority", priority), 255),

@@ -20,7 +20,21 @@ from vega_celery.runtime.tracked import Tracked
 # The options that vega-celery adds: to `apply_async`, to a task's decorator, and to a join.
 OF_A_CALL = ("label", "meta", "after", "parent", "key", "on_conflict", "key_limit")
 OF_A_TASK = ("key", "on_conflict", "key_limit", "max_recoveries", "cascade_errors")
-OF_A_JOIN = ("then", "merge", "tolerate", "cancel_rest", "deadline", "backup_after", "compensate", "max_parallel")
+
+# The options that make up the rule of each kind of join.
+_FIRST_WINS = ("cancel_rest", "deadline", "compensate")
+_WAIT_ALL = (*_FIRST_WINS, "merge", "tolerate", "backup_after")
+JOIN_RULES = {
+    "wait_one": _FIRST_WINS,
+    "wait_n": _FIRST_WINS,
+    "wait_all": _WAIT_ALL,
+    "open_join": _WAIT_ALL,
+    "scope": _WAIT_ALL,
+    "map": (*_WAIT_ALL, "max_parallel"),
+}
+SPANS_OF_TIME = ("deadline", "backup_after")  # those that may be a `timedelta`
+OF_A_RULE = frozenset(name for names in JOIN_RULES.values() for name in names)
+OF_A_JOIN = OF_A_RULE | {"then"}
 
 # Celery's own options.
 _OF_THE_PRODUCER = ("producer", "publisher", "connection")

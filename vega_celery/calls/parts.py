@@ -116,6 +116,11 @@ def headers_of_join(runtime: Runtime, name: str, join_id: str, given: dict[str, 
     taken: list[Message] = []
     recorder = Recorder(runtime, name, join_id, taken.append, is_part=True)
     runtime.app.send_task(
-        name, task_id=join_id, headers=dict(headers), producer=recorder, ignore_result=True, add_to_parent=False
+        name,
+        task_id=join_id,
+        headers=dict(headers),
+        producer=recorder,  # type: ignore[arg-type]
+        ignore_result=True,
+        add_to_parent=False,
     )
     return custom_headers(taken[0].headers if taken else headers)

@@ -51,7 +51,7 @@ def start(attempt: Attempt, replacement: Any) -> str:
         return _start_tracked(attempt, replacement)
     nesting = {"replaced_task_nesting": replacement.options.get("replaced_task_nesting")}
     if isinstance(replacement, group) and (not runtime.mode.uses_backend(app) or not replacement.tasks):
-        return str(app.vega.wait_all(replacement, **nesting).id)
+        return str(app.vega.wait_all(replacement, **nesting).id)  # type: ignore[attr-defined]
     place = starter.place(runtime, None, {}, lambda: (Placeholder.REPLACEMENT.value.encode(), b""))
     is_traceable = runtime.settings.track_sends and _has_rows(app, replacement)
     placeholder_id = starter.start(runtime, replacement_draft(is_traceable), place)
@@ -64,11 +64,11 @@ def start(attempt: Attempt, replacement: Any) -> str:
 
 
 def _start_tracked(attempt: Attempt, replacement: Signature[Any]) -> str:
-    earlier_calls = len(attempt.call_of)
+    earlier_calls = len(attempt.call_by_task_id)
     # Whatever follows the replaced task needs the value.
     result = replacement.apply_async(ignore_result=False)
     # An override of `apply_async` need not return the result.
-    started = [str(result.id)] if isinstance(result, AsyncResult) else list(attempt.call_of)[earlier_calls:]
+    started = [str(result.id)] if isinstance(result, AsyncResult) else list(attempt.call_by_task_id)[earlier_calls:]
     if not started:
         raise ValueError(f"{replacement.task} cannot replace {attempt.task.name}: an override did not send it")
     return started[-1]
@@ -81,7 +81,7 @@ def _with_relay(attempt: Attempt, replacement: Any, placeholder_id: str, nesting
     serializer = _last_serializer(app, replacement) or attempt.serializer
     relay = app.signature(RELAY, (placeholder_id, serializer), serializer=serializer, **nesting)
     if queue in app.amqp.queues:
-        relay = relay.set(queue=queue)
+        relay = relay.set(queue=queue)  # type: ignore[arg-type]
     steps = _steps(replacement)
     # In a chain, Celery unwraps a group of one task, whose value would then come without its list.
     if isinstance(steps[-1], group):

@@ -134,7 +134,7 @@ def _name_of_call(runtime: Runtime, draft: Draft, origin: Origin) -> str:
 def note_call(runtime: Runtime, origin: Origin, task_id: str) -> None:
     """Tells the running attempt which of its calls gave this task."""
     if origin.call is not None and (attempt := own_attempt(runtime)):
-        attempt.call_of.setdefault(task_id, origin.call)
+        attempt.call_by_task_id.setdefault(task_id, origin.call)
 
 
 def own_attempt(runtime: Runtime) -> Attempt | None:

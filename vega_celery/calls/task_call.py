@@ -61,7 +61,7 @@ def _start(drafter: Drafter, send: Send, args: Any, kwargs: Any) -> Any:
 
     result = composing.compose(drafter, send, place.task_id, args, kwargs, take)
     if started and isinstance(result, Handle):
-        result.was_written_as(started[0])
+        result.bind_to_row(started[0])
         runtime.mode.raise_if_failed(result, given)
     return result
 

@@ -41,7 +41,7 @@ def _migrate(using: str, **_: Any) -> None:
     if using != DEFAULT_DB_ALIAS or runtime.database.is_temporary:
         return
     # A store outside Django's database has no test copy, and running the tests must not migrate the real one.
-    if not _Tests.have_begun or django_link.holds(runtime.database):
+    if not _Tests.have_begun or django_link.is_default_database(runtime.database):
         runtime.database.migrate()
 
 

@@ -195,7 +195,7 @@ class Handle(celery_private.Result, _Result[T]):
         """Whether the store or the result backend knows the task."""
         return self._row() is not None or self._from_backend().get("status", states.PENDING) != states.PENDING
 
-    def was_written_as(self, task_id: str) -> None:
+    def bind_to_row(self, task_id: str) -> None:
         """Binds the handle to the row that was written for it. From now on, a wait ends if that row is pruned."""
         self.id = task_id
         self._is_expected = False
@@ -313,7 +313,7 @@ class Handle(celery_private.Result, _Result[T]):
 def existing(runtime: Runtime, task_id: str, backend: Backend | None = None) -> Handle[Any]:
     """A handle of a task whose row was written, so that a wait ends if the row is pruned."""
     handle: Handle[Any] = Handle(task_id, backend, app=runtime.app)
-    handle.was_written_as(task_id)
+    handle.bind_to_row(task_id)
     return handle
 
 

@@ -75,11 +75,11 @@ class Attempt(Context):
         self.in_body = False
         self.is_over = False
         self.retry: Draft | None = None
-        self.set_state: tuple[str, Any] | None = None  # the state and meta of the latest `update_state`
+        self.last_state: tuple[str, Any] | None = None  # the state and meta of the latest `update_state`
         self.state_log: StateLog | None = None
         self.fed: list[Any] = []  # the first argument, if it came through the database
         # By a task's id, the name of the call that returned the task. Every attempt gives a call the same name.
-        self.call_of: dict[str, str] = {}
+        self.call_by_task_id: dict[str, str] = {}
         self._call_counters: dict[str, Iterator[int]] = {}  # by the digest of a call
         self._progress: tuple[Any, ...] | None = None
         self._progress_write_is_scheduled = False
@@ -108,8 +108,8 @@ class Attempt(Context):
 
     def update_state(self, state: str | None, meta: Any) -> None:
         """Records a call of Celery's `update_state`, which also shows as progress."""
-        self.set_state = (state or states.STARTED, meta)
-        self.log_state(*self.set_state)
+        self.last_state = (state or states.STARTED, meta)
+        self.log_state(*self.last_state)
         info = {str(name): value for name, value in meta.items()} if isinstance(meta, dict) else {}
         done = next((info[name] for name in ("done", "current") if name in info), None)
         if state not in states.READY_STATES:

@@ -12,7 +12,7 @@ from vega_celery.store.claims import Claim
 from vega_celery.store.connections.errors import is_outage
 from vega_celery.store.database import Database
 
-NAP = 0.005  # seconds between two checks of the signal during a sleep
+POLL_SECONDS = 0.005  # seconds between two checks of the signal during a sleep
 
 
 class CancelWatch:
@@ -65,5 +65,5 @@ class Signal:
         until = time.monotonic() + seconds
         self.raise_if_aborted()
         while (left := until - time.monotonic()) > 0:
-            time.sleep(min(left, NAP))
+            time.sleep(min(left, POLL_SECONDS))
             self.raise_if_aborted()

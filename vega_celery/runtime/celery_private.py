@@ -181,7 +181,7 @@ def pipe_lock(processes: Any) -> Any:
     return getattr(processes._outqueue, "_wlock", None)
 
 
-def wrap_goodbye(processes: Any, wrap: Callable[..., None]) -> None:
+def wrap_exit_handler(processes: Any, wrap: Callable[..., None]) -> None:
     """Replaces the pool's handler for a process that announces its exit by `wrap(original, pid, code)`.
 
     The original handler sends SIGTERM to the process.
@@ -254,7 +254,7 @@ class Traced(_Base):  # type: ignore[misc]
     tracer = __trace__
 
 
-class QuietRequest(_Base):  # type: ignore[misc]
+class UnannouncedRequest(_Base):  # type: ignore[misc]
     """Mixin for a worker's `Request` whose `on_revoked` replaces Celery's announcement of a revoke."""
 
     def _announce_revoked(self, reason: str, terminated: bool, signum: Any, expired: bool) -> None:

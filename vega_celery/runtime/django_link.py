@@ -68,7 +68,7 @@ def _parameters(connection: Any) -> dict[str, str]:
     }
 
 
-def holds(database: Database) -> bool:
+def is_default_database(database: Database) -> bool:
     """Whether the store was opened from Django's default database."""
     connection = default_connection()
     if connection is None or connection.vendor != database.url.get_backend_name() or is_in_memory(connection):
@@ -117,7 +117,7 @@ def locking_connection(database: Database) -> Any:
     if database.is_postgres:
         return None
     connection = default_connection()
-    if connection is not None and connection.in_atomic_block and holds(database):
+    if connection is not None and connection.in_atomic_block and is_default_database(database):
         return connection
     return None
 

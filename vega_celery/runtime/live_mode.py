@@ -70,8 +70,8 @@ class LiveMode(Mode):
             acquired.publish(message.body, headers=headers, **message.options)
         return True
 
-    def revoke(self, celerys_revoke: Callable[[], object]) -> None:
-        celerys_revoke()
+    def revoke(self, celery_revoke: Callable[[], object]) -> None:
+        celery_revoke()
 
     def expect_reply(self) -> None:
         """Declares the caller's reply queue. A reply of the `rpc://` backend is lost unless that queue exists."""

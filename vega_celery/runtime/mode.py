@@ -82,8 +82,8 @@ class Mode(ABC):
         """Sends a message to every worker. Returns False if the call must start an ordinary task instead."""
 
     @abstractmethod
-    def revoke(self, celerys_revoke: Callable[[], object]) -> None:
-        """Calls `celerys_revoke`, which broadcasts a revoke, if this mode has workers."""
+    def revoke(self, celery_revoke: Callable[[], object]) -> None:
+        """Calls `celery_revoke`, which broadcasts a revoke, if this mode has workers."""
 
     @abstractmethod
     def expect_reply(self) -> None:

@@ -48,7 +48,7 @@ def follower(call: Draft, answer: Row, task_id: str | None, known_as: str | None
     )
 
 
-def refuse(work: UnitOfWork, task_id: str, name: str, error: bytes, parent_id: str | None) -> None:
+def record_unstarted(work: UnitOfWork, task_id: str, name: str, error: bytes, parent_id: str | None) -> None:
     """Records a link or a step of a chain that could not be started, as a failed placeholder."""
     if work.find(task_id) is None:
         parent = work.find(parent_id)

@@ -15,7 +15,7 @@ from starlette.responses import RedirectResponse, Response
 from vega_celery.app.vega import Vega
 from vega_celery.calls import keys
 from vega_celery.handles import views
-from vega_celery.inspection import fleet, folding, impact, lookup, timeline, typed, why
+from vega_celery.inspection import fleet, folding, impact, lookup, parsing, timeline, why
 from vega_celery.lifecycle.errors import NotResumable, SetupError, UnknownTask
 from vega_celery.lifecycle.snapshots import Snapshot
 from vega_celery.lifecycle.states import State
@@ -183,10 +183,10 @@ def _filter(query: dict[str, str], before: str) -> overview.Filter:
 
     try:
         return overview.Filter(
-            states=typed.states(query["state"]) if query["state"] else (),
+            states=parsing.states(query["state"]) if query["state"] else (),
             key=keys.stored(query["key"]) if query["key"] else None,
             queue=checked("queue", query["queue"]),
-            younger_than=typed.duration(query["since"]) if query["since"] else None,
+            younger_than=parsing.duration(query["since"]) if query["since"] else None,
             # A search covers children too, since the task that is sought may be anywhere in a tree.
             roots=not any(query[name].strip() for name in ("all", "q", "key", "parent")),
             parent=checked("parent", query["parent"]),

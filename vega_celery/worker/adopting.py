@@ -58,10 +58,12 @@ def adopt(runtime: Runtime, task: Tracked, request: dict[str, Any], delivery: st
     obstacle = None
     given = {"task_id": request["id"], "argsrepr": request.get("argsrepr"), "kwargsrepr": request.get("kwargsrepr")}
     try:
-        draft = Drafter(runtime, task, given).draft(message, message.body[:2], limited=False)
+        draft = Drafter(runtime, task, given).draft(message, message.body[:2], enforce_size_limit=False)
     except Exception as error:
         obstacle = error
-        draft = Drafter(runtime, task, {**given, "key": None}).draft(message, message.body[:2], limited=False)
+        draft = Drafter(runtime, task, {**given, "key": None}).draft(
+            message, message.body[:2], enforce_size_limit=False
+        )
     draft.has_given_id = True
     draft.due_at = None  # Celery has already waited for the message's ETA
     if task.vega_options.by_name:

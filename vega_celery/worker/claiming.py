@@ -41,7 +41,7 @@ class Tracer:
             return self.unclaimed(task_id, args, kwargs, _without_vega_headers(request or {}))
         if by is None:
             logger.error("Task %s is not run: its message did not come through a worker that tracks it", task_id)
-            return running.ignored()
+            return running.skipped()
         runtime = runtime_of(self.task.app)
         claim = obstacle = None
         watch = runtime.mode.watch(by.token)
@@ -56,7 +56,7 @@ class Tracer:
             if header.marked:
                 args, kwargs = codec.revive_failures([args, kwargs], runtime.accept)
         if claim is None:
-            return running.ignored()
+            return running.skipped()
         watch.claims = [claim]
         attempt = self._attempt_class(runtime, self.task, claim, watch)
         attempt.obstacle = obstacle

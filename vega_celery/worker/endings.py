@@ -81,7 +81,7 @@ def of_exception(attempt: Attempt, error: BaseException) -> Ending:
 
 def _of_ignore(attempt: Attempt, clean_up: tuple[str, ...]) -> Ending:
     """The ending of a body that raised `Ignore`. A final state that the body has set with `update_state` is kept."""
-    state, meta = attempt.set_state or (None, None)
+    state, meta = attempt.last_state or (None, None)
     by_name = attempt.task.vega_options.by_name
     if state == states.FAILURE:
         error = codec.encode_error(_error_in(attempt.task.backend, meta), attempt.serializer)
@@ -115,7 +115,7 @@ def _stored_result(attempt: Attempt, value: Any) -> bytes | None:
         value = value.as_tuple()
     goes_to_backend = attempt.claim.reports and has_backend(task) and not task.request.ignore_result
     try:
-        if goes_to_backend and (by_name or task.backend.serializer != attempt.serializer):
+        if goes_to_backend and (by_name or task.backend.serializer != attempt.serializer):  # type: ignore[attr-defined]
             celery_would_succeed = False  # stays so if the backend's serialiser raises
             task.backend.encode(for_backend(task.backend, value))
             celery_would_succeed = True

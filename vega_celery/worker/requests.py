@@ -141,7 +141,7 @@ def error_of(exc_info: ExceptionInfo) -> Any:
 
 
 @cache
-def tracked(given: type | str) -> type:
+def tracked_request_class(given: type | str) -> type:
     """A task's `Request` class, given as a class or by name, with `TrackedRequest` mixed in."""
     base = symbol_by_name(given)  # type: ignore[arg-type]
     if issubclass(base, TrackedRequest):

@@ -86,7 +86,7 @@ class TracedAttempt(Attempt):
         self._mark_reported()
         if self._ending is not None and self._ending.how is How.REQUEUES:
             # The row has been sent again, so the worker must not give this message back too.
-            return ignored()
+            return _ignored()
         return traced
 
     def body(self, call: Callable[[], Any]) -> Any:
@@ -231,7 +231,7 @@ def commit(runtime: Runtime, claim: Claim, ending: Ending, held: list[Effects] |
     return through_outage(write)
 
 
-def waiting_for(task: Task[Any, Any]) -> TracedAttempt | None:
+def attempt_awaiting_body(task: Task[Any, Any]) -> TracedAttempt | None:
     """The attempt whose body this call of `task` is. None for a plain call, as when a body calls its own task."""
     attempt = ambient.current().attempt
     if isinstance(attempt, TracedAttempt) and not attempt.has_entered and attempt.task.name == task.name:
@@ -239,7 +239,12 @@ def waiting_for(task: Task[Any, Any]) -> TracedAttempt | None:
     return None
 
 
-def ignored() -> Any:
+def skipped() -> Any:
+    """What the tracer returns for a delivery that got no claim."""
+    return _ignored()
+
+
+def _ignored() -> Any:
     """What the tracer returns for `Ignore`: the message is acknowledged and nothing is recorded."""
     try:
         raise Ignore("the task's row has the last word")

@@ -17,7 +17,7 @@ from vega_celery.runtime.broker.messages import Message
 from vega_celery.runtime.cancel_signal import CancelWatch
 from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.live_mode import LiveMode
-from vega_celery.runtime.mode import Mode
+from vega_celery.runtime.mode import BackendOwner, Mode
 from vega_celery.runtime.tracked import Tracked
 from vega_celery.store.database import Database
 from vega_celery.store.unit_of_work import Effects
@@ -63,7 +63,7 @@ class _InlineMode(Mode):
     def broadcast(self, message: Message, producer: Producer | None) -> bool:
         return False
 
-    def revoke(self, celerys_revoke: Callable[[], object]) -> None:
+    def revoke(self, celery_revoke: Callable[[], object]) -> None:
         pass
 
     def expect_reply(self) -> None:
@@ -75,7 +75,7 @@ class _InlineMode(Mode):
     def send_event(self, kind: str, hostname: str | None, /, **fields: Any) -> None:
         pass
 
-    def uses_backend(self, owner: Any) -> bool:
+    def uses_backend(self, owner: BackendOwner) -> bool:
         return False
 
     def backend_to_report_to(self, task: "Task[Any, Any] | None") -> Backend:

@@ -146,7 +146,7 @@ def _deliver(runtime: Runtime, stored: StoredMessage, aged: float) -> bool:
         runtime.apply(lambda work: cancelling.drop(work, stored.id, stored.epoch, error))
         return False
     try:
-        _run(runtime, task, stored, message)
+        _run(runtime, task, stored, message)  # type: ignore[arg-type]
     except BaseException as escaped:
         # No worker will recover the task, and it may hold a key.
         runtime.apply(partial(_fail, task_id=stored.id, error=codec.encode_error(escaped, "json")))

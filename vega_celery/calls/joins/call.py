@@ -23,11 +23,6 @@ _MERGES = {
     "none": Merge.NONE,
 }
 
-# The options that make up the rule of each kind of join. A kind that is not listed takes those of `wait_all`.
-_FIRST_WINS = ("cancel_rest", "deadline", "compensate")
-_WAIT_ALL = (*_FIRST_WINS, "merge", "tolerate", "backup_after")
-_RULES = {"wait_one": _FIRST_WINS, "wait_n": _FIRST_WINS, "map": (*_WAIT_ALL, "max_parallel")}
-
 
 @dataclass
 class JoinCall:
@@ -42,9 +37,9 @@ class JoinCall:
     @classmethod
     def of(cls, kind: str, branches: Any, then: Any, given: Mapping[str, Any], **more: Any) -> JoinCall:
         """Sorts the keyword arguments into the join's rule and the options of any task."""
-        allowed = _RULES.get(kind, _WAIT_ALL)
+        allowed = options.JOIN_RULES[kind]
         for name in given:
-            if name in _RULES["map"] and name not in allowed:
+            if name in options.OF_A_RULE and name not in allowed:
                 raise TypeError(f"{kind} has no option {name!r}")
         if isinstance(branches, group):
             branches = branches.tasks
@@ -170,6 +165,4 @@ def _as_signature(given: Any) -> Any:
 
 
 def _in_seconds(rule: Mapping[str, Any]) -> dict[str, float]:
-    return {
-        name: checks.seconds(name, rule[name]) for name in ("deadline", "backup_after") if rule.get(name) is not None
-    }
+    return {name: checks.seconds(name, rule[name]) for name in options.SPANS_OF_TIME if rule.get(name) is not None}

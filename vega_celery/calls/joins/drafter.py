@@ -143,7 +143,7 @@ class JoinDrafter:
         if isinstance(branch, AsyncResult):
             task_id = drafting.task_id_of("a branch", branch)
             attempt = ambient.current().attempt
-            self._digest.update((attempt.call_of.get(task_id, task_id) if attempt else task_id).encode())
+            self._digest.update((attempt.call_by_task_id.get(task_id, task_id) if attempt else task_id).encode())
             if choose_id is not None:
                 choose_id(None)
             return Borrowed(name, task_id)
@@ -282,7 +282,7 @@ class JoinDrafter:
             yield (branch_name(name) if isinstance(given, Mapping) else None), branch
 
     def _drafter(self, step: Signature[Any], what: str, is_fed: bool) -> Drafter:
-        task = celery_private.task_of(step) or self._runtime.app.tasks.get(step.task)
+        task = celery_private.task_of(step) or self._runtime.app.tasks.get(step.task)  # type: ignore[arg-type]
         if type(step) is not Signature:
             raise TypeError(f"{what} cannot be a {step.subtask_type}: nest a join with vega.wait_all.s(...)")
         if not is_tracked(task):

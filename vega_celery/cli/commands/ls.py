@@ -11,7 +11,7 @@ from vega_celery.cli import cells, session
 from vega_celery.cli.grid import Column, lay_out
 from vega_celery.cli.screen import text
 from vega_celery.cli.session import parsed_by
-from vega_celery.inspection import lookup, phrases, typed
+from vega_celery.inspection import lookup, parsing, phrases
 from vega_celery.lifecycle.states import State
 from vega_celery.runtime import checks
 from vega_celery.store.reads import overview
@@ -26,7 +26,7 @@ _COLUMNS = [
     Column("DETAIL", min_width=16, drop_rank=2),
 ]
 _check_identifier = parsed_by(partial(checks.identifier, "it"))
-_parse_duration = parsed_by(typed.duration)
+_parse_duration = parsed_by(parsing.duration)
 
 
 @click.command()
@@ -36,7 +36,7 @@ _parse_duration = parsed_by(typed.duration)
     "states",
     multiple=True,
     metavar="STATE",
-    callback=parsed_by(typed.states),
+    callback=parsed_by(parsing.states),
     help="One or more states, or parked, waiting, active, unfinished or finished.",
 )
 @click.option(

@@ -6,7 +6,7 @@ import click
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from vega_celery.cli import session
-from vega_celery.inspection import phrases, typed
+from vega_celery.inspection import parsing, phrases
 from vega_celery.store.migrate import REVISION
 
 
@@ -34,7 +34,7 @@ def check(as_json: bool) -> None:
     "--older-than",
     required=True,
     metavar="AGE",
-    callback=session.parsed_by(typed.duration),
+    callback=session.parsed_by(parsing.duration),
     help="Tasks that ended longer ago than this, such as 7d.",
 )
 @click.option("--dry-run", is_flag=True, help="Count them, and delete nothing.")

@@ -177,4 +177,4 @@ def _add_failed_placeholder(runtime: Runtime, step: Mapping[str, Any], error: Ex
     if step_id and step.get("subtask_type") not in PARTS and is_tracked(runtime.app.tasks.get(step["task"])):
         stored = codec.encode_error(error, "json")
         parent_id = ambient.current().parent_id
-        runtime.apply(lambda work: placeholders.refuse(work, step_id, step["task"], stored, parent_id))
+        runtime.apply(lambda work: placeholders.record_unstarted(work, step_id, step["task"], stored, parent_id))

@@ -50,7 +50,7 @@ def mark(steps: Any) -> None:
             node["options"] = marked(options)
 
 
-def has_a_say(headers: dict[str, Any] | None) -> bool:
+def must_rewrite(headers: dict[str, Any] | None) -> bool:
     """Whether a message with these headers must go through `rewrite`."""
     return _inherited_headers() is not None or _MARK in (headers or ())
 

@@ -62,7 +62,7 @@ class Handling(NamedTuple):
         return cls(*request["properties"].get(HANDLING, ()))
 
 
-class _WithoutSignals(celery_private.QuietRequest, _Request):  # type: ignore[misc]
+class _WithoutSignals(celery_private.UnannouncedRequest, _Request):  # type: ignore[misc]
     """Takes the place of Celery's own methods, which would send signals that name the carrier."""
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
@@ -238,7 +238,9 @@ def _release_others(work: UnitOfWork, claims: list[Held], running: Held) -> None
 
 def _needs_messages(task: Task[Any, Any]) -> bool:
     """Whether the worker acts on each message of this task, so that every branch needs a message of its own."""
-    is_custom = requests.tracked(task.Request) is not requests.TrackedRequest or task.Strategy != Task.Strategy
+    is_custom = (
+        requests.tracked_request_class(task.Request) is not requests.TrackedRequest or task.Strategy != Task.Strategy
+    )
     is_limited = task.rate_limit and not task.app.conf.worker_disable_rate_limits
     return bool(is_custom or is_limited or signals.task_received.receivers)
 

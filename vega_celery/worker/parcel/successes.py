@@ -58,10 +58,10 @@ class ParcelAttempt(running.TracedAttempt):
         backend = self.task.backend
         if not has_backend(self.task):
             return True
-        if backend.serializer != self.serializer or ending.value == values.DROPPED:
+        if backend.serializer != self.serializer or ending.value == values.DROPPED:  # type: ignore[attr-defined]
             return False
         if "mark_as_done" not in vars(backend):
-            backend.mark_as_done = partial(_unless_unwritten, backend.mark_as_done)
+            backend.mark_as_done = partial(_unless_unwritten, backend.mark_as_done)  # type: ignore[method-assign]
         return True
 
 
@@ -141,7 +141,7 @@ def _tell(attempt: ParcelAttempt, events: Events) -> bool:
         try:
             with codec.trusting(attempt.success.value):
                 result = codec.decode(attempt.success.value, attempt.runtime.accept)
-            backend.mark_as_done(attempt.id, for_backend(backend, result), *args, **kwargs)
+            backend.mark_as_done(attempt.claim.id, for_backend(backend, result), *args, **kwargs)
         except Exception as error:
             logger.warning("The result backend will be told of %s[%s] later: %r", attempt.task.name, attempt.id, error)
             return False

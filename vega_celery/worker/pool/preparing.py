@@ -46,7 +46,7 @@ def _start_processes(
     processes = timed_class(initializer=initializer, **options)
     limits.pipe_lock = celery_private.pipe_lock(processes)
     if limits.pipe_lock is not None:
-        celery_private.wrap_goodbye(processes, partial(_end_once_unlocked, limits.pipe_lock))
+        celery_private.wrap_exit_handler(processes, partial(_end_once_unlocked, limits.pipe_lock))
     original_shrink = processes.shrink
 
     def shrink(n: int = 1) -> None:

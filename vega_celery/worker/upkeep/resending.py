@@ -117,7 +117,7 @@ class Resender:
             with suppress(BrokerDown), main.runtime.broker.producer() as producer:
                 for queue in overdue:
                     feeds = list(main.runtime.app.amqp.queues) if queue == ANY_QUEUE else [queue]
-                    if _are_empty(producer.connection, feeds):
+                    if _are_empty(producer.connection, feeds):  # type: ignore[arg-type]
                         evidence[queue, None] = now - margin
         return evidence
 

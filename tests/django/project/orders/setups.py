@@ -23,7 +23,7 @@ def rotation():
     settings.DATABASES["default"]["PASSWORD"] = "second"
     vega.runtime.database.close()
     charge.delay(2)
-    assert len(vega.find()) == 2 and django_link.holds(vega.runtime.database)
+    assert len(vega.find()) == 2 and django_link.is_default_database(vega.runtime.database)
 
 
 def assumed_role():
