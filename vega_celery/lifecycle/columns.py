@@ -12,13 +12,15 @@ from vega_celery.lifecycle.states import State
 
 @dataclass(eq=False)
 class CallColumns:
-    """Those that a call sets."""
+    """The columns that a call sets."""
 
     name: str
     id: str | None = None
     kind: str = "task"  # a `Kind`
     label: bytes | None = None
     meta: bytes | None = None
+
+    # In the comments below, "it" is the row's task or join.
 
     # Its message.
     payload: bytes | None = None  # the arguments
@@ -33,14 +35,14 @@ class CallColumns:
     due_at: float | None = None
 
     # Its attempts, and its end.
-    epoch: int = 0  # the last one that was given to an attempt
+    epoch: int = 0  # the last epoch that was given to an attempt
     retries: int = 0
     max_recoveries: int = 0
     cascades: bool = True  # its failure cancels its descendants
     reports: bool = False  # Celery is to be told of its end
     keeps_result: bool = True
     is_wanted: bool | None = None  # its value may become another task's input
-    hides_result: bool | None = None  # the value is kept for that alone
+    hides_result: bool | None = None  # the value is kept only to be another task's input
 
     key: str | None = None
     key_policy: str | None = None  # a `Policy`
@@ -55,12 +57,12 @@ class CallColumns:
     # Runs under one id, and resumed runs.
     origin_id: str | None = None  # the run that this one resumes
     call: str | None = None  # tells a repeat of the call that wrote the row from another call with its id
-    run: str | None = None  # the ids of what it starts are made from this, or else from its id
+    run: str | None = None  # the ids of the tasks that it starts are made from this; if empty, from its own id
     known_as: str | None = None  # the id that Celery knows it by, if that is not its own
 
 
 class TaskColumns(CallColumns):
-    """All of them."""
+    """All the columns."""
 
     seq: int  # rises in the order of writing
     id: str
@@ -76,7 +78,7 @@ class TaskColumns(CallColumns):
     progress: bytes | None = None
     states: bytes | None = None  # the latest of its custom states and retries
     keeps_payload: bool = False  # it keeps its arguments after a success, since a resume may run it again
-    report_at: float | None = None  # set while its report to Celery is owed: when upkeep is to make it
+    report_at: float | None = None  # when upkeep is to report its end to Celery; empty if no report is owed
 
     # Its place in the tree.
     parent_id: str | None = None
@@ -86,12 +88,12 @@ class TaskColumns(CallColumns):
     has_children: bool = False
     doom_id: str | None = None  # the cause with which its descendants are cancelled, also those still to be written
     spared: bool = False  # it is clean-up, which no cancel from above reaches
-    is_pruned: bool = False  # some of its children are
+    is_pruned: bool = False  # some of its children have been pruned
 
     # Waits.
     watched: bool = False  # others may be waiting for it
     has_gates: bool = False  # it waits for others before it starts
-    blockers: int = 0  # how many of those are left
+    blockers: int = 0  # how many tasks it still waits for
 
     # Delivery.
     wake_at: float | None = None  # see `lifecycle/timers.py`
@@ -100,7 +102,7 @@ class TaskColumns(CallColumns):
     backoff: float | None = None  # how much longer its message must be missing before it is sent again
     redelivered: bool | None = None
 
-    # Attempts. Only those with `live_epoch` and `twin_epoch` may write.
+    # Attempts. Only an attempt whose epoch is `live_epoch` or `twin_epoch` may write.
     attempt: int = 0
     live_epoch: int | None = None
     settled_epoch: int | None = None  # of the attempt whose outcome was recorded
@@ -108,12 +110,12 @@ class TaskColumns(CallColumns):
     worker_id: str | None = None  # who holds its claim, its message or its open block
     worker: str | None = None  # the hostname
     backup_after: float | None = None
-    twin_epoch: int | None = None  # this and the next two are those of a backup that runs beside the attempt
+    twin_epoch: int | None = None  # the `twin_*` columns describe a backup that runs beside the attempt
     twin_claim: str | None = None
     twin_worker_id: str | None = None
     recoveries: int = 0
-    shared_losses: int | None = None  # how often it was lost together with others, at no cost
-    was_likeliest: bool | None = None  # to be the cause of the last of those
+    shared_losses: int | None = None  # how often it was lost together with other tasks, and used up no recovery
+    was_likeliest: bool | None = None  # it was the likeliest cause of the last shared loss
 
     key_turn: int | None = None  # set while it holds its key or waits for it: its place in line
     key_slot: int | None = None  # set while it holds its key
@@ -132,7 +134,7 @@ class TaskColumns(CallColumns):
     succeeded: int = 0
     failed: int = 0
     slack: int = 0  # how many more successes are sure to decide nothing
-    next_branch: int = 0  # the first that `max_parallel` still holds back
+    next_branch: int = 0  # the first branch that `max_parallel` still holds back
 
     resumed_id: str | None = None  # the run that resumes this one
 

@@ -24,7 +24,7 @@ class Role(Word):
     CHILD = "child"
     BRANCH = "branch"
     CHAIN_STEP = "step"  # an earlier step of a chain whose last step is the branch
-    THEN = "then"  # a step of a `then` that cannot run as the join's own node
+    THEN = "then"  # a step of a `then` that cannot run as the join's own row
     UNDO = "undo"  # a step of a compensation
 
 
@@ -32,12 +32,16 @@ BRANCH_ROLES = (Role.BRANCH, Role.CHAIN_STEP)
 
 
 class Phase(Word):
-    GATED = "gated"
-    WAITING = "waiting"
-    DECIDED = "decided"
+    """How far a join has got."""
+
+    GATED = "gated"  # its branches may not start yet
+    WAITING = "waiting"  # for its branches to end
+    DECIDED = "decided"  # a branch that ends now changes nothing
 
 
 class Merge(Word):
+    """How a join makes one value out of its branches' values."""
+
     LIST = "list"
     DICT = "dict"
     FLAT = "flat"
@@ -46,6 +50,8 @@ class Merge(Word):
 
 
 class Policy(Word):
+    """What a call does when its key is held."""
+
     QUEUE = "queue"
     DROP = "drop"
     REPLACE = "replace"
@@ -54,6 +60,7 @@ class Policy(Word):
     RAISE = "raise"
 
 
+# The caller must learn at once whether the key is held: it gets the holder's handle, or an error.
 ANSWERED_AT_THE_CALL = (Policy.SHARE, Policy.RAISE)
 
 
@@ -62,15 +69,15 @@ class Plan:
     """A join's rule, stored as JSON."""
 
     merge: str | None = None  # None: a list or a dict, as the branches are given
-    need: int | None = None  # successes that fire it; None waits for all
-    tolerate: int | None = 0  # None tolerates all
+    need: int | None = None  # how many successes fire the join; None waits for all
+    tolerate: int | None = 0  # how many branches may fail; None tolerates all
     cancel_rest: bool = False
     deadline: float | None = None
     backup_after: float | None = None
     max_parallel: int | None = None
-    is_fed: bool = False  # as a step of a chain, it hands a value to its branches
-    runs_then: bool = False  # the join's own node runs as `then`
-    has_then_steps: bool = False  # or `then` is a line of children
+    is_fed: bool = False  # as a step of a chain, the join hands a value to its branches
+    runs_then: bool = False  # the join's own row runs as `then`
+    has_then_steps: bool = False  # `then` runs as a chain of the join's children instead
     then_delay: float | None = None
     then_takes_value: bool = False
 
@@ -88,24 +95,24 @@ class Draft(CallColumns):
     """A task or join to be written: its columns, and what else the settle step must know of the call."""
 
     after: tuple[str, ...] = ()
-    app: str | None = None  # that of an earlier run; else the row is the writer's
-    has_new_id: bool = False  # which need not be looked up
+    app: str | None = None  # the app of an earlier run; if None, the row belongs to the app that writes it
+    has_new_id: bool = False  # the id was just made, so it need not be looked up
     has_given_id: bool = False  # by the caller, or by Celery's canvas
     is_frozen: bool = False  # Celery's canvas has handed out a result with its id
     continues: bool = False  # it has links, a chain or a chord
-    has_next_step: bool = False  # a chain or a chord
-    sequel: str = ""  # stands for all of those
+    has_next_step: bool = False  # it has a chain or a chord
+    sequel: str = ""  # a digest of its links, chain and chord
     ignores_result: bool = False
     follows: str | None = None  # the task whose outcome it takes, in place of running
     branches: Iterable[Entry] = ()
     then: list[Draft] = field(default_factory=list)
     reused: bytes | None = None  # the result of an earlier run
-    reused_from: float | None = None  # when that run ended, which decides who came first
+    reused_from: float | None = None  # when the earlier run ended, which decides which branch came first
     leftovers: list[Draft] = field(default_factory=list)  # what was cut short below a reused task
 
     @property
     def starts_at_once(self) -> bool:
-        """A task with no dependency, key or time to wait for."""
+        """Whether the draft is a task with no dependency, key or time to wait for."""
         waits = self.after or self.key is not None or self.delay is not None or self.due_at is not None
         return self.kind == Kind.TASK and not waits
 
@@ -125,6 +132,8 @@ class Branch:
 
 @dataclass
 class Borrowed:
+    """A branch that is a task which was started elsewhere."""
+
     name: str | None
     task_id: str
 
@@ -137,39 +146,41 @@ class Series:
     payloads: list[bytes]
     names: list[str | None]
     shown: list[bytes | None]
-    rides: bool
-    # Both are empty unless each branch was composed by itself.
+    rides: bool  # the branches travel in parcels
+    # `ids` and `options` are empty unless each branch was composed by itself.
     ids: list[str] = field(default_factory=list)
     options: list[bytes] = field(default_factory=list)
 
     def branches(self) -> Iterator[Branch]:
-        for at, (name, payload, shown) in enumerate(zip(self.names, self.payloads, self.shown, strict=True)):
+        for index, (name, payload, shown) in enumerate(zip(self.names, self.payloads, self.shown, strict=True)):
             draft = replace(self.template, payload=payload, shown=shown)
             if self.ids:
-                draft.id, draft.has_new_id, draft.options = self.ids[at], True, self.options[at]
+                draft.id = self.ids[index]
+                draft.has_new_id = True
+                draft.options = self.options[index]
             yield Branch(name, [draft])
 
 
 Entry = Branch | Borrowed | Series
 
-_CALLS = uuid.UUID("6f0d6c0e-5a0b-4d55-9d0c-3b8f2f6f7a11")
+_CALL_NAMESPACE = uuid.UUID("6f0d6c0e-5a0b-4d55-9d0c-3b8f2f6f7a11")
 
 
 RERUNS = "rerun:"
-"""Begins the `call` of a task that another call with its id runs again."""
+"""The prefix of the `call` column of a task that is run again when another call has its id."""
 
 
 def new_id() -> str:
     return str(uuid.uuid4())
 
 
-def call_id(starter_id: str, retries: int, call: str) -> str:
-    """The same call gets the same id in a recovered attempt, so the id's uniqueness finds the child."""
-    return str(uuid.uuid5(_CALLS, f"{starter_id}\n{retries}\n{call}"))
+def call_id(caller_id: str, retries: int, call: str) -> str:
+    """The id for a call from a body. A recovered attempt gets the same id, and so finds the child that it started."""
+    return str(uuid.uuid5(_CALL_NAMESPACE, f"{caller_id}\n{retries}\n{call}"))
 
 
 def retired_id(task_id: str, call: str | None) -> str:
-    """Where the run that this call started is kept, once its id names a later one."""
+    """The id under which the run that `call` started is kept, once `task_id` names a later run."""
     return call_id(task_id, 0, f"retired {call}")
 
 

@@ -35,6 +35,7 @@ class UnknownTask(VegaError, LookupError):
         self.task_id = task_id
 
     def __str__(self) -> str:
+        # An error that was rebuilt from its stored form has only the finished message.
         is_stored_message = len(self.args) == 1
         return str(self.args[0]) if is_stored_message else f"unknown {self.args[1]} {self.task_id!r}"
 
@@ -82,7 +83,7 @@ class JoinFailed(VegaError, exceptions.ChordError):
 
     @cached_property
     def failures(self) -> list[Failure]:
-        """Those of a very wide or deep join are read from the store, on first use."""
+        """The failures of a very wide or deep join are read from the store, on first use."""
         return self.read_failures()
 
 

@@ -26,11 +26,14 @@ class Event:
 
 
 KNOWN = frozenset({JOIN_REDUNDANT, BACKUP_STARTED, ATTEMPT_DROPPED, *(state.value for state in State)})
-"""A later release may store others, which readers pass over."""
+"""The values of an event's `what` that this code knows. A later release may store others, which readers skip."""
 
 
 def given_up(job: str) -> tuple[str, str]:
-    """The `what` and reason to store. Code for schema 0001 fails on a `what` that it does not know."""
+    """The `what` and reason to store when upkeep gives up `job`.
+
+    An older type of event is reused, since code for schema 0001 fails on a `what` that it does not know.
+    """
     return ATTEMPT_DROPPED, _GIVEN_UP_REASON + job
 
 

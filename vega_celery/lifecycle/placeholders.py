@@ -22,10 +22,10 @@ class Placeholder(Word):
         return _BY_NAME.get(task_name)
 
 
-_BY_NAME = {it.value: it for it in Placeholder}
+_BY_NAME = {placeholder.value: placeholder for placeholder in Placeholder}
 
 HAS_TRACKED_STEPS = "named"
-"""The column that says of a replacement that each step of its canvas gets a row. On a join it means something else."""
+"""The column that is true on a replacement if each step of its canvas gets a row. On a join it means something else."""
 
 
 def replacement_draft(has_tracked_steps: bool) -> Draft:

@@ -18,7 +18,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class Counts:
-    """A join's branches, or a scope's tasks. A cancelled one counts as failed."""
+    """A join's branches, or a scope's tasks. Those that were cancelled count as failed."""
 
     total: int
     succeeded: int

@@ -8,8 +8,8 @@ from vega_celery.lifecycle.states import State
 
 
 class Timer(Enum):
-    ADMISSION = auto()  # it was written in a caller's transaction, and is admitted once that has committed
-    DUE = auto()  # its countdown, its eta or its retry's delay ends
+    ADMISSION = auto()  # the row was written in a caller's transaction, and is admitted after the commit
+    DUE = auto()  # a countdown, an eta or a retry's delay ends
     DEADLINE = auto()  # a join stops waiting for its branches
     BACKUP = auto()  # a slow attempt gets a second one beside it
 

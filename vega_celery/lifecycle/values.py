@@ -11,18 +11,24 @@ from datetime import datetime
 from typing import Any
 
 NONE = b""
-PLAIN, PLAIN_DICT = b"v", b"d"
-MERGED = LIST, DICT, FLAT = b"L", b"D", b"F"
-FAILURE = b"X"
-# Both read as None. The first is a result that only Celery has; after the second, a chain does not go on.
-DROPPED, IGNORED = b"?", b"!"
+PLAIN = b"v"  # a serialiser's output
+PLAIN_DICT = b"d"  # a serialiser's output for a dict
+LIST = b"L"
+DICT = b"D"
+FLAT = b"F"
+MERGED = (LIST, DICT, FLAT)  # the shapes that `pack` makes
+FAILURE = b"X"  # holds the place of a branch that did not succeed
+
+# These four all read as None.
+DROPPED = b"?"  # a result that only Celery has
+IGNORED = b"!"  # a chain does not go on after this value
 FORGOTTEN = DROPPED + b"forgotten"
-UNKEPT = IGNORED + b"unkept"  # reads as None too: there was a value, and `ignore_result` threw it away
+UNKEPT = IGNORED + b"unkept"  # there was a value, and `ignore_result` threw it away
 
 Record = dict[str, Any]
-"""An error: `module`, `type`, `message`, and maybe `traceback`, `state`, `members`, and what joins/failures.py adds."""
+"""An error: `module`, `type`, `message`, maybe `traceback`, `state`, `members`, and what a failed join adds."""
 
-_FRAME = struct.Struct("!II")
+_FRAME = struct.Struct("!II")  # the sizes of a part's name and of its body
 
 
 def shape(value: bytes | None) -> bytes:
@@ -30,7 +36,7 @@ def shape(value: bytes | None) -> bytes:
 
 
 def is_plain(value: bytes | None) -> bool:
-    """Whether it is one serialiser's output."""
+    """Whether the value is one serialiser's output."""
     return shape(value) in (PLAIN, PLAIN_DICT)
 
 
@@ -39,7 +45,7 @@ def is_dict(value: bytes | None) -> bool:
 
 
 def is_missing(value: bytes | None) -> bool:
-    """Whether the None that it reads as is not what the task returned."""
+    """Whether the value reads as None only because the task's real result was not kept."""
     return value == UNKEPT or shape(value) == DROPPED
 
 
@@ -47,18 +53,20 @@ def pack(container: bytes, parts: Iterable[tuple[str | None, bytes | None]]) -> 
     """One value out of (name as JSON, value) pairs."""
     packed = bytearray(container)
     for name, value in parts:
-        label, body = (name or "").encode(), value or NONE
+        label = (name or "").encode()
+        body = value or NONE
         packed += _FRAME.pack(len(label), len(body)) + label + body
     return bytes(packed)
 
 
 def unpack(value: bytes) -> Iterator[tuple[bytes, bytes]]:
-    at = 1
-    while at < len(value):
-        label_size, body_size = _FRAME.unpack_from(value, at)
-        body_at = at + _FRAME.size + label_size
-        at = body_at + body_size
-        yield value[body_at - label_size : body_at], value[body_at:at]
+    """The (name as JSON, value) pairs that `pack` was given."""
+    offset = 1  # past the shape byte
+    while offset < len(value):
+        label_size, body_size = _FRAME.unpack_from(value, offset)
+        body_offset = offset + _FRAME.size + label_size
+        offset = body_offset + body_size
+        yield value[body_offset - label_size : body_offset], value[body_offset:offset]
 
 
 def to_json(value: Any) -> bytes:
@@ -74,12 +82,16 @@ def stored_error(kind: type[BaseException], message: str, **more: Any) -> bytes:
 
 
 def without_expiry(options: bytes | None, before: float = float("inf")) -> bytes | None:
-    """A message's stored options. Schema 0001 has `expires` among them, and not in the headers."""
+    """A message's stored options without their expiry, unless the expiry is later than `before`.
+
+    Schema 0001 has `expires` among the options, and not in the headers.
+    """
     if options is None or b'"expir' not in options:
         return options
     stored = json.loads(options)
     holders = (stored, stored.get("headers") or {})
-    if any(datetime.fromisoformat(it["expires"]).timestamp() > before for it in holders if it.get("expires")):
+    expiries = (holder["expires"] for holder in holders if holder.get("expires"))
+    if any(datetime.fromisoformat(expiry).timestamp() > before for expiry in expiries):
         return options
     stored.pop("expiration", None)
     for holder in holders:

@@ -11,13 +11,16 @@ class WaitKind(Word):
     RESULT = "result"  # a returned handle
     BRANCH = "branch"  # a borrowed branch
     STOP = "stop"  # a compensation waits until the target has really ended
-    RELEASE = "release"  # so does the key of a task that cancelled the target
+    RELEASE = "release"  # a task that cancelled the target keeps its key until the target has really ended
     OWNER = "owner"  # an open block, or what may be clean-up, in the target's body
     ADDED = "added"  # never armed: the `add` with this id borrowed the task in `branch_name`
 
 
+# These keep the waiter from starting.
 GATES = (WaitKind.AFTER, WaitKind.FEED)
+# Delivered as soon as the target has ended or its cancel is accepted.
 ON_VERDICT = (WaitKind.AFTER, WaitKind.FEED, WaitKind.RESULT, WaitKind.BRANCH)
+# Delivered when the target has really ended; `OWNER` also when its body returns a handle or retries.
 ON_END = (WaitKind.STOP, WaitKind.RELEASE, WaitKind.OWNER)
 
 
@@ -27,4 +30,4 @@ class Wait(NamedTuple):
     target_id: str
     branch: int
     branch_name: str | None
-    pending: bool
+    pending: bool  # armed, and not yet delivered
