@@ -4,6 +4,7 @@ import uuid
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from sqlalchemy import Row as Found
 from sqlalchemy import bindparam, exists, select, update
 
 from vega_celery.lifecycle import values
@@ -18,7 +19,7 @@ from vega_celery.store.sql import among, flag, insert_many, one_of
 from vega_celery.store.tree import PAGE
 from vega_celery.store.unit_of_work import BYTES_PER_UNIT, UnitOfWork
 
-_own = tasks.c.parent_id == bindparam("join")
+_of_join = tasks.c.parent_id == bindparam("join")
 _in_page = (tasks.c.branch >= bindparam("low")) & (tasks.c.branch < bindparam("high"))
 _idle = tasks.c.state == State.IDLE.value
 _IDLE = (
@@ -32,93 +33,111 @@ _IDLE = (
         tasks.c.call,
         tasks.c.options,
     )
-    .where(_own, _in_page, _idle, one_of(tasks.c.role, BRANCH_ROLES))
+    .where(_of_join, _in_page, _idle, one_of(tasks.c.role, BRANCH_ROLES))
     .order_by(tasks.c.branch, tasks.c.seq)
 )
-_QUEUE_RIDERS = update(tasks).where(among(tasks.c.id)).values(state=State.QUEUED.value)
+_QUEUE = update(tasks).where(among(tasks.c.id)).values(state=State.QUEUED.value)
 _is_later_step = exists().where(waits.c.waiter_id == tasks.c.id, waits.c.kind == WaitKind.FEED.value)
-# A branch that was cancelled before its page's turn needs the value for a resume.
+# Cancelled branches are fed too: a branch that was cancelled before its page was fed needs the value for a resume.
 _FEED = (
     update(tasks)
-    .where(_own, _in_page, tasks.c.takes_input, one_of(tasks.c.role, BRANCH_ROLES), ~_is_later_step)
+    .where(_of_join, _in_page, tasks.c.takes_input, one_of(tasks.c.role, BRANCH_ROLES), ~_is_later_step)
     .where(one_of(tasks.c.state, [State.IDLE, State.CANCELLED]))
     .values(input=bindparam("value"))
     .returning(tasks.c.id)
 )
-_BLOCKED = select(tasks.c.id).where(_own, one_of(tasks.c.role, BRANCH_ROLES), one_of(tasks.c.state, PARKED))
-_LANES = (
-    select(tasks.c.id).where(_own, _in_page, one_of(tasks.c.role, BRANCH_ROLES)).order_by(tasks.c.branch, tasks.c.seq)
+_BLOCKED = select(tasks.c.id).where(_of_join, one_of(tasks.c.role, BRANCH_ROLES), one_of(tasks.c.state, PARKED))
+_BRANCH_ROWS = (
+    select(tasks.c.id)
+    .where(_of_join, _in_page, one_of(tasks.c.role, BRANCH_ROLES))
+    .order_by(tasks.c.branch, tasks.c.seq)
 )
-_THEN = select(tasks.c.id).where(_own, tasks.c.branch.is_(None), tasks.c.role == Role.THEN.value).order_by(tasks.c.seq)
-_handed = tasks.alias("handed").c
+_THEN = (
+    select(tasks.c.id).where(_of_join, tasks.c.branch.is_(None), tasks.c.role == Role.THEN.value).order_by(tasks.c.seq)
+)
+_last_step = tasks.alias("handed").c
 _SPEND = (
     update(tasks)
-    .where(_own, _in_page, one_of(tasks.c.role, BRANCH_ROLES))
+    .where(_of_join, _in_page, one_of(tasks.c.role, BRANCH_ROLES))
     .where(
         exists().where(
-            *(_handed.parent_id == tasks.c.parent_id, _handed.branch == tasks.c.branch),
-            *(_handed.role == Role.BRANCH.value, _handed.state == State.SUCCESS.value),
+            _last_step.parent_id == tasks.c.parent_id,
+            _last_step.branch == tasks.c.branch,
+            _last_step.role == Role.BRANCH.value,
+            _last_step.state == State.SUCCESS.value,
         )
     )
     .values(spent=True)
     .returning(tasks.c.id)
 )
-_LENDERS = select(tasks.c.id, tasks.c.keeps_result, flag(tasks.c.result == values.FORGOTTEN, "is_forgotten")).where(
+_EXISTING = select(tasks.c.id, tasks.c.keeps_result, flag(tasks.c.result == values.FORGOTTEN, "is_forgotten")).where(
     among(tasks.c.id)
 )
 
 
 def page_of(join_id: str, low: int, size: int = PAGE) -> dict[str, Any]:
+    """The parameters that select `size` of the join's branches, from number `low` on."""
     return {"join": join_id, "low": low, "high": low + size}
 
 
-def write_series(work: UnitOfWork, join: Row, run: Series, common: dict[str, Any], queued: bool) -> None:
-    """Adds the run after the join's present branches."""
-    size, low = len(run.payloads), join.total
+def write_series(work: UnitOfWork, join: Row, series: Series, common: dict[str, Any], queued: bool) -> None:
+    """Adds the series after the join's present branches."""
+    size = len(series.payloads)
+    low = join.total
     # Neighbouring ids keep the writes of a wide join on a few index pages.
-    suffix, first = new_id()[8:], uuid.uuid4().int % (1 << 31)
-    ids = run.ids or [f"{number:08x}{suffix}" for number in range(first, first + size)]
-    common = {**run.template.columns(), **common, "created_at": work.now, "rides": run.rides}
-    common["call"] = next(iter(run.ids), None)
+    suffix = new_id()[8:]
+    first = uuid.uuid4().int % (1 << 31)
+    ids = series.ids or [f"{number:08x}{suffix}" for number in range(first, first + size)]
+    common = {**series.template.columns(), **common, "created_at": work.now, "rides": series.rides}
+    common["call"] = series.ids[0] if series.ids else None  # see `_parcel_key`
     common["state"] = (State.QUEUED if queued else State.IDLE).value
-    varying: dict[str, Any] = {"id": ids, "branch": range(low, low + size), "payload": run.payloads}
-    optional = (("branch_name", run.names), ("shown", run.shown), ("options", run.options))
+    varying: dict[str, Any] = {"id": ids, "branch": range(low, low + size), "payload": series.payloads}
+    optional = (("branch_name", series.names), ("shown", series.shown), ("options", series.options))
     varying |= {name: column for name, column in optional if any(column)}
     common = {name: value for name, value in common.items() if name not in varying}
-    if queued and not run.rides:
+    if queued and not series.rides:
         common["sent_at"] = IN_OUTBOX
         work.effects.unsent += ids
     work.flush()
     insert_many(work.transaction.connection, tasks, common, varying)
-    for state in (State.IDLE, State.QUEUED) if queued else (State.IDLE,):
-        work.note_many(ids, [0] * size, state)
-    if queued and run.rides:
-        parcels.add(work, join, run.template, low, low + size)
+    work.note_many(ids, [0] * size, State.IDLE)
+    if queued:
+        work.note_many(ids, [0] * size, State.QUEUED)
+    if queued and series.rides:
+        parcels.add(work, join, series.template, low, low + size)
 
 
 def queue_in_parcels(work: UnitOfWork, join: Row, low: int, size: int) -> list[str]:
-    """Queues the page's idle branches that travel together, and returns the ids of the others."""
+    """Queues the page's idle branches that travel in parcels, and returns the ids of the others."""
     idle = list(work.execute(_IDLE, **page_of(join.id, low, size)))
-    spans: list[list[Any]] = []
+    spans: list[list[Any]] = []  # consecutive branches that can share a parcel
     for found in idle:
         if found.rides and not work.has_read(found.id):
-            if spans and _parcel_of(spans[-1][-1]) == _parcel_of(found) and spans[-1][-1].branch + 1 == found.branch:
+            if spans and _continues(spans[-1][-1], found):
                 spans[-1].append(found)
             else:
                 spans.append([found])
     ids = [found.id for span in spans for found in span]
     if ids:
-        work.execute(_QUEUE_RIDERS, ids=ids)
+        work.execute(_QUEUE, ids=ids)
         work.note_many(ids, [0] * len(ids), State.QUEUED)
     for span in spans:
         parcels.add(work, join, span[0], span[0].branch, span[-1].branch + 1)
-    riding = set(ids)
-    return [found.id for found in idle if found.id not in riding]
+    in_parcels = set(ids)
+    return [found.id for found in idle if found.id not in in_parcels]
 
 
-def _parcel_of(rider: Any) -> tuple[Any, ...]:
-    """Riders that were composed one by one differ in their options, and have the same `call`."""
-    return rider.name, rider.queue, rider.priority, rider.call or rider.options
+def _continues(previous: Found[Any], branch: Found[Any]) -> bool:
+    """Whether `branch` comes right after `previous`, and can travel in the same parcel."""
+    return bool(_parcel_key(previous) == _parcel_key(branch) and previous.branch + 1 == branch.branch)
+
+
+def _parcel_key(branch: Found[Any]) -> tuple[Any, ...]:
+    """Equal for branches that can share a parcel.
+
+    The branches of a series that were composed one by one differ in their options, but have the same `call`.
+    """
+    return branch.name, branch.queue, branch.priority, branch.call or branch.options
 
 
 def idle_between(work: UnitOfWork, join: Row, low: int, high: int) -> list[Row]:
@@ -133,18 +152,20 @@ def feed(work: UnitOfWork, join: Row, value: bytes, low: int, size: int) -> None
 
 
 def blocked(work: UnitOfWork, join: Row) -> list[str]:
+    """The ids of the branches' rows that are parked."""
     return list(work.execute(_BLOCKED, join=join.id).scalars())
 
 
 def all_rows(work: UnitOfWork, join: Row) -> Iterator[Row]:
+    """The rows of all the join's own branches, in order, with their large columns read."""
     for low in range(0, join.total, PAGE):
-        rows = work.rows(work.execute(_LANES, **page_of(join.id, low)).scalars()).values()
+        rows = work.rows(work.execute(_BRANCH_ROWS, **page_of(join.id, low)).scalars()).values()
         work.read_blobs(rows)
         yield from rows
 
 
 def rows_of(work: UnitOfWork, join: Row, branch: int) -> list[Row]:
-    return list(work.rows(work.execute(_LANES, join=join.id, low=branch, high=branch + 1).scalars()).values())
+    return list(work.rows(work.execute(_BRANCH_ROWS, join=join.id, low=branch, high=branch + 1).scalars()).values())
 
 
 def then_steps(work: UnitOfWork, join: Row) -> list[Row]:
@@ -152,12 +173,12 @@ def then_steps(work: UnitOfWork, join: Row) -> list[Row]:
 
 
 def spend(work: UnitOfWork, join: Row, low: int) -> None:
-    """Marks the page's branches that gave a value, with all the steps that led to it."""
+    """Sets `spent` on the page's branches that succeeded, and on the earlier steps of their chains."""
     ids = list(work.execute(_SPEND, **page_of(join.id, low)).scalars())
     work.was_set(ids, spent=True)
     work.room -= len(ids)
 
 
 def existing(work: UnitOfWork, ids: Collection[str]) -> dict[str, Any]:
-    """Those of the tasks that exist, with `keeps_result` and `is_forgotten`. No tree is locked."""
-    return {found.id: found for found in work.execute(_LENDERS, ids=ids)} if ids else {}
+    """The tasks among `ids` that exist, each with `keeps_result` and `is_forgotten`. No tree is locked."""
+    return {found.id: found for found in work.execute(_EXISTING, ids=ids)} if ids else {}

@@ -16,13 +16,14 @@ from vega_celery.store.schema import identity
 T = TypeVar("T")
 
 
-class _Foreign:
+class _ForeignConnection:
     """Lets SQLAlchemy use a driver's connection that it does not own, and so must neither end nor close."""
 
     is_valid = True
 
     def __init__(self, raw: Any) -> None:
-        self.dbapi_connection, self.cursor = raw, raw.cursor
+        self.dbapi_connection = raw
+        self.cursor = raw.cursor
         self.info: dict[str, Any] = {}
 
     def rollback(self, *_: Any) -> None:
@@ -32,16 +33,16 @@ class _Foreign:
 
 
 def around(database: Database, raw: Any, vendor: str) -> Connection:
-    """A SQLAlchemy connection over one of Django's."""
+    """Wraps the driver's connection that Django uses in a SQLAlchemy connection."""
     if vendor != database.url.get_backend_name():
         raise _another_database(database)
     _prepare(database, raw)
-    foreign: Any = _Foreign(raw)
+    foreign: Any = _ForeignConnection(raw)
     return Connection(database.engine, foreign)
 
 
 def write(database: Database, connection: Connection, action: Callable[[CallersTransaction], T]) -> T:
-    """If `action` raises, it leaves nothing in the caller's transaction, which can go on."""
+    """Runs `action` in the caller's transaction. If `action` raises, its writes are undone and the caller can go on."""
     for is_last_try in (False, True):
         try:
             with _in_schema(database, connection), _savepoint(database, connection):
@@ -58,18 +59,18 @@ def write(database: Database, connection: Connection, action: Callable[[CallersT
 
 @contextmanager
 def _in_schema(database: Database, connection: Connection) -> Iterator[None]:
-    theirs = connection.get_execution_options().get("schema_translate_map")
+    callers_map = connection.get_execution_options().get("schema_translate_map")
     connection.execution_options(schema_translate_map={None: database.schema} if database.schema else None)
     try:
         yield
     finally:
-        connection.execution_options(schema_translate_map=theirs)
+        connection.execution_options(schema_translate_map=callers_map)
 
 
 @contextmanager
 def _savepoint(database: Database, connection: Connection) -> Iterator[None]:
     if not database.is_postgres and not _in_transaction(connection.connection.dbapi_connection):
-        # The driver begins only at the first write, and the release of an outermost savepoint would commit.
+        # The driver begins a transaction only at the first write, and releasing an outermost savepoint would commit.
         connection.exec_driver_sql("BEGIN IMMEDIATE")
     connection.exec_driver_sql("SAVEPOINT vega")
     try:
@@ -98,7 +99,7 @@ def require_same_store(database: Database, connection: Connection) -> None:
 
 
 def _prepare(database: Database, raw: Any) -> str:
-    """The store's id. To create its tables, or switch it to WAL, would wait for a lock that `raw` holds."""
+    """The store's id. Refuses to create the tables or switch to WAL, if that would wait for a lock that `raw` holds."""
     if not database.is_prepared and not database.is_postgres and _holds_a_lock(raw):
         [(mode,)] = raw.execute("PRAGMA journal_mode")
         [(_, _, file), *_] = raw.execute("PRAGMA database_list")
@@ -109,7 +110,10 @@ def _prepare(database: Database, raw: Any) -> str:
 
 
 def _take_write_lock(connection: Connection) -> None:
-    """SQLite waits for the lock only if the transaction has yet to read. After a read it fails at once."""
+    """Takes SQLite's write lock with a write of no row.
+
+    SQLite waits for the lock only if the transaction has yet to read. After a read it fails at once.
+    """
     try:
         connection.exec_driver_sql(f"UPDATE {identity.name} SET id = id WHERE 0")
     except exc.OperationalError as error:
@@ -122,7 +126,11 @@ def _another_database(database: Database) -> SetupError:
 
 
 def _holds_a_lock(raw: Any) -> bool:
-    """With `autocommit=False` a transaction is always open. SQLite refuses a checkpoint once it has read or written."""
+    """Whether a SQLite connection has read or written in its open transaction.
+
+    With `autocommit=False` a transaction is always open, so that alone proves nothing. A checkpoint is the test:
+    SQLite refuses it once the transaction has read or written.
+    """
     if not _in_transaction(raw):
         return False
     try:

@@ -1,4 +1,4 @@
-"""What an attempt holds, and the writes that it makes outside a step."""
+"""What an attempt holds, and the reads and writes that it makes outside the settle step."""
 
 from typing import NamedTuple
 
@@ -11,12 +11,16 @@ from vega_celery.store.sql import among
 
 
 class Claimant(NamedTuple):
-    token: str  # one delivery of one message, and after a slash the process that it came to
+    """Who makes a claim."""
+
+    token: str  # "delivery/pid": one delivery of one message, and the process that received it
     worker_id: str
     hostname: str
 
 
 class Claim(NamedTuple):
+    """The columns of a claimed row that its attempt needs."""
+
     id: str
     epoch: int
     attempt: int
@@ -47,7 +51,7 @@ _FENCED = update(tasks).where(
 
 
 def reasons_to_stop(database: Database, claims: list[Claim]) -> dict[str, CancelReason]:
-    """The attempts that were cancelled, or lost their claim to another (`dedupe`)."""
+    """By task id, why an attempt should stop: its cancel's reason, or `dedupe` if it has lost its claim."""
     rows = {row.id: row for row in database.all(_STANDING, ids=[claim.id for claim in claims])}
     reasons = {}
     for claim in claims:

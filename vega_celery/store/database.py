@@ -1,10 +1,10 @@
 """Connections, transactions and the one locking rule.
 
 Every tree, and every key, hashes to a stripe, which is an advisory lock on PostgreSQL. A transaction holds
-the stripe of each row that it reads to decide something. Statements that only test and change their own
-rows hold it shared. Stripes are waited for in ascending order only; one that turns out to be needed later is
-tried, and if it is busy the transaction starts again with it. So there are no deadlocks. SQLite has one
-writer, which amounts to holding them all.
+the stripe of each row that it reads to decide something. Statements that only test and change their own rows hold
+the stripe shared. Stripes are waited for in ascending order only. A stripe that turns out to be needed later is only
+tried, and if it is busy the transaction starts again and waits for it too. So there are no deadlocks. SQLite has one
+writer, which amounts to holding every stripe.
 """
 
 import os
@@ -33,14 +33,16 @@ T = TypeVar("T")
 
 STRIPES = 1024
 _RETRIED = (*errors.CONFLICTS, errors.LOCK_TIMED_OUT)
-_RETRIED_IN_A_STEP = (*_RETRIED, "23505")  # two inserts of one id
+_RETRIED_IN_A_TRANSACTION = (*_RETRIED, "23505")  # a unique violation: two inserts of one id
 _CONFLICT_TRIES = 8
-# Every statement of a step goes by an index. Statistics skewed by one wide join would say otherwise.
+# Every statement of the settle step is meant to use an index. Statistics that one wide join has skewed would make the
+# planner choose otherwise.
 _PLAN_BY_INDEX = (
-    "".join(
-        f"SET LOCAL {setting} = off; " for setting in ("jit", "enable_seqscan", "enable_hashjoin", "enable_mergejoin")
-    )
-    + "SET LOCAL plan_cache_mode = force_generic_plan; "
+    "SET LOCAL jit = off; "
+    "SET LOCAL enable_seqscan = off; "
+    "SET LOCAL enable_hashjoin = off; "
+    "SET LOCAL enable_mergejoin = off; "
+    "SET LOCAL plan_cache_mode = force_generic_plan; "
 )
 
 
@@ -49,17 +51,19 @@ def stripe_of(name: str) -> int:
 
 
 class _StripeBusy(Exception):
-    pass
+    """Another transaction holds a stripe that was needed late, so this transaction must start again."""
 
 
 @dataclass
 class _Try:
+    """What `Database._repeat` carries from one try of some work to the next."""
+
     is_first: bool = True
     brief_wait: str | None = None  # set after a statement timeout: see `timeouts`
-    is_on_trial: bool = False
+    is_on_trial: bool = False  # `brief_wait` is in force, so another timeout may be the work's own fault
 
     def limit_waits(self, connection: Connection) -> None:
-        """Call once the stripes are held, since the wait for those is never the work's fault."""
+        """Call once the stripes are held, since the wait for a stripe is never the work's fault."""
         if self.brief_wait:
             connection.exec_driver_sql(self.brief_wait)
             self.is_on_trial = True
@@ -76,10 +80,11 @@ class Transaction:
         return not self.database.is_postgres or stripe in self._stripes
 
     def lock(self, stripes: Iterable[int]) -> None:
+        """Takes more stripes without waiting. If one is busy, `Database.transact` starts again with all of them."""
         missing = {stripe for stripe in stripes if not self.holds(stripe)}
         if not missing:
             return
-        self._stripes |= missing
+        self._stripes |= missing  # in place: `Database.transact` locks this same set on its next try
         tried = self.connection.exec_driver_sql(self.database.locking("pg_try_advisory_xact_lock", missing))
         if not all(tried.scalars()):
             raise _StripeBusy
@@ -96,10 +101,11 @@ class CallersTransaction(Transaction):
 
 
 class NoTransaction(Transaction):
-    """For a step that only makes new rows, in memory. It has no connection, and its clock stands at 0."""
+    """For a unit of work that only makes new rows, in memory. It has no connection, and its clock stands at 0."""
 
     def __init__(self, database: "Database") -> None:
-        self.database, self.now = database, 0.0
+        self.database = database
+        self.now = 0.0
 
     def holds(self, stripe: int) -> bool:
         return True
@@ -155,22 +161,23 @@ class Database:
     def reserved(self) -> "Database":
         """The same store, for the one thread that must never wait for the pool. It keeps a connection of its own."""
         if self._reserved is None:
-            twin = Database(self._target, schema=self.schema, auto_migrate=self._auto_migrate, lease=self.lease)
-            twin._id, twin._contact = self._id, self._contact
-            self._reserved = twin
+            reserved = Database(self._target, schema=self.schema, auto_migrate=self._auto_migrate, lease=self.lease)
+            reserved._id = self._id
+            reserved._contact = self._contact
+            self._reserved = reserved
         return self._reserved
 
     def migrate(self) -> None:
-        self._id = self._prepare(True)
+        self._id = self._prepare(upgrade=True)
 
     def require_existing(self) -> None:
-        """For readers, which must not create a store at a mistyped address."""
+        """Checks the schema and creates nothing. For readers, which must not create a store at a mistyped address."""
         if not self.is_postgres and not os.path.exists(file := urls.file_of(self.url)):
             raise SetupError(f"there is no database at {file}")
-        self._id = self._prepare(False)
+        self._id = self._prepare(upgrade=False)
 
     def require_writable(self) -> None:
-        """For a worker, which would otherwise find out with a task in its hands."""
+        """Raises if this user cannot write. A worker would otherwise find that out only once it has a task."""
         self.transact(lambda transaction: migrate.try_privileges(transaction.connection, self.schema))
 
     def close(self) -> None:
@@ -187,64 +194,70 @@ class Database:
         return self.run(lambda connection: list(connection.execute(statement, parameters)))
 
     def by_index(self, statement: Executable, **parameters: Any) -> list[Row[Any]]:
-        """For a read that walks a tree, which PostgreSQL must plan as it does in a step."""
+        """As `all`, but PostgreSQL plans the read by index, as in the settle step. For reads that walk a tree."""
         return self._run(lambda connection: list(connection.execute(statement, parameters)), _PLAN_BY_INDEX)
 
     def write(self, statement: Executable, **parameters: Any) -> int:
+        """Runs one statement, and returns how many rows it changed."""
         return self.run(lambda connection: connection.execute(statement, parameters).rowcount)
 
     def transact(self, action: Callable[[Transaction], T], stripes: Iterable[int] = (), shared: bool = False) -> T:
         """Runs `action` in a transaction that holds `stripes`, again if it met another writer."""
         wanted = set(stripes)
 
-        def once(connection: Connection, this: _Try) -> T:
+        def try_once(connection: Connection, this_try: _Try) -> T:
             with sessions.committing(connection):
                 transaction = Transaction(self, connection, wanted, self._begin(connection, wanted, shared))
-                this.limit_waits(connection)
+                this_try.limit_waits(connection)
                 return action(transaction)
 
         while True:
             try:
-                return self._repeat(once, _RETRIED_IN_A_STEP)
+                return self._repeat(try_once, _RETRIED_IN_A_TRANSACTION)
             except _StripeBusy:
                 continue
 
     def locking(self, function: str, stripes: Iterable[int]) -> str:
+        """The SQL that calls an advisory lock `function` for each stripe, in ascending order."""
         ordered = ",".join(str(int(stripe)) for stripe in sorted(stripes))
         return f"SELECT {function}({self.lock_space}, stripe) FROM unnest('{{{ordered}}}'::int[]) stripe"
 
     def _run(self, action: Callable[[Connection], T], settings: str = "") -> T:
-        def once(connection: Connection, this: _Try) -> T:
-            if not self.is_postgres or (this.is_first and not (settings or sessions.of(connection).needs_transaction)):
+        def try_once(connection: Connection, this_try: _Try) -> T:
+            if not self.is_postgres:
+                return action(connection)
+            if this_try.is_first and not settings and not sessions.of(connection).needs_transaction:
                 return action(connection)
             with sessions.transaction(connection, settings):
-                this.limit_waits(connection)
+                this_try.limit_waits(connection)
                 return action(connection)
 
-        return self._repeat(once, _RETRIED)
+        return self._repeat(try_once, _RETRIED)
 
     @stopwatch.paused
-    def _repeat(self, once: Callable[[Connection, _Try], T], retried: tuple[str, ...]) -> T:
-        _ = self.id
-        this = _Try()
+    def _repeat(self, try_once: Callable[[Connection, _Try], T], retried: tuple[str, ...]) -> T:
+        """Tries again after an error whose SQLSTATE is in `retried`, and once after a statement timeout."""
+        _ = self.id  # creates or checks the schema on first use
+        this_try = _Try()
         for tries in count(1):
             try:
-                return self._connections.lend(lambda connection: once(connection, this))
+                return self._connections.lend(lambda connection: try_once(connection, this_try))
             except exc.DBAPIError as error:
                 if sqlstate(error) == errors.TIMED_OUT:
                     brief_wait = self._connections.lend(timeouts.brief_wait_if_healthy)
-                    if brief_wait and this.is_on_trial:
+                    if brief_wait and this_try.is_on_trial:
                         errors.blame_the_work(error)
-                    if not brief_wait or this.brief_wait:
+                    if not brief_wait or this_try.brief_wait:
                         raise
-                    this.brief_wait = brief_wait
+                    this_try.brief_wait = brief_wait
                 elif sqlstate(error) not in retried or tries >= _CONFLICT_TRIES:
                     raise
-                this.is_first = this.is_on_trial = False
+                this_try.is_first = this_try.is_on_trial = False
                 time.sleep(random.uniform(0, 0.005 * tries))
         raise AssertionError("unreachable")
 
     def _begin(self, connection: Connection, stripes: set[int], shared: bool) -> float:
+        """Begins a transaction, waits for the stripes, and returns the database's time."""
         if not self.is_postgres:
             connection.exec_driver_sql("BEGIN IMMEDIATE")
             return float(connection.exec_driver_sql(f"SELECT {SQLITE_NOW}").scalar_one())
@@ -277,8 +290,11 @@ _inherited: list[object] = []
 
 
 def opened(store_id: str) -> Database | None:
-    """This process's connection to the store with that id."""
-    return next((it for it in list(_open_databases) if it.is_prepared and it.id == store_id), None)
+    """This process's `Database` for the store with that id."""
+    for database in list(_open_databases):
+        if database.is_prepared and database.id == store_id:
+            return database
+    return None
 
 
 def _after_fork() -> None:

@@ -3,9 +3,9 @@
 While any session holds a snapshot, PostgreSQL keeps the entries of every task that has had the key. So slots and
 turns rise, and from time to time a floor is stored, below which look-ups do not read.
 
-A floor is written under the key's stripe, in the transaction that saw what it says, so it is never ahead of the rows.
-Without one a look-up reads everything, so any floor may be deleted. Code for schema 0001 knows no floors. It takes the
-lowest free slot, and turn 1 or the one after the last in line: each is below `HIGH`, or above a live entry.
+A floor is written under the key's stripe, in the transaction that read the rows, so it is never ahead of them.
+Without a floor a look-up reads everything, so any floor may be deleted. Code for schema 0001 knows no floors. It takes
+the lowest free slot, and turn 1 or the turn after the last in line: each is below `HIGH`, or above a live entry.
 """
 
 import zlib
@@ -18,59 +18,76 @@ from vega_celery.store.schema import key_floors, tasks
 from vega_celery.store.unit_of_work import UnitOfWork
 
 HIGH = 1 << 32
-# Between two numbers there is room for the turns that code for schema 0001 counts on from the first.
+"""Rising slots and turns begin here. Every look-up also reads the numbers below, which code for schema 0001 uses."""
+# Drawn numbers are this far apart, since code for schema 0001 counts its turns on from the last in line.
 _GAP = 1 << 20
-_ONE_IN = 32
+_ONE_IN = 32  # about one look-up in this many lifts the floor
 _BATCH = 2000
 
-# The states of a contender that does not hold the key: in line, or not yet due.
+# The floor's column for each state of a contender that does not hold the key: in line, or not yet due.
 COLUMNS = {State.PARKED_COORDINATOR: "line_from", State.QUEUED: "queued_from", State.PARKED_DEPS: "gated_from"}
 
-_f = key_floors.c
+_floors = key_floors.c
 KEY = bindparam("of_key", type_=key_floors.c.key.type)
-# The newest entry is the live one, so this reads no dead ones.
-_floor = select(key_floors).where(_f.key == KEY).order_by(_f.number.desc()).limit(1).cte("floor")
+# The key's newest index entry is its live floor, so reading backwards meets no dead entries.
+_floor = select(key_floors).where(_floors.key == KEY).order_by(_floors.number.desc()).limit(1).cte("floor")
 
 
 def stored(name: str) -> ColumnElement[int]:
+    """The column `name` of the key's floor. NULL if the key has no floor."""
     return select(_floor.c[name]).scalar_subquery()
 
 
 def ranges(column: ColumnElement[int], name: str) -> list[ColumnElement[bool]]:
-    """Where the live entries are, in ascending order."""
+    """The two ranges of `column` that can hold live entries: below `HIGH`, and from the floor's column `name` up."""
     return [(column >= 0) & (column < HIGH), column >= func.coalesce(stored(name), HIGH)]
 
 
 def waiting(state: State) -> list[ColumnElement[bool]]:
-    c = tasks.c
-    return [(c.key == KEY) & (c.state == state.value) & it for it in ranges(c.key_turn, COLUMNS[state])]
+    """A condition for each of the `ranges`, which finds the key's contenders in that state."""
+    task = tasks.c
+    return [
+        (task.key == KEY) & (task.state == state.value) & in_range for in_range in ranges(task.key_turn, COLUMNS[state])
+    ]
 
 
 def next_number() -> ColumnElement[int]:
-    """Above the floor even if the sequence was set back. A gap in the tasks' numbers costs nothing."""
+    """A new slot or turn, drawn from the tasks' sequence, where a gap costs nothing.
+
+    The number is above the floor even if the sequence was set back.
+    """
     drawn = Sequence(f"{tasks.name}_seq_seq", data_type=BigInteger).next_value() * _GAP + HIGH
     return func.greatest(drawn, stored("number") + _GAP)
 
 
 def _first_turn(state: State) -> ColumnElement[int]:
+    """The new floor for a state: the earliest live turn from the old floor up, or else the new number."""
     first = select(tasks.c.key_turn).where(waiting(state)[-1]).order_by(tasks.c.key_turn).limit(1)
-    return func.least(first.scalar_subquery(), bindparam("new", type_=_f.number.type))
+    return func.least(first.scalar_subquery(), bindparam("new", type_=_floors.number.type))
 
 
 _values = {"number": bindparam("new"), **{name: _first_turn(state) for state, name in COLUMNS.items()}}
 _ADD = insert(key_floors).values(key=KEY, **_values).inline()
-_MOVE = update(key_floors).where(_f.key == KEY, _f.number == bindparam("old")).values(_values)
-_old = select(_f.key, _f.number).where(_f.at <= bindparam("cutoff")).limit(_BATCH).with_for_update(skip_locked=True)
-_PRUNE = delete(key_floors).where(tuple_(_f.key, _f.number).in_(_old))
+_MOVE = update(key_floors).where(_floors.key == KEY, _floors.number == bindparam("old")).values(_values)
+_old = (
+    select(_floors.key, _floors.number)
+    .where(_floors.at <= bindparam("cutoff"))
+    .limit(_BATCH)
+    .with_for_update(skip_locked=True)
+)
+_PRUNE = delete(key_floors).where(tuple_(_floors.key, _floors.number).in_(_old))
 
 
 def is_due(number: int) -> bool:
-    """Dead entries cannot be counted, so a floor rises at one look-up in so many, and most keys never get one."""
+    """Whether the look-up that drew `number` is to lift the floor.
+
+    Dead entries cannot be counted, so one look-up in `_ONE_IN` is picked by a hash. Most keys never get a floor.
+    """
     return zlib.crc32(str(number).encode()) % _ONE_IN == 0
 
 
 def lift(work: UnitOfWork, key: str, old: int | None, new: int, slots: list[int]) -> None:
-    """Slots that are held now are listed, so that one long holder does not keep the floor down."""
+    """Raises the key's floor to `new`. The held `slots` are listed, so that a long holder does not keep it down."""
     values = {"of_key": key, "new": new, "slots": "{" + ",".join(map(str, slots)) + "}", "at": work.now}
     if old is None:
         work.execute(_ADD, **values)

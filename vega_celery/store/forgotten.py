@@ -8,22 +8,25 @@ from vega_celery.store.sql import among
 from vega_celery.store.unit_of_work import UnitOfWork
 
 BATCH = 100
-_SHORTEST, _LONGEST, _SHARE_OF_WAIT = 0.25, 600.0, 0.25
+# The pause before the next look, in seconds, grows with the time since the value was asked to be forgotten.
+_SHORTEST_PAUSE = 0.25
+_LONGEST_PAUSE = 600.0
+_SHARE_OF_WAIT = 0.25
 
-_f = forgotten.c
-_DUE = select(_f.task_id).where(_f.due_at <= bindparam("at")).order_by(_f.due_at).limit(BATCH)
-_REMOVE = delete(forgotten).where(among(_f.task_id))
-_pause = (bindparam("at", type_=_f.asked_at.type) - _f.asked_at) * _SHARE_OF_WAIT + _SHORTEST
+_forget = forgotten.c
+_DUE = select(_forget.task_id).where(_forget.due_at <= bindparam("at")).order_by(_forget.due_at).limit(BATCH)
+_REMOVE = delete(forgotten).where(among(_forget.task_id))
+_pause = (bindparam("at", type_=_forget.asked_at.type) - _forget.asked_at) * _SHARE_OF_WAIT + _SHORTEST_PAUSE
 _PUT_OFF = (
     update(forgotten)
-    .where(among(_f.task_id))
-    .values(due_at=case((_pause > _LONGEST, _LONGEST), else_=_pause) + bindparam("at"))
+    .where(among(_forget.task_id))
+    .values(due_at=case((_pause > _LONGEST_PAUSE, _LONGEST_PAUSE), else_=_pause) + bindparam("at"))
 )
 
 
 def add(work: UnitOfWork, task_id: str) -> None:
     remove(work, [task_id])
-    work.execute(insert(forgotten), task_id=task_id, asked_at=work.now, due_at=work.now + _SHORTEST)
+    work.execute(insert(forgotten), task_id=task_id, asked_at=work.now, due_at=work.now + _SHORTEST_PAUSE)
 
 
 def remove(work: UnitOfWork, ids: list[str]) -> None:

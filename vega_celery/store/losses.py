@@ -8,7 +8,7 @@ from vega_celery.store.database import Database
 from vega_celery.store.schema import tasks, workers
 
 SUSPECT_FROM = 2
-"""A task is a suspect once it has been lost together with others this often. Once is any killed worker."""
+"""A task is a suspect once it has been lost together with others this often. Any killed worker causes one such loss."""
 
 
 class Suspect(NamedTuple):
@@ -19,11 +19,11 @@ class Suspect(NamedTuple):
 
 
 class Judgement(NamedTuple):
-    """On a worker that fell silent."""
+    """The judgement on a worker that fell silent."""
 
     was_stopping: bool = False
-    likeliest: str | None = None  # the token of the claim that is likeliest to have brought it down
-    is_blamed: bool = False  # that claim pays
+    likeliest: str | None = None  # the token of the claim that is likeliest to have brought the worker down
+    is_blamed: bool = False  # the loss counts against the task of the likeliest claim
 
 
 _SUSPECTS = (
@@ -52,7 +52,10 @@ def note_stopping(database: Database, worker_id: str) -> None:
 
 
 def record(database: Database, worker_id: str, verdict: Judgement) -> None:
-    """The first stands. Claims are recovered a tree at a time, so to a later look the last would seem to be alone."""
+    """Stores the judgement, unless this silence of the worker has been judged already.
+
+    The first must stand: claims are recovered a tree at a time, so later the last claim would seem to have run alone.
+    """
     database.write(_JUDGE, worker=worker_id, token=verdict.likeliest, pays=verdict.is_blamed)
 
 

@@ -24,11 +24,12 @@ REVISION = "0002"
 
 VERSION_TABLE = "vega_version"
 _MIGRATION_LOCK = 0x76656761
-# Every writer queues behind an ALTER TABLE that waits for its lock, so it gives way and tries again.
-_LOCK_WAIT, _PAUSE = "300ms", 0.5
+# Every writer queues behind an ALTER TABLE that waits for its lock, so the migration gives way and tries again.
+_LOCK_WAIT = "300ms"
+_PAUSE = 0.5
 _WHILE_IDLE = "SET LOCAL idle_in_transaction_session_timeout = '1min'"
 _GAVE_WAY = ("55P03", "40P01")  # the lock's timeout, a deadlock
-# A write of no row draws no number, so this gets the server's own error for a sequence.
+# A write of no row does not test the sequences. This draws from each forbidden one, to get the server's own error.
 _DRAW_IF_FORBIDDEN = text(
     "SELECT nextval(numbers) FROM unnest(ARRAY['vega_tasks', 'vega_events']) name, "
     "pg_get_serial_sequence(concat(quote_ident(CAST(:schema AS text)) || '.', name), 'seq') numbers "
@@ -40,12 +41,12 @@ def prepare(connection: Connection, schema: str | None, upgrade: bool) -> str:
     """The store's id, once its schema is one that this code can use."""
     reading = nullcontext if connection.dialect.name == "sqlite" else sessions.transaction
     with reading(connection):
-        found = _revision(connection, schema)
-    if found is None or found < REVISION:
+        revision = _revision(connection, schema)
+    if revision is None or revision < REVISION:
         if not upgrade:
-            state = "has no vega tables" if found is None else f"has schema {found}, not {REVISION}"
+            state = "has no vega tables" if revision is None else f"has schema {revision}, not {REVISION}"
             raise SetupError(f"the database {state}: run `vega migrate`")
-        if found is None:
+        if revision is None:
             _require_unicode(connection)
         while not _upgrade(connection, schema):
             logger.warning("The migration waits for a transaction that uses vega's tables")
@@ -53,24 +54,24 @@ def prepare(connection: Connection, schema: str | None, upgrade: bool) -> str:
     with reading(connection):
         store = connection.execute(select(identity)).one()
     if store.oldest_code > REVISION:
-        raise SetupError(f"the database has schema {found}, which needs a newer vega-celery")
+        raise SetupError(f"the database has schema {revision}, which needs a newer vega-celery")
     return str(store.id)
 
 
 def try_privileges(connection: Connection, schema: str | None) -> None:
-    """Makes each kind of write to each table, on no row."""
+    """Makes each kind of write to each table, on no row, so that a missing privilege raises."""
     for written in metadata.tables.values():
         if written is not identity:
-            last = list(written.c)[-1]
-            connection.execute(insert(written).from_select([last], select(last).where(false())).inline())
-            connection.execute(update(written).values({last: last}).where(false()))
+            last_column = list(written.c)[-1]
+            connection.execute(insert(written).from_select([last_column], select(last_column).where(false())).inline())
+            connection.execute(update(written).values({last_column: last_column}).where(false()))
             connection.execute(delete(written).where(false()))
     if connection.dialect.name != "sqlite":
         connection.execute(_DRAW_IF_FORBIDDEN, {"schema": schema})
 
 
 def _require_unicode(connection: Connection) -> None:
-    """SQL_ASCII stores the bytes that it is given, so it holds any text."""
+    """Refuses an encoding that cannot hold all text. SQL_ASCII can, since it stores the bytes that it is given."""
     if connection.dialect.name != "sqlite":
         raw: Any = connection.connection.dbapi_connection
         if (encoding := raw.info.parameter_status("server_encoding")) not in ("UTF8", "SQL_ASCII"):
@@ -94,7 +95,7 @@ def _revision(connection: Connection, schema: str | None) -> str | None:
 
 
 def _upgrade(connection: Connection, schema: str | None) -> bool:
-    """False if it gave way to another transaction, and changed nothing."""
+    """Runs the migrations. False if it gave way to another transaction, and changed nothing."""
     # Imported here, since most processes find the schema current and Alembic is slow to load.
     from alembic import command
     from alembic.config import Config

@@ -54,15 +54,17 @@ class StoredMessage(NamedTuple):
     run: str | None = None
 
 
-_LETTER = tuple(tasks.c[name] for name in StoredMessage._fields)
-_LETTERS = select(*_LETTER).where(among(tasks.c.id))
+_MESSAGE_COLUMNS = tuple(tasks.c[name] for name in StoredMessage._fields)
+_MESSAGES = select(*_MESSAGE_COLUMNS).where(among(tasks.c.id))
 
 
 def is_own_message(table: Table) -> ColumnElement[bool]:
+    """Whether a row of `tasks` or of `parcels` is this app's."""
     return is_own() if table is tasks else is_of_own_task(table.c.task_id)
 
 
 def _overdue(table: Table) -> list[ColumnElement[bool]]:
+    """The conditions of `take_overdue`. A message that was really sent must also have waited out its backoff."""
     return [
         table.c.queue == bindparam("in_queue"),
         table.c.sent_at >= bindparam("since"),
@@ -76,7 +78,7 @@ def _overdue(table: Table) -> list[ColumnElement[bool]]:
 
 
 def _sent_again(table: Table) -> dict[str, Any]:
-    """Each time that a message is taken for lost, the next time takes twice as long."""
+    """The columns to set on a message that is sent again. Each time it is taken for lost, its backoff doubles."""
     doubled = func.coalesce(table.c.backoff * 2, bindparam("lease", type_=Double))
     backoff = case(
         (table.c.sent_at < EARLIEST_SEND, table.c.backoff),
@@ -89,12 +91,12 @@ def _sent_again(table: Table) -> dict[str, Any]:
 _TAKE_UNSENT = (
     update_unlocked(tasks, among(tasks.c.id), tasks.c.sent_at == IN_OUTBOX, is_own())
     .values(sent_at=now())
-    .returning(tasks.c.seq, *_LETTER)
+    .returning(tasks.c.seq, *_MESSAGE_COLUMNS)
 )
-_TAKE_LETTERS = (
+_TAKE_MESSAGES = (
     update_unlocked(tasks, *_overdue(tasks), first=tasks.c.sent_at)
     .values(_sent_again(tasks))
-    .returning(tasks.c.seq, *_LETTER)
+    .returning(tasks.c.seq, *_MESSAGE_COLUMNS)
 )
 _TAKE_PARCELS = (
     update_unlocked(parcels, *_overdue(parcels), first=parcels.c.sent_at)
@@ -112,26 +114,24 @@ _DELAY = [
     for table in (tasks, parcels)
 ]
 _passed = {"sent_at": PASSED_OVER, "worker_id": None}
-_PASS_OVER = [
-    update_unlocked(
-        tasks, among(tasks.c.id), tasks.c.sent_at > IN_OUTBOX, tasks.c.epoch == bindparam("at_epoch")
-    ).values(_passed),
-    update_unlocked(parcels, among(parcels.c.id)).values(_passed),
-]
+_PASS_OVER_TASKS = update_unlocked(
+    tasks, among(tasks.c.id), tasks.c.sent_at > IN_OUTBOX, tasks.c.epoch == bindparam("at_epoch")
+).values(_passed)
+_PASS_OVER_PARCELS = update_unlocked(parcels, among(parcels.c.id)).values(_passed)
 _NAMES_PASSED_OVER = union(
     *(
-        select(it.c.queue, it.c.name).where(
-            among(it.c.queue, "queues"), it.c.sent_at == PASSED_OVER, is_own_message(it)
+        select(table.c.queue, table.c.name).where(
+            among(table.c.queue, "queues"), table.c.sent_at == PASSED_OVER, is_own_message(table)
         )
-        for it in (tasks, parcels)
+        for table in (tasks, parcels)
     )
 )
 _PASSED_OVER = [
     select(*columns)
-    .where(it.c.queue == bindparam("queue"), it.c.sent_at == PASSED_OVER, it.c.name == bindparam("name"))
-    .where(is_own_message(it))
+    .where(table.c.queue == bindparam("queue"), table.c.sent_at == PASSED_OVER, table.c.name == bindparam("name"))
+    .where(is_own_message(table))
     .limit(BATCH)
-    for it, columns in ((tasks, _LETTER), (parcels, tuple(parcels.c)))
+    for table, columns in ((tasks, _MESSAGE_COLUMNS), (parcels, tuple(parcels.c)))
 ]
 _UNSEND_PARCELS = update(parcels).where(among(parcels.c.id)).values(sent_at=IN_OUTBOX)
 _NEVER_AGAIN = update(tasks).where(among(tasks.c.id), tasks.c.sent_at > IN_OUTBOX).values(sent_at=NEVER_RESEND)
@@ -144,7 +144,7 @@ _LET_GO = [
     update_unlocked(table, among(table.c.id), table.c.worker_id == bindparam("holder"), is_a_hold).values(
         worker_id=None, sent_at=case((_is_lost & table.c.sent_at.is_not(None), IN_OUTBOX), else_=table.c.sent_at)
     )
-    # A hold can land on a row that a step is just ending, and is let go like any other.
+    # A hold can land on a row that a transaction is just ending, and is let go like any other.
     for table, is_a_hold in (
         (tasks, tasks.c.sent_at.is_not(None) | tasks.c.finished_at.is_not(None)),
         (parcels, true()),
@@ -153,46 +153,57 @@ _LET_GO = [
 
 
 def collect(work: UnitOfWork) -> None:
-    """Ends a step: a few messages are taken at once, which saves a statement; many wait in the outbox."""
+    """Puts the messages of a finished unit of work into its effects.
+
+    A few are marked as sent at once, which saves a statement. Many wait in the outbox.
+    """
     _leave_to_other_apps(work)
     rows = list(work.outgoing.values())
     if not work.has_broker or len(rows) > BATCH:
         work.effects.unsent += [row.id for row in rows]
         return
-    stored = []
+    unread_ids = []
     for row in rows:
         row.sent_at = work.now
         if all(name in vars(row) for name in ("payload", "options", "canvas")):
             work.effects.messages.append(StoredMessage(*(getattr(row, name) for name in StoredMessage._fields)))
         else:
-            stored.append(row.id)
-    if stored:
-        work.effects.messages += [StoredMessage._make(found) for found in work.execute(_LETTERS, ids=stored)]
+            unread_ids.append(row.id)
+    if unread_ids:
+        work.effects.messages += [StoredMessage._make(found) for found in work.execute(_MESSAGES, ids=unread_ids)]
 
 
 def _leave_to_other_apps(work: UnitOfWork) -> None:
-    """Their messages and reports need their own broker and backend, and wait in the rows for their workers."""
-    transaction, effects = work.transaction, work.effects
+    """Takes other apps' messages and reports out of the effects, and leaves them in the rows for those apps' workers.
 
-    def is_others(task_id: str) -> bool:
-        row, database = work.find(task_id), transaction.database
+    They need their own app's broker and result backend.
+    """
+    transaction = work.transaction
+    effects = work.effects
+
+    def is_of_another_app(task_id: str) -> bool:
+        row = work.find(task_id)
+        database = transaction.database
         if row is None or row.app == database.app.id:
             return False
         return not database.app.covers(row.app, transaction.connection, database.lease)
 
-    work.outgoing = {task_id: row for task_id, row in work.outgoing.items() if not is_others(task_id)}
-    effects.reports = [it for it in effects.reports if not (work.has_read(it) and is_others(it))]
-    if others := [parcel.id for parcel in effects.parcels if is_others(parcel.task_id)]:
+    work.outgoing = {task_id: row for task_id, row in work.outgoing.items() if not is_of_another_app(task_id)}
+    effects.reports = [
+        task_id for task_id in effects.reports if not (work.has_read(task_id) and is_of_another_app(task_id))
+    ]
+    if others := [parcel.id for parcel in effects.parcels if is_of_another_app(parcel.task_id)]:
         work.execute(_UNSEND_PARCELS, ids=others)
         effects.parcels = [parcel for parcel in effects.parcels if parcel.id not in others]
 
 
 def message_of(database: Database, task_id: str) -> StoredMessage | None:
-    found = database.all(_LETTERS, ids=[task_id])
+    found = database.all(_MESSAGES, ids=[task_id])
     return StoredMessage._make(found[0]) if found else None
 
 
 def take_unsent(database: Database, ids: list[str]) -> list[StoredMessage]:
+    """Marks those of the tasks' messages that are in the outbox as sent, and returns them, oldest first."""
     return _in_order(database.all(_TAKE_UNSENT, ids=ids, apps=database.app.ids))
 
 
@@ -208,37 +219,53 @@ def take_overdue(
     priority: int | None = None,
     most: int = BATCH,
 ) -> tuple[list[StoredMessage], list[Parcel]]:
-    """A batch of the queue's messages that no worker holds, and whose `sent_at` is in the half-open range `sent`."""
-    where = {"in_queue": queue, "names": names, "since": sent[0], "before": sent[1], "apps": database.app.ids}
-    where["most"] = most
-    where |= {"any_priority": priority is None, "of_priority": priority or 0, "lease": float(database.lease)}
+    """Marks a batch of the queue's messages as sent again, and returns them.
+
+    They are messages that no worker holds, and whose `sent_at` is in the half-open range `sent`.
+    """
+    since, before = sent
+    where = {
+        "in_queue": queue,
+        "names": names,
+        "since": since,
+        "before": before,
+        "apps": database.app.ids,
+        "most": most,
+        "any_priority": priority is None,
+        "of_priority": priority or 0,
+        "lease": float(database.lease),
+    }
     return (
-        _in_order(database.all(_TAKE_LETTERS, **where)),
+        _in_order(database.all(_TAKE_MESSAGES, **where)),
         [Parcel._make(found) for found in database.all(_TAKE_PARCELS, **where)],
     )
 
 
 def pass_over(database: Database, messages: Iterable[tuple[str, int]]) -> None:
-    """Takes each message's id and epoch."""
+    """Marks messages, each given as (id, epoch), as passed over. An id may be a task's or a parcel's."""
     by_epoch: dict[int, list[str]] = {}
     for task_id, epoch in messages:
         by_epoch.setdefault(epoch, []).append(task_id)
     for epoch, ids in by_epoch.items():
-        if database.write(_PASS_OVER[0], ids=ids, at_epoch=epoch) < len(ids):
-            database.write(_PASS_OVER[1], ids=ids)
+        if database.write(_PASS_OVER_TASKS, ids=ids, at_epoch=epoch) < len(ids):
+            database.write(_PASS_OVER_PARCELS, ids=ids)
 
 
 def names_passed_over(database: Database, queues: Collection[str]) -> list[tuple[str, str]]:
-    """Each with its queue."""
-    return [(it.queue, it.name) for it in database.all(_NAMES_PASSED_OVER, queues=queues, apps=database.app.ids)]
+    """The (queue, task name) pairs that have messages which were passed over."""
+    rows = database.all(_NAMES_PASSED_OVER, queues=queues, apps=database.app.ids)
+    return [(row.queue, row.name) for row in rows]
 
 
 def passed_over(database: Database, queue: str, name: str) -> list[StoredMessage | Parcel]:
-    letters, packed = (database.all(it, queue=queue, name=name, apps=database.app.ids) for it in _PASSED_OVER)
-    return [*map(StoredMessage._make, letters), *map(Parcel._make, packed)]
+    message_rows, parcel_rows = (
+        database.all(statement, queue=queue, name=name, apps=database.app.ids) for statement in _PASSED_OVER
+    )
+    return [*map(StoredMessage._make, message_rows), *map(Parcel._make, parcel_rows)]
 
 
 def put_back(database: Database, ids: list[str]) -> None:
+    """Returns messages to the outbox, after a publish has failed."""
     for statement in _PUT_BACK:
         database.write(statement, ids=ids)
 
@@ -250,6 +277,7 @@ def delay(database: Database, ids: list[str], seconds: float) -> None:
 
 
 def never_again(database: Database, ids: list[str]) -> None:
+    """Marks sent messages so that they are never taken for lost."""
     for task_id in ids:
         database.write(_NEVER_AGAIN, ids=[task_id])
 
@@ -261,24 +289,21 @@ def hold(database: Database, worker_id: str, ids: list[str]) -> None:
 
 
 def let_go(database: Database, worker_id: str, ids: list[str], lost: bool) -> None:
+    """Ends the worker's `hold`. With `lost`, the messages go back to the outbox."""
     for statement in _LET_GO:
         database.write(statement, ids=ids, holder=worker_id, lost=lost)
 
 
 def with_overdue(database: Database, queues: Sequence[str], before: float) -> list[str]:
     """The queues that have a message which was last sent before `before` and which no worker holds."""
-    tests = (
-        or_(
-            *(
-                exists().where(
-                    t.c.queue == queue,
-                    t.c.sent_at.between(EARLIEST_SEND, before),
-                    t.c.worker_id.is_(None),
-                    is_own_message(t),
-                )
-                for t in (tasks, parcels)
-            )
+
+    def has_overdue(table: Table, queue: str) -> ColumnElement[bool]:
+        return exists().where(
+            table.c.queue == queue,
+            table.c.sent_at.between(EARLIEST_SEND, before),
+            table.c.worker_id.is_(None),
+            is_own_message(table),
         )
-        for queue in queues
-    )
+
+    tests = (or_(has_overdue(tasks, queue), has_overdue(parcels, queue)) for queue in queues)
     return list(compress(queues, database.all(select(*tests), apps=database.app.ids)[0]))

@@ -1,4 +1,4 @@
-"""How a join's branches, its own and the borrowed, have ended. Large values are read only once they are counted."""
+"""How a join's branches, its own and the borrowed, have ended. A large value is read only after its size."""
 
 import heapq
 from collections.abc import Callable, Iterable, Iterator
@@ -17,9 +17,9 @@ from vega_celery.store.sql import one_of
 from vega_celery.store.tree import PAGE
 from vega_celery.store.unit_of_work import UnitOfWork
 
-_SMALL = 16 << 10
+_SMALL = 16 << 10  # a result of up to this many bytes is read together with its outcome
 Execute = Callable[..., Iterable[Any]]
-"""A step's `execute`, or a database's `by_index`."""
+"""A unit of work's `execute`, or a database's `by_index`."""
 
 
 class Selection(Enum):
@@ -50,61 +50,79 @@ class Outcome(NamedTuple):
         return self.state is not None and self.state not in FINAL and self.reason is None
 
 
-_t = tasks.c
-_size = func.coalesce(func.length(_t.result), func.length(_t.error), 0)
-_succeeded = (_t.state == State.SUCCESS.value) & _t.reason.is_(None)
+_task = tasks.c
+_size = func.coalesce(func.length(_task.result), func.length(_task.error), 0)
+_succeeded = (_task.state == State.SUCCESS.value) & _task.reason.is_(None)
 _WHICH: dict[Selection, ColumnElement[bool]] = {
     Selection.ALL: true(),
     Selection.SUCCEEDED: _succeeded,
-    Selection.FAILED: or_(_t.id.is_(None), _t.reason.is_not(None), one_of(_t.state, [State.ERROR, State.CANCELLED])),
-    Selection.FAILED_OR_PENDING: _t.id.is_(None) | ~_succeeded,
+    Selection.FAILED: or_(
+        _task.id.is_(None), _task.reason.is_not(None), one_of(_task.state, [State.ERROR, State.CANCELLED])
+    ),
+    Selection.FAILED_OR_PENDING: _task.id.is_(None) | ~_succeeded,
 }
-_RESULT = select(_t.result).where(_t.id == bindparam("id"))
-_ERROR = select(_t.error).where(_t.id == bindparam("id"))
+_RESULT = select(_task.result).where(_task.id == bindparam("id"))
+_ERROR = select(_task.error).where(_task.id == bindparam("id"))
 
 
 @cache
 def _select(borrowed: bool, which: Selection, errors: bool, results: bool) -> Any:
+    """The columns of `Outcome`, for a page of the join's own branches or for all its borrowed ones."""
     columns = (
-        *(_t.state, _t.reason, _t.cause_id, _t.finished_at, _size.label("size")),
-        _t.error if errors else null(),
-        case((func.length(_t.result) <= _SMALL, _t.result)) if results else null(),
+        _task.state,
+        _task.reason,
+        _task.cause_id,
+        _task.finished_at,
+        _size.label("size"),
+        _task.error if errors else null(),
+        case((func.length(_task.result) <= _SMALL, _task.result)) if results else null(),
     )
     if borrowed:
         return (
             select(waits.c.branch, waits.c.branch_name, waits.c.target_id, *columns)
-            .join_from(waits, tasks, _t.id == waits.c.target_id, isouter=True)
+            .join_from(waits, tasks, _task.id == waits.c.target_id, isouter=True)
             .where(waits.c.waiter_id == bindparam("join"), waits.c.kind == WaitKind.BRANCH.value, _WHICH[which])
         )
-    return select(_t.branch, _t.branch_name, _t.id, *columns).where(
-        *(_t.parent_id == bindparam("join"), _t.role == Role.BRANCH.value, _WHICH[which]),
-        *(_t.branch >= bindparam("low"), _t.branch < bindparam("high")),
+    return select(_task.branch, _task.branch_name, _task.id, *columns).where(
+        _task.parent_id == bindparam("join"),
+        _task.role == Role.BRANCH.value,
+        _WHICH[which],
+        _task.branch >= bindparam("low"),
+        _task.branch < bindparam("high"),
     )
 
 
 @cache
-def _sum(borrowed: bool) -> Select[Any]:
-    return select(func.coalesce(func.sum(_select(borrowed, Selection.ALL, False, False).subquery().c.size), 0))
+def _total_size(borrowed: bool) -> Select[Any]:
+    outcomes = _select(borrowed, Selection.ALL, errors=False, results=False).subquery()
+    return select(func.coalesce(func.sum(outcomes.c.size), 0))
 
 
 class Outcomes:
     def __init__(self, execute: Execute, join_id: str, total: int, borrows: bool) -> None:
-        self.execute, self.join_id, self.total, self.borrows = execute, join_id, total, borrows
+        self.execute = execute
+        self.join_id = join_id
+        self.total = total
+        self.borrows = borrows
 
     def read(self, which: Selection = Selection.ALL, errors: bool = False, results: bool = False) -> Iterator[Outcome]:
         """In the order of the branches, a page at a time."""
 
-        def found(borrowed: bool, where: dict[str, Any]) -> list[Outcome]:
+        def fetch(where: dict[str, Any], borrowed: bool) -> list[Outcome]:
             return sorted(map(Outcome._make, self.execute(_select(borrowed, which, errors, results), **where)))
 
-        own = (outcome for page in self._pages() for outcome in found(False, page))
-        return heapq.merge(own, found(True, {"join": self.join_id})) if self.borrows else own
+        own = (outcome for page in self._pages() for outcome in fetch(page, borrowed=False))
+        return heapq.merge(own, fetch({"join": self.join_id}, borrowed=True)) if self.borrows else own
 
     def size(self) -> int:
-        sums = [self._scalar(_sum(False), **page) for page in self._pages()]
-        return int(sum(sums) + (self._scalar(_sum(True), join=self.join_id) if self.borrows else 0))
+        """The bytes of all the branches' results and errors."""
+        sums = [self._scalar(_total_size(borrowed=False), **page) for page in self._pages()]
+        if self.borrows:
+            sums.append(self._scalar(_total_size(borrowed=True), join=self.join_id))
+        return int(sum(sums))
 
     def result_of(self, outcome: Outcome) -> bytes | None:
+        """The outcome's result, which is read now if `read` left it out."""
         is_unread = outcome.result is None and outcome.size
         return self._scalar(_RESULT, id=outcome.task_id) if is_unread else outcome.result
 

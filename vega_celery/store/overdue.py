@@ -16,45 +16,54 @@ from vega_celery.store.setbacks import has_failed
 from vega_celery.store.sql import now, one_of
 
 LEASES_OVERDUE = 4
-_UNTRACKED_SECONDS = 86400  # an untracked step leaves no trace while it runs
+_UNTRACKED_SECONDS = 86400  # an untracked step of a canvas leaves no trace while it runs
 _MOST_FINDINGS = 1000
 
-_t, _sibling = tasks.c, tasks.alias("sibling").c
-_before = bindparam("before", type_=_t.wake_at.type)
+_task = tasks.c
+_sibling = tasks.alias("sibling").c
+_before = bindparam("before", type_=_task.wake_at.type)
+# The time, and the longest lease of a live worker that serves a queue. The lease is NULL if there is no such worker.
 _LIVE = select(now(), func.max(workers.c.expires_at - workers.c.seen_at).label("lease")).where(
     workers.c.expires_at > now(), workers.c.queues != "[]"
 )
-# The steps of a replacement's canvas are its siblings.
-_quiet_since = _before - case((_t[HAS_TRACKED_STEPS], 0), else_=_UNTRACKED_SECONDS)
-_PLACEHOLDERS = select(_t.id).where(
-    *(_t.state == State.PARKED_DEPS.value, _t.name == Placeholder.REPLACEMENT.value, _t.created_at < _quiet_since),
-    ~exists().where(_sibling.id == _t.parent_id, one_of(_sibling.state, ACTIVE | {State.QUEUED})),
+_inactive_since = _before - case((_task[HAS_TRACKED_STEPS], 0), else_=_UNTRACKED_SECONDS)
+# Replacements whose canvas has long shown no sign of life. The steps of the canvas are the replacement's siblings.
+_PLACEHOLDERS = select(_task.id).where(
+    _task.state == State.PARKED_DEPS.value,
+    _task.name == Placeholder.REPLACEMENT.value,
+    _task.created_at < _inactive_since,
+    # The parent is neither running nor queued.
+    ~exists().where(_sibling.id == _task.parent_id, one_of(_sibling.state, ACTIVE | {State.QUEUED})),
+    # Every sibling ended long ago, and has been reported.
     ~exists().where(
-        *(_sibling.parent_id == _t.parent_id, _sibling.id != _t.id),
-        ~one_of(_sibling.state, FINAL) | _sibling.report_at.is_not(None) | (_sibling.finished_at >= _quiet_since),
+        _sibling.parent_id == _task.parent_id,
+        _sibling.id != _task.id,
+        ~one_of(_sibling.state, FINAL) | _sibling.report_at.is_not(None) | (_sibling.finished_at >= _inactive_since),
     ),
 )
 _OWED = {
-    TIMER: (_t.wake_at < _before, "its timer is overdue"),
-    REPORT: (_t.report_at.is_not(None) & (_t.finished_at < _before), "its report to Celery is overdue"),
+    TIMER: (_task.wake_at < _before, "its timer is overdue"),
+    REPORT: (_task.report_at.is_not(None) & (_task.finished_at < _before), "its report to Celery is overdue"),
 }
 
 
 def find(database: Database) -> Iterator[tuple[str, str, str]]:
-    """Each finding's task, rule and problem. Where there may be one, this watches the store for a lease."""
+    """Each finding's task, rule and problem. If something looks overdue, this watches the store for a lease."""
     at, lease = list(database.all(_LIVE)[0])
     if lease is None:
         return
     before = at - LEASES_OVERDUE * lease
-    idle = _standing_still(database, before, lease)
+    stalled = _standing_still(database, before, lease)
     if database.all(_LIVE)[0].lease is None:
         return
     served = _apps_with_workers(database, lease)
     for job, (is_owed, problem) in _OWED.items():
-        is_stuck = has_failed(job, _t.id)
-        for app_id in {app_id for kind, app_id in idle if kind == job}:
-            is_stuck |= _t.app.is_not_distinct_from(app_id)
-        for row in database.all(select(_t.id, _t.app).where(is_owed, is_stuck).limit(_MOST_FINDINGS), before=before):
+        is_stuck = has_failed(job, _task.id)
+        for app_id in {app_id for kind, app_id in stalled if kind == job}:
+            is_stuck |= _task.app.is_not_distinct_from(app_id)
+        for row in database.all(
+            select(_task.id, _task.app).where(is_owed, is_stuck).limit(_MOST_FINDINGS), before=before
+        ):
             cause = "" if row.app in served else f", and its app, {row.app}, has no worker"
             yield row.id, f"overdue-{job}", problem + cause
     for root_id in deferred.due(database, for_seconds=LEASES_OVERDUE * lease):
@@ -64,24 +73,30 @@ def find(database: Database) -> Iterator[tuple[str, str, str]]:
 
 
 def _standing_still(database: Database, before: float, lease: float) -> set[tuple[str, str | None]]:
-    """The jobs, by app, whose overdue rows get no fewer. A backlog that is being worked off is not stuck."""
+    """The (job, app) pairs whose overdue rows get no fewer. A backlog that is being worked off is not stuck."""
 
     def counts() -> dict[tuple[str, str | None], int]:
-        return {(job, it.app): it.size for job in _OWED for it in database.all(_counting(job), before=before)}
+        return {(job, row.app): row.size for job in _OWED for row in database.all(_counting(job), before=before)}
 
     first = counts()
-    idle, until = set(first), time.monotonic() + 1.25 * lease  # a report that was taken is due again in a lease
-    while idle and time.monotonic() < until:
+    stalled = set(first)
+    until = time.monotonic() + 1.25 * lease  # a report that was taken is due again in a lease
+    while stalled and time.monotonic() < until:
         time.sleep(min(lease / 10, 0.5))
         latest = counts()
-        idle = {key for key in idle if latest.get(key, 0) >= first[key]}
-    return idle
+        stalled = {key for key in stalled if latest.get(key, 0) >= first[key]}
+    return stalled
 
 
 def _counting(job: str) -> Executable:
-    return select(_t.app, func.count().label("size")).where(_OWED[job][0]).group_by(_t.app)
+    return select(_task.app, func.count().label("size")).where(_OWED[job][0]).group_by(_task.app)
 
 
 def _apps_with_workers(database: Database, lease: float) -> set[str | None]:
+    """Every id of each app that has a live worker, and None, which stands for any app."""
     at, known = database.run(apps.read)
-    return {None, *(it for app in known.values() if app.is_served(at) for it in ids_of(app, known.values(), at, lease))}
+    served: set[str | None] = {None}
+    for app in known.values():
+        if app.is_served(at):
+            served |= ids_of(app, known.values(), at, lease)
+    return served

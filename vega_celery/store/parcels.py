@@ -17,10 +17,13 @@ from vega_celery.store.schema import parcels, tasks
 from vega_celery.store.sql import insert_many
 from vega_celery.store.unit_of_work import UnitOfWork
 
-_FIRST_PIECES, _MOST_PIECES = 16, 500
+_FIRST_PIECES = 16  # a parcel holds at most one part in this many of the join's branches so far
+_MOST_PIECES = 500  # `scatter` makes no more parcels than this
 
 
 class Route(Protocol):
+    """What a parcel's message is addressed by: a draft, a row or an `Address`."""
+
     @property
     def name(self) -> str: ...
     @property
@@ -39,6 +42,11 @@ class Address(NamedTuple):
 
 
 class Parcel(NamedTuple):
+    """A row of `vega_parcels`: the branches from `low` up to `high` of the join `task_id`.
+
+    The message of a backup is a parcel too. It has no range, and has the `epoch` of the attempt that it backs up.
+    """
+
     id: str
     task_id: str
     stripe: int
@@ -62,52 +70,77 @@ _SHORTEN = (
     .returning(*parcels.c)
 )
 _READ = select(parcels).where(parcels.c.id == bindparam("parcel"))
-_riding = (
+_in_parcel = (
     (tasks.c.parent_id == bindparam("join"))
     & (tasks.c.branch >= bindparam("low"))
     & (tasks.c.branch < bindparam("high"))
     & (tasks.c.state == State.QUEUED.value)
     & tasks.c.rides
 )
-_RIDERS = select(tasks.c.id).where(_riding)
-_ANY_RIDER = _RIDERS.limit(1)
+_BRANCHES = select(tasks.c.id).where(_in_parcel)
+_ANY_BRANCH = _BRANCHES.limit(1)
 _CLAIM = (
     update(tasks)
-    .where(_riding)
+    .where(_in_parcel)
     .values(state=State.RUNNING.value)
-    .values(rules.claimed(tasks.c, bindparam("at", type_=Double), *map(bindparam, ("token", "by", "hostname"))))
+    .values(
+        rules.claimed(
+            tasks.c,
+            at=bindparam("at", type_=Double),
+            token=bindparam("token"),
+            worker_id=bindparam("by"),
+            hostname=bindparam("hostname"),
+        )
+    )
     .returning(*CLAIMED, tasks.c.payload, tasks.c.options, tasks.c.branch)
 )
 
 
 def add(work: UnitOfWork, task: Row, route: Route, low: int | None, high: int | None, epoch: int | None = None) -> None:
-    """A join's first branches go in several parcels, so that many processes start when its turn in the queue comes."""
-    where = (route.name, route.queue, route.priority, route.options)
-    whole = Parcel("", task.id, task.stripe, low, high, epoch, *where, IN_OUTBOX)
-    _post(work, whole, [(low, high)] if low is None or high is None else _cut(low, high, ceil(high / _FIRST_PIECES)))
+    """Writes the parcels for a range of a join's branches, or with no range the parcel of a task's backup.
+
+    A join's first branches go in several parcels, so that many processes start when its turn in the queue comes.
+    """
+    whole = Parcel(
+        id="",
+        task_id=task.id,
+        stripe=task.stripe,
+        low=low,
+        high=high,
+        epoch=epoch,
+        name=route.name,
+        queue=route.queue,
+        priority=route.priority,
+        options=route.options,
+        sent_at=IN_OUTBOX,
+    )
+    if low is None or high is None:
+        _write(work, whole, [(low, high)])
+    else:
+        _write(work, whole, _cut(low, high, ceil(high / _FIRST_PIECES)))
 
 
 def take(work: UnitOfWork, parcel_id: str) -> Parcel | None:
-    """Deleting the parcel is what makes a duplicate of its message do nothing."""
+    """Deletes and returns the parcel. A duplicate of its message then finds no parcel, and does nothing."""
     found = work.execute(_TAKE, parcel=parcel_id).first()
     return None if found is None else Parcel._make(found)
 
 
 def branches_in(work: UnitOfWork, parcel: Parcel) -> list[Row]:
-    ids = work.execute(_RIDERS, join=parcel.task_id, low=parcel.low, high=parcel.high).scalars()
+    ids = work.execute(_BRANCHES, join=parcel.task_id, low=parcel.low, high=parcel.high).scalars()
     return list(work.rows(ids).values())
 
 
 def branch_ids(database: Database, parcel_id: str) -> list[str]:
     return [
-        rider.id
-        for it in database.all(_READ, parcel=parcel_id)
-        for rider in database.all(_RIDERS, join=it.task_id, low=it.low, high=it.high)
+        branch.id
+        for parcel in database.all(_READ, parcel=parcel_id)
+        for branch in database.all(_BRANCHES, join=parcel.task_id, low=parcel.low, high=parcel.high)
     ]
 
 
 def unpack(work: UnitOfWork, parcel_id: str) -> None:
-    """Gives each of its branches a message of its own."""
+    """Deletes the parcel, and gives each of its branches a message of its own."""
     if (parcel := take(work, parcel_id)) is not None:
         for row in branches_in(work, parcel):
             work.send(row)
@@ -116,10 +149,11 @@ def unpack(work: UnitOfWork, parcel_id: str) -> None:
 def claim(
     database: Database, parcel_id: str, stripe: int, most: int, by: Claimant, is_delivered: bool = True, whole: int = 0
 ) -> tuple[list[tuple[Claim, Any]], list[Parcel]]:
-    """Claims the first `most` rows, or all of `whole` or fewer, and returns them with the parcels that hold the rest.
+    """Claims the parcel's first `most` rows, or all of them if there are no more than `whole`.
 
-    The rest of a delivered parcel is split in two, whose messages are to be sent, so that the work spreads over the
-    workers. One whose message is still on its way is only shortened.
+    Returns each claim with its row, and the parcels that hold the rest. The rest of a delivered parcel is split in two,
+    whose messages are to be sent, so that the work spreads over the workers. A parcel whose message is still on its way
+    is only shortened.
     """
 
     def action(transaction: Transaction) -> tuple[list[tuple[Claim, Any]], list[Parcel]]:
@@ -137,15 +171,21 @@ def claim(
         if found:
             work.note_many([row.id for row in found], [row.attempt for row in found], State.RUNNING)
         claimed = [(Claim(*row[: len(CLAIMED)]), row) for row in found]
-        if cut == high or not (found or work.execute(_ANY_RIDER, join=parcel.task_id, low=cut, high=high).first()):
+        # If the claimed range had no queued branch, look whether the rest has any before passing it on.
+        has_rest = cut != high and (found or work.execute(_ANY_BRANCH, join=parcel.task_id, low=cut, high=high).first())
+        if not has_rest:
             if not is_delivered:
                 take(work, parcel_id)
             return claimed, []
         if not is_delivered:
             return claimed, [parcel._replace(low=cut)]
         # Split at a whole number of claims, so that no claim comes out short.
-        middle = cut if high - cut <= 2 * whole else cut + (high - cut) // most // 2 * most
-        _post(work, parcel, [(low, top) for low, top in ((cut, middle), (middle, high)) if low < top])
+        if high - cut <= 2 * whole:
+            middle = cut  # the rest is too small to split
+        else:
+            claims_left = (high - cut) // most
+            middle = cut + claims_left // 2 * most
+        _write(work, parcel, [(low, top) for low, top in ((cut, middle), (middle, high)) if low < top])
         return claimed, work.effects.parcels
 
     return database.transact(action, [stripe], shared=True)
@@ -160,29 +200,33 @@ def scatter(database: Database, parcel_id: str, stripe: int, most: int) -> list[
         if parcel is None or parcel.low is None or parcel.high is None:
             return []
         low, high = parcel.low, parcel.high
-        if work.execute(_ANY_RIDER, join=parcel.task_id, low=low, high=high).first():
+        if work.execute(_ANY_BRANCH, join=parcel.task_id, low=low, high=high).first():
             size = max(min(most, ceil((high - low) / _FIRST_PIECES)), ceil((high - low) / _MOST_PIECES))
-            _post(work, parcel, _cut(low, high, size))
+            _write(work, parcel, _cut(low, high, size))
         return work.effects.parcels
 
     return database.transact(action, [stripe], shared=True)
 
 
 def _shorten(work: UnitOfWork, parcel_id: str, most: int) -> Parcel | None:
-    """Returns it as it was. It is changed in place, so a process that gets its message meanwhile finds the rest."""
+    """Takes the first `most` rows off the parcel, and returns the parcel as it was before.
+
+    The parcel is changed in place, so a process that gets its message meanwhile finds the rest.
+    """
     found = work.execute(_SHORTEN, parcel=parcel_id, most=most).first()
     return None if found is None else Parcel._make(found)._replace(low=found.low - most)
 
 
 def _cut(low: int, high: int, size: int) -> list[tuple[int, int]]:
-    return [(at, min(at + size, high)) for at in range(low, high, size)]
+    return [(start, min(start + size, high)) for start in range(low, high, size)]
 
 
-def _post(work: UnitOfWork, like: Parcel, ranges: Sequence[tuple[int | None, int | None]]) -> None:
-    like = like._replace(sent_at=work.now if work.has_broker else IN_OUTBOX, worker_id=None, backoff=None)
-    new = [like._replace(id=new_id(), low=low, high=high) for low, high in ranges]
+def _write(work: UnitOfWork, template: Parcel, ranges: Sequence[tuple[int | None, int | None]]) -> None:
+    """Writes a copy of `template` for each range, and adds the copies to the effects."""
+    template = template._replace(sent_at=work.now if work.has_broker else IN_OUTBOX, worker_id=None, backoff=None)
+    new = [template._replace(id=new_id(), low=low, high=high) for low, high in ranges]
     varying = {name: [getattr(parcel, name) for parcel in new] for name in ("id", "low", "high")}
-    common = {name: value for name, value in like._asdict().items() if name not in varying}
+    common = {name: value for name, value in template._asdict().items() if name not in varying}
     work.flush()
     insert_many(work.transaction.connection, parcels, common, varying)
     work.effects.parcels += new

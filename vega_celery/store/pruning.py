@@ -1,4 +1,4 @@
-"""Finding old rows, and deleting them with all that hangs on them."""
+"""Finding old rows, and deleting them with their events, waits and parcels."""
 
 from typing import Any
 
@@ -32,17 +32,23 @@ _DELETE = [
 
 
 def span(database: Database, age: float) -> tuple[int, int, float]:
-    """The numbers from which and below which rows may be that old, and the time that the age stands for."""
+    """The range of `seq` (from, and below) in which rows may be `age` seconds old, and the time that long ago."""
     first, last, at = list(database.all(_BOUNDS)[0])
-    low, high = first or 0, (last or -1) + 1
-    while low < high:  # numbers are given out in the order of creation
+    cutoff = at - age
+    low = first or 0
+    high = (last or -1) + 1
+    while low < high:  # a binary search, since `seq` rises in the order of creation
         middle = (low + high) // 2
         found = database.all(_FIRST_FROM, seq=middle)
-        low, high = (found[0].seq + 1, high) if found and found[0].created_at <= at - age else (low, middle)
-    return first or 0, low, at - age
+        if found and found[0].created_at <= cutoff:
+            low = found[0].seq + 1
+        else:
+            high = middle
+    return first or 0, low, cutoff
 
 
 def before(database: Database, seq: int) -> list[Found[Any]]:
+    """A batch of the rows below `seq`, newest first."""
     return database.all(_BEFORE, seq=seq)
 
 
@@ -55,5 +61,7 @@ def waits_on(work: UnitOfWork, ids: list[str]) -> list[Wait]:
 
 
 def remove(work: UnitOfWork, ids: list[str]) -> None:
-    for statement in _DELETE if ids else ():
+    if not ids:
+        return
+    for statement in _DELETE:
         work.execute(statement, ids=ids)

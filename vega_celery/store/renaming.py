@@ -10,16 +10,20 @@ from vega_celery.store.schema import deferred, events, forgotten, tasks, waits
 from vega_celery.store.sql import among
 from vega_celery.store.unit_of_work import UnitOfWork
 
-_NAMING = ("id", "parent_id", "root_id", "cause_id", "doom_id", "origin_id", "resumed_id")
+_ID_COLUMNS = ("id", "parent_id", "root_id", "cause_id", "doom_id", "origin_id", "resumed_id")
 
 
 def _replaced(*columns: Column[Any]) -> dict[str, Any]:
-    return {it.name: case((it == bindparam("old"), bindparam("new", type_=it.type)), else_=it) for it in columns}
+    """Assignments that put the new id in each column that has the old one."""
+    return {
+        column.name: case((column == bindparam("old"), bindparam("new", type_=column.type)), else_=column)
+        for column in columns
+    }
 
 
 _WAITERS = select(waits.c.waiter_id).where(waits.c.target_id == bindparam("old"))
 _IN_RELATIVES = [
-    update(tasks).where(among(tasks.c.id)).values(_replaced(*(tasks.c[name] for name in _NAMING))),
+    update(tasks).where(among(tasks.c.id)).values(_replaced(*(tasks.c[name] for name in _ID_COLUMNS))),
     update(events)
     .where(among(events.c.task_id), (events.c.task_id == bindparam("old")) | (events.c.cause_id == bindparam("old")))
     .values(_replaced(events.c.task_id, events.c.cause_id)),
@@ -27,8 +31,12 @@ _IN_RELATIVES = [
 _IN_OTHER_TABLES = [
     update(column.table).where(column == bindparam("old")).values(_replaced(column))
     for column in (
-        *(waits.c.waiter_id, waits.c.target_id, forgotten.c.task_id),
-        *(deferred.c.root_id, deferred.c.task_id, deferred.c.other_id),
+        waits.c.waiter_id,
+        waits.c.target_id,
+        forgotten.c.task_id,
+        deferred.c.root_id,
+        deferred.c.task_id,
+        deferred.c.other_id,
     )
 ]
 
@@ -42,4 +50,4 @@ def rename(work: UnitOfWork, row: Row, new_id: str) -> None:
         work.execute(statement, ids=ids, old=old_id, new=new_id)
     for statement in _IN_OTHER_TABLES:
         work.execute(statement, old=old_id, new=new_id)
-    work.was_renamed(old_id, new_id, _NAMING)
+    work.was_renamed(old_id, new_id, _ID_COLUMNS)

@@ -10,7 +10,8 @@ from vega_celery.store.database import Database
 from vega_celery.store.schema import tasks
 from vega_celery.store.sql import among, now, update_unlocked
 
-# A process that ends a task has a lease in which to report it. A row that was born ended has no such process.
+# A late report is one that a process took on itself and never made: a process that ends a task has a lease in which to
+# report it. A row that had already ended when it was written has no such process.
 _is_late = (tasks.c.report_at > tasks.c.finished_at) & (tasks.c.finished_at > tasks.c.created_at)
 _is_ours_to_report = is_own() & (
     tasks.c.app.is_(None) | among(tasks.c.app, "reported_apps") | among(tasks.c.name, "known")
@@ -18,8 +19,10 @@ _is_ours_to_report = is_own() & (
 _TAKE_REPORTS = [
     update_unlocked(
         tasks,
-        *(tasks.c.report_at <= select(now()).scalar_subquery(), ~among(tasks.c.name, "names")),
-        *(_is_ours_to_report, condition),
+        tasks.c.report_at <= select(now()).scalar_subquery(),  # as a subquery, so that the index can compare with it
+        ~among(tasks.c.name, "names"),
+        _is_ours_to_report,
+        condition,
         first=tasks.c.report_at,
     )
     .values(report_at=now() + bindparam("lease"))
@@ -37,15 +40,24 @@ _TAKE_THESE_REPORTS = (
     .values(report_at=now() + bindparam("lease"))
     .returning(tasks.c.id)
 )
+# A success no longer needs its canvas once it is reported, so the canvas is erased.
 _reported = {"report_at": None, "canvas": case((tasks.c.state != State.SUCCESS.value, tasks.c.canvas))}
 _REPORTED_ONE = update(tasks).where(among(tasks.c.id), tasks.c.report_at.is_not(None)).values(_reported)
 _REPORTED_MANY = update_unlocked(tasks, among(tasks.c.id), tasks.c.report_at.is_not(None)).values(_reported)
 
 
 def take_due(database: Database, known: Collection[str], but: Collection[str]) -> tuple[list[str], list[str]]:
-    """Those that were left to upkeep, and those that another process took and never made. Takes tasks' names."""
-    where = {"lease": database.lease, "names": but, "known": known}
-    where |= {"apps": database.app.ids, "reported_apps": database.app.reported_ids}
+    """Takes due reports. Returns the ids that were left to upkeep, and those that a process took and never reported.
+
+    `known` are the names of the tasks that this worker knows. Tasks with a name in `but` are left alone.
+    """
+    where = {
+        "lease": database.lease,
+        "names": but,
+        "known": known,
+        "apps": database.app.ids,
+        "reported_apps": database.app.reported_ids,
+    }
     due, late = ([row.id for row in database.all(statement, **where)] for statement in _TAKE_REPORTS)
     return due, late
 
@@ -55,10 +67,14 @@ def put_off(database: Database, task_id: str, seconds: float) -> None:
 
 
 def take(database: Database, ids: list[str], with_canvas: bool = True) -> list[str]:
+    """Takes those of the reports that are due, and returns their ids. `with_canvas=False` skips rows with a canvas."""
     where = {"ids": ids, "any": with_canvas, "lease": database.lease, "apps": database.app.reported_ids}
     return [row.id for row in database.all(_TAKE_THESE_REPORTS, **where)]
 
 
 def mark_made(database: Database, ids: list[str]) -> int:
-    """One row is waited for, which cannot deadlock. Of many, a locked one is left to be reported again."""
+    """Marks the reports as made, and returns how many rows that changed.
+
+    A single row's lock is waited for, which cannot deadlock. Of many rows, a locked one is left to be reported again.
+    """
     return database.write(_REPORTED_ONE if len(ids) == 1 else _REPORTED_MANY, ids=ids)

@@ -1,4 +1,4 @@
-"""Ids that Celery's revoke named when they had no row. A later step of a canvas may yet come with one."""
+"""Ids that Celery's revoke named when they had no row. A later step of a canvas may yet come with such an id."""
 
 from collections.abc import Collection
 

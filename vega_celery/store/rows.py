@@ -1,4 +1,4 @@
-"""A task's row while a step works on it."""
+"""A task's row in memory, within a unit of work."""
 
 from collections.abc import Mapping
 from typing import Any, NoReturn
@@ -10,14 +10,14 @@ from vega_celery.lifecycle.placeholders import Placeholder
 from vega_celery.lifecycle.states import FINAL, State
 from vega_celery.lifecycle.timers import Timer
 
-Changes = dict[str, dict[str, Any]]
+Changes = dict[str, dict[str, Any]]  # by task id, the columns to write
 
 UNNUMBERED = 1 << 62  # rows not yet stored sort after all others
 _UNREAD = object()
 
 
 class Row(TaskColumns):
-    """Remembers what is assigned to it, for the unit of work to write."""
+    """Records each assignment that changes a column, for the unit of work to write."""
 
     _changes: Changes
 
@@ -38,11 +38,12 @@ class Row(TaskColumns):
 
     @property
     def is_new(self) -> bool:
+        """Whether this unit of work created the row."""
         return self.seq >= UNNUMBERED
 
     @property
     def verdict(self) -> State | None:
-        """How others count it. An accepted cancel counts at once, whatever the body goes on to do."""
+        """The outcome as others count it. An accepted cancel counts at once, whatever the body goes on to do."""
         if self.reason is not None:
             return State.CANCELLED
         return self.state if self.state in FINAL else None
@@ -73,7 +74,7 @@ class Row(TaskColumns):
 
 
 class _Blob:
-    """Takes the place of a large column's default, so that one which was not read cannot pass for empty."""
+    """Takes the place of a large column's default, so that a column which was not read cannot pass for empty."""
 
     def __get__(self, row: object, owner: type) -> NoReturn:
         raise AttributeError("a large column is read through `UnitOfWork.blob`")

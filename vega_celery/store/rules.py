@@ -1,7 +1,7 @@
 """The rules that the settle step shares with statements that change rows without reading them.
 
-Each takes a `Row` and plain values, and gives plain values; or takes a table's columns and SQL, and gives SQL. So the
-step, the shortcuts, a parcel's claim and the cascade cannot drift apart.
+Each rule works in two ways. Given a `Row` and plain values, it returns plain values. Given a table's columns and SQL
+expressions, it returns SQL. So the settle step, the shortcuts, a parcel's claim and the cascade cannot drift apart.
 """
 
 from collections.abc import Collection
@@ -21,7 +21,7 @@ CONSEQUENCES = (
 )
 """The columns that, when set, give a row's end more to do than to be recorded, reported and counted by its join.
 
-The step draws such consequences only for rows that have one of these set, and no shortcut ends such a row.
+The settle step draws such consequences only for rows that have one of these set, and no shortcut ends such a row.
 """
 
 ARGUMENTS = ("payload", "options", "input", "undo")
@@ -32,11 +32,12 @@ LEFT_THE_QUEUE = {"sent_at": None, "worker_id": None, "rides": False}
 
 
 def has_no_consequence(row: Any, but: Collection[str] = ()) -> Any:
+    """Whether none of the `CONSEQUENCES` is set, leaving out those in `but`."""
     return _all(*(_is_unset(row, name) for name in CONSEQUENCES if name not in but))
 
 
 def claimed(row: Any, at: Any, token: Any, worker_id: Any, hostname: Any) -> dict[str, Any]:
-    """What a claim sets, besides the state. Its timer is that of its backup."""
+    """What a claim sets, besides the state. The row's timer becomes the time at which a backup starts."""
     return {
         **LEFT_THE_QUEUE,
         "epoch": row.epoch + 1,
@@ -66,16 +67,17 @@ def report_delay(lease: float, is_taken: bool, is_made: bool) -> float | None:
 
 
 def report_at(row: Any, ended_at: Any, delay: Any = 0.0) -> Any:
+    """When upkeep is to make the row's report. Empty if the row needs no report, or if `delay` is empty."""
     return _either(row.reports, _after(ended_at, delay), None)
 
 
 def will_never_run_again(state: Any, keeps_payload: Any) -> Any:
-    """Any other row may run, or be resumed. This is when its arguments are erased."""
+    """Whether a row's arguments can be erased. Any other row may still run, or be resumed."""
     return _all(state == State.SUCCESS.value, _not(keeps_payload))
 
 
 def erased_arguments(row: Any, state: Any, keeps_payload: Any) -> dict[str, Any]:
-    """For a statement. It gives the row that state and `keeps_payload`."""
+    """The assignments that erase the arguments, for a statement that gives the row this `state` and `keeps_payload`."""
     is_erased = will_never_run_again(state, keeps_payload)
     return {name: _either(is_erased, None, row[name]) for name in ARGUMENTS}
 
@@ -84,7 +86,7 @@ def _is_unset(row: Any, name: str) -> Any:
     value = getattr(row, name)
     if TYPES[name] is bool:
         return _not(value)
-    # The sum keeps PostgreSQL's planner off a partial index on the column.
+    # `value + 1` is NULL just when `value` is, but PostgreSQL's planner cannot match it to the column's partial index.
     return (value + 1).is_(None) if _is_sql(value) else value is None
 
 
@@ -107,5 +109,5 @@ def _either(condition: Any, then: Any, otherwise: Any) -> Any:
 
 
 def _after(at: Any, seconds: Any) -> Any:
-    """As in SQL, empty if `seconds` is."""
+    """`at + seconds`. As in SQL, the sum is empty if `seconds` is empty."""
     return None if seconds is None else at + seconds

@@ -39,8 +39,9 @@ _SMALL_INTEGERS = ("stripe", "priority")
 
 
 def _task_column(name: str) -> Column[Any]:
-    """As `lifecycle/columns.py` declares it."""
-    kind, *optional = get_args(columns.TYPES[name]) or [columns.TYPES[name]]
+    """A column of `vega_tasks`, as `lifecycle/columns.py` declares it."""
+    declared = columns.TYPES[name]
+    kind, *optional = get_args(declared) or [declared]  # `X | None` gives X and NoneType
     default = columns.DEFAULTS[name]
     if isinstance(default, bool):
         default = true() if default else false()
@@ -51,7 +52,7 @@ def _task_column(name: str) -> Column[Any]:
 
 
 def _where_set(column: str) -> dict[str, Any]:
-    """Most rows are finished and have the column empty, so the index stays as small as the open work."""
+    """Makes an index partial. Most rows are finished and have the column empty, so the index stays small."""
     condition = text(f"{column} IS NOT NULL")
     return {"postgresql_where": condition, "sqlite_where": condition}
 
@@ -85,7 +86,7 @@ waits = Table(
     Index("vega_waits_target", "target_id"),
 )
 
-# Messages that are no row's own: one for a range of branches, or (with an epoch) a running task's backup.
+# Messages that have no task row of their own: for a range of branches, or (with an epoch) for a running task's backup.
 parcels = Table(
     "vega_parcels",
     metadata,
@@ -130,7 +131,7 @@ forgotten = Table(
     Index("vega_forgotten_due", "due_at"),
 )
 
-# What a step had no room for. Whoever left it goes on with it, and upkeep does from the tree's last `due_at`.
+# Deferred jobs. The process that deferred a job goes on with it. Upkeep takes over at the tree's latest `due_at`.
 deferred = Table(
     "vega_deferred",
     metadata,
@@ -160,7 +161,7 @@ revokes = Table(
     Index("vega_revokes_at", "at"),
 )
 
-# Where the look-ups of a busy key begin, on PostgreSQL. `slots` are those below `number` that may still be held.
+# Where the look-ups of a busy key begin, on PostgreSQL. `slots` are the slots below `number` that may still be held.
 key_floors = Table(
     "vega_key_floors",
     metadata,
@@ -180,9 +181,9 @@ workers = Table(
     Column("seen_at", Double, nullable=False),
     Column("expires_at", Double, nullable=False),
     Column("app", Name),
-    Column("tasks", Name),  # the names of those that it tracks, as JSON
+    Column("tasks", Name),  # the names of the tasks that the worker tracks, as JSON
     Column("is_stopping", Boolean),
-    # The verdict on its silence, which holds while `judged_for` is its `expires_at`.
+    # The judgement on the worker's silence, which holds while `judged_for` equals `expires_at`.
     Column("judged_for", Double),
     Column("likeliest", Name),
     Column("is_blamed", Boolean),

@@ -1,7 +1,7 @@
 """How often a job of upkeep has failed on a task's row, and when it may try again."""
 
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, Double, bindparam, delete, exists, select
 from sqlalchemy.dialects import postgresql, sqlite
@@ -11,13 +11,13 @@ from vega_celery.store.schema import setbacks
 from vega_celery.store.sql import among, now
 from vega_celery.store.unit_of_work import UnitOfWork
 
-_KEPT_SECONDS = 7 * 86400  # for one whose row was dealt with in some other way
+_KEPT_SECONDS = 7 * 86400  # for a setback whose row was dealt with in some other way
 
-_s = setbacks.c
-_of_job = (_s.job == bindparam("of_job")) & among(_s.task_id)
-_READ = select(_s.task_id, _s.failures, (_s.retry_at > now()).label("rests")).where(_of_job)
+_setback = setbacks.c
+_of_job = (_setback.job == bindparam("of_job")) & among(_setback.task_id)
+_READ = select(_setback.task_id, _setback.failures, (_setback.retry_at > now()).label("rests")).where(_of_job)
 _CLEAR = delete(setbacks).where(_of_job)
-_SWEEP = delete(setbacks).where(_s.retry_at < now() - _KEPT_SECONDS)
+_EXPIRE = delete(setbacks).where(_setback.retry_at < now() - _KEPT_SECONDS)
 _counted = {"failures": bindparam("count"), "retry_at": now() + bindparam("pause", type_=Double)}
 _WRITE = {
     is_postgres: dialect.insert(setbacks)
@@ -32,23 +32,23 @@ class Setback(NamedTuple):
     is_resting: bool = False
 
 
-def has_failed(job: str, task_id: Any) -> ColumnElement[bool]:
-    return exists().where(_s.task_id == task_id, _s.job == job)
+def has_failed(job: str, task_id: ColumnElement[str]) -> ColumnElement[bool]:
+    return exists().where(_setback.task_id == task_id, _setback.job == job)
 
 
-def is_resting(job: str, task_id: Any) -> ColumnElement[bool]:
-    """For the statement that finds a job's rows, so that those which are backed off do not fill its batch."""
-    return exists().where(_s.task_id == task_id, _s.job == job, _s.retry_at > now())
+def is_resting(job: str, task_id: ColumnElement[str]) -> ColumnElement[bool]:
+    """Whether the row is backed off. A job's search skips such rows, so that they do not fill its batch."""
+    return exists().where(_setback.task_id == task_id, _setback.job == job, _setback.retry_at > now())
 
 
 def read(database: Database, job: str, ids: Collection[str]) -> dict[str, Setback]:
-    return {it.task_id: Setback(it.failures, bool(it.rests)) for it in database.all(_READ, of_job=job, ids=ids)}
+    return {row.task_id: Setback(row.failures, bool(row.rests)) for row in database.all(_READ, of_job=job, ids=ids)}
 
 
 def write(database: Database, job: str, task_id: str, failures: int, pause: float) -> None:
     database.write(_WRITE[database.is_postgres], task=task_id, of_job=job, count=failures, pause=pause)
     if failures == 1:
-        database.write(_SWEEP)
+        database.write(_EXPIRE)
 
 
 def clear(database: Database, job: str, ids: Collection[str]) -> None:
@@ -57,9 +57,9 @@ def clear(database: Database, job: str, ids: Collection[str]) -> None:
 
 
 def take(work: UnitOfWork, job: str, task_id: str) -> bool:
-    """True for only one of the workers that give the row up together.
+    """Deletes the setback, to give the row up. True for only one of the workers that try at once.
 
-    The step also loses the server's time limit, which may be what the row failed on.
+    Also lifts the server's time limit for this transaction, since the limit may be what the row failed on.
     """
     if work.transaction.database.is_postgres:
         work.transaction.connection.exec_driver_sql("SET LOCAL statement_timeout = 0")

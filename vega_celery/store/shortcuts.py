@@ -1,9 +1,11 @@
 """One PostgreSQL statement each for the commonest start, claim and success.
 
-Each does what the settle step would, and only in a case where nothing else follows. In any other case it
-changes nothing, and the caller goes on to the settle step. The tree's stripe is taken shared, so these wait
-for a step and not for each other; all that they test is on the rows that they lock, which PostgreSQL reads
-again after a wait.
+Each shortcut does what the settle step would, and only in a case where nothing else follows. In any other case it
+changes nothing, and the caller goes on to the settle step. The tree's stripe is taken shared, so shortcuts wait for
+the settle step and not for each other. All that they test is on the rows that they lock, which PostgreSQL reads again
+after a wait.
+
+The statements are templates: `_statement` fills in `{tasks}` and the like, and the driver fills in `%(name)s`.
 """
 
 import json
@@ -27,7 +29,8 @@ from vega_celery.store.outbox import StoredMessage
 from vega_celery.store.schema import tasks
 from vega_celery.store.sql import POSTGRES_NOW
 
-_t, _at = tasks.alias("t").c, literal_column("at", Double)
+_t = tasks.alias("t").c
+_at = literal_column("at", Double)
 
 
 def _sql(expression: Any) -> str:
@@ -49,6 +52,7 @@ _ENDED = _assignments(
     }
 )
 
+# The clock is selected from `locked`, so whatever uses `at` has waited for the stripe.
 _LOCKED = f"""
 locked AS MATERIALIZED (SELECT pg_advisory_xact_lock_shared(%(space)s, %(stripe)s)),
 clock AS MATERIALIZED (SELECT {POSTGRES_NOW} AS at FROM locked)"""
@@ -63,6 +67,7 @@ noted AS (
     SELECT id, unnest('{{{{idle,queued}}}}'::text[]), 0, sent_at FROM new)
 SELECT sent_at FROM new"""
 
+# The rows were made with a clock that stood at 0, so their `sent_at` is 0 or NULL, and `at` is added to it.
 _NEW_TREE = f"""
 WITH clock AS MATERIALIZED (SELECT {POSTGRES_NOW} AS at),
 new AS (
@@ -75,10 +80,12 @@ noted AS (
     FROM json_populate_recordset(NULL::{{events}}, %(events)s::json) WHERE EXISTS (SELECT FROM new))
 SELECT created_at FROM new LIMIT 1"""
 
+# No deferred cancel can be on its way to the row.
 _NO_SWEEP = f"""(t.parent_id IS NULL OR NOT EXISTS (
         SELECT FROM {{deferred}} d WHERE d.root_id = t.root_id AND d.job = {Job.SWEEP.value}))"""
 
-# `column + 1` keeps the planner off the partial index on that column: the id finds the row.
+# `sent_at + 1 > 0` means that `sent_at` is set. Written so, it keeps the planner off the partial index on `sent_at`,
+# and the id finds the row.
 _CLAIM = f"""
 WITH {_LOCKED},
 claimed AS (
@@ -89,7 +96,7 @@ claimed AS (
 noted AS (INSERT INTO {{events}} (task_id, what, attempt, at) SELECT id, 'running', attempt, at FROM claimed)
 SELECT {", ".join(Claim._fields)} FROM claimed"""
 
-_QUIET = f"t.state = 'running' AND {_sql(rules.has_no_consequence(_t))} AND {_NO_SWEEP}"
+_CAN_END_ALONE = f"t.state = 'running' AND {_sql(rules.has_no_consequence(_t))} AND {_NO_SWEEP}"
 
 _SUCCESS = f"""state = 'success', result = given.result, progress = coalesce(given.progress, t.progress),
         settled_epoch = t.live_epoch, live_epoch = NULL, {_ENDED}"""
@@ -103,18 +110,22 @@ WITH {_LOCKED},
 ended AS (
     UPDATE {{tasks}} t SET {_SUCCESS}
     FROM clock, (SELECT %(result)s::bytea AS result, %(progress)s::bytea AS progress) given
-    WHERE t.id = %(id)s AND t.live_epoch = %(epoch)s AND t.role <> 'branch' AND {_QUIET}
+    WHERE t.id = %(id)s AND t.live_epoch = %(epoch)s AND t.role <> 'branch' AND {_CAN_END_ALONE}
     RETURNING t.id, t.attempt, at),{_NOTED}"""
 
 
 def _arrive(given: str, is_given: str) -> str:
-    """Locks the stripe (which `at > 0` forces first), then the branches, then their join. All end, or none."""
+    """The statement that ends branches of one join and counts them, if the join's `slack` covers them all.
+
+    It locks the stripe (which `at > 0` forces first), then the branches, then their join. Of the branches that it
+    could lock, all end or none.
+    """
     return f"""
 WITH {_LOCKED},
 given AS MATERIALIZED (
     SELECT own.* FROM clock, {given} AS own (id, epoch, result, progress),
     LATERAL (
-        SELECT FROM {{tasks}} t WHERE t.id = own.id AND t.live_epoch = own.epoch AND {_QUIET} AND at > 0
+        SELECT FROM {{tasks}} t WHERE t.id = own.id AND t.live_epoch = own.epoch AND {_CAN_END_ALONE} AND at > 0
         FOR UPDATE) live
     WHERE (SELECT slack FROM {{tasks}} WHERE id = %(join)s) > 0),
 counted AS (
@@ -128,6 +139,7 @@ ended AS (
 
 
 _ARRIVE_ONE = _arrive("(SELECT %(id)s::text, %(epoch)s::int8, %(result)s::bytea, %(progress)s::bytea)", "%(id)s::text")
+# `%(name)b` has psycopg send the array in binary. For psycopg2, `_statement` turns it into `%(name)s`.
 _ARRIVE_MANY = _arrive(
     "unnest(%(id)s::text[], %(epoch)s::int8[], %(result)b::bytea[], %(progress)b::bytea[])", "ANY(%(id)s::text[])"
 )
@@ -140,8 +152,21 @@ def start(database: Database, task_id: str, draft: Draft) -> StoredMessage | Non
     found = _run(database, _START, columns, tuple(columns))
     if not found:
         return None
-    message = (draft.queue, draft.priority, found[0][0], draft.payload, draft.options, draft.canvas)
-    return StoredMessage(task_id, draft.name, 0, stripe, draft.retries, None, task_id, *message)
+    return StoredMessage(
+        id=task_id,
+        name=draft.name,
+        epoch=0,
+        stripe=stripe,
+        retries=draft.retries,
+        parent_id=None,
+        root_id=task_id,
+        queue=draft.queue,
+        priority=draft.priority,
+        sent_at=found[0][0],
+        payload=draft.payload,
+        options=draft.options,
+        canvas=draft.canvas,
+    )
 
 
 def write_new_tree(database: Database, rows: list[dict[str, Any]], events: list[dict[str, Any]]) -> float | None:
@@ -154,10 +179,11 @@ def write_new_tree(database: Database, rows: list[dict[str, Any]], events: list[
 
 
 def claim(database: Database, task_id: str, epoch: int, stripe: int, by: Claimant) -> Claim | None:
+    """None if the shortcut does not apply, and the settle step must decide."""
     if not database.is_postgres:
         return None
     found = _run(database, _CLAIM, {"id": task_id, "epoch": epoch, "stripe": stripe, **by._asdict()})
-    return Claim._make(_bytes(found[0])) if found else None
+    return Claim._make(_with_bytes(found[0])) if found else None
 
 
 def succeed(
@@ -174,11 +200,17 @@ def succeed(
     given: dict[str, Any] = dict(zip(("id", "epoch", "result", "progress"), columns, strict=True))
     report_delay = rules.report_delay(database.lease, is_taken=True, is_made=is_reported)
     given |= {"join": first.parent_id, "stripe": first.stripe, "report_delay": report_delay}
-    template = _ARRIVE_MANY if len(rows) > 1 else _ARRIVE_ONE if first.role == Role.BRANCH else _SUCCEED
+    if len(rows) > 1:
+        template = _ARRIVE_MANY
+    elif first.role == Role.BRANCH:
+        template = _ARRIVE_ONE
+    else:
+        template = _SUCCEED
     return {task_id for (task_id,) in _run(database, template, given)}
 
 
-def _bytes(row: Sequence[Any]) -> list[Any]:
+def _with_bytes(row: Sequence[Any]) -> list[Any]:
+    """psycopg2 returns `bytea` as a memoryview."""
     return [bytes(value) if isinstance(value, memoryview) else value for value in row]
 
 
@@ -191,7 +223,9 @@ def _run(database: Database, template: str, parameters: dict[str, Any], names: t
 @lru_cache(maxsize=256)
 def _statement(template: str, schema: str | None, driver: str, names: tuple[str, ...]) -> str:
     prefix = '"{}".'.format(schema.replace('"', '""').replace("%", "%%")) if schema else ""
-    return (template if driver == "psycopg" else template.replace(")b", ")s")).format(
+    if driver != "psycopg":
+        template = template.replace(")b", ")s")
+    return template.format(
         tasks=f"{prefix}vega_tasks",
         events=f"{prefix}vega_events",
         deferred=f"{prefix}vega_deferred",

@@ -1,4 +1,4 @@
-"""The few expressions that SQLite and PostgreSQL spell differently."""
+"""SQL helpers, mostly for what SQLite and PostgreSQL spell differently."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -61,6 +61,8 @@ def _now(element: now, compiler: SQLCompiler, **kw: Any) -> str:
 
 
 class _Strings(TypeDecorator[Sequence[str]]):
+    """A list of strings as one parameter: an array on PostgreSQL, and JSON on SQLite."""
+
     impl = Text
     cache_ok = True
 
@@ -95,13 +97,15 @@ def one_of(column: ColumnElement[Any], words: Iterable[str]) -> ColumnElement[bo
 
 
 def flag(condition: ColumnElement[bool], name: str) -> ColumnElement[bool]:
+    """The condition as a named boolean column."""
     return cast(condition, Boolean).label(name)
 
 
 def descending(found: CTE, children: Select[Any], on_postgres: bool, *is_entered: ColumnElement[bool]) -> CTE:
     """The rows of the recursive `found`, and level by level the `children` of each that `is_entered`."""
     if on_postgres:
-        # Where one join has most of the rows, the planner would else read them all for each row that was found.
+        # `LATERAL` with `OFFSET 0` forces one index look-up for each row that was found. Without it, where one join
+        # has most of the table's rows, the planner would read them all for each row that was found.
         looked_up = children.correlate(found).offset(literal_column("0")).lateral("children")
         children = select(looked_up).select_from(found.join(looked_up, true()))
     return found.union_all(children.where(*is_entered))
@@ -121,21 +125,26 @@ def insert_many(
 
 @lru_cache(maxsize=256)
 def _unnesting(table: Table, common: tuple[str, ...], varying: tuple[str, ...]) -> Executable:
-    def bare(name: str) -> TypeEngine[Any]:
+    """PostgreSQL's insert for `insert_many`, which takes an array for each `varying` column."""
+
+    def uncollated(name: str) -> TypeEngine[Any]:
         return Text() if isinstance(table.c[name].type, Text) else table.c[name].type
 
     values = select(
-        *(cast(bindparam(name), bare(name)) for name in common),
-        *(func.unnest(cast(bindparam(name), ARRAY(bare(name)))) for name in varying),
+        *(cast(bindparam(name), uncollated(name)) for name in common),
+        *(func.unnest(cast(bindparam(name), ARRAY(uncollated(name)))) for name in varying),
     )
     return insert(table).from_select([*common, *varying], values).inline()
 
 
 def update_unlocked(table: Table, *conditions: ColumnElement[bool], first: Any = None) -> Update:
-    """An update of those matching rows that nobody has locked. With `first`, of `BATCH` of them, in that order."""
-    other = select(table.c.id).where(*conditions).with_for_update(skip_locked=True).correlate(None)
+    """An update of the matching rows that nobody has locked.
+
+    With `first`, the rows are taken in that order, up to the parameter `most`, which defaults to `BATCH`.
+    """
+    unlocked = select(table.c.id).where(*conditions).with_for_update(skip_locked=True).correlate(None)
     if first is not None:
-        other = other.order_by(first).limit(bindparam("most", BATCH, type_=Integer))
+        unlocked = unlocked.order_by(first).limit(bindparam("most", BATCH, type_=Integer))
     # Materialised, since a subquery that is run again would pass its limit.
-    chosen = other.cte("chosen").prefix_with("MATERIALIZED")
+    chosen = unlocked.cte("chosen").prefix_with("MATERIALIZED")
     return update(table).where(table.c.id.in_(select(chosen.c.id)))

@@ -12,17 +12,18 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _BRIEF = 0.1
-"""A body's call that is answered this fast is its own work, or a loop of starts would outrun any limit."""
+"""A body's wait of fewer seconds counts against its limit, or a loop of quick starts would outrun any limit."""
 
 
 class Stopwatch:
-    """Its reading is one cell, so that another process can take it with no lock.
+    """A stopwatch whose whole state is one number, so that another process can read it with no lock.
 
-    While it runs, the cell holds the time at which it read 0. While it stands, the cell holds minus its reading.
+    While it runs, the cell holds the time at which it read 0. While it is paused, the cell holds minus its reading.
     """
 
     def __init__(self, cells: Any = None, slot: int = 0) -> None:
-        self._cells, self._slot = [0.0] if cells is None else cells, slot
+        self._cells = [0.0] if cells is None else cells
+        self._slot = slot
         self._waits: MutableSet[object] = set()
         self.in_body = False
 
@@ -38,19 +39,23 @@ class Stopwatch:
         self.set(self.read())
 
     def resume(self, wait: object, counted: float = 0.0) -> None:
-        """Safe to repeat."""
+        """Ends a pause, and adds `counted` seconds if no other pause is left. Safe to repeat."""
         is_last = self._waits == {wait}
         self._waits.discard(wait)
-        self.set(self.read() + counted * is_last)
+        self.set(self.read() + (counted if is_last else 0.0))
 
     def take_off(self, seconds: float) -> None:
-        """For a wait that was another task's, and held this one up too."""
+        """Subtracts a wait that was another task's, and held this task up too."""
         if not self._waits:
             self.set(max(self.read() - seconds, 0.0))
 
     def detach(self) -> None:
-        """A thread that the body left behind must not write to a cell that is another task's by then."""
-        self._slot, self._cells = 0, [0.0]
+        """Moves to a private cell.
+
+        A thread that the body left behind must not write to a cell that is another task's by then.
+        """
+        self._slot = 0
+        self._cells = [0.0]
 
 
 _current: ContextVar[Stopwatch | None] = ContextVar("vega_stopwatch", default=None)
@@ -58,10 +63,11 @@ _current: ContextVar[Stopwatch | None] = ContextVar("vega_stopwatch", default=No
 current = _current.get
 
 around_waits: Callable[[], AbstractContextManager[object]] = nullcontext
-"""For a pool in which one task's wait can hold up the others."""
+"""Wraps each wait for the store. A pool in which one task's wait can hold up the others replaces it."""
 
 
 def timed(watch: Stopwatch, call: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    """Runs `call` with `watch` as the current stopwatch, from 0."""
     token = _current.set(watch)
     try:
         watch.set(0.0)
@@ -74,7 +80,10 @@ def timed(watch: Stopwatch, call: Callable[..., T], *args: Any, **kwargs: Any) -
 
 @contextmanager
 def attempt(watch: Stopwatch) -> Iterator[None]:
-    """Each attempt of a parcel has the whole limit, and so has what the process does between them."""
+    """Restarts the stopwatch before and after an attempt.
+
+    So each attempt in a parcel has the whole limit, and so has what the process does between attempts.
+    """
     watch.set(0.0)
     try:
         yield
@@ -92,7 +101,7 @@ def body(watch: Stopwatch) -> Iterator[None]:
 
 
 def paused(call: Callable[P, T]) -> Callable[P, T]:
-    """For a function that waits for the store, and runs none of the user's code."""
+    """Pauses the current stopwatch during `call`, which must wait for the store and run none of the user's code."""
 
     @wraps(call)
     def waiting(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -100,7 +109,8 @@ def paused(call: Callable[P, T]) -> Callable[P, T]:
             watch = current()
             if watch is None:
                 return call(*args, **kwargs)
-            wait, began = object(), time.monotonic()
+            wait = object()
+            began = time.monotonic()
             try:
                 try:
                     watch.pause(wait)
@@ -109,7 +119,8 @@ def paused(call: Callable[P, T]) -> Callable[P, T]:
                     took = time.monotonic() - began
                     watch.resume(wait, took if watch.in_body and took < _BRIEF else 0.0)
             except BaseException:
-                # A soft limit may have struck in the clause above. It strikes once, and the hard one must still come.
+                # A soft limit may have struck inside the `finally` above, and left the stopwatch paused. The soft
+                # limit strikes only once, and the hard limit must still come.
                 watch.resume(wait)
                 raise
 
@@ -117,7 +128,7 @@ def paused(call: Callable[P, T]) -> Callable[P, T]:
 
 
 class Lock:
-    """A lock that another thread may hold while it waits for the store."""
+    """A lock whose holder may be waiting for the store. So a wait for the lock pauses the stopwatch too."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

@@ -1,4 +1,4 @@
-"""A throw-away store, whose tasks run one at a time in the caller's process, and its statements."""
+"""A temporary store, whose tasks run one at a time in the caller's process, and its statements."""
 
 import os
 import shutil
@@ -16,7 +16,7 @@ from vega_celery.store.sql import now
 
 
 class TemporaryDatabase(Database):
-    """A forked child gets an empty one, so that parallel test processes never run each other's tasks."""
+    """A forked child gets an empty store, so that parallel test processes never run each other's tasks."""
 
     is_temporary = True
 
@@ -53,7 +53,7 @@ def _remove(database: Database, folder: str, pid: int) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-# The sum keeps SQLite on the partial indexes, which hold no finished row.
+# `seq + 0` keeps SQLite off the primary key, and on the partial indexes, which hold no finished row.
 _new = tasks.c.seq + 0 >= bindparam("since")
 _found = select(tasks.c.seq, tasks.c.id, tasks.c.name, tasks.c.root_id).where(_new)
 _has_timer = and_(tasks.c.wake_at.is_not(None), tasks.c.state != State.RUNNING.value)
@@ -73,11 +73,12 @@ _NEXT_WAKE = select(tasks.c.wake_at - now()).where(_has_timer).order_by(tasks.c.
 
 
 def timers(database: Database, since: int, skips_countdowns: bool) -> list[Row[Any]]:
+    """The due timers of the rows from `seq` `since` on. With `skips_countdowns`, a countdown is due at once."""
     return database.all(_TIMERS, since=since, skips=skips_countdowns)
 
 
 def unsent(database: Database, since: int) -> list[Row[Any]]:
-    """Oldest first."""
+    """The rows from `seq` `since` on whose messages are in the outbox, oldest first."""
     return sorted(database.all(_UNSENT, since=since), key=lambda found: found.seq)
 
 
@@ -95,7 +96,7 @@ def seconds_to_next_timer(database: Database) -> float | None:
 
 
 def bring_forward(database: Database, seconds: float) -> None:
-    """As if that much time had passed."""
+    """Moves every timer and due time earlier, as if that much time had passed."""
     database.write(_SHIFT, seconds=seconds)
 
 

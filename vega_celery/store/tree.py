@@ -1,10 +1,10 @@
-"""Statements over a subtree. A tree shares one lock, so a step that holds a row sees all below it at rest."""
+"""Statements over a subtree. A tree has one lock, so while a transaction holds a row, nothing below it changes."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Double, Select, bindparam, literal_column, or_, select, true, update
+from sqlalchemy import ColumnElement, Double, Executable, Select, bindparam, literal_column, or_, select, true, update
 from sqlalchemy import Row as Found
 
 from vega_celery.lifecycle.drafts import BRANCH_ROLES, Kind, Role
@@ -19,13 +19,33 @@ PAGE = 1000
 """The branches, or the rows of a subtree, that one statement takes."""
 NARROW = 100
 """A walk enters a join of up to this many branches. A wider one is walked by itself, a page at a time."""
-_UNNUMBERED = -1
+_UNNUMBERED = -1  # the position of the children that have no branch number
 
-Condition = Callable[[Any], ColumnElement[bool]]
+_WALKED = (
+    "id",
+    "seq",
+    "parent_id",
+    "kind",
+    "role",
+    "state",
+    "attempt",
+    "has_children",
+    "cause_id",
+    "reports",
+    "total",
+    "spared",
+    "compensates",
+)
+
+Condition = Callable[[Any], ColumnElement[bool]]  # takes the columns of `tasks`, of an alias or of a CTE
 
 
 class Span(NamedTuple):
-    """Some of a row's children, with all below them: every child, those that are no branch, or a page."""
+    """Some of a row's children, with all their descendants.
+
+    `position` says which children: None for all, `_UNNUMBERED` for those that are no branch, or else the first branch
+    of a page.
+    """
 
     top_id: str
     position: int | None
@@ -39,6 +59,7 @@ class Span(NamedTuple):
         return self.position not in (None, _UNNUMBERED)
 
     def following(self, work: UnitOfWork) -> list["Span"]:
+        """The next span of the same row, as a list of one. Empty after the last span."""
         if self.position is None:
             return []
         position = 0 if self.position == _UNNUMBERED else self.position + PAGE
@@ -49,73 +70,83 @@ def is_wide(found: Any) -> bool:
     return bool(found.total > NARROW)
 
 
-def _columns(c: Any) -> list[ColumnElement[Any]]:
-    # A statement can cancel such a row. Its join is stopped too, so no branch is to get its place.
-    has_no_consequence = rules.has_no_consequence(c, but=["windowed"])
-    quiet = one_of(c.state, WAITING) & (c.kind == Kind.TASK.value) & has_no_consequence
-    names = ("id", "seq", "parent_id", "kind", "role", "state", "attempt", "has_children", "cause_id", "reports")
-    return [*(c[name] for name in (*names, "total", "spared", "compensates")), flag(quiet, "quiet")]
+def _columns(row: Any) -> list[ColumnElement[Any]]:
+    """What a walk reads of each row. The flag `quiet` marks a row that `cancel_quiet` can cancel unread."""
+    # `windowed` does not matter here: the row's join is stopped too, so no other branch is to get the row's place.
+    has_no_consequence = rules.has_no_consequence(row, but=["windowed"])
+    is_simply_cancelled = one_of(row.state, WAITING) & (row.kind == Kind.TASK.value) & has_no_consequence
+    return [*(row[name] for name in _WALKED), flag(is_simply_cancelled, "quiet")]
 
 
-def _any(c: Any) -> Any:
+def _always(row: Any) -> Any:
     return true()
 
 
-def _unspared(c: Any) -> Any:
-    return ~c.spared
+def _not_clean_up(row: Any) -> Any:
+    return ~row.spared
 
 
-def _undoomed(c: Any) -> Any:
-    """Below a doomed row all is doomed, or has a sweep of its own to come."""
-    return _unspared(c) & c.doom_id.is_(None)
+def _undoomed(row: Any) -> Any:
+    """Not yet reached by a cancel. All below a row with a `doom_id` is cancelled, or has a sweep of its own to come."""
+    return _not_clean_up(row) & row.doom_id.is_(None)
 
 
-def _unfinished(c: Any) -> Any:
-    return ~one_of(c.state, FINAL)
+def _unfinished(row: Any) -> Any:
+    return ~one_of(row.state, FINAL)
 
 
-def _losing(c: Any) -> Any:
-    return one_of(c.role, BRANCH_ROLES) & _unfinished(c)
+def _unfinished_branch(row: Any) -> Any:
+    return one_of(row.role, BRANCH_ROLES) & _unfinished(row)
 
 
-def _part(c: Any) -> Any:
-    return _unspared(c) & (c.role != Role.CHILD.value)
+def _part(row: Any) -> Any:
+    return _not_clean_up(row) & (row.role != Role.CHILD.value)
 
 
-def _unspared_or_undo(c: Any) -> Any:
-    return _unspared(c) | (c.role == Role.UNDO.value)
+def _not_clean_up_or_undo(row: Any) -> Any:
+    return _not_clean_up(row) | (row.role == Role.UNDO.value)
 
 
-def _no_undo(c: Any) -> Any:
-    return c.role != Role.UNDO.value
+def _not_undo(row: Any) -> Any:
+    return row.role != Role.UNDO.value
 
 
-def _cancelling(c: Any) -> Any:
-    return one_of(c.state, [State.CANCELLING])
+def _cancelling(row: Any) -> Any:
+    return one_of(row.state, [State.CANCELLING])
 
 
-def _unsettled(c: Any) -> Any:
-    return _unfinished(c) | (c.compensates & one_of(c.state, [State.ERROR, State.CANCELLED]))
+def _unsettled(row: Any) -> Any:
+    return _unfinished(row) | (row.compensates & one_of(row.state, [State.ERROR, State.CANCELLED]))
 
 
-def _begun(c: Any) -> Any:
-    return or_(c.attempt > 0, c.state == State.SUCCESS.value)
+def _begun(row: Any) -> Any:
+    return or_(row.attempt > 0, row.state == State.SUCCESS.value)
 
 
 @cache
 def _below(
     position: int | None, takes: Condition, enters: Condition, top: Condition, wanted: Condition, on_postgres: bool
 ) -> Select[Any]:
-    """Rows come level by level. It lists wide joins, and does not enter them."""
-    t, child = tasks.c, tasks.alias("child").c
-    page = (t.branch >= bindparam("low")) & (t.branch < bindparam("high"))
-    in_span = true() if position is None else t.branch.is_(None) if position == _UNNUMBERED else page
-    first = select(*_columns(t), literal_column("0").label("depth"))
-    found = first.where(among(t.parent_id), in_span, takes(t), top(t)).cte("below", recursive=True)
-    f = found.c
-    depth = (f.depth + literal_column("1")).label("depth")
-    children = select(*_columns(child), depth).where(child.parent_id == f.id, takes(child))
-    walked = descending(found, children, on_postgres, f.has_children, f.total <= NARROW, enters(f))
+    """The statement that reads a span's rows, level by level. It lists wide joins, and does not enter them.
+
+    Every row must meet `takes`, and a row of the first level also `top`. The statement goes below the rows that meet
+    `enters`, and sets `matches` on those that meet `wanted`. Of the others it returns only the wide joins.
+    """
+    task = tasks.c
+    child = tasks.alias("child").c
+    in_span: ColumnElement[bool]
+    if position is None:
+        in_span = true()
+    elif position == _UNNUMBERED:
+        in_span = task.branch.is_(None)
+    else:
+        in_span = (task.branch >= bindparam("low")) & (task.branch < bindparam("high"))
+    first = select(*_columns(task), literal_column("0").label("depth"))
+    found = first.where(among(task.parent_id), in_span, takes(task), top(task)).cte("below", recursive=True)
+    parent = found.c
+    depth = (parent.depth + literal_column("1")).label("depth")
+    children = select(*_columns(child), depth).where(child.parent_id == parent.id, takes(child))
+    walked = descending(found, children, on_postgres, parent.has_children, parent.total <= NARROW, enters(parent))
     return select(walked, flag(wanted(walked.c), "matches")).where(wanted(walked.c) | (walked.c.total > NARROW))
 
 
@@ -123,23 +154,28 @@ def _read(
     work: UnitOfWork,
     spans: Sequence[Span],
     takes: Condition,
-    enters: Condition = _any,
-    top: Condition = _any,
-    wanted: Condition = _any,
+    enters: Condition = _always,
+    top: Condition = _always,
+    wanted: Condition = _always,
     most: int | None = None,
 ) -> list[Found[Any]]:
-    """The spans have one position."""
+    """Runs `_below` for the spans, which must all have the same position."""
     position = spans[0].position
     on_postgres = work.transaction.database.is_postgres
-    statement = _below(position and min(position, 0), takes, enters, top, wanted, on_postgres).limit(most)
+    # All pages share the cached statement of position 0, since a page's bounds are parameters.
+    cached_position = None if position is None else min(position, 0)
+    statement = _below(cached_position, takes, enters, top, wanted, on_postgres).limit(most)
     page = {"low": position, "high": (position or 0) + PAGE}
     return list(work.execute(statement, ids=[span.top_id for span in spans], **page))
 
 
 def _walk(
-    work: UnitOfWork, top: Row, takes: Condition, wanted: Condition = _any, enters: Condition = _any
+    work: UnitOfWork, top: Row, takes: Condition, wanted: Condition = _always, enters: Condition = _always
 ) -> Iterator[Found[Any]]:
-    """Of the rows that it `takes`, it gives the `wanted`, and goes below those that it `enters`. Parents come first."""
+    """Yields the `wanted` descendants of `top`, parents first, also those below wide joins.
+
+    `_below` explains the conditions.
+    """
     spans = [Span.first(top)] if top.has_children else []
     while spans:
         span = spans.pop()
@@ -152,8 +188,8 @@ def _walk(
 
 
 _at = bindparam("at", type_=Double)
-_DOOM = update(tasks).where(among(tasks.c.id)).values(doom_id=bindparam("cause"))
-_CANCEL = _DOOM.values(
+_SET_DOOM_ID = update(tasks).where(among(tasks.c.id)).values(doom_id=bindparam("cause"))
+_CANCEL = _SET_DOOM_ID.values(
     state=State.CANCELLED.value,
     reason=CancelReason.PARENT.value,
     cause_id=bindparam("cause"),
@@ -191,8 +227,11 @@ _IS_ANCESTOR = _ancestors()
 
 
 def unreached(work: UnitOfWork, spans: Sequence[Span], losers_only: bool) -> list[Found[Any]]:
-    """What a cascade has still to reach, or only the unfinished branches and all below them. Past `PAGE`, cut off."""
-    return _read(work, spans, _undoomed, top=_losing if losers_only else _any, most=PAGE + 1)
+    """The rows that a cascade has still to reach. The list is cut off after `PAGE + 1` rows.
+
+    With `losers_only`, only the unfinished branches and their descendants.
+    """
+    return _read(work, spans, _undoomed, top=_unfinished_branch if losers_only else _always, most=PAGE + 1)
 
 
 def parts(work: UnitOfWork, span: Span) -> list[Found[Any]]:
@@ -201,20 +240,21 @@ def parts(work: UnitOfWork, span: Span) -> list[Found[Any]]:
 
 
 def descendants(work: UnitOfWork, top: Row, spared: bool = False) -> list[Found[Any]]:
-    return list(_walk(work, top, _any if spared else _unspared))
+    """All rows below `top`. Clean-up is included only with `spared`."""
+    return list(_walk(work, top, _always if spared else _not_clean_up))
 
 
 def cancelling(work: UnitOfWork, top: Row) -> Iterator[Found[Any]]:
-    return _walk(work, top, _unspared, _cancelling)
+    return _walk(work, top, _not_clean_up, _cancelling)
 
 
 def unsettled(work: UnitOfWork, top: Row) -> Iterator[Found[Any]]:
-    """What has not ended, compensations included, and the joins that have yet to start theirs."""
-    return _walk(work, top, _unspared_or_undo, _unsettled, enters=_no_undo)
+    """The descendants that have not ended, compensations included, and the joins that have yet to start one."""
+    return _walk(work, top, _not_clean_up_or_undo, _unsettled, enters=_not_undo)
 
 
 def has_begun_below(work: UnitOfWork, top: Row) -> bool:
-    return any(_walk(work, top, _unspared, _begun))
+    return any(_walk(work, top, _not_clean_up, _begun))
 
 
 def idle_children(work: UnitOfWork, parent: Row, roles: Sequence[Role]) -> list[Row]:
@@ -240,10 +280,11 @@ def is_at_or_above(work: UnitOfWork, ancestor: Row, row: Row | None) -> bool:
 
 
 def set_doom_id(work: UnitOfWork, ids: list[str], cause_id: str) -> None:
-    _update(work, _DOOM, ids, cause=cause_id)
+    _update(work, _SET_DOOM_ID, ids, cause=cause_id)
 
 
 def cancel_quiet(work: UnitOfWork, quiet: list[Found[Any]], cause_id: str) -> None:
+    """Cancels, with one statement, waiting rows whose end has no consequence."""
     if ids := [found.id for found in quiet]:
         work.execute(_CANCEL, ids=ids, cause=cause_id, at=work.now)
         work.effects.reports += [found.id for found in quiet if found.reports]
@@ -255,7 +296,7 @@ def stop_keeping_arguments(work: UnitOfWork, ids: list[str]) -> None:
     _update(work, _ERASE, ids)
 
 
-def _update(work: UnitOfWork, statement: Any, ids: list[str], **values: str) -> None:
+def _update(work: UnitOfWork, statement: Executable, ids: list[str], **values: str) -> None:
     if ids:
         work.execute(statement, ids=ids, **values)
         work.room -= len(ids)

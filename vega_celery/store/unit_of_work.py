@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
-from sqlalchemy import CursorResult, Executable, bindparam, insert, select, update
+from sqlalchemy import Connection, CursorResult, Executable, bindparam, insert, select, update
 
 from vega_celery.lifecycle.columns import BLOBS, DEFAULTS
 from vega_celery.lifecycle.errors import UnknownTask
@@ -28,12 +28,19 @@ _READ_BLOB = {name: select(tasks.c[name]).where(tasks.c.id == bindparam("id")) f
 _READ_BLOBS = select(tasks.c.id, *(tasks.c[name] for name in BLOBS)).where(among(tasks.c.id))
 _INSERT = insert(tasks).inline()
 _UPDATE = update(tasks).where(among(tasks.c.id))
-_MOST_UNWRITTEN, _MOST_UNWRITTEN_BYTES = 2000, 4 << 20
+_MOST_UNWRITTEN = 2000  # new rows in memory
+_MOST_UNWRITTEN_BYTES = 4 << 20  # of deferred jobs' data in memory
+_ROWS_PER_INSERT = 1000
+
 BUDGET = 2000
-"""What a step may cost before it defers the rest. The unit is a row that a statement changes among many."""
+"""What a transaction may cost before it defers the rest. The unit is a row that a statement changes among many."""
 FEW = 40
-"""A step takes up this many rows at once that may each be in a tree, and so under a lock, of their own."""
-_STATEMENT_COST, _ROW_COST, _STRIPE_COST, BYTES_PER_UNIT = 10, 2, 40, 4096
+"""How many rows a transaction takes up at once, if each may be in a tree, and so under a lock, of its own."""
+BYTES_PER_UNIT = 4096
+_STATEMENT_COST = 10
+_ROW_COST = 2
+_STRIPE_COST = 40
+
 _EVENT_COLUMNS = ("task_id", "what", "reason", "cause_id", "attempt")
 
 
@@ -41,20 +48,32 @@ _EVENT_COLUMNS = ("task_id", "what", "reason", "cause_id", "attempt")
 class Effects:
     """What to do after the commit. Upkeep does the same from the rows if the process dies first."""
 
-    messages: list[Any] = field(default_factory=list)
-    unsent: list[str] = field(default_factory=list)
-    parcels: list[Any] = field(default_factory=list)
-    reports: list[str] = field(default_factory=list)
-    followers: dict[str, str] = field(default_factory=dict)  # by a child, the parent that has ended as it did
-    revokes: list[str] = field(default_factory=list)
+    messages: list[Any] = field(default_factory=list)  # each an `outbox.StoredMessage`, to publish
+    unsent: list[str] = field(default_factory=list)  # the tasks whose messages were left in the outbox
+    parcels: list[Any] = field(default_factory=list)  # each a `parcels.Parcel`, to publish
+    reports: list[str] = field(default_factory=list)  # the tasks whose end Celery is to be told of
+    followers: dict[str, str] = field(default_factory=dict)  # by a child's id, the parent that took its outcome
+    revokes: list[str] = field(default_factory=list)  # cancelled tasks that run, or whose messages are out
     forgets: list[tuple[str, str]] = field(default_factory=list)  # results to take from the backend: (name, id)
-    trees: dict[str, int] = field(default_factory=dict)  # those with deferred work: their stripes, by their roots
+    trees: dict[str, int] = field(default_factory=dict)  # the trees with deferred jobs: each stripe, by root id
+
+
+def _insert_rows(connection: Connection, rows: list[dict[str, Any]]) -> None:
+    if len(rows) == 1:
+        connection.execute(_INSERT, rows[0])
+        return
+    names = dict.fromkeys(name for row in rows for name in row)
+    columns = {name: [row.get(name, DEFAULTS[name]) for row in rows] for name in names}
+    # A value that all rows share is sent once, since an array costs the driver several times as much.
+    common = {name: values[0] for name, values in columns.items() if values.count(values[0]) == len(values)}
+    varying = {name: values for name, values in columns.items() if name not in common}
+    insert_many(connection, tasks, common, varying)
 
 
 class UnitOfWork:
     def __init__(self, transaction: Transaction, has_broker: bool = True, is_bounded: bool = False) -> None:
         self.is_bounded = is_bounded
-        self.room: float = BUDGET if is_bounded else math.inf
+        self.room: float = BUDGET if is_bounded else math.inf  # what is left of the budget
         self._deferred: list[Deferred] = []
         self._deferred_bytes = 0
         self._stripes: set[int] = set()
@@ -63,22 +82,22 @@ class UnitOfWork:
         self.has_broker = has_broker
         self.effects = Effects()
         # What has happened and whose consequences are still to be drawn.
-        self.stopped: deque[Row] = deque()
-        self.ended: deque[Row] = deque()
-        self.waits_to_deliver: list[tuple[int, int, Row, Wait, Row | None]] = []
-        self.freed_keys: dict[str, None] = {}
+        self.stopped: deque[Row] = deque()  # rows that have just got their verdict
+        self.ended: deque[Row] = deque()  # rows that have just reached a final state
+        self.waits_to_deliver: list[tuple[int, int, Row, Wait, Row | None]] = []  # a heap: see `tell`
+        self.freed_keys: dict[str, None] = {}  # an ordered set
         self.to_admit: deque[Row] = deque()
-        self.to_compensate: list[tuple[int, int, Row]] = []
-        self._order = count()
+        self.to_compensate: list[tuple[int, int, Row]] = []  # a heap: see `look_at_compensation`
+        self._order = count()  # breaks ties in the heaps
         # What the caller has said of this change.
         self.caller_waits = False  # a new row's cycle, or its held key, is the caller's error
         self.reported_by_caller: set[str] = set()
         self.caller_has_reported = False
         self.building: set[str] = set()  # joins whose branches are still being written
-        self.outgoing: dict[str, Row] = {}
+        self.outgoing: dict[str, Row] = {}  # rows whose messages are to be sent
         self.new_waits: list[dict[str, Any]] = []
-        self.absent: set[str] = set()  # if one is written meanwhile, the unique index says so
-        self.in_trees_with_no_sweep: set[str] = set()  # tasks for which that has been looked up
+        self.absent: set[str] = set()  # ids with no row; if one gets a row meanwhile, the unique index says so
+        self.in_trees_with_no_sweep: set[str] = set()  # tasks whose trees were found to have no deferred sweep
         self._rows: dict[str, Row] = {}
         self._new: dict[str, dict[str, Any]] = {}
         self._changes: Changes = {}
@@ -91,14 +110,14 @@ class UnitOfWork:
 
     @property
     def jobs_due_at(self) -> float:
-        """Upkeep leaves them to the step's own process until then."""
+        """Until this time, upkeep leaves deferred jobs to the process that deferred them."""
         return self.now + self.transaction.database.lease
 
     def defer(self, job: Job, row: Row, **details: Any) -> None:
         self.defer_in(row, job, row.id, **details)
 
     def defer_in(self, tree: Row, job: Job, task_id: str, **details: Any) -> None:
-        """The job is done with those of the tree of the row `tree`."""
+        """Defers a job for `task_id`, to be done with the jobs of the tree that the row `tree` is in."""
         self._deferred.append(Deferred(tree.root_id, tree.stripe, job.value, task_id, **details))
         self.effects.trees[tree.root_id] = tree.stripe
         self.in_trees_with_no_sweep.clear()
@@ -110,20 +129,24 @@ class UnitOfWork:
         self.defer_in(tree, Job.WAIT, wait.waiter_id, other_id=wait.target_id, detail=wait.kind, position=wait.branch)
 
     def tell(self, waiter: Row, wait: Wait, target: Row | None) -> None:
-        """The oldest waiter hears first. Parents are older than children, so `parent` outranks `dep-failure`."""
+        """Queues a wait for delivery, oldest waiter first.
+
+        Parents are older than their children, so the reason `parent` outranks `dep-failure`.
+        """
         heapq.heappush(self.waits_to_deliver, (waiter.seq, next(self._order), waiter, wait, target))
 
     def look_at_compensation(self, join: Row) -> None:
-        """The youngest first, so that an inner join has started its compensation when the outer one looks."""
+        """Queues the join, youngest first, so an inner join starts its compensation before the outer join looks."""
         heapq.heappush(self.to_compensate, (-join.seq, next(self._order), join))
 
     def rows(self, ids: Iterable[str]) -> dict[str, Row]:
-        """Those of the rows that exist, each as it is under its tree's lock."""
+        """The rows among `ids` that exist, each as it is under its tree's lock."""
         wanted = list(ids)
         missing = [task_id for task_id in wanted if task_id not in self._rows and task_id not in self.absent]
         if missing:
             found = self._read(missing)
             if not all(self.transaction.holds(values["stripe"]) for values in found):
+                # The rows may have changed before their stripes were taken, so they are read again.
                 self.transaction.lock(values["stripe"] for values in found)
                 found = self._read(missing)
                 self.transaction.lock(values["stripe"] for values in found)
@@ -135,17 +158,18 @@ class UnitOfWork:
         return None if task_id is None else self.rows([task_id]).get(task_id)
 
     def row(self, task_id: str, role: str = "task") -> Row:
+        """As `find`, but raises `UnknownTask`, whose message calls the task by `role`."""
         row = self.find(task_id)
         if row is None:
             raise UnknownTask(task_id, role)
         return row
 
     def has_read(self, task_id: str) -> bool:
-        """Rows that the step holds in memory must not be changed behind its back."""
+        """Whether the row is held in memory. A statement must not change such a row without updating the copy."""
         return task_id in self._rows
 
     def read_blobs(self, rows: Iterable[Row]) -> None:
-        """Saves a statement for each large column of each row."""
+        """Reads all large columns of the rows at once, which saves `blob` a statement for each."""
         for found in self.execute(_READ_BLOBS, ids=[row.id for row in rows]):
             vars(self._rows[found.id]).update(zip(BLOBS, found[1:], strict=True))
 
@@ -163,6 +187,7 @@ class UnitOfWork:
             vars(row).update({name: new_id for name in columns if getattr(row, name) == old_id})
 
     def blob(self, row: Row, name: str) -> bytes | None:
+        """A large column of the row, which is read on first use."""
         if name not in vars(row):
             vars(row)[name] = self.transaction.connection.scalar(_READ_BLOB[name], {"id": row.id})
             self.room -= _STATEMENT_COST
@@ -171,6 +196,7 @@ class UnitOfWork:
         return value
 
     def create(self, columns: dict[str, Any]) -> Row:
+        """A new idle row, which the next `flush` inserts."""
         if columns["id"] in self._rows:
             raise ValueError(f"task_id {columns['id']!r} is given twice in this join")
         if len(self._new) >= _MOST_UNWRITTEN:
@@ -192,8 +218,10 @@ class UnitOfWork:
             row.set(rules.LEFT_THE_QUEUE)
             self.outgoing.pop(row.id, None)
         row.wake_at = None
-        cancels = state in (State.CANCELLING, State.CANCELLED)
-        self.note(row, state.value, row.reason if cancels else why, row.cause_id if cancels else None)
+        if state in (State.CANCELLING, State.CANCELLED):
+            self.note(row, state.value, row.reason, row.cause_id)
+        else:
+            self.note(row, state.value, why)
         if state is State.CANCELLING or (state in FINAL and old is not State.CANCELLING):
             self.stopped.append(row)
         if state in FINAL:
@@ -210,18 +238,20 @@ class UnitOfWork:
         self.move(row, State.ERROR)
 
     def send(self, row: Row, why: str | None = None) -> None:
-        """Queues the row with a message of its own, which waits here until it is due."""
+        """Queues the row with a message of its own, which is held back by a timer until it is due."""
         if row.state is not State.QUEUED:
             self.move(row, State.QUEUED, why)
-        row.rides, row.backoff = False, None
+        row.rides = False
+        row.backoff = None
         if self.is_due(row):
-            row.wake_at, row.sent_at = None, IN_OUTBOX
+            row.wake_at = None
+            row.sent_at = IN_OUTBOX
             self.outgoing[row.id] = row
         else:
             row.set_timer(Timer.DUE, row.due_at)
 
     def owe_report(self, row: Row, is_taken: bool = False) -> None:
-        """For a row that has ended. With `is_taken`, the caller makes its report, or has made it."""
+        """Notes that an ended row needs a report. With `is_taken`, the caller makes the report, or has made it."""
         if row.reports:
             delay = rules.report_delay(self.transaction.database.lease, is_taken, self.caller_has_reported)
             row.report_at = rules.report_at(row, self.now, delay)
@@ -232,9 +262,11 @@ class UnitOfWork:
         return row.due_at is None or row.due_at <= self.now
 
     def note(self, row: Row, what: str, reason: str | None = None, cause_id: str | None = None) -> None:
+        """Adds an event to the row's history."""
         self._events.append((row.id, what, reason, cause_id, row.attempt))
 
     def note_many(self, ids: Sequence[str], attempts: Sequence[int], state: State, **common: Any) -> None:
+        """Writes an event for each of the rows that one statement has moved to `state`."""
         self.flush()
         self.flush_events()
         self.room -= len(ids)
@@ -242,23 +274,19 @@ class UnitOfWork:
         insert_many(self.transaction.connection, events, common, {"task_id": ids, "attempt": attempts})
 
     def execute(self, statement: Executable, **parameters: Any) -> CursorResult[Any]:
+        """Runs a statement, after writing what has changed in memory so that the statement sees it."""
         self.flush()
         self.room -= _STATEMENT_COST
         return self.transaction.connection.execute(statement, parameters)
 
     def flush(self) -> None:
+        """Writes the new rows, the changes, the new waits and the deferred jobs. Events wait for `flush_events`."""
         connection = self.transaction.connection
         if self._new:
             new = self._take_new()
-            for batch in (new[at : at + 1000] for at in range(0, len(new), 1000)):
-                names = dict.fromkeys(name for columns in batch for name in columns)
-                if len(batch) == 1:
-                    connection.execute(_INSERT, batch[0])
-                    continue
-                varying = {name: [row.get(name, DEFAULTS[name]) for row in batch] for name in names}
-                # An array costs the driver several times as much as a plain value.
-                common = {name: it[0] for name, it in varying.items() if it.count(it[0]) == len(it)}
-                insert_many(connection, tasks, common, {name: it for name, it in varying.items() if name not in common})
+            for start in range(0, len(new), _ROWS_PER_INSERT):
+                _insert_rows(connection, new[start : start + _ROWS_PER_INSERT])
+        # Rows with the same changes share an update, and updates of the same columns are sent together.
         alike: dict[tuple[Any, ...], list[str]] = {}
         for task_id, changes in self._changes.items():
             alike.setdefault(tuple(changes.items()), []).append(task_id)
@@ -275,7 +303,8 @@ class UnitOfWork:
             self.new_waits = []
         if self._deferred:
             varying = dict(zip(Deferred._fields, map(list, zip(*self._deferred, strict=True)), strict=True))
-            self._deferred, self._deferred_bytes = [], 0
+            self._deferred = []
+            self._deferred_bytes = 0
             insert_many(connection, deferred, {"due_at": self.jobs_due_at}, varying)
 
     def flush_events(self) -> None:
@@ -297,7 +326,7 @@ class UnitOfWork:
         found = self.transaction.connection.execute(_READ, {"ids": ids})
         names = list(found.keys())
         rows = [dict(zip(names, values, strict=True)) for values in found]
-        new_trees = {values["stripe"] for values in rows} - self._stripes
-        self._stripes |= new_trees
-        self.room -= _STATEMENT_COST + _ROW_COST * len(rows) + _STRIPE_COST * len(new_trees)
+        new_stripes = {values["stripe"] for values in rows} - self._stripes
+        self._stripes |= new_stripes
+        self.room -= _STATEMENT_COST + _ROW_COST * len(rows) + _STRIPE_COST * len(new_stripes)
         return rows

@@ -10,15 +10,16 @@ from vega_celery.store.schema import tasks, waits
 from vega_celery.store.sql import one_of
 from vega_celery.store.unit_of_work import UnitOfWork
 
-_t, _w = tasks.c, waits.c
-_armed = select(_w.waiter_id).where(_w.target_id == bindparam("target"), _w.pending)
-_WAITERS = _armed.where(one_of(_w.kind, ON_VERDICT)).limit(bindparam("most"))
-_BORROWS = _armed.where(_w.waiter_id == bindparam("join"), _w.kind == WaitKind.BRANCH.value).limit(1)
-_idle = select(_t.id).where(
-    _t.parent_id == bindparam("join"), _t.state == State.IDLE.value, or_(_t.watched, _t.has_children)
+_task = tasks.c
+_wait = waits.c
+_armed = select(_wait.waiter_id).where(_wait.target_id == bindparam("target"), _wait.pending)
+_WAITERS = _armed.where(one_of(_wait.kind, ON_VERDICT)).limit(bindparam("most"))
+_BORROWS = _armed.where(_wait.waiter_id == bindparam("join"), _wait.kind == WaitKind.BRANCH.value).limit(1)
+_idle = select(_task.id).where(
+    _task.parent_id == bindparam("join"), _task.state == State.IDLE.value, or_(_task.watched, _task.has_children)
 )
-_IDLE_LANES = _idle.where(_t.branch >= bindparam("low"))
-_IDLE_THEN = _idle.where(_t.branch.is_(None), _t.role == Role.THEN.value)
+_IDLE_BRANCHES = _idle.where(_task.branch >= bindparam("low"))
+_IDLE_THEN = _idle.where(_task.branch.is_(None), _task.role == Role.THEN.value)
 
 
 def waiters(work: UnitOfWork, target: Row, most: int) -> list[str]:
@@ -26,14 +27,15 @@ def waiters(work: UnitOfWork, target: Row, most: int) -> list[str]:
 
 
 def borrows(work: UnitOfWork, join: Row, target: Row) -> bool:
-    return (
-        join.borrows and target.watched and work.execute(_BORROWS, join=join.id, target=target.id).first() is not None
-    )
+    """Whether the join still waits for `target` as a borrowed branch."""
+    if not (join.borrows and target.watched):
+        return False
+    return work.execute(_BORROWS, join=join.id, target=target.id).first() is not None
 
 
 def idle_branches(work: UnitOfWork, join: Row, low: int) -> list[str]:
-    """Of the lanes from `low` on that have not started, those that something may wait for."""
-    return list(work.execute(_IDLE_LANES, join=join.id, low=low).scalars())
+    """The idle rows of the branches from `low` on that something may wait for."""
+    return list(work.execute(_IDLE_BRANCHES, join=join.id, low=low).scalars())
 
 
 def idle_then_steps(work: UnitOfWork, join: Row) -> list[str]:

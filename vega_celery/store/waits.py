@@ -31,8 +31,8 @@ _ARM_ONE = _ARM.where(waits.c.branch == bindparam("of_branch"))
 _ANY_ARMED = select(waits.c.target_id).where(_of_waiter, waits.c.pending).limit(1)
 
 
-def _armed_on(c: Any) -> list[Any]:
-    return [among(c.target_id), among(c.kind, "kinds"), c.pending]
+def _armed_on(wait: Any) -> list[Any]:
+    return [among(wait.target_id), among(wait.kind, "kinds"), wait.pending]
 
 
 MOST_TAKEN = 1000
@@ -42,12 +42,13 @@ _some = waits.alias("some").c
 _TAKE_SOME = _TAKE.where(
     waits.c.waiter_id.in_(select(_some.waiter_id).where(*_armed_on(_some)).limit(MOST_TAKEN)).is_(true())
 )
-_lent = select(tasks.c.id).where(
+# These reads lock no tree: once a borrowed task has ended, or has begun, that stays true.
+_borrowed = select(tasks.c.id).where(
     waits.c.waiter_id == bindparam("waiter"), waits.c.kind == WaitKind.BRANCH.value, tasks.c.id == waits.c.target_id
 )
-_LENT_UNFINISHED = _lent.where(~one_of(tasks.c.state, FINAL)).limit(bindparam("most"))
-_LENT_SUCCEEDED = _lent.where(tasks.c.state == State.SUCCESS.value)
-_LENT_BEGUN = _lent.where((tasks.c.attempt > 0) | (tasks.c.state == State.SUCCESS.value)).limit(1)
+_BORROWED_UNFINISHED = _borrowed.where(~one_of(tasks.c.state, FINAL)).limit(bindparam("most"))
+_BORROWED_SUCCEEDED = _borrowed.where(tasks.c.state == State.SUCCESS.value)
+_BORROWED_BEGUN = _borrowed.where((tasks.c.attempt > 0) | (tasks.c.state == State.SUCCESS.value)).limit(1)
 _AGES = select(tasks.c.id, tasks.c.seq).where(among(tasks.c.id))
 
 
@@ -76,7 +77,7 @@ def of(work: UnitOfWork, waiter: Row, kinds: Iterable[WaitKind]) -> list[Wait]:
 
 
 def borrowed_by(work: UnitOfWork, join: Row, add_id: str) -> str | None:
-    """The task that this `add` has borrowed already."""
+    """The id of the task that this call of `add` has borrowed already, if any."""
     return work.execute(_ADDED, waiter=join.id, add=add_id).scalar() if join.borrows else None
 
 
@@ -97,10 +98,15 @@ def is_armed(work: UnitOfWork, waiter: Row, kind: WaitKind) -> bool:
 
 
 def take(work: UnitOfWork, targets: Iterable[Row], kinds: Collection[WaitKind], are_all_taken: bool) -> list[Wait]:
-    """Disarms and returns armed waits on `targets`, so that each is delivered once. After `MOST_TAKEN`, ask again."""
+    """Disarms and returns armed waits on `targets`, so that each is delivered once.
+
+    Without `are_all_taken` the number is limited, and a caller that gets `MOST_TAKEN` or more must ask again.
+    """
     ids = [target.id for target in targets if target.watched]
+    if not ids:
+        return []
     statement = _TAKE if are_all_taken else _TAKE_SOME
-    return [Wait._make(found) for found in work.execute(statement, ids=ids, kinds=_words(kinds))] if ids else []
+    return [Wait._make(found) for found in work.execute(statement, ids=ids, kinds=_words(kinds))]
 
 
 def oldest_first(work: UnitOfWork, taken: list[Wait]) -> list[Wait]:
@@ -109,16 +115,15 @@ def oldest_first(work: UnitOfWork, taken: list[Wait]) -> list[Wait]:
 
 
 def unfinished_borrowed(work: UnitOfWork, join: Row, most: int) -> list[str]:
-    """This and the next two lock no tree: what they find of a task that has ended, or begun, stays true."""
-    return list(work.execute(_LENT_UNFINISHED, waiter=join.id, most=most).scalars())
+    return list(work.execute(_BORROWED_UNFINISHED, waiter=join.id, most=most).scalars())
 
 
 def succeeded_borrowed(work: UnitOfWork, join: Row) -> list[str]:
-    return list(work.execute(_LENT_SUCCEEDED, waiter=join.id).scalars())
+    return list(work.execute(_BORROWED_SUCCEEDED, waiter=join.id).scalars())
 
 
 def has_borrowed_begun(work: UnitOfWork, join: Row) -> bool:
-    return work.execute(_LENT_BEGUN, waiter=join.id).first() is not None
+    return work.execute(_BORROWED_BEGUN, waiter=join.id).first() is not None
 
 
 def _words(kinds: Iterable[WaitKind]) -> list[str]:
@@ -126,4 +131,5 @@ def _words(kinds: Iterable[WaitKind]) -> list[str]:
 
 
 def borrowers(work: UnitOfWork, target: Row) -> list[str]:
+    """The ids of the joins that have borrowed `target`."""
     return list(work.execute(_BORROWERS, target=target.id).scalars()) if target.watched else []

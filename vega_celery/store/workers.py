@@ -1,11 +1,13 @@
-"""Heartbeats, and what each worker has in its hands."""
+"""Workers' heartbeats, and the claims, messages and blocks that each worker holds."""
 
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 from sqlalchemy import (
+    ColumnElement,
     Connection,
+    Executable,
     Row,
     bindparam,
     case,
@@ -46,6 +48,8 @@ class Held(NamedTuple):
 
 
 class Peer(NamedTuple):
+    """A live worker of the same app."""
+
     id: str
     queues: list[str]
     tasks: frozenset[str] | None  # None: code for schema 0001, which does not say
@@ -54,19 +58,25 @@ class Peer(NamedTuple):
         return (not queue or queue in self.queues) and (self.tasks is None or name in self.tasks)
 
 
-def _holdings(condition: Any) -> Any:
-    t, p = tasks.c, parcels.c
-    since = func.coalesce(t.started_at, t.created_at)
+def _holdings(condition: Callable[[ColumnElement[Any]], ColumnElement[bool]]) -> Executable:
+    """The columns of `Held`, for the rows, backups and parcels whose worker's id meets `condition`."""
+    task = tasks.c
+    parcel = parcels.c
+    since = func.coalesce(task.started_at, task.created_at)
     return union_all(
-        select(t.id, t.worker_id, t.state, t.stripe, t.claim, t.live_epoch, since).where(condition(t.worker_id)),
-        select(t.id, t.twin_worker_id, t.state, t.stripe, t.twin_claim, t.twin_epoch, since).where(
-            condition(t.twin_worker_id)
+        select(task.id, task.worker_id, task.state, task.stripe, task.claim, task.live_epoch, since).where(
+            condition(task.worker_id)
         ),
-        select(p.id, p.worker_id, null(), p.stripe, null(), null(), null()).where(condition(p.worker_id)),
+        select(task.id, task.twin_worker_id, task.state, task.stripe, task.twin_claim, task.twin_epoch, since).where(
+            condition(task.twin_worker_id)
+        ),
+        select(parcel.id, parcel.worker_id, null(), parcel.stripe, null(), null(), null()).where(
+            condition(parcel.worker_id)
+        ),
     )
 
 
-def _is_silent(worker_id: Any) -> Any:
+def _is_silent(worker_id: ColumnElement[Any]) -> ColumnElement[bool]:
     return worker_id.is_not(None) & ~exists().where(workers.c.id == worker_id, workers.c.expires_at > bindparam("at"))
 
 
@@ -108,6 +118,7 @@ def beat(database: Database, worker_id: str, hostname: str, queues: Iterable[str
 
 
 def leave(database: Database, worker_id: str) -> None:
+    """Ends the worker's lease now."""
     database.write(_LEAVE, worker=worker_id)
 
 
@@ -120,12 +131,13 @@ def alive(database: Database) -> list[Row[Any]]:
 
 
 def peers(database: Database, earlier: Iterable[Peer]) -> list[Peer]:
-    """The app's live workers. The tasks of those that were read before are not read again."""
+    """The app's live workers. The task names of the `earlier` peers are reused, and not read again."""
     known = {peer.id: peer.tasks for peer in earlier}
-    return [
-        Peer(it.id, json.loads(it.queues), known.get(it.id) if it.tasks is None else frozenset(json.loads(it.tasks)))
-        for it in database.all(_PEERS, ids=list(known), apps=database.app.ids)
-    ]
+    found = []
+    for row in database.all(_PEERS, ids=list(known), apps=database.app.ids):
+        names = known.get(row.id) if row.tasks is None else frozenset(json.loads(row.tasks))
+        found.append(Peer(row.id, json.loads(row.queues), names))
+    return found
 
 
 def is_alive(connection: Connection, worker_id: str) -> bool:
@@ -137,6 +149,7 @@ def held_by(database: Database, worker_id: str) -> list[Held]:
 
 
 def held_by_silent(database: Database, at: float) -> list[Held]:
+    """What is held by workers whose lease had ended by `at`."""
     return [Held._make(found) for found in database.all(_HELD_BY_SILENT, at=at)]
 
 

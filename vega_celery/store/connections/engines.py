@@ -1,4 +1,4 @@
-"""From what a user gave to an engine that is the store's own."""
+"""Makes the store's own engine out of the URL, engine or login that a user gave."""
 
 import contextvars
 import os
@@ -87,7 +87,7 @@ def open_engine(target: Target, lease: float, contact: Contact) -> Engine:
 def _set_up_postgres(engine: Engine, target: Target, lease: float, contact: Contact) -> None:
     driver = engine.dialect.loaded_dbapi
     if isinstance(target, Engine):
-        connect = _in_time(_borrow_connections(target), driver.OperationalError)
+        connect = _with_timeout(_borrow_connections(target), driver.OperationalError)
     else:
         connect = _own_connections(engine, target)
     watcher = Watcher(connect, lease, contact)
@@ -101,7 +101,7 @@ def _set_up_postgres(engine: Engine, target: Target, lease: float, contact: Cont
             error = failed.__cause__ or failed
             if not contact.has_logged_in or isinstance(error, driver.Error):
                 raise error from error.__cause__
-            # It has worked before, so whatever it depends on has an outage of its own.
+            # The user's hook has worked before, so a service that it depends on is down: treat that as an outage.
             raise driver.OperationalError(f"connecting raised {type(error).__name__}") from error
         try:
             record.info[sessions.KEY] = sessions.start(raw, role, watcher, contact)
@@ -116,7 +116,8 @@ def _own_connections(engine: Engine, target: URL | Login) -> Callable[[], Any]:
     from_url = dialect.create_connect_args(engine.url)[1]
 
     def connect() -> Any:
-        given = {**_POSTGRES_TIMEOUTS, **(target.parameters() if isinstance(target, Login) else from_url)}
+        parameters = target.parameters() if isinstance(target, Login) else from_url
+        given = {**_POSTGRES_TIMEOUTS, **parameters}
         if "," in str(given.get("host")) and "PGTARGETSESSIONATTRS" not in os.environ:
             given.setdefault("target_session_attrs", "read-write")  # or libpq takes a standby that is listed first
         return dialect.connect(**given)
@@ -132,14 +133,17 @@ def _borrow_connections(engine: Engine) -> Callable[[], Any]:
         pooled = pool.connect()
         connection: Any = pooled.dbapi_connection
         pooled.detach()
-        connection.commit()  # what its hooks have set
+        connection.commit()  # keeps whatever the hooks of the user's engine have set
         return connection
 
     return connect
 
 
-def _in_time(connect: Callable[[], Any], failure: type[Exception]) -> Callable[[], Any]:
-    """A user's engine may have no `connect_timeout`. The limit doubles at each miss, for one that is only slow."""
+def _with_timeout(connect: Callable[[], Any], failure: type[Exception]) -> Callable[[], Any]:
+    """Gives `connect` a time limit, since a user's engine may have no `connect_timeout`.
+
+    The limit doubles at each miss, so that a connect which is only slow succeeds in the end.
+    """
     limit = _CONNECT_SECONDS
 
     def timed() -> Any:
@@ -174,7 +178,8 @@ def _set_up_sqlite(engine: Engine, target: Target) -> None:
             f"SQLite {'.'.join(map(str, sqlite3.sqlite_version_info))} is too old: "
             "use a Python that has SQLite 3.35 or later, or PostgreSQL"
         )
-    if not os.path.isdir(os.path.dirname(file := urls.file_of(engine.url)) or "."):
+    file = urls.file_of(engine.url)
+    if not os.path.isdir(os.path.dirname(file) or "."):
         raise SetupError(f"the folder of the database {file} does not exist")
     if isinstance(target, Engine):
         connect = _borrow_connections(target)
@@ -189,13 +194,13 @@ def _prepare_sqlite(connection: sqlite3.Connection, _record: object) -> None:
     connection.execute(f"PRAGMA busy_timeout = {_SQLITE_BUSY_SECONDS * 1000}")
     # Erased arguments must not linger in the file's free pages.
     connection.execute("PRAGMA secure_delete = FAST")
-    give_up = time.monotonic() + _SQLITE_BUSY_SECONDS
+    deadline = time.monotonic() + _SQLITE_BUSY_SECONDS
     while True:
         try:
             connection.execute("PRAGMA journal_mode = WAL")
             return
         except sqlite3.OperationalError as error:
             # Two processes that switch a new file to WAL together get "locked" without the busy timeout.
-            if "locked" not in str(error) or time.monotonic() > give_up:
+            if "locked" not in str(error) or time.monotonic() > deadline:
                 raise
             time.sleep(0.01)

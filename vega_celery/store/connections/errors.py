@@ -10,14 +10,20 @@ from vega_celery.lifecycle.errors import SetupError
 from vega_celery.store.connections.contact import Contact
 from vega_celery.store.sql import sqlstate
 
-TIMED_OUT, LOCK_TIMED_OUT, READ_ONLY = "57014", "55P03", "25006"
+# PostgreSQL's SQLSTATE codes.
+TIMED_OUT = "57014"
+LOCK_TIMED_OUT = "55P03"
+READ_ONLY = "25006"
 CONFLICTS = ("40001", "40P01")  # serialisation, deadlock
 
-_PASSING = (*CONFLICTS, LOCK_TIMED_OUT, READ_ONLY, "25P03", "72000")  # a frozen transaction, an old snapshot
-_PAST_A_LIMIT = ("54", "53400")  # the server's own, temp_file_limit
+_IDLE_IN_TRANSACTION = "25P03"
+_SNAPSHOT_TOO_OLD = "72000"
+_PASSING = (*CONFLICTS, LOCK_TIMED_OUT, READ_ONLY, _IDLE_IN_TRANSACTION, _SNAPSHOT_TOO_OLD)
+_PAST_A_LIMIT = ("54", "53400")  # prefixes: the server's built-in limits, and temp_file_limit
 _SQLITE_PASSING = ("is locked", "locking protocol", "unable to open", "disk I/O", "disk is full")
 
-# Neither driver gives a failed login its SQLSTATE, so these go by the words of the server, PgBouncer and libpq.
+# The cure for each refused login. Neither driver gives a failed login its SQLSTATE, so the patterns match the text
+# that the server, PgBouncer and libpq send.
 _REFUSED_LOGINS = {
     r"authentication failed|no password supplied|role .* does not exist|no such user|not permitted to log in": (
         "check the user and the password"
@@ -31,9 +37,9 @@ _REFUSED_LOGINS = {
 }
 _MIGRATE = "run `vega migrate`"
 _UNUSABLE = {
-    "42501": "grant that to the user",
-    "42P01": _MIGRATE,
-    "3F000": "create the schema, or name one in vega_schema",
+    "42501": "grant that to the user",  # insufficient privilege
+    "42P01": _MIGRATE,  # no such table
+    "3F000": "create the schema, or name one in vega_schema",  # no such schema
 }
 _SQLITE_UNUSABLE = {
     "readonly database": "let this user write to the file and its folder",
@@ -60,12 +66,12 @@ def is_outage(error: BaseException) -> bool:
 
 
 def blame_the_work(timeout: exc.DBAPIError) -> None:
-    """A statement timeout is passing, unless it was shown to be the work's own."""
+    """Marks a statement timeout as the work's own fault. Any other timeout counts as passing."""
     vars(timeout)["is_the_works_own"] = True
 
 
 def blame_the_login(error: exc.DBAPIError) -> None:
-    """For an error that came while connecting, and so says nothing about the work."""
+    """Marks an error that came while connecting, and so says nothing about the work."""
     vars(error)["is_of_the_login"] = True
 
 
@@ -73,13 +79,15 @@ def refusal(error: exc.DBAPIError, database: str, contact: Contact) -> Exception
     """What to raise in place of an error of the store's own connection, if a person has to act on it."""
     if (cure := _cure(error, contact)) is not None:
         lines = [line.strip() for line in str(error.orig).strip().splitlines()]
-        # Of several hosts, the one that refused.
+        # With several hosts the error has lines for each. Show the line of the host that refused the login.
         cause = next((line for line in lines if _cure_of_login(line)), lines[0])
-        return SetupError(f"cannot use the database {database}: {cause}{cure and f': {cure}'}")
+        advice = f": {cure}" if cure else ""
+        return SetupError(f"cannot use the database {database}: {cause}{advice}")
     return too_long_to_wait(error)
 
 
 def too_long_to_wait(error: exc.DBAPIError) -> ValueError | None:
+    """What to raise if the error says that a wait's two ids are too long for the index of `vega_waits`."""
     if sqlstate(error) != "54000" or "vega_waits_pkey" not in str(error.orig):
         return None
     return ValueError(
@@ -89,20 +97,22 @@ def too_long_to_wait(error: exc.DBAPIError) -> ValueError | None:
 
 
 def _cure(error: exc.DBAPIError, contact: Contact) -> str | None:
-    said, code = str(error.orig), sqlstate(error)
+    """What a person must do about the error. Empty if there is no advice to give; None if nobody has to act."""
+    message = str(error.orig)
+    code = sqlstate(error)
     if isinstance(error.orig, sqlite3.Error):
-        if "unable to open" in said and not contact.has_logged_in:
+        if "unable to open" in message and not contact.has_logged_in:
             return "name a file that this user can read and write"
-        return next((cure for words, cure in _SQLITE_UNUSABLE.items() if words in said), None)
+        return next((cure for words, cure in _SQLITE_UNUSABLE.items() if words in message), None)
     if "is_of_the_login" in vars(error):
-        return None if contact.has_logged_in else _cure_of_login(said)
+        return None if contact.has_logged_in else _cure_of_login(message)
     if code == READ_ONLY:
         return None if contact.could_write else WRITE_TO_THE_PRIMARY
     return _UNUSABLE.get(code or "")
 
 
-def _cure_of_login(said: str) -> str | None:
-    return next((cure for words, cure in _REFUSED_LOGINS.items() if re.search(words, said)), None)
+def _cure_of_login(message: str) -> str | None:
+    return next((cure for words, cure in _REFUSED_LOGINS.items() if re.search(words, message)), None)
 
 
 def _is_passing(error: BaseException) -> bool:

@@ -1,7 +1,7 @@
 """Keeps a fork from happening while a thread is somewhere that a child must not inherit.
 
 SQLite notes in process memory which file locks the process holds, and a child inherits the notes without the
-locks. A worker forks replacement pool processes at any time, so a fork waits here until SQLite is at rest.
+locks. A worker forks replacement pool processes at any time, so a fork waits here until no other thread uses SQLite.
 """
 
 import os
@@ -17,6 +17,8 @@ def at_fork(**hooks: Callable[[], object]) -> None:
 
 
 class ForkGate:
+    """A fork waits until no other thread is inside a `passage`, or for `patience` seconds if that is given."""
+
     def __init__(self, patience: float | None = None) -> None:
         self._patience = patience
         self.before_fork: list[Callable[[], None]] = []
@@ -25,22 +27,23 @@ class ForkGate:
 
     @contextmanager
     def passage(self) -> Iterator[None]:
-        me = threading.get_ident()
+        """A block that holds off forks. Entering waits for a fork that is under way, unless the thread is inside."""
+        this_thread = threading.get_ident()
         with self._changed:
-            self._changed.wait_for(lambda: not self._forks or me in self._inside)
-            self._inside.append(me)
+            self._changed.wait_for(lambda: not self._forks or this_thread in self._inside)
+            self._inside.append(this_thread)
         try:
             yield
         finally:
             with self._changed:
-                self._inside.remove(me)
+                self._inside.remove(this_thread)
                 self._changed.notify_all()
 
     def _shut(self) -> None:
-        me = threading.get_ident()
+        this_thread = threading.get_ident()
         with self._changed:
             self._forks += 1
-            self._changed.wait_for(lambda: all(thread == me for thread in self._inside), self._patience)
+            self._changed.wait_for(lambda: all(thread == this_thread for thread in self._inside), self._patience)
         for close in self.before_fork:
             close()
 

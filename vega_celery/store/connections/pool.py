@@ -19,7 +19,10 @@ logger = logging.getLogger("vega_celery")
 
 class Connections:
     def __init__(self, target: engines.Target, schema: str | None, lease: float, contact: Contact) -> None:
-        self._target, self._schema, self._lease, self._contact = target, schema, lease, contact
+        self._target = target
+        self._schema = schema
+        self._lease = lease
+        self._contact = contact
         self._url = engines.url_of(target)
         self._is_postgres = self._url.get_backend_name() == "postgresql"
         self._engine: Engine | None = None
@@ -38,14 +41,15 @@ class Connections:
         return self._engine
 
     def lend(self, action: Callable[[Connection], T]) -> T:
-        for last_try in (False, True):
+        """Runs `action` on a connection, and once more on a new connection if the first was lost."""
+        for is_last_try in (False, True):
             try:
                 return self._on_spare(action) if self._is_postgres else self._on_sqlite(action)
             except exc.DBAPIError as error:
                 if refusal := errors.refusal(error, urls.shown(self._url), self._contact):
                     raise refusal from error.orig
                 # The server may have closed a pooled connection while it was idle.
-                if last_try or not error.connection_invalidated:
+                if is_last_try or not error.connection_invalidated:
                     raise
                 self._drop_spares()
         raise AssertionError("unreachable")
@@ -61,23 +65,27 @@ class Connections:
             return action(connection)
 
     def _on_spare(self, action: Callable[[Connection], T]) -> T:
-        """One connection stays out of the pool, since a check-out costs a third as much as a claim."""
+        """Runs `action` on PostgreSQL.
+
+        One spare connection stays out of the pool, since a check-out costs a third as much as a claim.
+        """
         connection = self._take_spare() or self._check_out()
-        while (line := sessions.of(connection).line).is_stale:
+        while (watched := sessions.of(connection).watched).is_stale:
             _discard(connection)
             connection = self._check_out()
-        line.begin_use()
+        watched.begin_use()
         try:
             result = action(connection)
         except BaseException as error:
-            line.end_use(is_lost=line.was_cut or connection.invalidated)
-            if line.was_cut:
+            watched.end_use(is_lost=watched.was_cut or connection.invalidated)
+            if watched.was_cut:
                 logger.warning("A connection to %s went silent, so all are replaced", urls.shown(self._url))
             if isinstance(error, exc.DBAPIError) and sqlstate(error) == errors.READ_ONLY:
+                # The server may have become a standby, and a new connection may find the primary.
                 connection.invalidate()
             connection.close()
             raise
-        line.end_use(is_lost=False)
+        watched.end_use(is_lost=False)
         if self._spare:
             connection.close()
         else:

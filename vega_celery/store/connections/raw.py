@@ -6,8 +6,9 @@ from sqlalchemy import Connection, exc
 
 
 def last_result(cursor: Any, script: str, parameters: Any = None) -> list[Any]:
+    """Runs a script of one or more statements, and returns the rows of the last."""
     cursor.execute(script, parameters)
-    if not hasattr(cursor, "pgresult"):  # psycopg2 keeps only the last
+    if not hasattr(cursor, "pgresult"):  # psycopg2, which keeps only the last result
         return list(cursor.fetchall()) if cursor.description else []
     while cursor.nextset():
         pass
@@ -23,18 +24,18 @@ def script_result(connection: Connection, script: str, parameters: Any = None) -
             cursor = raw.cursor()
         else:
             # A cursor that runs the same statement again keeps its adapters.
-            kept = connection.connection.info
-            cursor = kept.get(script) or kept.setdefault(script, raw.cursor())
+            cursors = connection.connection.info
+            cursor = cursors.get(script) or cursors.setdefault(script, raw.cursor())
         return last_result(cursor, script, parameters)
     except driver.Error as error:
-        lost = bool(raw.closed)
-        if lost:
+        is_lost = bool(raw.closed)
+        if is_lost:
             connection.invalidate()
             connection.engine.dispose()
         raise exc.DBAPIError.instance(
-            script, None, error, driver.Error, hide_parameters=True, connection_invalidated=lost
+            script, None, error, driver.Error, hide_parameters=True, connection_invalidated=is_lost
         ) from error
     except BaseException:
-        # Interrupted, by a time limit for one, with a reply still on its way.
+        # The call was interrupted, for example by a time limit, and a reply may still be on its way.
         connection.invalidate()
         raise

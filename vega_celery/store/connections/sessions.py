@@ -1,7 +1,7 @@
 """Makes a PostgreSQL connection behave as the store needs, whatever the defaults of its server and role.
 
-Settings are kept on the connection only if it is a server's own. Behind a pooler they would leak to other
-clients, so each transaction makes them for itself.
+Settings are kept on the connection only if it goes straight to a server. Behind a pooler they would leak to other
+clients, so there each transaction sets them for itself.
 """
 
 from collections.abc import Iterator
@@ -19,47 +19,55 @@ from vega_celery.store.sql import POSTGRES_NOW, POSTGRES_STARTED, READ_COMMITTED
 KEY = "vega_session"
 
 _OLDEST_SERVER = 12  # for AS MATERIALIZED and plan_cache_mode
-# A hot standby refuses any query at the level serializable.
+# The isolation level is set first, since a hot standby refuses any query at the level serializable.
 _HELLO = f"""{READ_COMMITTED};
 SELECT pg_backend_pid(), {POSTGRES_STARTED}, {POSTGRES_NOW},
     current_setting('default_transaction_isolation'), current_setting('transaction_read_only')"""
-# A kept plan must not be one that suited the table while it was small.
+# Sequential scans are off, or a prepared statement could keep a plan that suited the table while it was small.
 _OWN_SETTINGS = ("jit = off", "enable_seqscan = off", "default_transaction_isolation = 'read committed'")
 _SHORTEST_FREEZE = 5
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED; "
 
 
 class Session(NamedTuple):
-    line: WatchedConnection
-    begin: str
-    frozen_seconds: float
+    watched: WatchedConnection
+    begin: str  # the SQL that begins a transaction
+    frozen_seconds: float  # the server ends a transaction that has been idle for this long
     needs_transaction: bool  # a statement on its own would have the wrong role or isolation level
 
 
 def start(raw: Any, role: str | None, watcher: Watcher, contact: Contact) -> Session:
+    """Sets up a new connection of the driver, and has the watcher watch it."""
     if (version := raw.info.server_version // 10_000) < _OLDEST_SERVER:
         raise SetupError(f"PostgreSQL {version} is too old: use PostgreSQL {_OLDEST_SERVER} or later")
     is_psycopg = hasattr(raw, "prepare_threshold")
     raw.autocommit = True
     if is_psycopg:
         raw.prepare_threshold = None
-    line, plain_cursor = watcher.watch(raw), type(raw.cursor())
-    raw.cursor_factory = _tagging(plain_cursor, line.tag)
+    watched = watcher.watch(raw)
+    plain_cursor = type(raw.cursor())
+    raw.cursor_factory = _tagging(plain_cursor, watched.tag)
     if raw.info.parameter_status("client_encoding") != "UTF8":
         # Poolers keep this setting for each client.
-        raw.execute("SET client_encoding = 'UTF8'") if is_psycopg else raw.set_client_encoding("UTF8")
+        if is_psycopg:
+            raw.execute("SET client_encoding = 'UTF8'")
+        else:
+            raw.set_client_encoding("UTF8")
         raw.autocommit = True
     as_role = ['ROLE "{}"'.format(role.replace('"', '""'))] if role else []
     [(pid, server_start, at, isolation, read_only)] = last_result(raw.cursor(), _set("LOCAL", as_role) + _HELLO)
-    # A frozen client must not keep its locks. Waiting for those of others is ordinary, and no failure.
-    frozen = max(watcher.lease, _SHORTEST_FREEZE)
-    settings = [*as_role, "lock_timeout = 0", _idle_limit(frozen)]
+    # A frozen client must not keep its locks. Waiting for others' locks is ordinary, so that has no timeout.
+    frozen_seconds = max(watcher.lease, _SHORTEST_FREEZE)
+    settings = [*as_role, "lock_timeout = 0", _idle_limit(frozen_seconds)]
     # A pooler such as PgBouncer has to invent the process id that it announces, as its client has no one server.
-    if pid != raw.info.backend_pid:
-        session = Session(line, _BEGIN + _set("LOCAL", settings), frozen, bool(role) or isolation != "read committed")
+    is_behind_pooler = pid != raw.info.backend_pid
+    if is_behind_pooler:
+        needs_transaction = bool(role) or isolation != "read committed"
+        session = Session(watched, _BEGIN + _set("LOCAL", settings), frozen_seconds, needs_transaction)
     else:
-        session = Session(line, _BEGIN, frozen, False)
-        line.backend, raw.cursor_factory = Backend(pid, server_start, at), plain_cursor
+        session = Session(watched, _BEGIN, frozen_seconds, needs_transaction=False)
+        watched.backend = Backend(pid, server_start, at)
+        raw.cursor_factory = plain_cursor
         raw.cursor().execute(_set("SESSION", [*settings, *_OWN_SETTINGS]))
         if is_psycopg:
             raw.prepare_threshold = 1
@@ -84,14 +92,14 @@ def of(connection: Connection) -> Session:
 def begin(connection: Connection, then: str = "") -> list[Any]:
     """Begins a transaction and runs `then` in it, in one round trip."""
     session = of(connection)
-    if session.line.patience > 1:  # the server takes a long upload for idleness
-        then = _set("LOCAL", [_idle_limit(session.frozen_seconds * session.line.patience)]) + then
+    if session.watched.patience > 1:  # the server takes a long upload for idleness
+        then = _set("LOCAL", [_idle_limit(session.frozen_seconds * session.watched.patience)]) + then
     return script_result(connection, session.begin + then)
 
 
 @contextmanager
 def transaction(connection: Connection, settings: str = "") -> Iterator[None]:
-    """One that holds no stripe and takes no transaction id, so a hot standby allows it."""
+    """A transaction that holds no stripe and takes no transaction id, so a hot standby allows it."""
     with committing(connection):
         begin(connection, settings)
         yield
@@ -118,7 +126,7 @@ def roll_back(connection: Connection) -> None:
 
 
 def _tagging(cursor: Any, tag: str) -> Any:
-    """Behind a pooler, only the text of a statement tells whose it is."""
+    """A cursor class that puts `tag` before each statement. Behind a pooler, only the text tells whose it is."""
 
     def tagged(statement: Any) -> Any:
         return tag + statement if isinstance(statement, str) else statement

@@ -9,7 +9,9 @@ from sqlalchemy.exc import ArgumentError
 
 from vega_celery.lifecycle.errors import SetupError
 
+# A URL with several hosts. The groups: the scheme and the login, the list of hosts, and the rest.
 _HOSTS = re.compile(r"(postgres[\w+]*://(?:[^:/@]*(?::[^@]*)?@)?)([^/?@]*,[^/?@]*)((?:[/?].*)?)", re.DOTALL)
+# One address in the list. The groups: an IPv6 address in brackets, or any other host, and the port.
 _HOST = re.compile(r"(?:\[([^\]]*)\]|([^:]*))(?::(\d*))?")
 _YES = ("1", "t", "true", "y", "yes", "on")
 
@@ -30,6 +32,7 @@ def parse(given: object) -> URL:
 
 
 def check(url: URL) -> None:
+    """Raises `SetupError` for a database, driver or option that the store cannot work with."""
     backend, _, driver = url.drivername.partition("+")
     if backend not in ("postgresql", "sqlite"):
         raise SetupError(f"unsupported database {backend!r}: vega-celery runs on PostgreSQL and SQLite")
@@ -47,6 +50,7 @@ def check(url: URL) -> None:
 
 
 def shown(url: URL) -> str:
+    """The URL without its passwords, for messages."""
     return url.difference_update_query(["password", "sslpassword"]).render_as_string()
 
 
@@ -68,6 +72,7 @@ def _is_uri(url: URL) -> bool:
 
 
 def _pinned(url: URL) -> URL:
+    """The SQLite URL with an absolute path."""
     path = os.path.abspath(os.path.expanduser(file_of(url)))
     if not _is_uri(url):
         return url.set(database=path).difference_update_query(["uri"])
@@ -76,7 +81,7 @@ def _pinned(url: URL) -> URL:
 
 
 def _with_hosts_apart(text: str) -> URL:
-    """SQLAlchemy reads libpq's `one:5432,two:5433` only from the query."""
+    """Parses the URL. SQLAlchemy reads libpq's `one:5432,two:5433` only from the query, so it is moved there."""
     if (several := _HOSTS.fullmatch(text)) is None:
         return make_url(text)
     hosts, ports = [], []
@@ -85,12 +90,14 @@ def _with_hosts_apart(text: str) -> URL:
             raise ValueError
         hosts.append(unquote(parts[1] or parts[2] or ""))
         ports.append(parts[3] or "")
-    listed = {"host": ",".join(hosts)} | ({"port": ",".join(ports)} if any(ports) else {})
+    listed = {"host": ",".join(hosts)}
+    if any(ports):
+        listed["port"] = ",".join(ports)
     return make_url(several[1] + several[3]).update_query_dict(listed)
 
 
 def _with_a_port_each(url: URL) -> URL:
-    """libpq takes one port for all hosts, and SQLAlchemy does not."""
+    """Repeats a single port for each host. libpq takes one port for all hosts, and SQLAlchemy does not."""
     hosts, port = url.query.get("host"), url.query.get("port")
     if isinstance(hosts, str) and isinstance(port, str) and "," not in port:
         return url.update_query_dict({"port": ",".join([port] * len(hosts.split(",")))})

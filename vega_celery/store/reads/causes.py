@@ -13,67 +13,84 @@ from vega_celery.store.reads.task_reads import Found
 from vega_celery.store.schema import events, tasks, waits
 from vega_celery.store.sql import among, descending, one_of
 
-_t, _w, _e = tasks.c, waits.c, events.c
+_task = tasks.c
+_wait = waits.c
+_event = events.c
 _WORKINGS = select(
-    *(_t.id, _t.state, _t.reason, _t.cause_id, _t.role, _t.phase, _t.plan, _t.is_open, _t.total, _t.compensates),
-    *(_t.wake_at, _t.sent_at, _t.worker_id, _t.key_turn, _t.retries, _t.recoveries, _t.blockers),
-).where(among(_t.id))
+    _task.id,
+    _task.state,
+    _task.reason,
+    _task.cause_id,
+    _task.role,
+    _task.phase,
+    _task.plan,
+    _task.is_open,
+    _task.total,
+    _task.compensates,
+    _task.wake_at,
+    _task.sent_at,
+    _task.worker_id,
+    _task.key_turn,
+    _task.retries,
+    _task.recoveries,
+    _task.blockers,
+).where(among(_task.id))
 _AWAITED = (
-    select(_w.kind, func.count().label("targets"), func.min(_w.target_id).label("target_id"))
-    .where(_w.waiter_id == bindparam("id"), _w.pending)
-    .group_by(_w.kind)
+    select(_wait.kind, func.count().label("targets"), func.min(_wait.target_id).label("target_id"))
+    .where(_wait.waiter_id == bindparam("id"), _wait.pending)
+    .group_by(_wait.kind)
 )
-_TARGETS = select(_w.kind, _w.target_id).where(
-    _w.waiter_id == bindparam("id"), one_of(_w.kind, [*GATES, WaitKind.RESULT, WaitKind.BRANCH])
+_TARGETS = select(_wait.kind, _wait.target_id).where(
+    _wait.waiter_id == bindparam("id"), one_of(_wait.kind, [*GATES, WaitKind.RESULT, WaitKind.BRANCH])
 )
 _WAITERS = (
-    select(_w.waiter_id)
-    .where(among(_w.target_id), _w.pending, one_of(_w.kind, [*GATES, WaitKind.RESULT]))
-    .where(_t.id == _w.waiter_id, ~one_of(_t.state, FINAL))
+    select(_wait.waiter_id)
+    .where(among(_wait.target_id), _wait.pending, one_of(_wait.kind, [*GATES, WaitKind.RESULT]))
+    .where(_task.id == _wait.waiter_id, ~one_of(_task.state, FINAL))
     .distinct()
 )
 _VERDICT_TIMES = (
-    select(_e.task_id, func.min(_e.at).label("at"))
-    .where(among(_e.task_id), one_of(_e.what, [*FINAL, State.CANCELLING]))
-    .group_by(_e.task_id)
+    select(_event.task_id, func.min(_event.at).label("at"))
+    .where(among(_event.task_id), one_of(_event.what, [*FINAL, State.CANCELLING]))
+    .group_by(_event.task_id)
 )
-_HOLDERS = select(_t.key, _t.id).where(among(_t.key, "keys"), _t.key_slot.is_not(None)).order_by(_t.seq)
-_in_line = (_t.key_turn.is_not(None), _t.state == State.PARKED_COORDINATOR.value)
-_AHEAD = select(func.count()).where(_t.key == bindparam("key"), *_in_line, _t.key_turn < bindparam("turn"))
-_NEXT = select(_t.id).where(_t.key == bindparam("key"), *_in_line).order_by(_t.key_turn)
-_waiting = func.count(case((_t.state == State.PARKED_COORDINATOR.value, 1)))
+_HOLDERS = select(_task.key, _task.id).where(among(_task.key, "keys"), _task.key_slot.is_not(None)).order_by(_task.seq)
+_in_line = (_task.key_turn.is_not(None), _task.state == State.PARKED_COORDINATOR.value)
+_AHEAD = select(func.count()).where(_task.key == bindparam("key"), *_in_line, _task.key_turn < bindparam("turn"))
+_NEXT = select(_task.id).where(_task.key == bindparam("key"), *_in_line).order_by(_task.key_turn)
+_waiting = func.count(case((_task.state == State.PARKED_COORDINATOR.value, 1)))
 _HELD_KEYS = (
-    select(_t.key, _waiting.label("waiting"), func.count().over().label("of"))
-    .where(_t.key_turn.is_not(None))
-    .group_by(_t.key)
-    .having(func.count(_t.key_slot) > 0)
-    .order_by(_waiting.desc(), _t.key)
+    select(_task.key, _waiting.label("waiting"), func.count().over().label("of"))
+    .where(_task.key_turn.is_not(None))
+    .group_by(_task.key)
+    .having(func.count(_task.key_slot) > 0)
+    .order_by(_waiting.desc(), _task.key)
 )
-_STEPS = (
-    select(_e.task_id, _e.what, _e.reason, _e.attempt, _e.at)
-    .where(among(_e.task_id), one_of(_e.what, [*State, BACKUP_STARTED, ATTEMPT_DROPPED]))
-    .order_by((_e.seq + 0).desc())
+_CHANGES = (
+    select(_event.task_id, _event.what, _event.reason, _event.attempt, _event.at)
+    .where(among(_event.task_id), one_of(_event.what, [*State, BACKUP_STARTED, ATTEMPT_DROPPED]))
+    .order_by((_event.seq + 0).desc())  # `+ 0` keeps the planner on the index by task, and off that on `seq`
 )
-_b = tasks.alias("lane").c
+_branch = tasks.alias("lane").c
 _SLOWEST = select(
-    _t.id,
-    select(_b.id)
-    .where(_b.parent_id == _t.id, _b.role == Role.BRANCH.value)
+    _task.id,
+    select(_branch.id)
+    .where(_branch.parent_id == _task.id, _branch.role == Role.BRANCH.value)
     .order_by(
-        _b.finished_at.is_not(None),
-        _b.reason.is_not(None) & _b.finished_at.is_(None),
-        case((_b.state == State.RUNNING.value, 0), (_b.state == State.IDLE.value, 2), else_=1),
-        func.coalesce(-_b.finished_at, _b.started_at, _b.created_at),
-        _b.seq,
+        _branch.finished_at.is_not(None),  # unfinished branches first
+        _branch.reason.is_not(None) & _branch.finished_at.is_(None),  # of those, the cancelled ones last
+        case((_branch.state == State.RUNNING.value, 0), (_branch.state == State.IDLE.value, 2), else_=1),
+        func.coalesce(-_branch.finished_at, _branch.started_at, _branch.created_at),  # last to end, or first to begin
+        _branch.seq,
     )
     .limit(1)
     .scalar_subquery()
     .label("branch_id"),
-).where(among(_t.id))
+).where(among(_task.id))
 
 
 def workings(database: Database, ids: Collection[str]) -> dict[str, Found]:
-    """What a snapshot leaves out."""
+    """The columns that a snapshot leaves out, by task id."""
     return {found.id: found for found in database.all(_WORKINGS, ids=ids)}
 
 
@@ -88,12 +105,12 @@ def targets(database: Database, task_id: str, most: int) -> list[Found]:
 
 
 def waiters(database: Database, ids: Collection[str]) -> set[str]:
-    """Those that a cancel of these would take with it."""
+    """The unfinished tasks that wait for any of `ids`, and that a cancel of those would cancel too."""
     return {found.waiter_id for found in database.by_index(_WAITERS, ids=ids)}
 
 
 def verdict_times(database: Database, ids: Collection[str]) -> dict[str, float]:
-    """When each ended, or had its cancel accepted."""
+    """When each task ended, or had its cancel accepted."""
     return {found.task_id: found.at for found in database.all(_VERDICT_TIMES, ids=ids)}
 
 
@@ -104,7 +121,7 @@ def slowest_branches(database: Database, ids: Collection[str]) -> dict[str, str]
 
 def steps(database: Database, ids: Collection[str], most: int) -> list[Found]:
     """The latest changes of state and of attempt, oldest first."""
-    return database.by_index(_STEPS.limit(most), ids=ids)[::-1]
+    return database.by_index(_CHANGES.limit(most), ids=ids)[::-1]
 
 
 def holders(database: Database, keys: Collection[str]) -> list[Found]:
@@ -125,9 +142,12 @@ def held_keys(database: Database, most: int) -> list[Found]:
 
 
 def subtree_tally(database: Database, task_id: str, spared: bool) -> list[Found]:
-    """The task and all below it, in groups. One that may wait or be waited for is a group of its own, with its id."""
+    """Counts the task and its descendants, in groups. Clean-up is counted only with `spared`.
+
+    A task that may wait or be waited for is a group of its own, with its id.
+    """
     names = ("id", "state", "reason", "spent", "watched", "has_children")
-    top = select(*(_t[name] for name in names)).where(_t.id == task_id).cte("below", recursive=True)
+    top = select(*(_task[name] for name in names)).where(_task.id == task_id).cte("below", recursive=True)
     child = tasks.alias("child").c
     deeper = select(*(child[name] for name in names)).where(
         child.parent_id == top.c.id, true() if spared else ~child.spared

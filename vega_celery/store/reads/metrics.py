@@ -15,8 +15,9 @@ from vega_celery.store.sql import now, one_of
 BOUNDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0, 1800.0, 3600.0, 21600.0)
 """The upper ends of the buckets, in seconds."""
 
-_LONGEST_STEP = 60
-_e, _t = events.c, tasks.c
+_LONGEST_TRANSACTION = 60  # seconds
+_event = events.c
+_task = tasks.c
 
 
 class Mark(NamedTuple):
@@ -32,9 +33,10 @@ def _sums() -> Executable:
 
     def since(state: State) -> ColumnElement[Any]:
         """When the task entered `state`, if that is the state which this event ends."""
+        # `seq + 0` cannot use the index on `seq`, so the planner finds the earlier events by their task.
         return (
             select(case((before.what == state.value, before.at)))
-            .where(before.task_id == _e.task_id, before.seq + 0 < _e.seq)
+            .where(before.task_id == _event.task_id, before.seq + 0 < _event.seq)
             .where(one_of(before.what, set(State) - {State.CANCELLING}))
             .order_by((before.seq + 0).desc())
             .limit(1)
@@ -42,24 +44,24 @@ def _sums() -> Executable:
         )
 
     began = case(
-        (_e.what == State.RUNNING.value, since(State.QUEUED)),
-        ((_e.attempt > 0) & one_of(_e.what, set(State) - ACTIVE), since(State.RUNNING)),
+        (_event.what == State.RUNNING.value, since(State.QUEUED)),
+        ((_event.attempt > 0) & one_of(_event.what, set(State) - ACTIVE), since(State.RUNNING)),
     )
-    due = case(((_e.what == State.RUNNING.value) & (_t.due_at <= _e.at), _t.due_at))
-    counted = one_of(_e.what, [*FINAL, State.RUNNING, JOIN_REDUNDANT]) | (
-        (_e.attempt > 0) & one_of(_e.what, [State.QUEUED, State.PARKED_DEPS])
+    due = case(((_event.what == State.RUNNING.value) & (_task.due_at <= _event.at), _task.due_at))
+    counted = one_of(_event.what, [*FINAL, State.RUNNING, JOIN_REDUNDANT]) | (
+        (_event.attempt > 0) & one_of(_event.what, [State.QUEUED, State.PARKED_DEPS])
     )
     timed = (
-        select(_t.name, _t.queue, _e.what, _e.reason, _e.at, began.label("began"), due.label("due"))
-        .where(_e.seq > bindparam("after"), _e.seq <= bindparam("until"), counted, _t.id == _e.task_id)
-        .where(_e.reason.is_distinct_from("unstarted"))
+        select(_task.name, _task.queue, _event.what, _event.reason, _event.at, began.label("began"), due.label("due"))
+        .where(_event.seq > bindparam("after"), _event.seq <= bindparam("until"), counted, _task.id == _event.task_id)
+        .where(_event.reason.is_distinct_from("unstarted"))
         .cte("timed")
         .prefix_with("MATERIALIZED")
         .c
     )
     seconds = timed.at - case((timed.due > timed.began, timed.due), else_=timed.began)
     bucket = case(
-        *((seconds <= literal_column(str(bound)), literal_column(str(at))) for at, bound in enumerate(BOUNDS)),
+        *((seconds <= literal_column(str(bound)), literal_column(str(index))) for index, bound in enumerate(BOUNDS)),
         (timed.began.is_not(None), literal_column(str(len(BOUNDS)))),
     ).label("bucket")
     groups = (timed.name, timed.queue, timed.what, timed.reason, bucket)
@@ -67,23 +69,24 @@ def _sums() -> Executable:
 
 
 _SUMS = _sums()
-_NEXT = select(func.min(_e.seq)).where(_e.seq > bindparam("after"))
+_NEXT = select(func.min(_event.seq)).where(_event.seq > bindparam("after"))
 
 
 def mark(database: Database) -> Mark:
-    seq, at = list(database.all(select(func.max(_e.seq), now()))[0])
+    seq, at = list(database.all(select(func.max(_event.seq), now()))[0])
     return Mark(seq or 0, newest_transaction(database) if database.is_postgres else 0, at)
 
 
 def settled(database: Database, marks: list[Mark]) -> int:
     """How many of the marks have no event still to come below them.
 
-    Any long transaction on the server holds a mark back, so one counts as settled once no step could still be open.
+    Any long transaction on the server holds a mark back. So a mark also counts as settled once it is older than any
+    transaction of the settle step could be.
     """
     if not database.is_postgres:
         return len(marks)
     oldest, at = list(database.all(select(func.txid_snapshot_xmin(func.txid_current_snapshot()), now()))[0])
-    return sum(it.horizon < oldest or at - it.at > _LONGEST_STEP for it in marks)
+    return sum(taken.horizon < oldest or at - taken.at > _LONGEST_TRANSACTION for taken in marks)
 
 
 def next_seq(database: Database, after: int) -> int | None:
@@ -92,5 +95,8 @@ def next_seq(database: Database, after: int) -> int | None:
 
 
 def sums(database: Database, after: int, until: int) -> list[Found]:
-    """Events in groups. `seconds` and `bucket` time the wait that a start ends, or the attempt that another ends."""
+    """Counts of events, in groups.
+
+    For a start, `seconds` and `bucket` measure the wait in the queue. For any other event they measure the attempt.
+    """
     return database.by_index(_SUMS, after=after, until=until)

@@ -1,4 +1,4 @@
-"""Reads for people. None brings back more rows, or larger ones, than a screen can use."""
+"""Reads for commands and pages. No read brings back more rows, or larger ones, than a screen can use."""
 
 import json
 import re
@@ -21,26 +21,26 @@ from vega_celery.store.sql import among, descending, now, one_of
 
 BRIEF_BYTES = 4096
 _LARGEST_ERROR = 4 << 20
-_RECENT = 20_000
+_RECENT = 20_000  # a search tries this many of the newest rows first
 
-_t = tasks.c
-_result = task_reads.shown_result(_t)
+_task = tasks.c
+_result = task_reads.shown_result(_task)
 _BRIEF = select(
-    *(_t[name] for name in task_reads.SHOWN if name != "error"),
+    *(_task[name] for name in task_reads.SHOWN if name != "error"),
     case((func.length(_result) <= BRIEF_BYTES, _result)).label("result"),
     func.length(_result).label("result_size"),
-    func.substr(_t.error, 1, BRIEF_BYTES, type_=LargeBinary).label("error"),
-).where(among(_t.id))
-_NAMES = select(_t.id, _t.name, _t.label).where(among(_t.id))
+    func.substr(_task.error, 1, BRIEF_BYTES, type_=LargeBinary).label("error"),
+).where(among(_task.id))
+_NAMES = select(_task.id, _task.name, _task.label).where(among(_task.id))
 _TALLY = (
-    select(_t.parent_id, _t.state, func.count().label("children"))
-    .where(among(_t.parent_id))
-    .group_by(_t.parent_id, _t.state)
+    select(_task.parent_id, _task.state, func.count().label("children"))
+    .where(among(_task.parent_id))
+    .group_by(_task.parent_id, _task.state)
 )
 _LATEST_EVENTS = (
     select(events)
     .where(events.c.task_id == bindparam("id"), one_of(events.c.what, KNOWN))
-    .order_by((events.c.seq + 0).desc())
+    .order_by((events.c.seq + 0).desc())  # `+ 0` keeps the planner on the index by task, and off that on `seq`
 )
 
 
@@ -68,7 +68,7 @@ def clock(database: Database) -> float:
 
 
 def brief_rows(database: Database, ids: Collection[str]) -> list[Found]:
-    """As `reads.tasks_by_id`, with no large result and only the start of an error."""
+    """As `task_reads.tasks_by_id`, with no large result and only the start of an error."""
     return database.all(_BRIEF, ids=ids)
 
 
@@ -77,10 +77,11 @@ def names(database: Database, ids: Collection[str]) -> list[Found]:
 
 
 def alone_with_prefix(database: Database, ids: Collection[str], length: int) -> list[str]:
-    """Those whose first `length` characters begin no other id."""
-    prefix, other = func.substr(_t.id, 1, length, type_=Text), tasks.alias("other").c
-    rival = select(other.id).where(other.id >= prefix, other.id < prefix + "\U0010ffff", other.id != _t.id).limit(1)
-    alone = select(_t.id).where(among(_t.id), rival.scalar_subquery().is_(None))
+    """The ids whose first `length` characters begin no other id."""
+    prefix = func.substr(_task.id, 1, length, type_=Text)
+    other = tasks.alias("other").c
+    rival = select(other.id).where(other.id >= prefix, other.id < prefix + "\U0010ffff", other.id != _task.id).limit(1)
+    alone = select(_task.id).where(among(_task.id), rival.scalar_subquery().is_(None))
     return [found.id for found in database.by_index(alone, ids=ids)]
 
 
@@ -91,51 +92,56 @@ def latest_events(database: Database, task_id: str, most: int | None) -> list[Fo
 def newest_ids(database: Database, wanted: Filter, most: int | None) -> list[str]:
     where: list[ColumnElement[bool]] = []
     if wanted.states:
-        where.append(one_of(_t.state, wanted.states))
+        where.append(one_of(_task.state, wanted.states))
     if wanted.name is not None:
-        where.append(or_(*(_matches(database, _t.name, name) for name in (wanted.name, f"*.{wanted.name}"))))
+        where.append(or_(*(_matches(database, _task.name, name) for name in (wanted.name, f"*.{wanted.name}"))))
     if wanted.label is not None:
-        where.append(_matches(database, _t.label, wanted.label))
+        where.append(_matches(database, _task.label, wanted.label))
     if wanted.key is not None:
-        where.append(_t.key == wanted.key)
+        where.append(_task.key == wanted.key)
     if wanted.queue is not None:
-        where.append(_t.queue == wanted.queue)
+        where.append(_task.queue == wanted.queue)
     if wanted.younger_than is not None:
-        where.append(_t.created_at > select(now() - wanted.younger_than).scalar_subquery())
+        where.append(_task.created_at > select(now() - wanted.younger_than).scalar_subquery())
     if wanted.older_than is not None:
-        where.append(_t.created_at < select(now() - wanted.older_than).scalar_subquery())
+        where.append(_task.created_at < select(now() - wanted.older_than).scalar_subquery())
     if wanted.roots:
-        where.append(_t.parent_id.is_(None))
+        where.append(_task.parent_id.is_(None))
     if wanted.parent is not None:
-        where.append(_t.parent_id == wanted.parent)
+        where.append(_task.parent_id == wanted.parent)
     if wanted.text is not None:
         where.append(_mentions(database, wanted.text))
-    newest = select(func.max(_t.seq)) if wanted.before is None else select(_t.seq - 1).where(_t.id == wanted.before)
+    newest = (
+        select(func.max(_task.seq)) if wanted.before is None else select(_task.seq - 1).where(_task.id == wanted.before)
+    )
     top = database.all(select(newest.scalar_subquery()))[0][0] or 0
-    matching = select(_t.id).where(*where)
-    recent = matching.where(_t.seq.between(top - _RECENT, top)).order_by(_t.seq.desc())
+    matching = select(_task.id).where(*where)
+    recent = matching.where(_task.seq.between(top - _RECENT, top)).order_by(_task.seq.desc())
     ids = [found.id for found in database.all(recent.limit(most))]
     if top > _RECENT and (most is None or len(ids) < most):
-        # Matches are rare. PostgreSQL reads the table in parallel far sooner than it walks back along the index.
-        seq = _t.seq + 0 if database.is_postgres else _t.seq
+        # Matches are rare. PostgreSQL reads the table in parallel far sooner than it walks back along the index,
+        # and `seq + 0` keeps it off the index.
+        seq = _task.seq + 0 if database.is_postgres else _task.seq
         older = matching.where(seq < top - _RECENT).order_by(seq.desc())
-        ids += [found.id for found in database.all(older.limit(most and most - len(ids)))]
+        still_wanted = None if most is None else most - len(ids)
+        ids += [found.id for found in database.all(older.limit(still_wanted))]
     return ids
 
 
 def _mentions(database: Database, text: str) -> ColumnElement[bool]:
-    """In a label, the case of ASCII letters does not count."""
+    """The condition for `Filter.text`. In a label, the case of ASCII letters does not count."""
 
     def lowered(stored: ColumnElement[Any]) -> ColumnElement[Any]:
         return func.lower(func.encode(stored, "escape") if database.is_postgres else cast(stored, Text))
 
-    place = func.strpos if database.is_postgres else func.instr
+    position = func.strpos if database.is_postgres else func.instr
     sought = select(lowered(literal(values.from_text(text), LargeBinary))).scalar_subquery()
-    starts_id = (_t.id >= text) & (_t.id < text + "\U0010ffff")
-    return or_(place(lowered(_t.label), sought) > 0, place(_t.name, text) > 0, _t.key == text, starts_id)
+    starts_id = (_task.id >= text) & (_task.id < text + "\U0010ffff")
+    return or_(position(lowered(_task.label), sought) > 0, position(_task.name, text) > 0, _task.key == text, starts_id)
 
 
 def _matches(database: Database, column: ColumnElement[Any], pattern: str) -> ColumnElement[bool]:
+    """Whether the column matches a pattern in which `*` stands for any text."""
     is_bytes = isinstance(column.type, LargeBinary)
     if "*" not in pattern:
         return column == (values.from_text(pattern) if is_bytes else pattern)
@@ -149,22 +155,25 @@ def _matches(database: Database, column: ColumnElement[Any], pattern: str) -> Co
 
 def _outline(table: FromClause, widest: int) -> list[ColumnElement[Any]]:
     """A row's place in its tree. `width` is the number of its children, or `widest + 1` for any more."""
-    c, child = table.c, tasks.alias()
-    some = select(child.c.parent_id).where(child.c.parent_id == c.id).limit(widest + 1).correlate(table).subquery()
-    width = case((c.has_children, select(func.count()).select_from(some).scalar_subquery()), else_=0)
-    return [c.id, c.parent_id, c.seq, c.state, width.label("width")]
+    row = table.c
+    child = tasks.alias()
+    first_children = (
+        select(child.c.parent_id).where(child.c.parent_id == row.id).limit(widest + 1).correlate(table).subquery()
+    )
+    width = case((row.has_children, select(func.count()).select_from(first_children).scalar_subquery()), else_=0)
+    return [row.id, row.parent_id, row.seq, row.state, width.label("width")]
 
 
 @lru_cache(maxsize=8)
 def _walk(widest: int, on_postgres: bool) -> Select[Any]:
-    found = select(*_outline(tasks, widest)).where(among(_t.parent_id)).cte("below", recursive=True)
+    found = select(*_outline(tasks, widest)).where(among(_task.parent_id)).cte("below", recursive=True)
     child = tasks.alias("child")
     deeper = select(*_outline(child, widest)).where(child.c.parent_id == found.c.id)
     return select(descending(found, deeper, on_postgres, found.c.width.between(1, widest))).limit(bindparam("most"))
 
 
 def outlines(database: Database, ids: Collection[str], widest: int) -> list[Found]:
-    return database.by_index(select(*_outline(tasks, widest)).where(among(_t.id)), ids=ids)
+    return database.by_index(select(*_outline(tasks, widest)).where(among(_task.id)), ids=ids)
 
 
 def outlines_below(database: Database, ids: Collection[str], widest: int, most: int) -> list[Found]:
@@ -180,22 +189,27 @@ def children_by_state(database: Database, ids: Collection[str]) -> dict[str, dic
 
 
 def notable_children(database: Database, parent_id: str, state: State, most: int) -> list[str]:
-    """The first to fail, the longest running, the slowest to succeed, or the next in line."""
+    """The children in `state` that are most worth showing.
+
+    Those are the first to fail, the longest running, the slowest to succeed, or the next in line.
+    """
     order: list[ColumnElement[Any]] = []
     if state is State.ERROR:
-        order = [_t.finished_at]
+        order = [_task.finished_at]
     elif state is State.CANCELLED:
-        order = [_t.reason == CancelReason.PARENT.value, _t.started_at.is_(None)]
+        order = [_task.reason == CancelReason.PARENT.value, _task.started_at.is_(None)]
     elif state is State.SUCCESS:
-        order = [func.coalesce(_t.started_at, _t.created_at) - _t.finished_at]
+        order = [func.coalesce(_task.started_at, _task.created_at) - _task.finished_at]
     elif state in ACTIVE:
-        order = [_t.started_at]
-    chosen = select(_t.id).where(_t.parent_id == parent_id, _t.state == state.value)
-    return [found.id for found in database.by_index(chosen.order_by(*order, _t.seq).limit(most))]
+        order = [_task.started_at]
+    chosen = select(_task.id).where(_task.parent_id == parent_id, _task.state == state.value)
+    return [found.id for found in database.by_index(chosen.order_by(*order, _task.seq).limit(most))]
 
 
 def has_unfinished_below(database: Database, task_id: str) -> bool:
-    found = select(_t.id, _t.state, _t.has_children).where(_t.parent_id == task_id).cte("below", recursive=True)
+    found = (
+        select(_task.id, _task.state, _task.has_children).where(_task.parent_id == task_id).cte("below", recursive=True)
+    )
     child = tasks.alias("child").c
     deeper = select(child.id, child.state, child.has_children).where(child.parent_id == found.c.id)
     below = descending(found, deeper, database.is_postgres, found.c.has_children)
@@ -203,7 +217,7 @@ def has_unfinished_below(database: Database, task_id: str) -> bool:
 
 
 def traceback_of(database: Database, task_id: str) -> str | None:
-    """None also for an error too large to be worth reading, such as that of a wide join with all its failures."""
-    found = database.all(select(_t.error).where(_t.id == task_id, func.length(_t.error) <= _LARGEST_ERROR))
+    """The error's traceback. None also if the error is too large to be worth reading, as a wide join's can be."""
+    found = database.all(select(_task.error).where(_task.id == task_id, func.length(_task.error) <= _LARGEST_ERROR))
     traceback: str | None = json.loads(found[0].error).get("traceback") if found else None
     return traceback

@@ -17,9 +17,10 @@ from vega_celery.store.database import Database
 from vega_celery.store.schema import events
 
 _PAGE = 1000
+_GAPS_PER_STATEMENT = 200
 _AFTER = select(events).where(events.c.seq > bindparam("last")).order_by(events.c.seq).limit(_PAGE)
 _OLDEST_RUNNING = select(func.txid_snapshot_xmin(func.txid_current_snapshot()))
-# A hot standby gives out no ids. There `age` counts up to the one after the last that it has replayed.
+# A hot standby gives out no transaction ids. There `age` counts up to the id after the last that it has replayed.
 _NEWEST_TRANSACTION = text(
     "SELECT CASE WHEN pg_is_in_recovery() THEN ended + age(mod(ended, 4294967296)::text::xid) - 1 "
     "ELSE txid_current() END FROM txid_snapshot_xmax(txid_current_snapshot()) ended"
@@ -28,6 +29,8 @@ _CURSOR = re.compile(r"\d{1,18}(,\d{1,18}-\d{1,18}@\d{1,18})*")
 
 
 class Gap(NamedTuple):
+    """Event numbers that were missing, both ends included. No transaction later than `horizon` can fill them."""
+
     low: int
     high: int
     horizon: int
@@ -49,15 +52,16 @@ class Cursor:
         return cls(int(last), tuple(Gap(*map(int, re.split("[-@]", gap))) for gap in gaps))
 
     def after(self, seq: int, horizon: int | None) -> "Cursor":
+        """The cursor once the event `seq` has been read. With a `horizon`, the numbers that it skips become a gap."""
         if seq > self.last:
             skipped = (Gap(self.last + 1, seq - 1, horizon),) if horizon and seq > self.last + 1 else ()
             return Cursor(seq, self.gaps + skipped)
-        split = (
-            part
-            for gap in self.gaps
-            for part in (gap._replace(high=min(gap.high, seq - 1)), gap._replace(low=max(gap.low, seq + 1)))
-        )
-        return Cursor(self.last, tuple(gap for gap in split if gap.low <= gap.high))
+        # A late event: keep what each gap has below it and above it.
+        parts: list[Gap] = []
+        for gap in self.gaps:
+            parts.append(gap._replace(high=min(gap.high, seq - 1)))
+            parts.append(gap._replace(low=max(gap.low, seq + 1)))
+        return Cursor(self.last, tuple(gap for gap in parts if gap.low <= gap.high))
 
 
 class Reader:
@@ -76,7 +80,7 @@ class Reader:
             has_gaps = self._database.is_postgres and page and page[-1].seq != self.cursor.last + len(page)
             horizon = newest_transaction(self._database) if has_gaps else None
             if has_gaps or self.cursor.gaps:
-                # An event that committed since the gaps were read must still come before its task's next.
+                # An event that committed since the gaps were read must still come before its task's next event.
                 page = self._late_events() + page
             for event in page:
                 self.cursor = self.cursor.after(event.seq, horizon)
@@ -85,6 +89,7 @@ class Reader:
                 return
 
     def _fill_gaps(self) -> Iterator[Row[Any]]:
+        """Yields the events that have appeared in the gaps, and then drops the gaps that nothing can fill any more."""
         if not self.cursor.gaps:
             return
         oldest_running = self._database.all(_OLDEST_RUNNING)[0][0]
@@ -96,18 +101,19 @@ class Reader:
 
     def _late_events(self) -> list[Row[Any]]:
         late: list[Row[Any]] = []
-        for at in range(0, len(self.cursor.gaps), 200):
-            within = or_(*(events.c.seq.between(gap.low, gap.high) for gap in self.cursor.gaps[at : at + 200]))
+        for start in range(0, len(self.cursor.gaps), _GAPS_PER_STATEMENT):
+            gaps = self.cursor.gaps[start : start + _GAPS_PER_STATEMENT]
+            within = or_(*(events.c.seq.between(gap.low, gap.high) for gap in gaps))
             late += self._database.all(select(events).where(within).order_by(events.c.seq))
         return late
 
 
 def newest_transaction(database: Database) -> int:
-    """An id that no PostgreSQL transaction which has drawn an event number so far exceeds."""
+    """A PostgreSQL transaction id at least as high as that of any transaction which has drawn an event number."""
     return int(database.all(_NEWEST_TRANSACTION)[0][0])
 
 
 def recent(database: Database, most: int) -> Cursor:
-    """A cursor that many events before the end."""
+    """A cursor that stands `most` events before the end."""
     newest = select(events.c.seq).order_by(events.c.seq.desc()).offset(most).limit(1)
     return Cursor(next((found.seq for found in database.all(newest)), 0))

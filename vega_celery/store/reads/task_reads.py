@@ -15,20 +15,51 @@ from vega_celery.store.sql import among, descending, flag, now, one_of
 Found = Row[Any]
 
 SHOWN = (
-    *("seq", "id", "name", "kind", "role", "label", "meta", "state", "reason", "cause_id", "attempt", "retries"),
-    *("parent_id", "root_id", "stripe", "has_children", "branch", "branch_name", "key", "worker", "queue"),
-    *("total", "succeeded", "failed", "origin_id", "resumed_id", "shown", "progress", "error"),
-    *("created_at", "due_at", "started_at", "finished_at", "reports", "report_at"),
+    "seq",
+    "id",
+    "name",
+    "kind",
+    "role",
+    "label",
+    "meta",
+    "state",
+    "reason",
+    "cause_id",
+    "attempt",
+    "retries",
+    "parent_id",
+    "root_id",
+    "stripe",
+    "has_children",
+    "branch",
+    "branch_name",
+    "key",
+    "worker",
+    "queue",
+    "total",
+    "succeeded",
+    "failed",
+    "origin_id",
+    "resumed_id",
+    "shown",
+    "progress",
+    "error",
+    "created_at",
+    "due_at",
+    "started_at",
+    "finished_at",
+    "reports",
+    "report_at",
 )
 
 
-def shown_result(c: Any) -> Any:
-    """A value that is kept only for another task reads as `ignore_result` says."""
-    return case((c.hides_result, null()), else_=c.result)
+def shown_result(columns: Any) -> Any:
+    """The result column, but NULL where the value is kept only for another task and `ignore_result` hides it."""
+    return case((columns.hides_result, null()), else_=columns.result)
 
 
-def _shown(c: Any) -> list[Any]:
-    return [*(c[name] for name in SHOWN), shown_result(c).label("result")]
+def _shown(columns: Any) -> list[Any]:
+    return [*(columns[name] for name in SHOWN), shown_result(columns).label("result")]
 
 
 _BY_ID = select(*_shown(tasks.c)).where(among(tasks.c.id))
@@ -79,11 +110,12 @@ def for_report(database: Database, ids: Collection[str]) -> list[Found]:
 
 
 def standing(database: Database, task_id: str) -> Found | None:
-    """Enough to know whether a wait is over."""
+    """Enough of the task's row to know whether a wait for it is over."""
     return next(iter(database.all(_STANDING, id=task_id)), None)
 
 
 def states(database: Database, task_id: str) -> bytes | None:
+    """The task's latest custom states and retries, as stored."""
     return next((found.states for found in database.all(_STATES, id=task_id)), None)
 
 
@@ -97,7 +129,7 @@ def subtree(database: Database, task_id: str) -> list[Found]:
 
 
 def history(database: Database, task_id: str, after: int = 0) -> list[Found]:
-    """One task's events are written under its row's or its tree's lock, so they commit in order."""
+    """The task's events. They are written under its row's or its tree's lock, so they commit in order."""
     return database.all(_HISTORY, id=task_id, after=after)
 
 
@@ -110,6 +142,7 @@ def newest_seq(database: Database) -> int:
 
 
 def waiting_in(database: Database, queue: str, after: int, until: int) -> list[Found]:
+    """A batch of the queue's tasks that have not begun to run, with `seq` above `after` and up to `until`."""
     return database.all(_WAITING_IN, queue=queue, after=after, until=until)
 
 
