@@ -72,7 +72,7 @@ class _DjangoWrites(CallersWrites):
 
     def _connection(self) -> Connection:
         self._target.ensure_connection()
-        return callers.around(self._runtime.database, self._target.connection, self._target.vendor)
+        return callers.wrap_connection(self._runtime.database, self._target.connection, self._target.vendor)
 
     def _on_commit(self, task_id: str) -> None:
         self._target.on_commit(partial(_activate_if_possible, self._runtime, [task_id]))

@@ -81,7 +81,7 @@ class Reader:
         """None if there is no such task, as after pruning."""
         while task_id not in self._subjects:
             snapshots = lookup.snapshots(self._runtime, [task_id], brief=True)
-            row = causes.workings(self._database, [task_id]).get(task_id)
+            row = causes.internal_columns(self._database, [task_id]).get(task_id)
             if not snapshots or row is None:
                 self._subjects[task_id] = None
             elif row.state == snapshots[0].state:  # else the task changed state between the reads: read again

@@ -55,7 +55,7 @@ def load(runtime: Runtime, task_id: str, depth: int | None = None) -> Timeline:
     top = folding.load(runtime, task_id, depth=depth, most=MOST_ROWS)
     tasks = [node.snapshot for _, node in top.walk()]
     events = defaultdict(list)
-    for event in causes.steps(runtime.database, [task.id for task in tasks], _MOST_EVENTS):
+    for event in causes.latest_changes(runtime.database, [task.id for task in tasks], _MOST_EVENTS):
         events[event.task_id].append(event)
     now = lookup.now(runtime)
     return Timeline(
@@ -98,11 +98,11 @@ def _held_up_by(runtime: Runtime, join_ids: list[str]) -> dict[str, str]:
         plan = Plan.load(join.plan or "{}")
         return plan.need is None and not (plan.cancel_rest and join.state == State.ERROR)
 
-    joins = causes.workings(runtime.database, join_ids) if join_ids else {}
+    joins = causes.internal_columns(runtime.database, join_ids) if join_ids else {}
     ids = [join.id for join in joins.values() if waits_for_last_branch(join)]
     slowest = causes.slowest_branches(runtime.database, ids) if ids else {}
     # A join that still waits, with all its own branches ended, waits for a borrowed task or for its block.
-    branches = causes.workings(runtime.database, list(slowest.values())) if slowest else {}
+    branches = causes.internal_columns(runtime.database, list(slowest.values())) if slowest else {}
     return {
         join_id: branch_id
         for join_id, branch_id in slowest.items()

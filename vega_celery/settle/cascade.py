@@ -55,7 +55,7 @@ def cancel_descendants(work: UnitOfWork, row: Row, cause_id: str) -> None:
 
 def catch_up(work: UnitOfWork, row: Row) -> None:
     """Brings a deferred cascade down to this row now, so that the row ends as if nothing had been deferred."""
-    if row.verdict is None and (ancestors := deferred.way_of_sweep(work, row)):
+    if row.verdict is None and (ancestors := deferred.path_of_sweep(work, row)):
         cause_id = ancestors[0].doom_id or ancestors[0].id
         for below in (*ancestors[1:], row):
             cancel(work, below, CancelReason.PARENT, cause_id)
@@ -123,9 +123,9 @@ def _defer(work: UnitOfWork, in_tree: Row, cause_id: str, to_sweep: Iterable[_To
 
 def _within_budget(work: UnitOfWork, unreached: list[_Found]) -> list[_Found]:
     """The first row, and as many more as the budget allows, up to a page."""
-    budget = work.room
+    budget = work.budget_left
     for count, found in enumerate(unreached[: tree.PAGE], 1):
-        budget -= 1 if found.quiet or found.state in FINAL else _COST_OF_STOPPING
+        budget -= 1 if found.has_no_consequence or found.state in FINAL else _COST_OF_STOPPING
         if budget <= 0:
             return unreached[:count]
     return unreached[: tree.PAGE]
@@ -139,18 +139,18 @@ def _cancel_found(work: UnitOfWork, reached: list[_Found], cause_id: str) -> Non
     for found in reached:
         if work.has_read(found.id):
             one_by_one.append(found)
-        elif found.quiet:
+        elif found.has_no_consequence:
             without_consequence.append(found)
         elif found.state in FINAL:
             finished.append(found)
         else:
             one_by_one.append(found)
     tree.set_doom_id(work, [found.id for found in finished], cause_id)
-    tree.cancel_quiet(work, without_consequence, cause_id)
+    tree.cancel_without_consequence(work, without_consequence, cause_id)
     for row in work.rows(found.id for found in sorted(one_by_one, key=lambda found: found.seq)).values():
         row.doom_id = cause_id
         if row.verdict is None and not row.is_new:
-            work.room -= _COST_OF_STOPPING
+            work.budget_left -= _COST_OF_STOPPING
         stop(work, row, CancelReason.PARENT, cause_id)
     # The joins of these branches are already decided or cancelled, so the arrivals are only counted.
     arrivals = Counter(found.parent_id for found in without_consequence if found.role == Role.BRANCH)

@@ -20,7 +20,7 @@ def go_on(work: UnitOfWork, root_id: str, stripe: int, alone: bool = False) -> N
     With `alone` it does only one job, and as little as it can, so that an error is known to be that job's.
     """
     if alone:
-        work.room = 0
+        work.budget_left = 0
     while (first := deferred.first(work, root_id)) is not None:
         kind, _ = first
         most = 1 if alone else _TAKEN_TOGETHER.get(kind, 1)
@@ -38,7 +38,7 @@ def go_on(work: UnitOfWork, root_id: str, stripe: int, alone: bool = False) -> N
                 step.drain(work)
         step.drain(work)
         if work.is_over_budget:
-            deferred.keep(work, root_id)
+            deferred.postpone_upkeep(work, root_id)
             work.effects.trees[root_id] = stripe
             return
     work.effects.trees.pop(root_id, None)

@@ -103,7 +103,7 @@ def announce(work: UnitOfWork, rows: list[Row], kinds: Collection[WaitKind]) -> 
     waiters = work.rows(wait.waiter_id for wait in taken)
     for wait in taken:
         if wait.waiter_id in waiters:
-            work.tell(waiters[wait.waiter_id], wait, work.row(wait.target_id))
+            work.queue_delivery(waiters[wait.waiter_id], wait, work.row(wait.target_id))
 
 
 def _take_all(queue: deque[Row]) -> list[Row]:
@@ -132,7 +132,7 @@ def _tell_join(work: UnitOfWork, row: Row, kind: Kind) -> None:
     join = work.find(row.parent_id) if row.role == Role.BRANCH else None
     if join is not None and join.kind == kind:
         wait = Wait(join.id, WaitKind.BRANCH, row.id, branch=_OWN_BRANCH, branch_name=None, pending=False)
-        work.tell(join, wait, row)
+        work.queue_delivery(join, wait, row)
 
 
 def _on_ended(work: UnitOfWork, rows: list[Row]) -> None:
@@ -158,7 +158,7 @@ def _draw_consequences(work: UnitOfWork, row: Row) -> None:
         joining.widen(work, work.row(row.parent_id), 1)
     free_key(work, row)
     if compensation.is_owed(row):
-        work.look_at_compensation(row)
+        work.queue_compensation(row)
 
 
 def free_key(work: UnitOfWork, row: Row) -> None:
@@ -191,7 +191,7 @@ def deliver(work: UnitOfWork, waiter: Row, wait: Wait, target: Row | None) -> No
     elif wait.kind == WaitKind.STOP:
         waiter.blockers -= 1
         if waiter.blockers <= 0:
-            work.look_at_compensation(waiter)
+            work.queue_compensation(waiter)
     elif wait.kind == WaitKind.RELEASE:
         free_key(work, waiter)
     elif waiter.verdict is not None:

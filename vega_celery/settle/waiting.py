@@ -20,7 +20,7 @@ def arm(work: UnitOfWork, row: Row, written: Sequence[Wait]) -> None:
     for wait in written:
         target = targets.get(wait.target_id)
         if target is None or target.verdict is not None:
-            work.tell(row, wait, target)
+            work.queue_delivery(row, wait, target)
         else:
             undecided[target.id] = target
     kinds = {WaitKind(wait.kind) for wait in written}
@@ -35,4 +35,4 @@ def follow(work: UnitOfWork, row: Row, target: Row) -> None:
         waits.watch(work, row, WaitKind.RESULT, target)
         cycles.refuse(work, row, [target.id])
     else:
-        work.tell(row, waits.add(work, row, WaitKind.RESULT, target.id), target)
+        work.queue_delivery(row, waits.add(work, row, WaitKind.RESULT, target.id), target)

@@ -148,7 +148,7 @@ def feed(work: UnitOfWork, join: Row, value: bytes, low: int, size: int) -> None
     """Hands a value to the first step of each of the page's branches that takes one."""
     ids = list(work.execute(_FEED, **page_of(join.id, low, size), value=value).scalars())
     work.was_set(ids, input=value)
-    work.room -= len(ids) * (1 + len(value) // BYTES_PER_UNIT)
+    work.budget_left -= len(ids) * (1 + len(value) // BYTES_PER_UNIT)
 
 
 def blocked(work: UnitOfWork, join: Row) -> list[str]:
@@ -176,7 +176,7 @@ def spend(work: UnitOfWork, join: Row, low: int) -> None:
     """Sets `spent` on the page's branches that succeeded, and on the earlier steps of their chains."""
     ids = list(work.execute(_SPEND, **page_of(join.id, low)).scalars())
     work.was_set(ids, spent=True)
-    work.room -= len(ids)
+    work.budget_left -= len(ids)
 
 
 def existing(work: UnitOfWork, ids: Collection[str]) -> dict[str, Any]:

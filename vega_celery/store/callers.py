@@ -32,7 +32,7 @@ class _ForeignConnection:
     commit = close = invalidate = rollback
 
 
-def around(database: Database, raw: Any, vendor: str) -> Connection:
+def wrap_connection(database: Database, raw: Any, vendor: str) -> Connection:
     """Wraps the driver's connection that Django uses in a SQLAlchemy connection."""
     if vendor != database.url.get_backend_name():
         raise _another_database(database)
@@ -49,7 +49,7 @@ def write(database: Database, connection: Connection, action: Callable[[CallersT
                 return action(CallersTransaction(database, connection))
         except exc.DBAPIError as error:
             error.hide_parameters = True  # the caller's engine would show the task's arguments
-            if refusal := errors.too_long_to_wait(error):
+            if refusal := errors.wait_ids_too_long(error):
                 raise refusal from error.orig
             # Another transaction has just committed a task with this id, which the next try finds.
             if is_last_try or not isinstance(error, exc.IntegrityError):

@@ -68,10 +68,10 @@ def busy_trees(work: UnitOfWork, root_ids: Iterable[str]) -> Collection[str]:
 
 def will_be_swept(work: UnitOfWork, row: Row) -> bool:
     """Whether a cancel that is on its way down will reach this unfinished row."""
-    return bool(way_of_sweep(work, row))
+    return bool(path_of_sweep(work, row))
 
 
-def way_of_sweep(work: UnitOfWork, row: Row) -> list[Row]:
+def path_of_sweep(work: UnitOfWork, row: Row) -> list[Row]:
     """The ancestors that a deferred cancel has to pass to reach the row, from the one that it has got to.
 
     Empty if no cancel is coming.
@@ -104,7 +104,7 @@ def _path_of_sweep(work: UnitOfWork, parent_id: str | None, is_branch_row: bool)
     return []
 
 
-def keep(work: UnitOfWork, root_id: str) -> None:
+def postpone_upkeep(work: UnitOfWork, root_id: str) -> None:
     """Records that this process is going on with the tree's jobs, so that upkeep leaves them for another lease."""
     work.execute(_TOUCH, root=root_id, at=work.jobs_due_at)
 

@@ -71,11 +71,11 @@ def is_wide(found: Any) -> bool:
 
 
 def _columns(row: Any) -> list[ColumnElement[Any]]:
-    """What a walk reads of each row. The flag `quiet` marks a row that `cancel_quiet` can cancel unread."""
+    """What a walk reads of each row. `has_no_consequence` marks a row that can be cancelled with no more reads."""
     # `windowed` does not matter here: the row's join is stopped too, so no other branch is to get the row's place.
     has_no_consequence = rules.has_no_consequence(row, but=["windowed"])
     is_simply_cancelled = one_of(row.state, WAITING) & (row.kind == Kind.TASK.value) & has_no_consequence
-    return [*(row[name] for name in _WALKED), flag(is_simply_cancelled, "quiet")]
+    return [*(row[name] for name in _WALKED), flag(is_simply_cancelled, "has_no_consequence")]
 
 
 def _always(row: Any) -> Any:
@@ -86,7 +86,7 @@ def _not_clean_up(row: Any) -> Any:
     return ~row.spared
 
 
-def _undoomed(row: Any) -> Any:
+def _not_yet_cancelled(row: Any) -> Any:
     """Not yet reached by a cancel. All below a row with a `doom_id` is cancelled, or has a sweep of its own to come."""
     return _not_clean_up(row) & row.doom_id.is_(None)
 
@@ -231,7 +231,7 @@ def unreached(work: UnitOfWork, spans: Sequence[Span], losers_only: bool) -> lis
 
     With `losers_only`, only the unfinished branches and their descendants.
     """
-    return _read(work, spans, _undoomed, top=_unfinished_branch if losers_only else _always, most=PAGE + 1)
+    return _read(work, spans, _not_yet_cancelled, top=_unfinished_branch if losers_only else _always, most=PAGE + 1)
 
 
 def parts(work: UnitOfWork, span: Span) -> list[Found[Any]]:
@@ -283,12 +283,12 @@ def set_doom_id(work: UnitOfWork, ids: list[str], cause_id: str) -> None:
     _update(work, _SET_DOOM_ID, ids, cause=cause_id)
 
 
-def cancel_quiet(work: UnitOfWork, quiet: list[Found[Any]], cause_id: str) -> None:
+def cancel_without_consequence(work: UnitOfWork, rows: list[Found[Any]], cause_id: str) -> None:
     """Cancels, with one statement, waiting rows whose end has no consequence."""
-    if ids := [found.id for found in quiet]:
+    if ids := [found.id for found in rows]:
         work.execute(_CANCEL, ids=ids, cause=cause_id, at=work.now)
-        work.effects.reports += [found.id for found in quiet if found.reports]
-        attempts = [found.attempt for found in quiet]
+        work.effects.reports += [found.id for found in rows if found.reports]
+        attempts = [found.attempt for found in rows]
         work.note_many(ids, attempts, State.CANCELLED, reason=CancelReason.PARENT.value, cause_id=cause_id)
 
 
@@ -299,4 +299,4 @@ def stop_keeping_arguments(work: UnitOfWork, ids: list[str]) -> None:
 def _update(work: UnitOfWork, statement: Executable, ids: list[str], **values: str) -> None:
     if ids:
         work.execute(statement, ids=ids, **values)
-        work.room -= len(ids)
+        work.budget_left -= len(ids)

@@ -73,7 +73,7 @@ def _insert_rows(connection: Connection, rows: list[dict[str, Any]]) -> None:
 class UnitOfWork:
     def __init__(self, transaction: Transaction, has_broker: bool = True, is_bounded: bool = False) -> None:
         self.is_bounded = is_bounded
-        self.room: float = BUDGET if is_bounded else math.inf  # what is left of the budget
+        self.budget_left: float = BUDGET if is_bounded else math.inf  # what is left of the budget
         self._deferred: list[Deferred] = []
         self._deferred_bytes = 0
         self._stripes: set[int] = set()
@@ -87,7 +87,7 @@ class UnitOfWork:
         self.waits_to_deliver: list[tuple[int, int, Row, Wait, Row | None]] = []  # a heap: see `tell`
         self.freed_keys: dict[str, None] = {}  # an ordered set
         self.to_admit: deque[Row] = deque()
-        self.to_compensate: list[tuple[int, int, Row]] = []  # a heap: see `look_at_compensation`
+        self.to_compensate: list[tuple[int, int, Row]] = []  # a heap: see `queue_compensation`
         self._order = count()  # breaks ties in the heaps
         # What the caller has said of this change.
         self.caller_waits = False  # a new row's cycle, or its held key, is the caller's error
@@ -106,7 +106,7 @@ class UnitOfWork:
 
     @property
     def is_over_budget(self) -> bool:
-        return self.room <= 0
+        return self.budget_left <= 0
 
     @property
     def jobs_due_at(self) -> float:
@@ -128,14 +128,14 @@ class UnitOfWork:
     def defer_wait(self, tree: Row, wait: Wait) -> None:
         self.defer_in(tree, Job.WAIT, wait.waiter_id, other_id=wait.target_id, detail=wait.kind, position=wait.branch)
 
-    def tell(self, waiter: Row, wait: Wait, target: Row | None) -> None:
+    def queue_delivery(self, waiter: Row, wait: Wait, target: Row | None) -> None:
         """Queues a wait for delivery, oldest waiter first.
 
         Parents are older than their children, so the reason `parent` outranks `dep-failure`.
         """
         heapq.heappush(self.waits_to_deliver, (waiter.seq, next(self._order), waiter, wait, target))
 
-    def look_at_compensation(self, join: Row) -> None:
+    def queue_compensation(self, join: Row) -> None:
         """Queues the join, youngest first, so an inner join starts its compensation before the outer join looks."""
         heapq.heappush(self.to_compensate, (-join.seq, next(self._order), join))
 
@@ -190,9 +190,9 @@ class UnitOfWork:
         """A large column of the row, which is read on first use."""
         if name not in vars(row):
             vars(row)[name] = self.transaction.connection.scalar(_READ_BLOB[name], {"id": row.id})
-            self.room -= _STATEMENT_COST
+            self.budget_left -= _STATEMENT_COST
         value: bytes | None = vars(row)[name]
-        self.room -= len(value or b"") // BYTES_PER_UNIT
+        self.budget_left -= len(value or b"") // BYTES_PER_UNIT
         return value
 
     def create(self, columns: dict[str, Any]) -> Row:
@@ -205,7 +205,7 @@ class UnitOfWork:
         row = Row(self._changes, {**dict.fromkeys(BLOBS), **columns, "seq": next(self._numbers)})
         self._rows[row.id] = row
         self._new[row.id] = columns
-        self.room -= _ROW_COST
+        self.budget_left -= _ROW_COST
         self.note(row, State.IDLE.value)
         return row
 
@@ -269,14 +269,14 @@ class UnitOfWork:
         """Writes an event for each of the rows that one statement has moved to `state`."""
         self.flush()
         self.flush_events()
-        self.room -= len(ids)
+        self.budget_left -= len(ids)
         common = {"what": state.value, "at": self.now, **common}
         insert_many(self.transaction.connection, events, common, {"task_id": ids, "attempt": attempts})
 
     def execute(self, statement: Executable, **parameters: Any) -> CursorResult[Any]:
         """Runs a statement, after writing what has changed in memory so that the statement sees it."""
         self.flush()
-        self.room -= _STATEMENT_COST
+        self.budget_left -= _STATEMENT_COST
         return self.transaction.connection.execute(statement, parameters)
 
     def flush(self) -> None:
@@ -296,7 +296,7 @@ class UnitOfWork:
             by_columns.setdefault(tuple(name for name, _ in assignments), []).append({**dict(assignments), "ids": ids})
         for updates in by_columns.values():
             connection.execute(_UPDATE, updates)
-            self.room -= _STATEMENT_COST * len(updates)
+            self.budget_left -= _STATEMENT_COST * len(updates)
         if self.new_waits:
             varying = {name: [wait[name] for wait in self.new_waits] for name in self.new_waits[0]}
             insert_many(connection, waits, {}, varying)
@@ -328,5 +328,5 @@ class UnitOfWork:
         rows = [dict(zip(names, values, strict=True)) for values in found]
         new_stripes = {values["stripe"] for values in rows} - self._stripes
         self._stripes |= new_stripes
-        self.room -= _STATEMENT_COST + _ROW_COST * len(rows) + _STRIPE_COST * len(new_stripes)
+        self.budget_left -= _STATEMENT_COST + _ROW_COST * len(rows) + _STRIPE_COST * len(new_stripes)
         return rows

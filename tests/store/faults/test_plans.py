@@ -60,7 +60,7 @@ def test_a_walk_reads_only_what_it_finds(bare, monkeypatch):
         monkeypatch.setattr(database, "by_index", lambda statement, **values: list(work.execute(statement, **values)))
         return read(database)
 
-    page, read = with_rows_read(lambda work: tree._read(work, [tree.Span(wide.id, 0)], tree._undoomed))
+    page, read = with_rows_read(lambda work: tree._read(work, [tree.Span(wide.id, 0)], tree._not_yet_cancelled))
     assert (len(page), read < 2 * tree.PAGE) == (tree.PAGE, True)
 
     small.cancel()

@@ -111,7 +111,7 @@ class JoinDrafter:
             self._name = then_task.drafter.task.name
 
         join_id = choose_id(given_id)
-        node, steps, headers = self._own_row(join_id, then_task, steps)
+        join_row, steps, headers = self._own_row(join_id, then_task, steps)
         undo = [
             Part(drafter, compensation_id(join_id, index)).call(args, kwargs)
             for index, (drafter, args, kwargs) in enumerate(undo_tasks)
@@ -122,10 +122,10 @@ class JoinDrafter:
                     f"on_conflict={step.key_policy!r} is answered at the call, and {step.name} starts later"
                 )
         if any(options.get(name) for name in messages.CONTINUATIONS) and headers is None:
-            headers = parts.headers_of_join(runtime, node.name, join_id, options)
+            headers = parts.headers_of_join(runtime, join_row.name, join_id, options)
         serializer = runtime.app.conf.task_serializer
         return replace(
-            node,
+            join_row,
             id=join_id,
             kind=(Kind.SCOPE if call.kind == "scope" else Kind.JOIN).value,
             plan=self.plan.dump(),
@@ -228,8 +228,8 @@ class JoinDrafter:
                 self.plan = replace(self.plan, runs_then=True, then_delay=then.delay, then_takes_value=then.takes_input)
                 options = self._call.options
                 is_result_used = self._is_branch or any(options.get(name) for name in drafting.TAKE_THE_RESULT)
-                node = replace(then, delay=None, keeps_result=is_result_used or not then.ignores_result)
-                return node, [], part.headers
+                join_row = replace(then, delay=None, keeps_result=is_result_used or not then.ignores_result)
+                return join_row, [], part.headers
             steps = [replace(then, id=None) if then.id == join_id else then]  # an override gave it a gate
         self.plan = replace(self.plan, has_then_steps=bool(steps))
         reports = reporter.is_needed(runtime, runtime.app)

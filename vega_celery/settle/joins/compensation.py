@@ -72,7 +72,7 @@ def start_when_stopped(work: UnitOfWork, join: Row) -> None:
         work.defer(Job.COMPENSATE, join)  # an inner join has yet to hear that the task it waits for has ended
     elif inner_joins:
         for row in (*inner_joins, join):
-            work.look_at_compensation(row)
+            work.queue_compensation(row)
     elif stragglers:
         join.blockers = len(stragglers)
         for straggler in stragglers.values():

@@ -153,7 +153,7 @@ def _decide(work: UnitOfWork, join: Row, decision: Decision, timed_out: bool) ->
         except merge.Unmergeable as unmergeable:
             work.fail(join, unmergeable.error, unmergeable.task_id)
             return
-        work.room -= len(value) // BYTES_PER_UNIT
+        work.budget_left -= len(value) // BYTES_PER_UNIT
     # Even if no branch is pending: a chain's earlier steps go on after its last step has been cancelled and counted.
     if (plan.cancel_rest or timed_out) and join.succeeded < join.total:
         cascade.sweep(work, join, join.id, losers_only=True)

@@ -83,10 +83,10 @@ def refusal(error: exc.DBAPIError, database: str, contact: Contact) -> Exception
         cause = next((line for line in lines if _cure_of_login(line)), lines[0])
         advice = f": {cure}" if cure else ""
         return SetupError(f"cannot use the database {database}: {cause}{advice}")
-    return too_long_to_wait(error)
+    return wait_ids_too_long(error)
 
 
-def too_long_to_wait(error: exc.DBAPIError) -> ValueError | None:
+def wait_ids_too_long(error: exc.DBAPIError) -> ValueError | None:
     """What to raise if the error says that a wait's two ids are too long for the index of `vega_waits`."""
     if sqlstate(error) != "54000" or "vega_waits_pkey" not in str(error.orig):
         return None

@@ -13,7 +13,7 @@ from sqlalchemy import Connection, exc
 from vega_celery.lifecycle.errors import SetupError
 from vega_celery.store.connections.contact import Contact
 from vega_celery.store.connections.raw import last_result, script_result
-from vega_celery.store.connections.silence import Backend, WatchedConnection, Watcher
+from vega_celery.store.connections.silence import ServerProcess, WatchedConnection, Watcher
 from vega_celery.store.sql import POSTGRES_NOW, POSTGRES_STARTED, READ_COMMITTED
 
 KEY = "vega_session"
@@ -66,7 +66,7 @@ def start(raw: Any, role: str | None, watcher: Watcher, contact: Contact) -> Ses
         session = Session(watched, _BEGIN + _set("LOCAL", settings), frozen_seconds, needs_transaction)
     else:
         session = Session(watched, _BEGIN, frozen_seconds, needs_transaction=False)
-        watched.backend = Backend(pid, server_start, at)
+        watched.backend = ServerProcess(pid, server_start, at)
         raw.cursor_factory = plain_cursor
         raw.cursor().execute(_set("SESSION", [*settings, *_OWN_SETTINGS]))
         if is_psycopg:

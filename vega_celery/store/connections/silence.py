@@ -32,7 +32,7 @@ _REPEAT_SECONDS = 5  # a use that begins this soon after a slow one counts as it
 _ASK = READ_COMMITTED + "; SET LOCAL ROLE NONE; SELECT {} FROM pg_stat_activity WHERE {}"
 
 
-class Backend(NamedTuple):
+class ServerProcess(NamedTuple):
     """Identifies the server's process for one connection."""
 
     pid: int
@@ -48,7 +48,7 @@ class WatchedConnection:
         self._contact = contact
         self._silences = contact.silences
         self.tag = f"/* vega {os.urandom(8).hex()} */ "
-        self.backend: Backend | None = None  # None behind a pooler
+        self.backend: ServerProcess | None = None  # None behind a pooler
         self.uses = 0
         self.patience = 1  # how many times the usual wait the present use is allowed
         self._used_from = 0.0

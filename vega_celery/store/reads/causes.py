@@ -16,7 +16,7 @@ from vega_celery.store.sql import among, descending, one_of
 _task = tasks.c
 _wait = waits.c
 _event = events.c
-_WORKINGS = select(
+_INTERNAL_COLUMNS = select(
     _task.id,
     _task.state,
     _task.reason,
@@ -71,7 +71,7 @@ _CHANGES = (
     .where(among(_event.task_id), one_of(_event.what, [*State, BACKUP_STARTED, ATTEMPT_DROPPED]))
     .order_by((_event.seq + 0).desc())  # `+ 0` keeps the planner on the index by task, and off that on `seq`
 )
-_branch = tasks.alias("lane").c
+_branch = tasks.alias("branch").c
 _SLOWEST = select(
     _task.id,
     select(_branch.id)
@@ -89,9 +89,9 @@ _SLOWEST = select(
 ).where(among(_task.id))
 
 
-def workings(database: Database, ids: Collection[str]) -> dict[str, Found]:
+def internal_columns(database: Database, ids: Collection[str]) -> dict[str, Found]:
     """The columns that a snapshot leaves out, by task id."""
-    return {found.id: found for found in database.all(_WORKINGS, ids=ids)}
+    return {found.id: found for found in database.all(_INTERNAL_COLUMNS, ids=ids)}
 
 
 def awaited(database: Database, task_id: str) -> dict[str, Found]:
@@ -119,7 +119,7 @@ def slowest_branches(database: Database, ids: Collection[str]) -> dict[str, str]
     return {found.id: found.branch_id for found in database.by_index(_SLOWEST, ids=ids) if found.branch_id}
 
 
-def steps(database: Database, ids: Collection[str], most: int) -> list[Found]:
+def latest_changes(database: Database, ids: Collection[str], most: int) -> list[Found]:
     """The latest changes of state and of attempt, oldest first."""
     return database.by_index(_CHANGES.limit(most), ids=ids)[::-1]
 
