@@ -1,13 +1,11 @@
 """The result backend, Celery's events and next steps, through cancels, joins, duplicates and crashes."""
 
-from contextlib import suppress
-
 import pytest
 from celery import chord
-from celery.events.state import State
 from celery.exceptions import ChordError, TimeLimitExceeded, WorkerLostError
 
 from tests.adoption.apps import backend_reaches, comes_to_rest, in_backend
+from tests.adoption.monitoring import monitoring
 from tests.adoption.steps import delegates, errback, plain_add, plain_record, total
 from tests.support import PATIENCE, crashes, probe, reaches, task, until, vega
 from tests.support.stock import add, die, echo, fail, gated, record, record_failed
@@ -38,35 +36,10 @@ def retries_once(self):
         raise self.retry(countdown=0)
 
 
-class Monitor:
-    """Keeps Celery's events as Flower does."""
-
-    def __init__(self, connection):
-        self.connection, self.state, self.events = connection, State(), []
-
-    def hear(self, event):
-        self.events.append(event)
-        self.state.event(event)
-
-    def shows(self, handle, state):
-        def look():
-            with suppress(TimeoutError):
-                while True:
-                    self.connection.drain_events(timeout=0.02)
-            return (found := self.state.tasks.get(handle.id)) and found.state == state and found
-
-        return until(look, lambda: f"{state} among {[it['type'] for it in self.events if it['uuid'] == handle.id]}")
-
-
 @pytest.fixture
 def monitor(backed):
-    with backed.app.connection_for_read() as connection:
-        monitor = Monitor(connection)
-        receiver = backed.app.events.Receiver(connection, handlers={"*": monitor.hear}, routing_key="task.#")
-        with receiver.consumer_context(wakeup=False) as (monitor.connection, _, _):
-            with suppress(TimeoutError):
-                monitor.connection.drain_events(timeout=0.02)  # subscribes
-            yield monitor
+    with monitoring(backed.app) as monitor:
+        yield monitor
 
 
 def test_an_ordinary_task_has_celerys_own_events(backed, monitor):

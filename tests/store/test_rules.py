@@ -60,10 +60,10 @@ def test_a_claim(stored, backup_after, wake_at):
     row, run = stored(epoch=3, attempt=1, sent_at=9.0, rides=True, worker_id="holder", backup_after=backup_after)
     expected = {
         **{"epoch": 4, "live_epoch": 4, "attempt": 2, "claim": "token", "worker_id": "worker", "worker": "host"},
-        **{"started_at": AT, "wake_at": wake_at, "sent_at": None, "rides": False},
+        **{"started_at": AT, "wake_at": wake_at, "sent_at": None, "rides": False, "is_monitored": None},
     }
-    assert rules.claimed(row, AT, "token", "worker", "host") == expected
-    claim = update(tasks).values(rules.claimed(tasks.c, literal(AT), "token", "worker", "host"))
+    assert rules.claimed(row, AT, "token", "worker", "host", False) == expected
+    claim = update(tasks).values(rules.claimed(tasks.c, literal(AT), "token", "worker", "host", literal(False)))
     assert dict(run(claim.returning(*(tasks.c[name] for name in expected)))) == expected
 
 

@@ -109,6 +109,7 @@ class TaskColumns(CallColumns):
     claim: str | None = None  # the token of the delivery that claimed it
     worker_id: str | None = None  # who holds its claim, its message or its open block
     worker: str | None = None  # the hostname
+    is_monitored: bool | None = None  # a worker has sent Celery's events of it, so its end needs an event too
     backup_after: float | None = None
     twin_epoch: int | None = None  # the `twin_*` columns describe a backup that runs beside the attempt
     twin_claim: str | None = None

@@ -12,7 +12,7 @@ from vega_celery.lifecycle.columns import BLOBS
 from vega_celery.lifecycle.drafts import Draft
 from vega_celery.lifecycle.errors import UnknownTask
 from vega_celery.lifecycle.events import ATTEMPT_DROPPED, BACKUP_STARTED
-from vega_celery.lifecycle.states import CancelReason, State
+from vega_celery.lifecycle.states import WAITING, CancelReason, State
 from vega_celery.lifecycle.waits import WaitKind
 from vega_celery.settle import cascade, resuming, suspects, waiting
 from vega_celery.settle.joins import joining
@@ -57,7 +57,6 @@ class Ending:
     progress: bytes | None = None
     by_body: bool = True  # False: a worker's main process or upkeep records the end for the attempt
     celery_reports: bool = False  # Celery itself goes on to tell the result backend
-    wants_report: bool = False  # the worker sends Celery's events, which the caller did not know
     blame: suspects.Blame = suspects.Blame.POSSIBLE
 
     def is_plain_success(self, claim: Claim) -> bool:
@@ -65,7 +64,7 @@ class Ending:
 
         A shortcut cannot leave a report that is due at once, so Celery must make the report, or none be wanted.
         """
-        return self.how is How.RETURNED and (self.celery_reports or not (claim.reports or self.wants_report))
+        return self.how is How.RETURNED and (self.celery_reports or not (claim.reports or claim.is_monitored))
 
 
 class Settled(NamedTuple):
@@ -85,20 +84,29 @@ def claim(work: UnitOfWork, task_id: str, epoch: int, by: Claimant) -> Claim | N
         return None
     if row.claim == by.token and row.live_epoch is not None:
         return as_claim(work, row, row.live_epoch)  # this claim was committed before, and the reply was lost
-    if row.state is not State.QUEUED or row.epoch != epoch or row.sent_at is None:
-        if row.epoch > epoch:
-            joining.note_stray(work, row, "duplicate")
+    if not _grants_claim(work, row, epoch, by):
+        if by.is_monitored and row.state in WAITING:
+            row.is_monitored = row.reports = True  # Celery has said that it started, and will say no more
         return None
-    if deferred.will_be_swept(work, row):
-        return None
-    if suspects.must_wait(work, row, by.worker_id):
-        suspects.put_off(work, row)
-        return None
-    claimed = rules.claimed(row, work.now, by.token, by.worker_id, by.hostname)
+    claimed = rules.claimed(row, work.now, *by)
     row.attempt = claimed["attempt"]  # set first, since the move's event records it
     work.move(row, State.RUNNING)
     row.set(claimed)
     return as_claim(work, row, row.epoch)
+
+
+def _grants_claim(work: UnitOfWork, row: Row, epoch: int, by: Claimant) -> bool:
+    """Whether the delivery may run the row. If not, this notes a duplicate, or puts off a suspect."""
+    if row.state is not State.QUEUED or row.epoch != epoch or row.sent_at is None:
+        if row.epoch > epoch:
+            joining.note_stray(work, row, "duplicate")
+        return False
+    if deferred.will_be_swept(work, row):
+        return False
+    if suspects.must_wait(work, row, by.worker_id):
+        suspects.put_off(work, row)
+        return False
+    return True
 
 
 def claim_backup(work: UnitOfWork, parcel_id: str, by: Claimant) -> Claim | None:
@@ -143,7 +151,8 @@ def settle(work: UnitOfWork, task_id: str, epoch: int, ending: Ending) -> Settle
         cascade.cancel(work, row, CancelReason.ABORT, row.id)
     row.live_epoch = row.worker_id = None
     row.settled_epoch = epoch if ending.by_body else None
-    row.reports |= ending.wants_report
+    if row.is_monitored and not ending.celery_reports and ending.how is not How.UNSTARTED:
+        row.reports = True  # only a report can send the event of its end
     if ending.progress is not None:
         row.progress = ending.progress
     _end_attempt(work, row, ending)

@@ -16,6 +16,7 @@ class Claimant(NamedTuple):
     token: str  # "delivery/pid": one delivery of one message, and the process that received it
     worker_id: str
     hostname: str
+    is_monitored: bool = False  # the worker sends Celery's events for this delivery
 
 
 class Claim(NamedTuple):
@@ -39,6 +40,7 @@ class Claim(NamedTuple):
     run: str | None
     redelivered: bool | None
     hides_result: bool | None
+    is_monitored: bool | None
 
 
 CLAIMED = tuple(tasks.c[name] for name in Claim._fields)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import ceil
 from typing import Any, NamedTuple, Protocol
 
-from sqlalchemy import Double, bindparam, delete, select, update
+from sqlalchemy import Boolean, Double, bindparam, delete, select, update
 
 from vega_celery.lifecycle.drafts import new_id
 from vega_celery.lifecycle.sending import IN_OUTBOX
@@ -90,6 +90,7 @@ _CLAIM = (
             token=bindparam("token"),
             worker_id=bindparam("by"),
             hostname=bindparam("hostname"),
+            is_monitored=bindparam("monitored", type_=Boolean),
         )
     )
     .returning(*CLAIMED, tasks.c.payload, tasks.c.options, tasks.c.branch)
@@ -166,7 +167,8 @@ def claim(
         high = parcel.high
         cut = high if high - parcel.low <= max(most, whole) else parcel.low + most
         where = {"join": parcel.task_id, "low": parcel.low, "high": cut, "at": work.now}
-        found = list(work.execute(_CLAIM, **where, token=by.token, by=by.worker_id, hostname=by.hostname))
+        claimant = {"token": by.token, "by": by.worker_id, "hostname": by.hostname, "monitored": by.is_monitored}
+        found = list(work.execute(_CLAIM, **where, **claimant))
         found.sort(key=lambda row: row.branch)
         if found:
             work.note_many([row.id for row in found], [row.attempt for row in found], State.RUNNING)

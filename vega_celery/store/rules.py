@@ -36,7 +36,7 @@ def has_no_consequence(row: Any, but: Collection[str] = ()) -> Any:
     return _all(*(_is_unset(row, name) for name in CONSEQUENCES if name not in but))
 
 
-def claimed(row: Any, at: Any, token: Any, worker_id: Any, hostname: Any) -> dict[str, Any]:
+def claimed(row: Any, at: Any, token: Any, worker_id: Any, hostname: Any, is_monitored: Any) -> dict[str, Any]:
     """What a claim sets, besides the state. The row's timer becomes the time at which a backup starts."""
     return {
         **LEFT_THE_QUEUE,
@@ -46,6 +46,7 @@ def claimed(row: Any, at: Any, token: Any, worker_id: Any, hostname: Any) -> dic
         "claim": token,
         "worker_id": worker_id,
         "worker": hostname,
+        "is_monitored": _either(is_monitored, True, row.is_monitored),
         "started_at": at,
         "wake_at": _after(at, row.backup_after),
     }

@@ -8,6 +8,7 @@ from typing import Any
 
 from vega_celery.runtime import codec
 from vega_celery.runtime.broker.messages import CALL_HEADER, HEADER, VegaHeader
+from vega_celery.runtime.celery_results import end_events
 from vega_celery.runtime.core import Runtime, runtime_of
 from vega_celery.runtime.outages import through_outage
 from vega_celery.runtime.tracked import Tracked
@@ -56,6 +57,8 @@ class Tracer:
             if header.marked:
                 args, kwargs = codec.revive_failures([args, kwargs], runtime.accept)
         if claim is None:
+            if by.is_monitored:
+                end_events.send_for_dropped_message(runtime, task_id)
             return running.skipped()
         watch.claims = [claim]
         attempt = self._attempt_class(runtime, self.task, claim, watch)
@@ -74,8 +77,8 @@ def claimant_of(request: dict[str, Any] | None) -> Claimant | None:
     fields = properties.get(CLAIMANT)
     if fields is None:
         return None
-    token, worker_id, hostname = fields
-    return Claimant(f"{token}/{os.getpid()}", worker_id, hostname)
+    by = Claimant(*fields)
+    return by._replace(token=f"{by.token}/{os.getpid()}")
 
 
 def is_ours(runtime: Runtime, header: VegaHeader, task_id: str) -> bool:

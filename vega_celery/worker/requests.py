@@ -50,14 +50,22 @@ class TrackedRequest(celery_private.Request, _Request):  # type: ignore[misc]
         # A message with no vega header gets its row when the pool adopts it, unless it is a broadcast.
         self.has_row = self.header is not None or not self._is_broadcast()
         if self.has_row:
+            claimant = Claimant(self.token, self.main.id, self.hostname, self._is_monitored())
             self.request_dict["properties"] = {
                 **self.request_dict["properties"],
-                claiming.CLAIMANT: tuple(Claimant(self.token, self.main.id, self.hostname)),
+                claiming.CLAIMANT: tuple(claimant),
                 SERIALIZER: registry.type_to_name.get(message.content_type),
             }
         self.main.deliveries.receive(self)
         # Celery replaces `on_success` in a subclass of its own, so only an instance attribute can override it.
         self.on_success = self._on_returned
+
+    def _is_monitored(self) -> bool:
+        """Whether this worker sends events for the task, or a parcel's branches. Flower turns them on at run time."""
+        task = self.app.tasks.get(self.header.carries) if self.header and self.header.carries else self.task
+        eventer = self.eventer
+        sends_task_events = eventer and eventer.enabled and (not eventer.groups or "task" in eventer.groups)
+        return bool(sends_task_events and task is not None and task.send_events)
 
     def _is_broadcast(self) -> bool:
         exchange = self.delivery_info.get("exchange")

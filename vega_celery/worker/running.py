@@ -187,8 +187,6 @@ class TracedAttempt(Attempt):
         """Commits `ending`. Returns None if the attempt had lost its claim, or if the outcome could not be stored."""
         self.is_over = True
         self._ending = replace(ending, progress=self.stored_progress()) if self._progress else ending
-        if not ending.celery_reports and self.runtime.reports_events:
-            self._ending = replace(self._ending, wants_report=True)
         try:
             if self.state_log is not None:
                 through_outage(self.write_states)

@@ -8,9 +8,7 @@ from celery import Celery, signature, states
 from celery.app.task import Context
 from celery.backends.base import Backend
 from celery.exceptions import TaskRevokedError, WorkerLostError
-from celery.utils.saferepr import saferepr
 from kombu.utils import json
-from kombu.utils.encoding import safe_repr
 
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.errors import TaskCancelled
@@ -19,7 +17,7 @@ from vega_celery.lifecycle.states import State
 from vega_celery.runtime import ambient, celery_private, codec
 from vega_celery.runtime.ambient import Predecessor
 from vega_celery.runtime.broker import messages
-from vega_celery.runtime.celery_results import continuations, inheriting, signatures
+from vega_celery.runtime.celery_results import continuations, end_events, inheriting, signatures
 from vega_celery.runtime.celery_results.backends import chord_reads_stored_results, for_backend
 from vega_celery.runtime.core import Runtime
 from vega_celery.store.reads import task_reads
@@ -114,14 +112,12 @@ def _report_outcome(
                 request.callbacks = request.chain = None
             value = for_backend(backend, result)
             continuations.pass_on(runtime, backend, request, value, row.parent_id, stores, after, is_last_try)
-        _send_event(runtime, "task-succeeded", row, result=saferepr(result, 1024), runtime=_run_seconds(row))
     elif row.state == State.ERROR:
         error = codec.decode_error(row.error, runtime.accept)
         traceback = codec.traceback_of(row.error)
         continuations.fail(runtime, backend, request, error, traceback, stores_errors, is_last_try)
-        _send_event(runtime, "task-failed", row, exception=safe_repr(error), traceback=traceback)
-    else:
-        _send_event(runtime, "task-revoked", row, terminated=False, signum=None, expired=False)
+    if row.is_monitored or runtime.reports_events:
+        end_events.send(runtime, row)
 
 
 def _report_dropped(runtime: Runtime, backend: Backend, request: Context) -> None:
@@ -151,12 +147,3 @@ def end_replacement(app: Celery[Any], request: Context, error: Exception) -> Non
     for errback in request.errbacks or ():
         if errback["task"] == messages.RELAY_ERROR:
             signature(errback, app=app)(request, error, None)  # type: ignore[arg-type]
-
-
-def _run_seconds(row: task_reads.Found) -> float:
-    return float(row.finished_at - (row.started_at or row.created_at))
-
-
-def _send_event(runtime: Runtime, kind: str, row: task_reads.Found, /, **fields: Any) -> None:
-    if runtime.reports_events and row.known_as is None:
-        runtime.mode.send_event(kind, row.worker, uuid=row.id, name=row.name, **fields)

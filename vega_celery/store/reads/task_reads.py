@@ -65,7 +65,7 @@ def _shown(columns: Any) -> list[Any]:
 _BY_ID = select(*_shown(tasks.c)).where(among(tasks.c.id))
 _FOR_REPORT = select(
     *_shown(tasks.c),
-    *(tasks.c[name] for name in ("canvas", "payload", "options", "run", "known_as", "app")),
+    *(tasks.c[name] for name in ("canvas", "payload", "options", "run", "known_as", "app", "is_monitored")),
     flag(tasks.c.keeps_result & tasks.c.hides_result.is_(None), "keeps_result"),
 ).where(among(tasks.c.id))
 _STATES = select(tasks.c.states).where(tasks.c.id == bindparam("id"))

@@ -26,7 +26,7 @@ from vega_celery.worker import running
 from vega_celery.worker.parcel import request as parcel_requests
 from vega_celery.worker.parcel import successes
 from vega_celery.worker.parcel.events import Events
-from vega_celery.worker.parcel.request import HANDLING, Handling
+from vega_celery.worker.parcel.request import HANDLING
 from vega_celery.worker.parcel.status import ParcelStatus
 from vega_celery.worker.pool.recycling import allowance
 
@@ -53,7 +53,7 @@ class Batch:
         self._header = header
         self._status = ParcelStatus(by.worker_id, by.token)
         self._watch = CancelWatch(runtime.database, by.token)
-        self._events = Events(runtime, by.hostname, Handling.of(request).sends_events)
+        self._events = Events(runtime, by.hostname, by.is_monitored)
         self._unstarted: deque[_Claimed] = deque()
         self._successes: deque[successes.ParcelAttempt] = deque()
         self._flushing = stopwatch.Lock()

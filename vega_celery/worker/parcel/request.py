@@ -54,7 +54,6 @@ class Handling(NamedTuple):
     """What a pool process needs in order to run a parcel, and only the main process knows."""
 
     unpacks: bool = False  # the worker does something for each message of this task, so each branch needs a message
-    sends_events: bool = False
     rules: float = 0.0  # `ParcelStatus.rules` when the message arrived
 
     @classmethod
@@ -103,12 +102,7 @@ class ParcelRequest(requests.TrackedRequest, _WithoutSignals):
             _branch_limit(sent) if sent else default
             for sent, default in zip(self.time_limits, defaults, strict=True)  # type: ignore[has-type]
         ]
-        eventer = self.eventer
-        worker_sends_events = eventer and eventer.enabled and (not eventer.groups or "task" in eventer.groups)
-        sends_events = bool(worker_sends_events and task.send_events)
-        handling = Handling(
-            unpacks=_needs_messages(task), sends_events=sends_events, rules=ParcelStatus(self.main.id).rules
-        )
+        handling = Handling(unpacks=_needs_messages(task), rules=ParcelStatus(self.main.id).rules)
         self.request_dict["properties"][HANDLING] = tuple(handling)
 
     def on_timeout(self, soft: bool, timeout: float) -> None:

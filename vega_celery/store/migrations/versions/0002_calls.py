@@ -1,4 +1,6 @@
-"""Adds nullable columns and new tables, which `store/schema.py` explains.
+"""Adds nullable columns and new tables.
+
+`lifecycle/columns.py` and `store/schema.py` explain them.
 
 Code for schema 0001 runs on beside it, and passes over all of these. No table is rewritten.
 """
@@ -18,7 +20,7 @@ _COLUMNS: dict[str, dict[str, Any]] = {
     "vega_tasks": {
         **{"call": Name, "run": Name, "known_as": Name, "backoff": sa.Double, "redelivered": sa.Boolean},
         **{"states": sa.LargeBinary, "is_wanted": sa.Boolean, "hides_result": sa.Boolean, "app": Name},
-        **{"shared_losses": sa.BigInteger, "was_likeliest": sa.Boolean},
+        **{"shared_losses": sa.BigInteger, "was_likeliest": sa.Boolean, "is_monitored": sa.Boolean},
     },
     "vega_parcels": {"backoff": sa.Double},
     "vega_workers": {
