@@ -52,7 +52,7 @@ class OpenJoin(Block):
         origin = placer.place.origin
         add = partial(starting.add_branch, join_id=self.id, entry=entry, origin=origin, add_id=placer.place.task_id)
         stripes = starter.stripes_for(self.id, replace(origin, parent_id=None))
-        task_id = starter.fenced(runtime, lambda: runtime.apply(add, stripes))
+        task_id = starter.write_as_caller(runtime, lambda: runtime.apply(add, stripes))
         if isinstance(entry, Branch):
             starter.note_call(runtime, origin, task_id)
         if stored_name is not None:
@@ -108,7 +108,7 @@ def _block(runtime: Runtime, handle_class: type[B], call: JoinCall) -> Iterator[
         def close(error: BaseException | None) -> None:
             clean_up = list(block.unwinding.clean_up_for(error))
             end = partial(starting.close, join_id=block.id, origin=origin, failed=error is not None, clean_up=clean_up)
-            starter.fenced(runtime, lambda: runtime.apply(end, starter.stripes_for(block.id, origin)))
+            starter.write_as_caller(runtime, lambda: runtime.apply(end, starter.stripes_for(block.id, origin)))
             runtime.mode.after_call(block.id)
 
         try:

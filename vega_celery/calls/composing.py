@@ -83,7 +83,7 @@ def compose(
     if drafter.is_fed and not given.get("shadow") and type(task).shadow_name is not Task.shadow_name:
         given["shadow"] = task.name  # `shadow_name` cannot be called while the first argument is unknown
     _leave_subscribing_to_the_waiter(runtime.app.backend)
-    recorder = Recorder(runtime, task.name, task_id, take, is_part=drafter.is_branch)
+    recorder = Recorder(runtime, task.name, task_id, take, is_part=drafter.is_part)
     return send(*drafter.with_marker(args, kwargs), producer=recorder, **given)
 
 

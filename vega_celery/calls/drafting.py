@@ -114,14 +114,14 @@ class Drafter:
     """Drafts calls of one task with one set of options. Wrong options raise here, before anything is composed."""
 
     def __init__(
-        self, runtime: Runtime, task: Tracked, given: dict[str, Any], is_branch: bool = False, is_fed: bool = False
+        self, runtime: Runtime, task: Tracked, given: dict[str, Any], is_part: bool = False, is_fed: bool = False
     ) -> None:
-        """`is_branch`: the task is part of a join. `is_fed`: a join or a chain gives its first argument later."""
+        """`is_part`: the task is part of a join. `is_fed`: a join or a chain gives its first argument later."""
         self.runtime = runtime
         self.task = task
         self.given = given
         self.is_fed = is_fed
-        self.is_branch = is_branch
+        self.is_part = is_part
         # The marker is unique, or an override that locks on the arguments would confuse the calls of two joins.
         self._marker = f"{_MARKER_PREFIX} {new_id()[:13]}>" if is_fed else None
         self._task_options: TaskOptions = task.vega_options
@@ -216,7 +216,7 @@ class Drafter:
             retries=headers.get("retries") or 0,
             max_recoveries=self._max_recoveries(),
             cascades=self._task_options.cascade_errors,
-            keeps_result=self.is_branch or not ignores_result or any(canvas[name] for name in TAKE_THE_RESULT),
+            keeps_result=self.is_part or not ignores_result or any(canvas[name] for name in TAKE_THE_RESULT),
             takes_input=self.is_fed,
             ignores_result=ignores_result,
             **columns,

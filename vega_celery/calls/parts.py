@@ -75,7 +75,7 @@ class Part(Recorder):
         is_fed = self._drafter.is_fed
         args = self._drafter.without_marker(args or ())
         task_id = given.get("task_id") or self._task_id
-        drafter = Drafter(self._runtime, task, {**given, "task_id": None}, is_branch=True, is_fed=is_fed)
+        drafter = Drafter(self._runtime, task, {**given, "task_id": None}, is_part=True, is_fed=is_fed)
 
         def take(message: Message) -> None:
             if composing.is_broadcast(self._runtime, message):

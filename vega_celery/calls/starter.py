@@ -85,6 +85,7 @@ def start(runtime: Runtime, draft: Draft, at: Place, producer: Producer | None =
     draft.is_frozen = at.is_frozen
     draft.has_given_id = at.has_given_id or draft.id != at.task_id
     draft.has_new_id = not draft.has_given_id and origin.claim is None
+    # `call` lets the settle step tell a repeat of this call from another call with the same id.
     if reruns:
         draft.call = RERUNS + (_name_of_call(runtime, draft, origin) if draft.has_given_id else "")
     else:
@@ -92,15 +93,15 @@ def start(runtime: Runtime, draft: Draft, at: Place, producer: Producer | None =
     runtime.mode.expect_reply()
     is_later_step = at.is_frozen and origin.claim is None and (around.predecessor or runtime.app.current_worker_task)
     if is_later_step:
-        fenced(runtime, partial(revoking.cancel_if_revoked, runtime, draft.id))
+        write_as_caller(runtime, partial(revoking.cancel_if_revoked, runtime, draft.id))
     may_be_staged = not draft.is_open and draft.key_policy not in ANSWERED_AT_THE_CALL
     writes = around.transaction
     if writes is None and may_be_staged:
         writes = transaction.implied(runtime)
     if writes is not None:
-        task_id = fenced(runtime, partial(stopwatch.paused(writes.stage), draft, origin), may_wait=False)
+        task_id = write_as_caller(runtime, partial(stopwatch.paused(writes.stage), draft, origin), may_wait=False)
     else:
-        task_id = fenced(runtime, partial(_commit, runtime, draft, origin, producer))
+        task_id = write_as_caller(runtime, partial(_commit, runtime, draft, origin, producer))
     note_call(runtime, origin, task_id)
     handling = sys.exc_info()[1]
     if handling is not None:
@@ -175,7 +176,7 @@ def _locate(runtime: Runtime, given_id: str | None, call_parts: Callable[[], Ite
     return origin, given_id or call_id(attempt.run, claim.retries, call)
 
 
-def fenced(runtime: Runtime, write: Callable[[], T], may_wait: bool = True) -> T:
+def write_as_caller(runtime: Runtime, write: Callable[[], T], may_wait: bool = True) -> T:
     """Runs a caller's write, and raises `Aborted` if the caller's attempt has lost its claim.
 
     In a task the write waits out an outage, which would otherwise fail every task that starts another.

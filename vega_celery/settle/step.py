@@ -33,12 +33,12 @@ _OWN_BRANCH = -1
 
 
 def apply(
-    database: Database, change: Callable[[UnitOfWork], T], stripes: Iterable[int] = (), has_broker: bool = True
+    database: Database, change: Callable[[UnitOfWork], T], stripes: Iterable[int] = (), publishes: bool = True
 ) -> tuple[T, Effects]:
     """Commits `change` with its consequences. `change` is called again if the transaction has to start again."""
 
     def run(transaction: Transaction) -> tuple[T, Effects]:
-        work = UnitOfWork(transaction, has_broker, is_bounded=True)
+        work = UnitOfWork(transaction, publishes, is_bounded=True)
         result = change(work)
         drain(work)
         outbox.collect(work)

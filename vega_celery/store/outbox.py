@@ -159,7 +159,7 @@ def collect(work: UnitOfWork) -> None:
     """
     _leave_to_other_apps(work)
     rows = list(work.outgoing.values())
-    if not work.has_broker or len(rows) > BATCH:
+    if not work.publishes or len(rows) > BATCH:
         work.effects.unsent += [row.id for row in rows]
         return
     unread_ids = []

@@ -225,7 +225,7 @@ def _cut(low: int, high: int, size: int) -> list[tuple[int, int]]:
 
 def _write(work: UnitOfWork, template: Parcel, ranges: Sequence[tuple[int | None, int | None]]) -> None:
     """Writes a copy of `template` for each range, and adds the copies to the effects."""
-    template = template._replace(sent_at=work.now if work.has_broker else IN_OUTBOX, worker_id=None, backoff=None)
+    template = template._replace(sent_at=work.now if work.publishes else IN_OUTBOX, worker_id=None, backoff=None)
     new = [template._replace(id=new_id(), low=low, high=high) for low, high in ranges]
     varying = {name: [getattr(parcel, name) for parcel in new] for name in ("id", "low", "high")}
     common = {name: value for name, value in template._asdict().items() if name not in varying}

@@ -71,7 +71,7 @@ def _insert_rows(connection: Connection, rows: list[dict[str, Any]]) -> None:
 
 
 class UnitOfWork:
-    def __init__(self, transaction: Transaction, has_broker: bool = True, is_bounded: bool = False) -> None:
+    def __init__(self, transaction: Transaction, publishes: bool = True, is_bounded: bool = False) -> None:
         self.is_bounded = is_bounded
         self.budget_left: float = BUDGET if is_bounded else math.inf  # what is left of the budget
         self._deferred: list[Deferred] = []
@@ -79,7 +79,7 @@ class UnitOfWork:
         self._stripes: set[int] = set()
         self.transaction = transaction
         self.now = transaction.now
-        self.has_broker = has_broker
+        self.publishes = publishes
         self.effects = Effects()
         # What has happened and whose consequences are still to be drawn.
         self.stopped: deque[Row] = deque()  # rows that have just got their verdict

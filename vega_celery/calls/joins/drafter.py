@@ -63,14 +63,14 @@ class JoinDrafter:
         call: JoinCall,
         fed: tuple[Any, ...] = (),
         is_fed: bool = False,
-        is_branch: bool = False,
+        is_part: bool = False,
     ) -> None:
         """`fed` goes in front of the branches' arguments. With `is_fed`, their first argument comes later."""
         self._runtime = runtime
         self._call = call
         self._is_fed = is_fed
         self._fed = fed
-        self._is_branch = is_branch
+        self._is_part = is_part
         self._handed_down = {name: value for name, value in call.options.items() if name not in drafting.OWN_OPTIONS}
         self._digest = hashlib.sha256()
         self._width = 0
@@ -184,7 +184,7 @@ class JoinDrafter:
         takes_input = not step.immutable
         fed = (*fed, *step.args) if takes_input else tuple(step.args)
         call = step.call(self._handed_down)
-        nested = JoinDrafter(self._runtime, call, fed, is_fed=is_fed and takes_input, is_branch=True)
+        nested = JoinDrafter(self._runtime, call, fed, is_fed=is_fed and takes_input, is_part=True)
 
         def choose_nested_id(given_id: str | None) -> str:
             self._digest.update(nested.digest)
@@ -227,7 +227,7 @@ class JoinDrafter:
             if then.id == join_id and not then.continues and replace(then, delay=None).starts_at_once:
                 self.plan = replace(self.plan, runs_then=True, then_delay=then.delay, then_takes_value=then.takes_input)
                 options = self._call.options
-                is_result_used = self._is_branch or any(options.get(name) for name in drafting.TAKE_THE_RESULT)
+                is_result_used = self._is_part or any(options.get(name) for name in drafting.TAKE_THE_RESULT)
                 join_row = replace(then, delay=None, keeps_result=is_result_used or not then.ignores_result)
                 return join_row, [], part.headers
             steps = [replace(then, id=None) if then.id == join_id else then]  # an override gave it a gate
@@ -289,7 +289,7 @@ class JoinDrafter:
             raise TypeError(f"{what} must be a tracked task, and {step.task!r} is not: decorate it with @vega.task")
         if "parent" in step.options:
             raise ValueError(f"{what} is a child of its join, so {step.task} cannot be given a parent")
-        return Drafter(self._runtime, task, {**self._handed_down, **step.options}, is_branch=True, is_fed=is_fed)
+        return Drafter(self._runtime, task, {**self._handed_down, **step.options}, is_part=True, is_fed=is_fed)
 
     def _signature(self, given: Any, what: str) -> Any:
         """Takes a signature, its form as a dict or, except as a branch, a task."""
