@@ -24,13 +24,13 @@ def cancel(work: UnitOfWork, task_id: str) -> CancelOutcome:
 
 def revoke(work: UnitOfWork, ids: list[str]) -> None:
     """Cancels for Celery's own revoke, whose `ids` may include tasks that are not tracked."""
-    _cancel_together(work, [row for row in work.rows(ids).values() if row.verdict is None], CancelReason.ABORT)
+    cascade.cancel_together(work, [row for row in work.rows(ids).values() if row.verdict is None], CancelReason.ABORT)
 
 
 def clear(work: UnitOfWork, ids: list[str], queue: str) -> int:
     """Cancels those of the tasks that are in `queue` and have not started. Returns how many."""
     rows = [row for row in work.rows(ids).values() if row.queue == queue and has_not_started(row)]
-    _cancel_together(work, rows, CancelReason.QUEUE_CLEAR)
+    cascade.cancel_together(work, rows, CancelReason.QUEUE_CLEAR)
     return len(rows)
 
 
@@ -56,15 +56,7 @@ def drop_parcel(work: UnitOfWork, parcel_id: str, error: bytes | None) -> None:
 
 def _end_unrun(work: UnitOfWork, rows: list[Row], error: bytes | None) -> None:
     if error is None:
-        _cancel_together(work, rows, CancelReason.ABORT)
+        cascade.cancel_together(work, rows, CancelReason.ABORT)
     else:
         for row in rows:
             work.fail(row, error)
-
-
-def _cancel_together(work: UnitOfWork, rows: list[Row], reason: CancelReason) -> None:
-    # All rows are stopped before any cascade, so that a row below another gets `reason` too, and not `parent`.
-    for row in rows:
-        cascade.stop(work, row, reason, row.id)
-    for row in rows:
-        cascade.cancel_descendants(work, row, row.id)

@@ -36,6 +36,15 @@ def cancel(work: UnitOfWork, row: Row, reason: CancelReason, cause_id: str) -> N
     cancel_descendants(work, row, cause_id if reason is CancelReason.PARENT else row.id)
 
 
+def cancel_together(work: UnitOfWork, rows: list[Row], reason: CancelReason, cause_id: str | None = None) -> None:
+    """Cancels the rows and their descendants. With no `cause_id`, each row is its own cause."""
+    # All rows are stopped before any cascade, so that a row below another gets `reason` too, and not `parent`.
+    for row in rows:
+        stop(work, row, reason, row.id if cause_id is None else cause_id)
+    for row in rows:
+        cancel_descendants(work, row, row.id)
+
+
 def stop(work: UnitOfWork, row: Row, reason: CancelReason, cause_id: str) -> None:
     """Accepts a cancel for this row alone. The first reason wins."""
     if row.verdict is not None:

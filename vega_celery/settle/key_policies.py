@@ -54,7 +54,7 @@ def contend(work: UnitOfWork, row: Row, key: str) -> bool:
         is_whole_line = len(waiters) <= FEW
         holders = _rival_holders(work, key, work.find(row.parent_id)) if row.key_policy == Policy.REPLACE else []
         superseded = holders + waiters if is_whole_line else waiters
-        _supersede(work, row, superseded, _REASON_FOR_SUPERSEDED[row.key_policy])
+        cascade.cancel_together(work, superseded, _REASON_FOR_SUPERSEDED[row.key_policy], cause_id=row.id)
         if not is_whole_line:
             return False
     row.key_turn = keys.NO_TURN if work.is_due(row) else keys.standing(work, key).turn
@@ -93,14 +93,6 @@ def hand_over(work: UnitOfWork, key: str) -> Row | None:
 def _hold(row: Row, standing: keys.Standing) -> None:
     row.key_slot = next(slot for slot in count(standing.lowest_slot) if slot not in standing.holders)
     row.key_turn = keys.NO_TURN
-
-
-def _supersede(work: UnitOfWork, row: Row, others: list[Row], reason: CancelReason) -> None:
-    # All rows are stopped before any cascade, so that a row below another has `reason` however far a cascade gets.
-    for other in others:
-        cascade.stop(work, other, reason, row.id)
-    for other in others:
-        cascade.cancel_descendants(work, other, other.id)
 
 
 def _rival_holders(work: UnitOfWork, key: str, parent: Row | None) -> list[Row]:

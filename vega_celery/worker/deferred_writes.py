@@ -29,6 +29,7 @@ from vega_celery.worker import adopting
 from vega_celery.worker.deliveries import Deliveries
 
 if TYPE_CHECKING:
+    from celery.worker.request import Request
     from kombu import Message
 
     from vega_celery.worker.deliveries import Delivery
@@ -123,15 +124,7 @@ class DeferredWrites:
         if ended:
             row = task_reads.standing(runtime.database, request.id) if ended == [request.id] else None
             if row and row.state == State.ERROR:
-                signals.task_failure.send(
-                    sender=request.task,
-                    task_id=request.id,
-                    exception=lost,
-                    args=request.args,
-                    kwargs=request.kwargs,
-                    traceback=None,
-                    einfo=None,
-                )
+                signal_failure(request, lost)
         elif request.header is not None:
             self._send_again(request)
         else:
@@ -161,3 +154,16 @@ class DeferredWrites:
             if request.type == CARRIER and held.pid != os.getpid():
                 self._end_claims(request, Ending(How.HALTED, by_body=False))
                 os.kill(held.pid, signal)
+
+
+def signal_failure(request: Request, error: BaseException) -> None:
+    """Sends `task_failure` for a task whose own process could not."""
+    signals.task_failure.send(
+        sender=request.task,
+        task_id=request.id,
+        exception=error,
+        args=request.args,
+        kwargs=request.kwargs,
+        traceback=None,
+        einfo=None,
+    )

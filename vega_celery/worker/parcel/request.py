@@ -27,7 +27,7 @@ from vega_celery.store import outbox, parcels, workers
 from vega_celery.store.reads import task_reads
 from vega_celery.store.unit_of_work import UnitOfWork
 from vega_celery.store.workers import Held
-from vega_celery.worker import main_process, requests
+from vega_celery.worker import deferred_writes, main_process, requests
 from vega_celery.worker.parcel.status import ParcelStatus
 
 if TYPE_CHECKING:
@@ -114,20 +114,9 @@ class ParcelRequest(requests.TrackedRequest, _WithoutSignals):
         self._tell(State.ERROR, lambda branch, _: branch.on_timeout(soft, timeout))
 
     def on_failure(self, exc_info: ExceptionInfo, send_failed_event: bool = True, return_ok: bool = False) -> Any:
-        def tell(branch: Request, error: BaseException) -> None:
-            signals.task_failure.send(
-                sender=branch.task,
-                task_id=branch.id,
-                exception=error,
-                args=branch.args,
-                kwargs=branch.kwargs,
-                traceback=None,
-                einfo=None,
-            )
-
         self._find_branches()
         super().on_failure(exc_info, send_failed_event, return_ok)
-        self._tell(State.ERROR, tell)
+        self._tell(State.ERROR, deferred_writes.signal_failure)
 
     def before_revoked(self, terminated: bool) -> None:
         if terminated or signals.task_revoked.has_listeners(self.carried):
