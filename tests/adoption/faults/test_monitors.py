@@ -8,6 +8,7 @@ from tests.adoption.monitoring import monitoring
 from tests.adoption.steps import delegates
 from tests.conftest import open_site
 from tests.support import PATIENCE, by_hand, current, faults, probe, reaches, task, vega
+from tests.support.sites import embedded_conf
 from tests.support.stock import add, die, echo, gated
 from vega_celery.settle import cancelling
 from vega_celery.settle.attempts import Ending, How
@@ -38,11 +39,13 @@ def with_heartbeat():
     current.site.app.worker_main = lambda argv: main([word for word in argv if word != "--without-heartbeat"])
 
 
-@pytest.fixture(scope="module", params=["-E", "remotely", "remotely, with a result backend"])
+@pytest.fixture(scope="module", params=["-E", "remotely", "remotely, with a result backend", "remotely, on SQLite"])
 def _watched(request, tmp_path_factory):
     with open_site(request, tmp_path_factory.mktemp("watched"), "postgres") as site:
         site.modules.append("tests.adoption.steps")
         site.configure(result_backend=site.conf["broker_url"] if "backend" in request.param else None)
+        if "SQLite" in request.param:  # the broker stays Redis, since the embedded one has no events
+            site.configure(vega_database_url=embedded_conf(site.folder)["vega_database_url"])
         site.start_worker(*(["-E"] if request.param == "-E" else []), concurrency=3, prelude=with_heartbeat)
         if request.param != "-E":
             assert site.app.control.enable_events(reply=True, limit=1, timeout=PATIENCE)  # as Flower does
