@@ -1,6 +1,7 @@
 """Sites for tests. Each fixture runs its test twice: on SQLite with the embedded broker, and on PostgreSQL with Redis.
 
 A test module's `CONF` is added to the settings of its sites, and its `WORKER` to the shared worker's arguments.
+Its `MODULES` name other modules that define tasks for it.
 
 With `site` and `bare`, a test fails if upkeep had to rescue a task. One that causes faults says so with
 `@pytest.mark.faults`, and a module with `pytestmark = pytest.mark.faults`.
@@ -57,7 +58,8 @@ def open_site(request, folder, backend, database_url=None):
                 require("redis-server")
                 redis = stack.enter_context(closing(servers.Redis())).start()
             conf = served_conf(database_url, redis.url if redis else REDIS_URL, shared_redis=redis is None)
-        site = Site(folder, [request.module.__name__], {**conf, **getattr(request.module, "CONF", {})})
+        modules = [request.module.__name__, *getattr(request.module, "MODULES", ())]
+        site = Site(folder, modules, {**conf, **getattr(request.module, "CONF", {})})
         site.redis = redis
         stack.enter_context(closing(site)).activate()
         yield site

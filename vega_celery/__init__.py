@@ -18,7 +18,7 @@ else:
     def __dir__() -> list[str]:
         return list(__getattr__("__all__"))
 
-    _FUNCTIONS = ("__all__", "current_context", "shared_task")
+    _FUNCTIONS = ("__all__", "current_context", "shared_task", "shared_workflow")
 
     # Pickles that code for schema 0001 made name `Handle` by this path. They find it here.
     sys.modules["vega_celery.runtime.handle"] = sys.modules[__name__]

@@ -1,9 +1,10 @@
 """The public names."""
 
-from vega_celery.app.tracking import shared_task
+from vega_celery.app.tracking import shared_task, shared_workflow
 from vega_celery.app.typing import TrackedTask
 from vega_celery.app.vega import Vega
 from vega_celery.calls.blocks import OpenJoin, Scope
+from vega_celery.calls.promises import Promise
 from vega_celery.handles.handle import Handle
 from vega_celery.lifecycle.errors import (
     Aborted,
@@ -13,11 +14,14 @@ from vega_celery.lifecycle.errors import (
     KeyHeld,
     NotResumable,
     PayloadTooLarge,
+    PromiseRejected,
+    ReplayMismatch,
     SetupError,
     TaskCancelled,
     UnknownTask,
     VegaError,
     WaitCycle,
+    WaitTimeout,
 )
 from vega_celery.lifecycle.events import Event
 from vega_celery.lifecycle.snapshots import Counts, Node, Progress, Snapshot, Unreadable
@@ -44,6 +48,9 @@ __all__ = [
     "OpenJoin",
     "PayloadTooLarge",
     "Progress",
+    "Promise",
+    "PromiseRejected",
+    "ReplayMismatch",
     "Scope",
     "SetupError",
     "Signal",
@@ -56,6 +63,8 @@ __all__ = [
     "Vega",
     "VegaError",
     "WaitCycle",
+    "WaitTimeout",
     "current_context",
     "shared_task",
+    "shared_workflow",
 ]

@@ -23,7 +23,7 @@ from vega_celery.lifecycle.timers import Timer
     ],
 )
 def test_the_state_says_which_timer_a_row_has(state, phase, timer):
-    assert timers.of(SimpleNamespace(wake_at=0.0, state=state, phase=phase)) is timer
+    assert timers.of(SimpleNamespace(wake_at=0.0, state=state, phase=phase, parked_on=None)) is timer
     assert timers.of(SimpleNamespace(wake_at=None, state=state, phase=phase)) is None
 
 

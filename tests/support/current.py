@@ -18,3 +18,8 @@ def task(function=None, *, tracked=True, **options):
         return Proxy(lambda: site.app.tasks[name])
 
     return define if function is None else define(function)
+
+
+def workflow(function=None, **options):
+    """`@vega.workflow` on every site."""
+    return task(function, tracked="workflow", **options)

@@ -9,7 +9,7 @@ from inspect import getattr_static
 from typing import Any
 
 import celery
-from celery import Celery, chord, group
+from celery import Celery, Task, chord, group
 from celery.app.control import Control
 from celery.utils.functional import maybe_list
 from kombu import Producer
@@ -23,6 +23,8 @@ from vega_celery.runtime.celery_results import inheriting, signatures
 from vega_celery.runtime.settings import is_tracked_by_name
 
 logger = logging.getLogger("vega_celery")
+
+_TRACK_IT = "decorate the task with @vega.task and call its delay(), or send it inside ctx.step"
 
 
 def install(app: Celery[Any]) -> None:
@@ -38,6 +40,7 @@ def _patch_classes() -> None:
     celery_private.wrap_task_senders(_wrap_sender)
     _send_copies()
     _store_revokes()
+    _refuse_in_workflows()
 
 
 class _FinishingProducer:
@@ -64,6 +67,8 @@ def _wrap_sender(app: Celery[Any], original: Callable[..., Any]) -> Callable[...
     def send_task_message(producer: Any, name: str, message: Any, *args: Any, **options: Any) -> Any:
         if isinstance(producer, Recorder):
             producer.routed_to = options.get("queue")
+        else:
+            ambient.refuse_in_workflow(f"the untracked send of {name}", _TRACK_IT)
         if hasattr(app, "vega"):
             is_by_name = not isinstance(producer, Recorder) and is_tracked_by_name(app, name)
             if is_by_name or inheriting.must_rewrite(options.get("headers")):
@@ -111,6 +116,28 @@ def _on_a_copy(original: Callable[..., Any]) -> Callable[..., Any]:
             self.last_sent_as = copy.options.get("task_id")
 
     return send
+
+
+def _refuse_in_workflows() -> None:
+    """Celery's own canvases make new ids at each send, and `apply` runs an untracked task in eager mode."""
+    refused: list[tuple[type, str, str, str]] = [(Task, "apply", "an untracked task", _TRACK_IT)]
+    for canvas_class, what, advice in (
+        (celery_private.Chain, "a chain", "start each task and wait for it in turn, as in b.delay(a.delay().get())"),
+        (group, "a group", "use vega.wait_all([...])"),
+        (chord, "a chord", "use vega.wait_all([...], then=...)"),
+    ):
+        refused += [(canvas_class, name, what, advice) for name in ("apply_async", "apply")]
+    for owner, name, what, advice in refused:
+        setattr(owner, name, _refusing(getattr(owner, name), what, advice))
+
+
+def _refusing(original: Callable[..., Any], what: str, advice: str) -> Callable[..., Any]:
+    @wraps(original)
+    def refusing(*args: Any, **options: Any) -> Any:
+        ambient.refuse_in_workflow(what, advice)
+        return original(*args, **options)
+
+    return refusing
 
 
 def _store_revokes() -> None:

@@ -19,7 +19,7 @@ from vega_celery.runtime.tracked import TaskOptions
 
 
 def prepare(
-    function: Callable[..., Any], given: dict[str, Any], app: Celery[Any]
+    function: Callable[..., Any], given: dict[str, Any], app: Celery[Any], is_workflow: bool
 ) -> tuple[Callable[..., Any], dict[str, Any]]:
     """The function and the options to give Celery's decorator."""
     given = dict(given)
@@ -27,7 +27,7 @@ def prepare(
     needs_models = given.get("pydantic") and given.get("key") is not None
     as_models = keys.models_for(function, given.get("pydantic_context")) if needs_models else None
     ours = {name: given.pop(name) for name in options.OF_A_TASK if name in given}
-    declared = TaskOptions(**ours, as_models=as_models)
+    declared = TaskOptions(**ours, as_models=as_models, is_workflow=is_workflow)
     keys.check_format(declared.key, function)
     keys.check_policy(declared.on_conflict, declared.key_limit)
     checks.flag("cascade_errors", declared.cascade_errors)
@@ -55,7 +55,12 @@ def _run_to_completion(function: Callable[..., Any]) -> Callable[..., Any]:
 
 async def _until_aborted(coroutine: Coroutine[Any, Any, Any]) -> Any:
     """Awaits the body, and cancels it if the task is aborted."""
-    signal = current_context().signal
+    context = current_context()
+    if context.workflow is not None:
+        # A workflow records its current step before it stops, so it is not cancelled in the middle of one.
+        context.workflow.awaiting.body = asyncio.current_task()
+        return await coroutine
+    signal = context.signal
     body = asyncio.ensure_future(coroutine)
     try:
         while True:

@@ -1,6 +1,7 @@
 """The two mixins of a tracked task's class: `BodyMixin` comes before the task's own class, and `CallMixin` after.
 
-So a custom `__call__` runs within the tracked attempt, and a custom `apply_async` still sees every call first.
+So a custom `__call__` runs within the tracked attempt, and a custom `apply_async` still sees every call first,
+except for those that a workflow replays.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from celery import Celery, Signature, Task
 from kombu import Producer
 
 from vega_celery.app.inline import composing
-from vega_celery.calls import options, replacing, task_call
+from vega_celery.calls import options, replacing, task_call, workflows
 from vega_celery.handles import handle
 from vega_celery.runtime import ambient, celery_private
 from vega_celery.runtime.attempt import Attempt
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
     _Task: Any
 else:
     _Task = Task
+
+_POSITIONAL = ("task_id", "producer", "link", "link_error", "shadow")  # what `apply_async` takes after the arguments
 
 _FROM_APPLY_ASYNC = "vega_tracked"
 """The option by which `apply` knows that `apply_async` called it."""
@@ -65,6 +68,8 @@ class CallMixin(_Task):  # type: ignore[misc]
     def apply(self, args: Any = None, kwargs: Any = None, *positional: Any, **given: Any) -> Any:
         """Celery's eager canvas calls this for each step. Outside eager mode it is Celery's own, and untracked."""
         runtime = runtime_of(self.app)
+        if not given.get(_FROM_APPLY_ASYNC):
+            ambient.refuse_in_workflow(f"{self.name}.apply()", "start the task with delay(), or call it with ctx.step")
         if given.pop(_FROM_APPLY_ASYNC, False) or runtime.mode.tracks_apply(self):
             return task_call.make(runtime, self, partial(composing.eagerly, self), args, kwargs, given)
         return super().apply(args, kwargs, *positional, **given)
@@ -105,6 +110,17 @@ class BodyMixin(celery_private.Traced, _Task):  # type: ignore[misc]
             return super().__call__(*args, **kwargs)
         call = super().__call__
         return attempt.body(lambda: call(*args, **kwargs))
+
+    def apply_async(self, args: Any = None, kwargs: Any = None, *positional: Any, **given: Any) -> Any:
+        send = super().apply_async
+        if workflow := ambient.workflow():
+            workflow.require_going()
+            runtime = runtime_of(self.app)
+            given |= dict(zip(_POSITIONAL, positional, strict=False))
+            if not task_call.is_retry(runtime, given) and (workflow := ambient.recorder(runtime)):
+                return workflows.start_task(workflow, self, send, args, kwargs, given)
+            return send(args, kwargs, **given)
+        return send(args, kwargs, *positional, **given)
 
     def AsyncResult(self, task_id: str, **given: Any) -> Any:
         return handle.also_a_handle(super().AsyncResult(task_id, **given))

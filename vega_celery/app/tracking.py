@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import celery
@@ -16,18 +17,19 @@ from vega_celery.runtime.settings import is_tracked_by_name, track_patterns
 from vega_celery.runtime.tracked import TaskOptions, is_tracked
 
 
-def _shared_task(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+def _shared_task(is_workflow: bool, function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """Celery's `shared_task` for a tracked task, with the options of `vega.task`."""
 
     def decorate(function: Callable[..., Any]) -> Any:
-        body, prepared = decorators.prepare(function, options, celery.current_app)
+        body, prepared = decorators.prepare(function, options, celery.current_app, is_workflow)
         task_names.shared.append((body, prepared))
         return celery.shared_task(**prepared)(body)
 
     return decorate if function is None else decorate(function)
 
 
-shared_task: Decorator = _shared_task
+shared_task: Decorator = partial(_shared_task, False)
+shared_workflow: Decorator = partial(_shared_task, True)
 
 
 def watch_registry(app: celery.Celery[Any]) -> None:

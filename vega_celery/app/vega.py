@@ -13,19 +13,21 @@ from celery import Celery
 from vega_celery.app import bootsteps, celery_hooks, decorators, spawning, tracking
 from vega_celery.app.inline import modes
 from vega_celery.app.typing import Decorator
-from vega_celery.calls import blocks, keys, replacing, transaction
+from vega_celery.calls import blocks, keys, promises, replacing, transaction
 from vega_celery.calls.drafting import task_id_of
 from vega_celery.calls.joins import methods as join_methods
 from vega_celery.calls.joins.call import JoinCall
 from vega_celery.calls.joins.methods import JoinMethod
-from vega_celery.handles import views
+from vega_celery.calls.promises import Promise
+from vega_celery.handles import recorded, views
 from vega_celery.handles.handle import Handle, existing
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.errors import UnknownTask
 from vega_celery.lifecycle.events import Event
+from vega_celery.lifecycle.placeholders import Placeholder
 from vega_celery.lifecycle.snapshots import Snapshot
 from vega_celery.lifecycle.states import State
-from vega_celery.runtime import checks, waiting
+from vega_celery.runtime import ambient, checks, waiting
 from vega_celery.runtime.core import Runtime
 from vega_celery.settle import cancelling, pruning
 from vega_celery.settle.pruning import OnProgress
@@ -48,8 +50,10 @@ class Vega:
         self.wait_one = JoinMethod(self.runtime, join_methods.wait_one)
         self.wait_n = JoinMethod(self.runtime, join_methods.wait_n)
         self.map = JoinMethod(self.runtime, join_methods.map)
-        self.task: Decorator = self._task
+        self.task: Decorator = partial(self._task, False)
         """`app.task` for a tracked task, with `key`, `on_conflict`, `key_limit`, `max_recoveries`, `cascade_errors`."""
+        self.workflow: Decorator = partial(self._task, True)
+        """`vega.task` for a body that may wait. It is replayed from its record each time that it goes on."""
         is_first = not hasattr(app, "vega")
         app.vega = self  # type: ignore[attr-defined]
         spawning.travel_with(self, made_in=sys._getframe(1).f_globals.get("__name__"))
@@ -59,9 +63,9 @@ class Vega:
             bootsteps.install(app)
             replacing.register(app, self.task)
 
-    def _task(self, function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    def _task(self, is_workflow: bool, function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         def decorate(function: Callable[..., Any]) -> Any:
-            body, prepared = decorators.prepare(function, options, self.app)
+            body, prepared = decorators.prepare(function, options, self.app, is_workflow)
             return self.app.task(**{"shared": False, **prepared})(body)
 
         return decorate if function is None else decorate(function)
@@ -87,9 +91,19 @@ class Vega:
         if isinstance(task_id, str) and not (task_id and checks.is_storable(task_id)):
             raise UnknownTask(task_id)
         task_id = task_id_of("handle", task_id)
-        if task_reads.standing(self.runtime.database, task_id) is None:
+        workflow = ambient.recorder(self.runtime)
+        found = (
+            task_reads.standing(self.runtime.database, task_id)
+            if workflow is None
+            else recorded.look(workflow, task_id)
+        )
+        if found is None:
             raise UnknownTask(task_id)
-        return existing(self.runtime, task_id)
+        return Promise(task_id, app=self.app) if found.name == Placeholder.PROMISE else existing(self.runtime, task_id)
+
+    def promise(self, name: str) -> Promise:
+        """The handle of a value that comes from outside. Every process gets the same promise for a name."""
+        return promises.named(self.runtime, name)
 
     def find(
         self,
@@ -149,6 +163,7 @@ class Vega:
 
     def clear(self, queue: str) -> int:
         """Cancels every task of the queue that has not started, and returns how many."""
+        ambient.refuse_in_workflow("vega.clear", "call it with ctx.step")
         database = self.runtime.database
         queue = checks.identifier("queue", queue)
         cleared = 0

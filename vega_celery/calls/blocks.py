@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from vega_celery.calls import drafting, starter
+from vega_celery.calls.joins import workflows
 from vega_celery.calls.joins.call import JoinCall
 from vega_celery.calls.joins.drafter import JoinDrafter, branch_name
 from vega_celery.handles.handle import Handle
@@ -46,19 +47,31 @@ class OpenJoin(Block):
             raise ValueError("a branch cannot be added inside vega.transaction: add its handle after the commit")
         if stored_name in self._names:
             raise ValueError(f"the join already has a branch named {name!r}")
-        drafter = JoinDrafter(runtime, self._call)
-        placer = starter.Placer(runtime, {}, lambda: (self._digest, repr(name).encode(), drafter.digest))
-        entry = drafter.single(stored_name, branch, placer)
-        origin = placer.place.origin
-        add = partial(starting.add_branch, join_id=self.id, entry=entry, origin=origin, add_id=placer.place.task_id)
-        stripes = starter.stripes_for(self.id, replace(origin, parent_id=None))
-        task_id = starter.write_as_caller(runtime, lambda: runtime.apply(add, stripes))
-        if isinstance(entry, Branch):
-            starter.note_call(runtime, origin, task_id)
+        add = partial(self._add, branch, name, stored_name)
+        workflow = ambient.recorder(runtime)
+        task_id = add() if workflow is None else workflows.add_branch(workflow, self.id, branch, name, add)
         if stored_name is not None:
             self._names.add(stored_name)
         runtime.mode.after_call(task_id)
         return Handle(task_id, app=self.app)
+
+    def _add(self, branch: Any, name: str | int | None, stored_name: str | None) -> str:
+        runtime = self._runtime
+        drafter = JoinDrafter(runtime, self._call)
+        placer = starter.Placer(
+            runtime, starter.ANY_BRANCH, {}, lambda: (self._digest, repr(name).encode(), drafter.digest)
+        )
+        entry = drafter.single(stored_name, branch, placer)
+        origin = placer.place.origin
+        add_id = origin.call if origin.is_recorded and origin.call else placer.place.task_id
+        add = partial(starting.add_branch, join_id=self.id, entry=entry, origin=origin, add_id=add_id)
+        if origin.is_recorded:
+            return starter.commit_recorded(add)
+        stripes = starter.stripes_for(self.id, replace(origin, parent_id=None))
+        task_id = starter.write_as_caller(runtime, lambda: runtime.apply(add, stripes))
+        if isinstance(entry, Branch):
+            starter.note_call(runtime, origin, task_id)
+        return task_id
 
 
 B = TypeVar("B", bound=Block)
@@ -69,6 +82,8 @@ def scope(runtime: Runtime, options: dict[str, Any]) -> Iterator[Scope]:
     gates = [name for name in ("after", "key", "countdown", "eta") if options.get(name) is not None]
     if gates:
         raise TypeError(f"a scope has no option {gates[0]!r}: open_join can wait for one")
+    if options.get("undo") is not None:
+        raise TypeError("a scope has no option 'undo': give it to the calls in the block")
     call = JoinCall.of("scope", [], None, {**options, "merge": "none", "tolerate": "all"})
     with (
         _block(runtime, Scope, call) as opened,
@@ -93,22 +108,28 @@ def _block(runtime: Runtime, handle_class: type[B], call: JoinCall) -> Iterator[
         raise ValueError(f"open the {call.kind} outside vega.transaction, since it lives on after the commit")
     attempt = starter.own_attempt(runtime)
     origin = Origin(claim=attempt.claim) if attempt is not None and attempt.in_body else Origin()
-    drafter = JoinDrafter(runtime, call)
-    label = drafting.node_columns(runtime, call.options).get("label", b"")
-    draft, place = drafter.placed(salt=label)
+    workflow = ambient.recorder(runtime)
     with ExitStack() as stack:
         # Inside a body, the caller's row owns the block. Elsewhere this process must show that it is still alive.
         process_id = None if origin.claim else stack.enter_context(presence.present(runtime.database))
-        place = place._replace(origin=replace(place.origin, process_id=process_id))
-        block = handle_class(starter.start(runtime, replace(draft, is_open=True), place), app=runtime.app)
+        if workflow is None:
+            block_id, digest = _open(runtime, call, process_id)
+        else:
+            block_id = workflows.start_join(workflow, call, (), lambda call: _open(runtime, call, None), is_open=True)
+            digest = workflow.digests.of_task(block_id).encode()
+            workflow.open_blocks.add(block_id)
+        block = handle_class(block_id, app=runtime.app)
         block.unwinding = Unwinding()
-        block._call = call
-        block._digest = drafter.digest + label
+        block._call = replace(call, options={name: value for name, value in call.options.items() if name != "undo"})
+        block._digest = digest
 
         def close(error: BaseException | None) -> None:
             clean_up = list(block.unwinding.clean_up_for(error))
             end = partial(starting.close, join_id=block.id, origin=origin, failed=error is not None, clean_up=clean_up)
-            starter.write_as_caller(runtime, lambda: runtime.apply(end, starter.stripes_for(block.id, origin)))
+            if workflow is None:
+                starter.write_as_caller(runtime, lambda: runtime.apply(end, starter.stripes_for(block.id, origin)))
+            else:
+                workflows.close_block(workflow, block.id, end, failed=error is not None)  # not while it parks
             runtime.mode.after_call(block.id)
 
         try:
@@ -119,3 +140,12 @@ def _block(runtime: Runtime, handle_class: type[B], call: JoinCall) -> Iterator[
                 close(error)
             raise
         close(None)
+
+
+def _open(runtime: Runtime, call: JoinCall, process_id: str | None) -> tuple[str, bytes]:
+    """Writes the block's row. Returns its id, and its digest."""
+    drafter = JoinDrafter(runtime, call)
+    label = drafting.node_columns(runtime, call.options).get("label", b"")
+    draft, place = drafter.placed(salt=label)
+    place = place._replace(origin=replace(place.origin, process_id=process_id))
+    return starter.start(runtime, replace(draft, is_open=True), place), drafter.digest + label

@@ -48,6 +48,11 @@ def task_id_of(name: str, value: Any) -> str:
 
 def node_columns(runtime: Runtime, given: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of a draft that tasks and joins have in common, except for the key and the canvas."""
+    if given.get("undo") is not None:
+        raise TypeError(
+            "undo= is for a step or a start that the body of a @vega.workflow makes itself: "
+            "for the branches of a join, give the join compensate="
+        )
     columns: dict[str, Any] = {}
     if (task_id := given.get("task_id")) is not None:
         columns["id"] = checks.identifier("task_id", str(task_id) if isinstance(task_id, UUID) else task_id)
@@ -103,11 +108,7 @@ def canvas_columns(runtime: Runtime, given: Mapping[str, Any], serializer: str, 
 
 
 def within_limit(runtime: Runtime, what: str, stored: bytes) -> bytes:
-    """Returns `stored`, or raises if it is longer than `vega_max_payload_bytes`."""
-    limit = runtime.settings.max_payload_bytes
-    if len(stored) > limit:
-        raise PayloadTooLarge(f"{what} came to {len(stored)} bytes, and vega_max_payload_bytes is {limit}")
-    return stored
+    return checks.size(what, stored, runtime.settings.max_payload_bytes)
 
 
 class Drafter:
@@ -141,6 +142,10 @@ class Drafter:
         """Whether the call has no id, key, dependency, eta or canvas of its own. It may have a countdown."""
         has_gate = self.has_key or self._node_columns.get("after") or "due_at" in self._node_columns
         return not (has_gate or self.given_id or any(self.given.get(name) for name in CONTINUATIONS))
+
+    @property
+    def is_workflow(self) -> bool:
+        return self._task_options.is_workflow
 
     @property
     def is_uniform(self) -> bool:
@@ -218,6 +223,7 @@ class Drafter:
             cascades=self._task_options.cascade_errors,
             keeps_result=self.is_part or not ignores_result or any(canvas[name] for name in TAKE_THE_RESULT),
             takes_input=self.is_fed,
+            is_workflow=self.is_workflow or None,
             ignores_result=ignores_result,
             **columns,
         )

@@ -18,7 +18,7 @@ from vega_celery.runtime.broker import routing
 from vega_celery.runtime.tracked import Tracked
 
 # The options that vega-celery adds: to `apply_async`, to a task's decorator, and to a join.
-OF_A_CALL = ("label", "meta", "after", "parent", "key", "on_conflict", "key_limit")
+OF_A_CALL = ("label", "meta", "after", "parent", "key", "on_conflict", "key_limit", "undo")
 OF_A_TASK = ("key", "on_conflict", "key_limit", "max_recoveries", "cascade_errors")
 
 # The options that make up the rule of each kind of join.

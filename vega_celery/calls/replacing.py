@@ -52,7 +52,12 @@ def start(attempt: Attempt, replacement: Any) -> str:
     nesting = {"replaced_task_nesting": replacement.options.get("replaced_task_nesting")}
     if isinstance(replacement, group) and (not runtime.mode.uses_backend(app) or not replacement.tasks):
         return str(app.vega.wait_all(replacement, **nesting).id)  # type: ignore[attr-defined]
-    place = starter.place(runtime, None, {}, lambda: (Placeholder.REPLACEMENT.value.encode(), b""))
+    ambient.refuse_in_workflow("a replacement that is not one tracked task or join", "return a join's handle")
+    if attempt.workflow is not None:
+        raise RuntimeError("self.replace() is refused inside a step")
+    place = starter.place(
+        runtime, Placeholder.REPLACEMENT.value, None, {}, lambda: (Placeholder.REPLACEMENT.value.encode(), b"")
+    )
     is_traceable = runtime.settings.track_sends and _has_rows(app, replacement)
     placeholder_id = starter.start(runtime, replacement_draft(is_traceable), place)
     try:

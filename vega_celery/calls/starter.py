@@ -16,17 +16,24 @@ from vega_celery.handles.handle import Handle
 from vega_celery.lifecycle.drafts import ANSWERED_AT_THE_CALL, RERUNS, Draft, Role, call_id, new_id
 from vega_celery.lifecycle.errors import Aborted, ClaimLost, KeyHeld
 from vega_celery.lifecycle.states import CancelReason
+from vega_celery.lifecycle.workflows import STARTS
 from vega_celery.runtime import ambient, time_limits
 from vega_celery.runtime.attempt import Attempt, exceptions_behind
 from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.outages import through_outage
+from vega_celery.runtime.workflows.stops import Parked
+from vega_celery.runtime.workflows.workflow import Workflow
 from vega_celery.settle import new_trees, starting
+from vega_celery.settle.records import starts
 from vega_celery.settle.starting import Origin
 from vega_celery.store import stopwatch
 from vega_celery.store.database import stripe_of
 from vega_celery.store.unit_of_work import Effects, UnitOfWork
 
 T = TypeVar("T")
+
+ANY_BRANCH = ""
+"""The name under which a branch that is added to an open join is placed."""
 
 
 class Place(NamedTuple):
@@ -39,13 +46,17 @@ class Place(NamedTuple):
 
 
 def place(
-    runtime: Runtime, given_id: str | None, options: Mapping[str, Any], call_parts: Callable[[], Iterable[bytes]]
+    runtime: Runtime,
+    name: str,
+    given_id: str | None,
+    options: Mapping[str, Any],
+    call_parts: Callable[[], Iterable[bytes]],
 ) -> Place:
-    """Finds the call's origin and its task's id. `options` may hold `parent`.
+    """Finds the call's origin and its task's id. `name` is the task's or the join's, and `options` may hold `parent`.
 
     `call_parts` gives the bytes that identify the call, so that a body that runs again finds the same task.
     """
-    origin, task_id = _locate(runtime, given_id, call_parts)
+    origin, task_id = _locate(runtime, name, given_id, call_parts)
     if "parent" in options:
         parent = options["parent"]
         origin = replace(origin, parent_id=None if parent is None else drafting.task_id_of("parent", parent))
@@ -59,13 +70,16 @@ class Placer:
 
     place: Place
 
-    def __init__(self, runtime: Runtime, options: Mapping[str, Any], call_parts: Callable[[], Iterable[bytes]]) -> None:
+    def __init__(
+        self, runtime: Runtime, name: str, options: Mapping[str, Any], call_parts: Callable[[], Iterable[bytes]]
+    ) -> None:
         self._runtime = runtime
+        self._name = name
         self._options = options
         self._call_parts = call_parts
 
     def __call__(self, given_id: str | None) -> str:
-        self.place = place(self._runtime, given_id, self._options, self._call_parts)
+        self.place = place(self._runtime, self._name, given_id, self._options, self._call_parts)
         return self.place.task_id
 
 
@@ -96,6 +110,9 @@ def start(runtime: Runtime, draft: Draft, at: Place, producer: Producer | None =
         write_as_caller(runtime, partial(revoking.cancel_if_revoked, runtime, draft.id))
     may_be_staged = not draft.is_open and draft.key_policy not in ANSWERED_AT_THE_CALL
     writes = around.transaction
+    if origin.is_recorded:
+        stripes = [stripe_of(draft.key)] if draft.key else []
+        return commit_recorded(lambda work: starting.start(work, draft, origin), stripes, producer)
     if writes is None and may_be_staged:
         writes = transaction.implied(runtime)
     if writes is not None:
@@ -103,15 +120,34 @@ def start(runtime: Runtime, draft: Draft, at: Place, producer: Producer | None =
     else:
         task_id = write_as_caller(runtime, partial(_commit, runtime, draft, origin, producer))
     note_call(runtime, origin, task_id)
-    handling = sys.exc_info()[1]
-    if handling is not None:
-        # The new task is clean-up if this exception goes on to end the body or the scope.
-        if attempt := own_attempt(runtime):
-            attempt.unwinding.note(handling, task_id)
-        if around.scope_unwinding is not None:
-            around.scope_unwinding.note(handling, task_id)
+    note_unwinding(runtime, task_id)
     runtime.mode.after_call(task_id)
     return task_id
+
+
+def commit_recorded(
+    write: Callable[[UnitOfWork], str], stripes: Iterable[int] = (), producer: Producer | None = None
+) -> str:
+    """Commits the start that a workflow's body is making, together with its record. `write` returns the task's id."""
+    workflow = ambient.workflow()
+    assert workflow is not None and workflow.inside is not None
+    opened = workflow.inside
+    try:
+        workflow.change(opened, partial(starts.start, write=write), stripes, producer)
+    except starts.NotYet as not_yet:
+        workflow.stop(Parked(not_yet.wait))
+    workflow.runtime.mode.after_call(opened.call.target)
+    return opened.call.target or ""
+
+
+def note_unwinding(runtime: Runtime, task_id: str) -> None:
+    """If an exception is being handled, the new task is clean-up once that exception ends the body or the scope."""
+    handling = sys.exc_info()[1]
+    if handling is not None:
+        if attempt := own_attempt(runtime):
+            attempt.unwinding.note(handling, task_id)
+        if (scope_unwinding := ambient.current().scope_unwinding) is not None:
+            scope_unwinding.note(handling, task_id)
 
 
 def producer_in(runtime: Runtime, options: Mapping[str, Any]) -> Producer | None:
@@ -136,6 +172,8 @@ def note_call(runtime: Runtime, origin: Origin, task_id: str) -> None:
     """Tells the running attempt which of its calls gave this task."""
     if origin.call is not None and (attempt := own_attempt(runtime)):
         attempt.call_by_task_id.setdefault(task_id, origin.call)
+        if attempt.workflow is not None and attempt.workflow.inside is not None:
+            attempt.workflow.inside.started.append(task_id)
 
 
 def own_attempt(runtime: Runtime) -> Attempt | None:
@@ -146,7 +184,9 @@ def own_attempt(runtime: Runtime) -> Attempt | None:
     return attempt
 
 
-def _locate(runtime: Runtime, given_id: str | None, call_parts: Callable[[], Iterable[bytes]]) -> tuple[Origin, str]:
+def _locate(
+    runtime: Runtime, name: str, given_id: str | None, call_parts: Callable[[], Iterable[bytes]]
+) -> tuple[Origin, str]:
     """The call's origin, and its task's id. In a body, that id is derived from the call unless one is given."""
     around = ambient.current()
     attempt = own_attempt(runtime)
@@ -161,8 +201,11 @@ def _locate(runtime: Runtime, given_id: str | None, call_parts: Callable[[], Ite
     is_clean_up = any(isinstance(error, aborts) for error in exceptions_behind(handling))
     # Clean-up is counted apart, so that a later attempt does not take it for one of its ordinary calls.
     clean_up_mark = b"!" if is_clean_up else b""
-    call = f"id {given_id}" if given_id else attempt.name_call(*call_parts(), clean_up_mark)
     claim = attempt.claim
+    if attempt.workflow is not None:
+        origin = Origin(around.parent_id, claim, spared=is_clean_up, may_repeat=claim.attempt > 1, may_follow=True)
+        return _locate_in_workflow(attempt, attempt.workflow, origin, name, given_id, call_parts)
+    call = f"id {given_id}" if given_id else attempt.name_call(*call_parts(), clean_up_mark)
     origin = Origin(
         parent_id=around.parent_id,
         claim=claim,
@@ -174,6 +217,27 @@ def _locate(runtime: Runtime, given_id: str | None, call_parts: Callable[[], Ite
         is_wanted=claim.keeps_result and (claim.role != Role.CHILD or attempt.continues),
     )
     return origin, given_id or call_id(attempt.run, claim.retries, call)
+
+
+def _locate_in_workflow(
+    attempt: Attempt,
+    workflow: Workflow,
+    origin: Origin,
+    name: str,
+    given_id: str | None,
+    call_parts: Callable[[], Iterable[bytes]],
+) -> tuple[Origin, str]:
+    """The task is the one that the body asked for, or else it belongs to the step or the start that it is inside."""
+    opened = workflow.inside
+    assert opened is not None, "each way to start a task in a workflow's body opens a call first"
+    key = workflow.key_of(opened.call)
+    if opened.call.kind in STARTS and name in (opened.call.name, ANY_BRANCH) and not opened.is_placed:
+        opened.is_placed = True
+        origin = replace(origin, call=key, is_recorded=True, resumes=opened.call.target, pairs=opened.pairs)
+        return origin, given_id or call_id(attempt.run, attempt.claim.retries, key)
+    # A retry that runs the step again finds the tasks that it has started, as a recovery does.
+    call = f"id {given_id}" if given_id else attempt.name_call(key.encode(), *call_parts())
+    return replace(origin, call=call), given_id or call_id(attempt.run, 0, call)
 
 
 def write_as_caller(runtime: Runtime, write: Callable[[], T], may_wait: bool = True) -> T:

@@ -1,5 +1,6 @@
 """Handles a call of a tracked task after its overrides have seen it: as a start, a retry, or a part of a join."""
 
+from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -9,7 +10,8 @@ from vega_celery.calls import composing, options, parts, starter
 from vega_celery.calls.composing import Send
 from vega_celery.calls.drafting import Drafter
 from vega_celery.handles.handle import Handle
-from vega_celery.runtime import codec
+from vega_celery.lifecycle.workflows import CallKind
+from vega_celery.runtime import ambient, codec
 from vega_celery.runtime.attempt import Attempt
 from vega_celery.runtime.broker.messages import Message
 from vega_celery.runtime.core import Runtime
@@ -23,7 +25,7 @@ def make(runtime: Runtime, task: Tracked, send: Send, args: Any, kwargs: Any, gi
         return part.compose(task, send, args, kwargs, given)
     attempt = starter.own_attempt(runtime)
     if attempt is not None and given.get("task_id") == attempt.id:
-        if given.get("retries") and not attempt.is_over:
+        if is_retry(runtime, given):
             return _retry(attempt, send, args, kwargs, given)
         # The task calls itself under its own id. Its row's end is final, and its chord counts it once, so this call
         # leaves the chord and gets a new id. A task that is tracked by name keeps the id for a rerun after that end.
@@ -34,24 +36,40 @@ def make(runtime: Runtime, task: Tracked, send: Send, args: Any, kwargs: Any, gi
     return _start(Drafter(runtime, task, given), send, args, kwargs)
 
 
+def is_retry(runtime: Runtime, given: Mapping[str, Any]) -> bool:
+    """Whether `self.retry()` makes the call."""
+    attempt = starter.own_attempt(runtime)
+    return (
+        attempt is not None
+        and not attempt.is_over
+        and given.get("task_id") == attempt.id
+        and bool(given.get("retries"))
+    )
+
+
 def needs_a_row(runtime: Runtime, task: Tracked, given: dict[str, Any]) -> bool:
     """Whether the call cannot be left to Celery alone."""
-    attempt = starter.own_attempt(runtime)
-    is_retry = attempt is not None and not attempt.is_over and given.get("task_id") == attempt.id
-    return bool((is_retry and given.get("retries")) or parts.waiting_for(task, given.get("producer")))
+    workflow = ambient.workflow()
+    if workflow is not None and workflow.inside is not None and workflow.inside.call.kind == CallKind.START:
+        return True
+    return bool(is_retry(runtime, given) or parts.waiting_for(task, given.get("producer")))
 
 
 def _start(drafter: Drafter, send: Send, args: Any, kwargs: Any) -> Any:
     runtime = drafter.runtime
     task = drafter.task
     given = drafter.given
-    place = starter.place(runtime, drafter.given_id, given, lambda: (task.name.encode(), drafter.digest(args, kwargs)))
+    place = starter.place(
+        runtime, task.name, drafter.given_id, given, lambda: (task.name.encode(), drafter.digest(args, kwargs))
+    )
     started: list[str] = []
 
     def take(message: Message) -> None:
         producer = starter.producer_in(runtime, given)
         if composing.is_broadcast(runtime, message):
             _refuse_on_broadcast(drafter)
+            if place.origin.is_recorded:
+                raise ValueError(f"{task.name} has no row on a broadcast queue, so a workflow sends it inside ctx.step")
             if runtime.mode.broadcast(message, producer):
                 return
         draft = drafter.draft(message, (args or (), kwargs or {}))

@@ -159,6 +159,7 @@ def implied(runtime: Runtime) -> CallersWrites | None:
 
 @contextmanager
 def transaction(runtime: Runtime, target: Any) -> Iterator[None]:
+    ambient.refuse_in_workflow("a vega.transaction block", "put the block in a function, and call that with ctx.step")
     if isinstance(target, scoped_session):
         target = target()
     django = target if django_link.is_connection(target) else None

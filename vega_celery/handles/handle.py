@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterator
+from datetime import timedelta
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -11,7 +12,7 @@ from celery.backends.base import Backend
 from celery.result import AsyncResult, ResultSet
 from kombu import Connection
 
-from vega_celery.handles import canvas_results, views
+from vega_celery.handles import canvas_results, recorded, views
 from vega_celery.handles.listening import Listener
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.errors import NotResumable, TaskCancelled, UnknownTask
@@ -21,6 +22,7 @@ from vega_celery.lifecycle.states import FINAL, CancelReason, State
 from vega_celery.runtime import ambient, celery_private, checks, codec
 from vega_celery.runtime.celery_results.backends import has_backend
 from vega_celery.runtime.core import Runtime, runtime_of
+from vega_celery.runtime.workflows.workflow import Workflow
 from vega_celery.settle import cancelling, forgetting, placeholders, resuming
 from vega_celery.settle.cancelling import CancelOutcome
 from vega_celery.store.database import stripe_of
@@ -28,6 +30,7 @@ from vega_celery.store.reads import task_reads
 from vega_celery.store.unit_of_work import UnitOfWork
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 if TYPE_CHECKING:
     _Result = AsyncResult[T]
@@ -60,6 +63,7 @@ class Handle(celery_private.Result, _Result[T]):
         return views.snapshot(self._runtime, row)
 
     def tree(self) -> Node:
+        _refuse_in_workflow("tree()")
         rows = task_reads.subtree(self._runtime.database, self.id)
         if not rows:
             raise UnknownTask(self.id)
@@ -67,6 +71,7 @@ class Handle(celery_private.Result, _Result[T]):
 
     def events(self) -> list[Event]:
         """The task's history, oldest first."""
+        _refuse_in_workflow("events()")
         history = task_reads.history(self._runtime.database, self.id)
         if not history:
             raise UnknownTask(self.id)
@@ -74,6 +79,7 @@ class Handle(celery_private.Result, _Result[T]):
 
     def subscribe(self, timeout: float | None = None) -> Iterator[Event]:
         """The task's events, past and coming. Ends when the task ends, or raises after `timeout` without an event."""
+        _refuse_in_workflow("subscribe()")
         last_seq = 0
         has_ended = False
 
@@ -95,7 +101,7 @@ class Handle(celery_private.Result, _Result[T]):
 
     def get(  # type: ignore[override]
         self,
-        timeout: float | None = None,
+        timeout: float | timedelta | None = None,
         propagate: bool = True,
         interval: float | None = None,
         no_ack: bool = True,
@@ -105,7 +111,14 @@ class Handle(celery_private.Result, _Result[T]):
         on_interval: Callable[[], object] | None = None,
         disable_sync_subtasks: bool = True,
     ) -> T:
-        """The task's data. Raises its exception, or `TaskCancelled`."""
+        """The task's data. Raises its exception, or `TaskCancelled`. In a workflow, this parks."""
+        if workflow := self._waiting_workflow():
+            data: T = recorded.value_of(workflow, recorded.wait(workflow, self.id, timeout), propagate)
+            if callback is not None:
+                callback(self.id, data)
+            return data
+        if isinstance(timeout, timedelta):
+            timeout = timeout.total_seconds()
         if disable_sync_subtasks:
             self._runtime.mode.refuse_to_wait_in_a_task()
         # A chord's body gets an error of its own when its header has ended.
@@ -131,17 +144,31 @@ class Handle(celery_private.Result, _Result[T]):
     wait = get  # type: ignore[assignment]
 
     def __await__(self) -> Generator[Any, None, T]:
+        if workflow := self._waiting_workflow():
+
+            async def wait() -> T:
+                return self.get()
+
+            waited = wait() if workflow.inside else workflow.awaiting.later(workflow.name_of(self.id), wait)
+            return waited.__await__()
         self._runtime.mode.refuse_to_wait_in_a_task()
         return self._get_async().__await__()
 
     def started(self, timeout: float | None = None) -> None:
         """Returns once the body has begun or, for a join that has no body, once the join has been decided."""
+        ambient.refuse_in_workflow("started()", "wait with get(), or for a promise that the task resolves")
         row = self._wait(lambda: self._row_if(lambda row: row.attempt or row.state in FINAL), timeout)
         if not row.attempt and row.state != State.SUCCESS:
             self._unwrap(celery_private.meta_of(self), propagate=True)
 
     def when_cancelled(self, timeout: float | None = None) -> CancelReason | None:
         """The reason, once the task has ended `cancelled`, or None if it ends another way."""
+        if workflow := self._waiting_workflow():
+            wait = recorded.wait(workflow, self.id, timeout)
+            if wait.saw == State.SUCCESS:
+                return None
+            error = recorded.value_of(workflow, wait, propagate=False)
+            return error.reason if wait.saw == State.CANCELLED else None
         row = self._wait(lambda: self._row_if(lambda row: row.state in FINAL), timeout)
         return CancelReason(row.reason) if row.state == State.CANCELLED else None
 
@@ -161,7 +188,7 @@ class Handle(celery_private.Result, _Result[T]):
                 placeholders.add_tombstone(work, self.id, reports=has_backend(self))
             return cancelling.cancel(work, self.id)
 
-        outcome = self._runtime.apply(cancel, [stripe_of(self.id)])
+        outcome = self._change("cancel", cancel, stops=True)
         self._runtime.mode.after_call(self.id)
         return outcome
 
@@ -176,8 +203,9 @@ class Handle(celery_private.Result, _Result[T]):
         """Cancels the task as `cancel()` does. With `terminate`, Celery also kills the body."""
         if self._is_expected and self._row() is None and self.ready():
             return "too-late"  # a worker that does not track the task has run it
+        is_replay = (workflow := ambient.recorder(self._runtime)) is not None and workflow.record.next is not None
         outcome = self._cancel()
-        if terminate or not self._runtime.settings.track_sends:
+        if (terminate or not self._runtime.settings.track_sends) and not is_replay:
             self._runtime.mode.revoke(partial(super().revoke, connection, terminate, signal, wait, timeout))
         return outcome
 
@@ -185,7 +213,9 @@ class Handle(celery_private.Result, _Result[T]):
         """Erases the value, at once or when nothing needs the value any more. The task keeps its state."""
         self.cache(None)
         if checks.is_storable(self.id):
-            self._runtime.apply(lambda work: forgetting.forget(work, self.id), [stripe_of(self.id)])
+            self._change("forget", lambda work: forgetting.forget(work, self.id))
+        if ambient.recorder(self._runtime) is not None:
+            return  # the backend's copy goes when the row's does
         if self._runtime.mode.uses_backend(self):
             super().forget()
         elif self.parent is not None:
@@ -193,6 +223,8 @@ class Handle(celery_private.Result, _Result[T]):
 
     def exists(self) -> bool:
         """Whether the store or the result backend knows the task."""
+        if ambient.recorder(self._runtime) is not None:
+            return self._row() is not None
         return self._row() is not None or self._from_backend().get("status", states.PENDING) != states.PENDING
 
     def bind_to_row(self, task_id: str) -> None:
@@ -202,8 +234,11 @@ class Handle(celery_private.Result, _Result[T]):
         self._had_a_row = ambient.current().transaction is None  # in a transaction, the row is not committed yet
 
     def resume(self) -> Handle[T]:
-        """Starts a new run that reuses what succeeded in this run. Resuming again returns that same new run."""
-        resume = partial(self._runtime.apply, lambda work: resuming.resume(work, self.id))
+        """Starts a new run that reuses what succeeded in this run. Resuming again returns that same new run.
+
+        A workflow that is held gets no new run, and is replayed.
+        """
+        resume = partial(self._change, "resume", lambda work: resuming.resume(work, self.id))
         # A try gives None while the tree has deferred jobs. `apply` then does those jobs, so a second try can succeed.
         new_id = resume() or resume()
         if new_id is None:
@@ -224,11 +259,23 @@ class Handle(celery_private.Result, _Result[T]):
     async def _get_async(self) -> T:
         return self._unwrap(await self._runtime.mode.wait_async(self.id, self._outcome), propagate=True)
 
+    def _waiting_workflow(self) -> Workflow | None:
+        """The workflow that a wait here belongs to. Inside a step it refuses the wait."""
+        return ambient.recorder(self._runtime) or ambient.workflow()
+
+    def _change(self, what: str, change: Callable[[UnitOfWork], R], stops: bool = False) -> R:
+        """Commits a change to the task. A workflow records its answer, and does not repeat it."""
+        if workflow := ambient.recorder(self._runtime):
+            return recorded.act(workflow, what, self.id, change, stops)  # type: ignore[no-any-return]
+        return self._runtime.apply(change, [stripe_of(self.id)])
+
     def _wait(self, look: Callable[[], Any], timeout: float | None) -> Any:
         self._runtime.mode.refuse_to_wait_in_a_task()
         return self._runtime.mode.wait(self.id, look, timeout)
 
     def _row(self) -> task_reads.Found | None:
+        if workflow := ambient.recorder(self._runtime):
+            return recorded.look(workflow, self.id)  # type: ignore[no-any-return]
         found = task_reads.tasks_by_id(self._runtime.database, [self.id]) if checks.is_storable(self.id) else []
         return found[0] if found else None
 
@@ -264,6 +311,13 @@ class Handle(celery_private.Result, _Result[T]):
             raise meta["result"]
         value: T = meta["result"]
         return value
+
+    def recorded_meta(self) -> dict[str, Any] | None:
+        """In a workflow's body, the recorded answer. It is never cached, since a handle may outlive a stretch."""
+        if ambient.workflow() is None or ambient.recorder(self._runtime) is None:
+            return None
+        row = self._row()
+        return {"status": states.PENDING, "result": None} if row is None else views.celery_meta(self._runtime, row)
 
     def read_meta(self) -> dict[str, Any]:
         """The task as Celery's result dict. All of `AsyncResult`'s properties read this."""
@@ -308,6 +362,10 @@ class Handle(celery_private.Result, _Result[T]):
     children = property(lambda self: self._from_backend().get("children"))
     args = property(lambda self: self._from_backend().get("args"))
     kwargs = property(lambda self: self._from_backend().get("kwargs"))
+
+
+def _refuse_in_workflow(what: str) -> None:
+    ambient.refuse_in_workflow(what, "read it inside ctx.step, and return what the workflow needs of it")
 
 
 def existing(runtime: Runtime, task_id: str, backend: Backend | None = None) -> Handle[Any]:

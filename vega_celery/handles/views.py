@@ -81,8 +81,12 @@ def _status_from_state_log(runtime: Runtime, row: Found) -> dict[str, Any]:
     """The status and result of a task that has begun and has no outcome to show, from the last state that it logged."""
     # A task that is queued again reads as RETRY, and a task that succeeded as SUCCESS. The log only adds a result.
     fixed_status = {State.QUEUED.value: states.RETRY, State.SUCCESS.value: states.SUCCESS}.get(row.state)
-    may_have_log = fixed_status is not None or row.progress is not None
-    log = state_log.load(task_reads.states(runtime.database, row.id)) if may_have_log else []
+    if row.is_waking and row.state == State.QUEUED:
+        fixed_status = None  # a workflow that goes on is not retried
+    log = []
+    if fixed_status is not None or row.progress is not None:
+        # A row from a workflow's record has its log with it.
+        log = state_log.load(row.states if hasattr(row, "states") else task_reads.states(runtime.database, row.id))
     if log and log[-1].attempt == row.attempt:
         state = log[-1].state
         if state == fixed_status or (fixed_status is None and state not in states.READY_STATES):

@@ -48,6 +48,8 @@ class CallColumns:
     key_policy: str | None = None  # a `Policy`
     key_limit: int | None = None
 
+    is_workflow: bool | None = None
+
     # As a join.
     plan: str | None = None  # a `Plan`, as JSON
     undo: bytes | None = None  # the drafts of its compensation
@@ -130,7 +132,7 @@ class TaskColumns(CallColumns):
     # As a join.
     phase: str | None = None  # a `Phase`
     borrows: bool = False  # some branches are tasks that were started elsewhere
-    compensates: bool = False  # it has a compensation, which has not started
+    compensates: bool = False  # it has a compensation that has not started, or undos that have not all ended
     total: int = 0
     succeeded: int = 0
     failed: int = 0
@@ -138,6 +140,18 @@ class TaskColumns(CallColumns):
     next_branch: int = 0  # the first branch that `max_parallel` still holds back
 
     resumed_id: str | None = None  # the run that resumes this one
+
+    # As a workflow. Its calls are in `vega_steps`.
+    calls: int | None = None  # how many it has recorded; empty until a new run or a retry has begun its record
+    parks: int | None = None
+    parked_on: int | None = None  # the number of the call whose answer it waits for
+    is_waking: bool | None = None  # its next claim goes on with the attempt that parked
+    is_held: bool | None = None  # it cannot be replayed, and `error` says why
+    lineage: str | None = None  # of a resumed run: see `lifecycle/workflows.py`
+    undone_from: int | None = None  # once its undos have begun: no call from this number on is owed one
+
+    # As a promise.
+    is_received: bool | None = None  # a waiter has had its outcome, or it was forgotten
 
 
 TYPES: dict[str, Any] = get_type_hints(TaskColumns)

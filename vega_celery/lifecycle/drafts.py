@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import base64
 import json
 import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
+from typing import Any
 
 from vega_celery.lifecycle.columns import DEFAULTS, SET_BY_A_CALL, CallColumns
 from vega_celery.lifecycle.states import Word
+from vega_celery.lifecycle.values import to_json
 
 
 class Kind(Word):
@@ -25,7 +28,7 @@ class Role(Word):
     BRANCH = "branch"
     CHAIN_STEP = "step"  # an earlier step of a chain whose last step is the branch
     THEN = "then"  # a step of a `then` that cannot run as the join's own row
-    UNDO = "undo"  # a step of a compensation
+    UNDO = "undo"  # a step of a compensation, or a workflow's undo
 
 
 BRANCH_ROLES = (Role.BRANCH, Role.CHAIN_STEP)
@@ -103,6 +106,7 @@ class Draft(CallColumns):
     has_next_step: bool = False  # it has a chain or a chord
     sequel: str = ""  # a digest of its links, chain and chord
     ignores_result: bool = False
+    decides: str | None = None  # the promise that it is a decision on
     follows: str | None = None  # the task whose outcome it takes, in place of running
     branches: Iterable[Entry] = ()
     then: list[Draft] = field(default_factory=list)
@@ -168,6 +172,24 @@ _CALL_NAMESPACE = uuid.UUID("6f0d6c0e-5a0b-4d55-9d0c-3b8f2f6f7a11")
 
 RERUNS = "rerun:"
 """The prefix of the `call` column of a task that is run again when another call has its id."""
+
+
+def dump_drafts(drafts: Iterable[Draft]) -> bytes:
+    """The stored form of a compensation or an undo. It gets rows only when it is needed, so success leaves no trace."""
+
+    def stored(value: object) -> object:
+        return [base64.b64encode(value).decode()] if isinstance(value, bytes) else value
+
+    return to_json([{name: stored(value) for name, value in draft.columns().items()} for draft in drafts])
+
+
+def load_drafts(stored: bytes) -> list[Draft]:
+    def loaded(value: Any) -> Any:
+        return base64.b64decode(value[0]) if isinstance(value, list) else value
+
+    return [
+        Draft(**{name: loaded(draft[name]) for name in SET_BY_A_CALL if name in draft}) for draft in json.loads(stored)
+    ]
 
 
 def new_id() -> str:

@@ -91,6 +91,18 @@ class DeadlineExceeded(VegaError, exceptions.TimeoutError, builtins.TimeoutError
     """A branch had not ended when its join's deadline came."""
 
 
+class WaitTimeout(VegaError, exceptions.TimeoutError, builtins.TimeoutError):
+    """A workflow's wait has come to its timeout. The task that it waited for is left alone."""
+
+
+class ReplayMismatch(VegaError):
+    """A workflow cannot go on from its record, and is held."""
+
+
+class PromiseRejected(VegaError):
+    """What `vega reject` and the dashboard make a promise fail with."""
+
+
 class Aborted(BaseException):
     """Raised in a cancelled body. Not an `Exception`, so that handlers and autoretry let it through."""
 

@@ -1,4 +1,4 @@
-"""Rows that run nothing, and hold the place of work in Celery's own canvas. Each kind is stored as a task's name."""
+"""Rows that run nothing, and hold the place of work that is done elsewhere. Each kind is stored as a task's name."""
 
 from vega_celery.lifecycle.drafts import Draft
 from vega_celery.lifecycle.states import Word
@@ -16,6 +16,12 @@ class Placeholder(Word):
 
     FOLLOWER = "vega.follower"
     """A call that another task answered. It ends as that task does, and passes the outcome on to its own canvas."""
+
+    PROMISE = "vega.promise"
+    """Stays parked until it is resolved or rejected. Its label is its name."""
+
+    DECISION = "vega.decision"
+    """A `resolve` or `reject` that was written in a caller's transaction. It is a child of its promise."""
 
     @staticmethod
     def named(task_name: str) -> "Placeholder | None":

@@ -11,6 +11,7 @@ class Timer(Enum):
     ADMISSION = auto()  # the row was written in a caller's transaction, and is admitted after the commit
     DUE = auto()  # a countdown, an eta or a retry's delay ends
     DEADLINE = auto()  # a join stops waiting for its branches
+    WAKE = auto()  # a workflow's sleep ends, or its wait times out
     BACKUP = auto()  # a slow attempt gets a second one beside it
 
 
@@ -21,6 +22,8 @@ class _Timed(Protocol):
     def state(self) -> str: ...
     @property
     def phase(self) -> str | None: ...
+    @property
+    def parked_on(self) -> int | None: ...
 
 
 def of(row: _Timed) -> Timer | None:
@@ -30,4 +33,6 @@ def of(row: _Timed) -> Timer | None:
         return Timer.ADMISSION
     if row.state == State.RUNNING:
         return Timer.BACKUP
+    if row.parked_on is not None:
+        return Timer.WAKE
     return Timer.DEADLINE if row.phase == Phase.WAITING else Timer.DUE

@@ -26,7 +26,7 @@ FORGOTTEN = DROPPED + b"forgotten"
 UNKEPT = IGNORED + b"unkept"  # there was a value, and `ignore_result` threw it away
 
 Record = dict[str, Any]
-"""An error: `module`, `type`, `message`, maybe `traceback`, `state`, `members`, and what a failed join adds."""
+"""An error: `module`, `type`, `message`, maybe `traceback`, `state`, `arguments` or `members`, and a join's fields."""
 
 _FRAME = struct.Struct("!II")  # the sizes of a part's name and of its body
 

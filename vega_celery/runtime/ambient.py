@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, Protocol
 from vega_celery.lifecycle.drafts import Draft, call_id
 from vega_celery.runtime.attempt import Attempt, Unwinding
 from vega_celery.runtime.context import Context
+from vega_celery.runtime.core import Runtime
+from vega_celery.runtime.workflows.workflow import Workflow
 from vega_celery.settle.starting import Origin
 
 
@@ -60,6 +62,28 @@ current = _current.get
 def current_context() -> Context:
     """The running attempt, or an inert `Context` outside a tracked task."""
     return current().attempt or Context()
+
+
+def workflow() -> Workflow | None:
+    """The workflow whose body is running here, if any."""
+    return getattr(current().attempt, "workflow", None)
+
+
+def recorder(runtime: Runtime | None = None) -> Workflow | None:
+    """The workflow that must record a call on this runtime's store. None inside a step, and outside any workflow."""
+    running = workflow()
+    if running is None or running.inside is not None:
+        return None
+    running.require_going()
+    if runtime is not None and runtime is not running.runtime and runtime.database.id != running.runtime.database.id:
+        refuse_in_workflow("a call on another store's task", "make it inside ctx.step")
+    return running
+
+
+def refuse_in_workflow(what: str, advice: str) -> None:
+    """Raises in a workflow's body, outside a step."""
+    if recorder() is not None:
+        raise RuntimeError(f"{what} cannot be recorded, so each replay of the workflow would repeat it: {advice}")
 
 
 @contextmanager

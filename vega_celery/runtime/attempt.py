@@ -120,7 +120,7 @@ class Attempt(Context):
         """Adds an entry to the state log in memory. A later attempt continues the log of the earlier attempts."""
         if self.state_log is None:
             stored = None
-            if self.attempt > 1:
+            if self.attempt > 1 or self.claim.parks:
                 read = partial(task_reads.states, self.runtime.database, self.claim.id)
                 stored = through_outage(read, in_body=self.in_body)
             self.state_log = StateLog(stored)

@@ -220,12 +220,12 @@ class Signature(_Base):  # type: ignore[misc]
 
 
 class Result(_Base):  # type: ignore[misc]
-    """Mixin for an `AsyncResult` whose properties all come from its `read_meta`."""
+    """Mixin for an `AsyncResult` whose properties all come from its `recorded_meta`, or else its `read_meta`."""
 
     _cache: dict[str, Any] | None
 
     def _get_task_meta(self) -> dict[str, Any]:
-        return self._cache if self._cache is not None else self.read_meta()
+        return self.recorded_meta() or self._cache or self.read_meta()
 
     @property
     def is_cached(self) -> bool:

@@ -7,6 +7,8 @@ from datetime import timedelta
 from numbers import Real
 from typing import Any
 
+from vega_celery.lifecycle.errors import PayloadTooLarge
+
 MAX_ID_LENGTH = 512
 _MAX_COUNT = 1 << 62
 _MAX_SECONDS = 3e10
@@ -66,3 +68,10 @@ def identifier(name: str, value: Any) -> str:
             f"{name} must have 1 to {MAX_ID_LENGTH} characters, and no NUL or lone surrogate: {brief(value)}"
         )
     return value
+
+
+def size(what: str, stored: bytes, limit: int) -> bytes:
+    """Returns `stored`, or raises if it is longer than `limit`, which is `vega_max_payload_bytes`."""
+    if len(stored) > limit:
+        raise PayloadTooLarge(f"{what} came to {len(stored)} bytes, and vega_max_payload_bytes is {limit}")
+    return stored

@@ -265,7 +265,7 @@ def _group_members(error: BaseException) -> list[BaseException]:
 
 def _rebuild_error(record: values.Record, accept: Accept) -> BaseException:
     kind = _loaded_class(record["module"], record["type"])
-    arguments = [record["message"]]
+    arguments = record.get("arguments") or [record["message"]]
     attributes: dict[str, Any] = {}
     if kind is not None and "state" in record:
         with suppress(Exception):

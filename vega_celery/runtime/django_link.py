@@ -130,6 +130,12 @@ def refuse_to_wait_for_own_lock(database: Database) -> None:
         )
 
 
+def atomic_depth() -> int:
+    """How many `atomic()` blocks are open on Django's default database."""
+    connection = default_connection()
+    return 0 if connection is None else len(connection.atomic_blocks)
+
+
 def atomic(connection: Any) -> AbstractContextManager[None]:
     return import_module("django.db.transaction").atomic(using=connection.alias)  # type: ignore[no-any-return]
 

@@ -23,6 +23,7 @@ class TaskOptions:
     cascade_errors: bool = True
     by_name: bool = False  # tracked through `vega_track`, so the task must behave as it does in plain Celery
     as_models: AsModels | None = None
+    is_workflow: bool = False
 
 
 if TYPE_CHECKING:

@@ -20,7 +20,7 @@ def refuse_in_a_task() -> None:
     if celery_private.is_in_worker_task():
         raise RuntimeError(
             "Never wait for a result inside a task: it holds a worker, and can deadlock. "
-            "Return the handle instead, or a join over several."
+            "Return the handle instead, or a join over several, or make the task a @vega.workflow, which may wait."
         )
 
 

@@ -2,10 +2,11 @@
 
 from vega_celery.lifecycle.drafts import Phase
 from vega_celery.lifecycle.jobs import Job
+from vega_celery.lifecycle.placeholders import Placeholder
 from vega_celery.lifecycle.states import State
 from vega_celery.lifecycle.timers import Timer
 from vega_celery.lifecycle.waits import GATES, WaitKind
-from vega_celery.settle import cycles, key_policies, waiting
+from vega_celery.settle import cycles, key_policies, promises, waiting
 from vega_celery.settle.joins import joining
 from vega_celery.store import waits
 from vega_celery.store.rows import Row
@@ -15,6 +16,9 @@ from vega_celery.store.unit_of_work import UnitOfWork
 def admit(work: UnitOfWork, row: Row) -> None:
     """Lets an idle row go on, or parks it until its dependencies are met."""
     if row.state is not State.IDLE:
+        return
+    if row.placeholder in (Placeholder.PROMISE, Placeholder.DECISION):
+        promises.admit(work, row)
         return
     if not row.has_gates:
         dependencies_met(work, row)

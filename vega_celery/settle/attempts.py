@@ -14,10 +14,12 @@ from vega_celery.lifecycle.errors import UnknownTask
 from vega_celery.lifecycle.events import ATTEMPT_DROPPED, BACKUP_STARTED
 from vega_celery.lifecycle.states import WAITING, CancelReason, State
 from vega_celery.lifecycle.waits import WaitKind
+from vega_celery.lifecycle.workflows import Call
 from vega_celery.settle import cascade, resuming, suspects, waiting
 from vega_celery.settle.joins import joining
 from vega_celery.settle.step import announce
-from vega_celery.store import deferred, parcels, rules
+from vega_celery.settle.workflows import parking
+from vega_celery.store import deferred, parcels, rules, workflows
 from vega_celery.store.claims import Claim, Claimant
 from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import UnitOfWork
@@ -35,6 +37,8 @@ class How(Enum):
     HALTED = auto()  # it saw its signal, or was terminated
     FOLLOWS = auto()  # it returned a handle
     RETRIES = auto()
+    PARKS = auto()  # a workflow waits
+    HOLDS = auto()  # a workflow cannot be replayed
     REQUEUES = auto()  # `Reject(requeue=True)`, or a neighbour in its parcel took the process down
     LOST = auto()
     LOST_WITH_OTHERS = auto()  # its whole worker was lost, and it is not known to be the cause
@@ -54,6 +58,8 @@ class Ending:
     follows: str | None = None  # the id of the task whose handle the body returned
     retry: Draft | None = None
     clean_up: tuple[str, ...] = ()  # the ids of the tasks that the body started as clean-up
+    parks_on: Call | None = None
+    ended_run: tuple[int, ...] = ()  # the numbers of a workflow's calls that a retry or a resume makes again
     progress: bytes | None = None
     by_body: bool = True  # False: a worker's main process or upkeep records the end for the attempt
     celery_reports: bool = False  # Celery itself goes on to tell the result backend
@@ -64,7 +70,8 @@ class Ending:
 
         A shortcut cannot leave a report that is due at once, so Celery must make the report, or none be wanted.
         """
-        return self.how is How.RETURNED and (self.celery_reports or not (claim.reports or claim.is_monitored))
+        is_reported = self.celery_reports or not (claim.reports or claim.is_monitored)
+        return self.how is How.RETURNED and is_reported and not claim.is_workflow
 
 
 class Settled(NamedTuple):
@@ -155,7 +162,11 @@ def settle(work: UnitOfWork, task_id: str, epoch: int, ending: Ending) -> Settle
         row.reports = True  # only a report can send the event of its end
     if ending.progress is not None:
         row.progress = ending.progress
+    workflows.mark_ended_run(work, row, ending.ended_run)
     _end_attempt(work, row, ending)
+    if row.is_workflow and not row.is_final and (row.parks or 0) <= 1:
+        # An expiry says when it is too late to begin. Only a retry can bring a new one.
+        row.options = values.without_expiry(work.blob(row, "options"))
     if ending.celery_reports and row.is_final and (row.reason is None or not ending.by_body):
         work.reported_by_caller.add(row.id)
     return Settled(row.state, is_cancelled=row.reason is not None)
@@ -178,6 +189,10 @@ def _end_attempt(work: UnitOfWork, row: Row, ending: Ending) -> None:
         work.move(row, State.CANCELLED)
     elif how is How.FOLLOWS:
         _follow(work, row, ending.follows or "")
+    elif how is How.PARKS and ending.parks_on is not None:
+        parking.park(work, row, ending.parks_on)
+    elif how is How.HOLDS:
+        parking.hold(work, row, ending.value)
     elif how is How.RETRIES and ending.retry is not None:
         _retry(work, row, ending.retry)
     elif how is How.LOST and row.recoveries >= row.max_recoveries:
@@ -242,6 +257,7 @@ def _retry(work: UnitOfWork, row: Row, retry: Draft) -> None:
         row.shown = retry.shown
     row.retries = max(retry.retries, row.retries + 1)
     row.redelivered = None
+    row.calls = row.parks = None  # a workflow's next attempt carries its record over
     row.shared_losses = row.was_likeliest = None  # no longer a suspect: the body ended, and brought no worker down
     row.due_at = retry.due_at if retry.delay is None else work.now + retry.delay
     announce(work, [row], [WaitKind.OWNER])

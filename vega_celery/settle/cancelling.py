@@ -2,9 +2,10 @@
 
 from typing import Literal
 
-from vega_celery.lifecycle.drafts import Phase
+from vega_celery.lifecycle.drafts import Phase, Role
 from vega_celery.lifecycle.states import WAITING, CancelReason, State
 from vega_celery.settle import cascade
+from vega_celery.settle.workflows import parking
 from vega_celery.store import parcels
 from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import UnitOfWork
@@ -30,12 +31,16 @@ def revoke(work: UnitOfWork, ids: list[str]) -> None:
 def clear(work: UnitOfWork, ids: list[str], queue: str) -> int:
     """Cancels those of the tasks that are in `queue` and have not started. Returns how many."""
     rows = [row for row in work.rows(ids).values() if row.queue == queue and has_not_started(row)]
+    # An undo is part of a workflow that has begun.
+    rows = [row for row in rows if row.role != Role.UNDO or not work.row(row.parent_id or "").is_workflow]
     cascade.cancel_together(work, rows, CancelReason.QUEUE_CLEAR)
     return len(rows)
 
 
 def has_not_started(row: Row) -> bool:
-    """True also for a retry that waits. False for a task that waits for a handle, and a join that has begun."""
+    """True also for a retry that waits. False for a task that waits for a handle, and a begun join or workflow."""
+    if row.is_workflow and row.attempt > 0:
+        return False
     is_under_way = row.attempt > 0 or row.phase in (Phase.WAITING, Phase.DECIDED)
     return row.state is State.QUEUED or (row.state in WAITING and not is_under_way)
 
@@ -59,4 +64,7 @@ def _end_unrun(work: UnitOfWork, rows: list[Row], error: bytes | None) -> None:
         cascade.cancel_together(work, rows, CancelReason.ABORT)
     else:
         for row in rows:
-            work.fail(row, error)
+            if row.is_workflow and row.attempt > 0:
+                parking.hold(work, row, error)  # a deploy that has lost the workflow's code must undo nothing
+            else:
+                work.fail(row, error)

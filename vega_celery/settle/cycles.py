@@ -12,6 +12,7 @@ from vega_celery.lifecycle import values
 from vega_celery.lifecycle.drafts import BRANCH_ROLES, Kind, Phase, Role
 from vega_celery.lifecycle.errors import WaitCycle
 from vega_celery.lifecycle.states import PARKED, State
+from vega_celery.lifecycle.timers import Timer
 from vega_celery.lifecycle.waits import GATES, WaitKind
 from vega_celery.store import branches, keys, wait_graph, waits
 from vega_celery.store.rows import Row
@@ -173,7 +174,7 @@ def _stuck_path(work: UnitOfWork, behind: _Behind, budget: _Budget) -> list[Row]
             ids, dispensable = list(behind.targets), 0
         elif row is start:
             ids, dispensable = _needs(work, row, holders)
-        elif row.state in (*PARKED, State.IDLE) and not behind.rules_out(row):
+        elif (row.state in (*PARKED, State.IDLE) or _is_undoing(row)) and not behind.rules_out(row):
             ids, dispensable = _needs(work, row, holders, budget)
             budget.spend(len(ids))
         else:
@@ -223,14 +224,16 @@ def _needs(
         if join.rule.max_parallel is not None and row.role in BRANCH_ROLES and (row.branch or 0) >= join.next_branch:
             parked = work.rows(_parked_branches(work, join, budget)).values()
             return [branch.id for branch in parked if branch.windowed], join.rule.max_parallel - 1
-    if row.state is not State.PARKED_DEPS:
+    if _is_undoing(row):
+        return [wait.target_id for wait in waits.of(work, row, [WaitKind.STOP]) if wait.pending], 0
+    if row.state is not State.PARKED_DEPS or row.timer is Timer.WAKE:
         return [], 0
     if _is_gathering(row):
         own_branches = _parked_branches(work, row, budget)
         kinds = [WaitKind.BRANCH]
     else:
         own_branches = []
-        kinds = [*GATES, WaitKind.RESULT]
+        kinds = [*GATES, WaitKind.RESULT, WaitKind.AWAIT]
     return [wait.target_id for wait in waits.of(work, row, kinds) if wait.pending] + own_branches, 0
 
 
@@ -265,6 +268,11 @@ def _waiters(work: UnitOfWork, row: Row, budget: _Budget) -> list[str]:
         budget.spend(1)
         add(wait_graph.idle_then_steps(work, row))
     return ids
+
+
+def _is_undoing(row: Row) -> bool:
+    """Whether the row is a workflow that has ended, and keeps its key for its undos."""
+    return bool(row.is_workflow and row.compensates and row.is_final and row.key_slot is not None)
 
 
 def _is_gathering(row: Row) -> bool:

@@ -96,7 +96,7 @@ def _do(work: UnitOfWork, kind: Job, row: Row, job: Deferred) -> None:
         case Job.FREE_KEY:
             step.free_key(work, row)
         case Job.COMPENSATE:
-            compensation.start_when_stopped(work, row)
+            step.compensate(work, row)
         case Job.SPEND if job.other_id is None:
             compensation.spend(work, row, position)
         case Job.SPEND if borrowed := work.find(job.other_id):

@@ -6,7 +6,8 @@ from vega_celery.lifecycle import values
 from vega_celery.lifecycle.drafts import Kind
 from vega_celery.lifecycle.states import State
 from vega_celery.lifecycle.waits import WaitKind
-from vega_celery.store import forgotten, pruning, rules
+from vega_celery.settle import promises
+from vega_celery.store import forgotten, pruning, rules, workflows
 from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import UnitOfWork
 
@@ -38,6 +39,9 @@ def _erase(work: UnitOfWork, row: Row) -> bool:
         record = json.loads(error)
         row.error = values.to_json({"module": record["module"], "type": record["type"], "message": "it was forgotten"})
     row.progress = row.states = None
+    promises.receive(row)
+    if row.calls is not None and _is_done(work, row):
+        workflows.erase_values(work, row)
     if row.known_as is None:
         work.effects.forgets.append((row.name, row.id))
     return row.report_at is None
@@ -50,7 +54,7 @@ def _is_needed(work: UnitOfWork, row: Row) -> bool:
     receiver_ids = [
         wait.waiter_id
         for wait in pruning.waits_on(work, [row.id])
-        if wait.kind in (WaitKind.FEED, WaitKind.RESULT, WaitKind.BRANCH)
+        if wait.kind in (WaitKind.FEED, WaitKind.RESULT, WaitKind.BRANCH, WaitKind.USES)
     ]
     receivers = work.rows(receiver_ids).values()
     if not all(_is_done(work, receiver) or _has_compensated(receiver, row) for receiver in receivers):

@@ -3,10 +3,12 @@
 Each batch is a transaction under its trees' locks and leaves the store consistent, so pruning can stop anywhere.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 
 from vega_celery.lifecycle.drafts import Kind, Role
+from vega_celery.lifecycle.placeholders import Placeholder
 from vega_celery.lifecycle.states import State
 from vega_celery.lifecycle.waits import WaitKind
 from vega_celery.settle.joins import compensation
@@ -29,7 +31,9 @@ def prune(database: Database, age: float, dry_run: bool = False, on_progress: On
     deleted = 0
     while page := pruning.before(database, position):
         position = page[-1].seq
-        old = [found for found in page if found.finished_at is not None and found.finished_at <= cutoff]
+        old = [
+            found for found in page if found.name == Placeholder.PROMISE or (found.finished_at or math.inf) <= cutoff
+        ]
         if old:
             batch = partial(_prune_batch, ids=[found.id for found in old], cutoff=cutoff, simulated=simulated)
             gone, moved = database.transact(batch, [found.stripe for found in old])
@@ -110,11 +114,15 @@ class _Batch:
             self._waiters[wait.target_id].append((wait.waiter_id, wait.kind))
 
     def _is_old(self, row: Row) -> bool:
+        if row.is_promise and not row.is_final:
+            return row.created_at <= self._cutoff
         return row.finished_at is not None and max(row.finished_at, row.created_at) <= self._cutoff
 
     def _is_unneeded(self, row: Row) -> bool:
         """Whether the row is old, owes nothing, and is needed by no resumed run and no waiter."""
         if not self._is_old(row) or row.report_at is not None or row.key_turn is not None or compensation.is_owed(row):
+            return False
+        if row.is_promise and row.state in (State.SUCCESS, State.ERROR) and not row.is_received:
             return False
         if (resumed := self._find(row.resumed_id)) and resumed.state is not State.SUCCESS:
             return False
@@ -125,7 +133,7 @@ class _Batch:
             if waiter is None:
                 continue
             # A failed task can be resumed, and then needs its dependencies and borrowed branches again.
-            may_resume = waiter.state is not State.SUCCESS and kind in (WaitKind.AFTER, WaitKind.BRANCH)
+            may_resume = waiter.state is not State.SUCCESS and kind in (WaitKind.AFTER, WaitKind.BRANCH, WaitKind.USES)
             if not waiter.is_final or may_resume:
                 return False
         return True

@@ -1,6 +1,6 @@
 """Resumes a failed or cancelled task: writes a new run of it, which reuses the results that succeeded."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
@@ -14,6 +14,7 @@ from vega_celery.lifecycle.drafts import (
     Entry,
     Kind,
     Phase,
+    Policy,
     Role,
     Series,
     call_id,
@@ -21,9 +22,11 @@ from vega_celery.lifecycle.drafts import (
 )
 from vega_celery.lifecycle.errors import NotResumable
 from vega_celery.lifecycle.placeholders import Placeholder
-from vega_celery.lifecycle.states import FINAL, State
+from vega_celery.lifecycle.states import FINAL, CancelReason, State
 from vega_celery.lifecycle.waits import WaitKind
-from vega_celery.settle import building, writing
+from vega_celery.settle import building, cascade, writing
+from vega_celery.settle.runs import latest
+from vega_celery.settle.workflows import parking, undoing
 from vega_celery.store import branches, deferred, tree, waits
 from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import UnitOfWork
@@ -32,10 +35,18 @@ _NOT_CARRIED_OVER = ("id", "origin_id", "retries", "due_at", "is_open", "call", 
 
 
 def resume(work: UnitOfWork, task_id: str) -> str | None:
-    """Returns the id of the new run, or None if the tree has deferred jobs, which must be done first."""
+    """Returns the id of the new run, or None if the tree has deferred jobs, which must be done first.
+
+    A workflow that is held gets no new run: that same run is replayed.
+    """
     row = work.row(task_id)
     if row.resumed_id is not None and work.find(row.resumed_id):
         return row.resumed_id
+    if row.is_held:
+        parking.wake(work, row)
+        return row.id
+    if row.is_promise:
+        raise NotResumable(f"task {task_id} is a promise, which is decided once and has nothing to run")
     if row.state not in (State.ERROR, State.CANCELLED):
         raise NotResumable(f"task {task_id} is {row.state}: only a failed or cancelled task can be resumed")
     if deferred.in_tree(work, row):
@@ -44,9 +55,12 @@ def resume(work: UnitOfWork, task_id: str) -> str | None:
     below = tree.descendants(work, row, spared=True)
     if busy := next((found for found in below if found.state not in FINAL), None):
         raise NotResumable(f"task {task_id} has not stopped: {busy.id} below it is {busy.state}")
-    unsuccessful = work.rows(found.id for found in below if found.state != State.SUCCESS and found.kind == Kind.JOIN)
-    if any(join.blockers and join.compensates for join in (row, *unsuccessful.values())):
-        raise NotResumable(f"task {task_id} has not stopped: its compensation waits for a borrowed branch")
+    unsuccessful = [found for found in below if found.state != State.SUCCESS]
+    for owing in (row, *work.rows(found.id for found in unsuccessful if found.compensates).values()):
+        if owing.blockers and owing.compensates:
+            what = "undos wait for a resumed task" if owing.is_workflow else "compensation waits for a borrowed branch"
+            raise NotResumable(f"task {task_id} has not stopped: its {what}")
+    undoing.require_undone(work, row, [found.id for found in unsuccessful if found.role == Role.UNDO])
     if row.phase != Phase.DECIDED and row.takes_input and work.blob(row, "input") is None:
         raise NotResumable(f"task {task_id} never got its first argument: resume its join, {row.parent_id}")
     if row.kind == Kind.TASK and work.blob(row, "payload") is None:
@@ -56,8 +70,14 @@ def resume(work: UnitOfWork, task_id: str) -> str | None:
     work.caller_waits = True
     draft = _restore(work, row)
     draft = inherit(work, replace(draft, id=new_id()), row)
+    parent = work.find(row.parent_id)
+    parent = parent if parent is not None and parent.is_workflow else None
+    if parent is not None and row.role == Role.UNDO and draft.key is None and parent.key is not None:
+        draft = replace(draft, key=parent.key, key_policy=Policy.QUEUE.value, key_limit=parent.key_limit)
     resumed = writing.write(work, draft, None)
     work.transaction.lock([resumed.stripe])
+    for workflow in filter(None, [parent, *waits.users(work, row)]):
+        waits.use(work, workflow, resumed)  # it looks at the latest run of its tasks and its undos
     building.build(work, resumed, draft, admit=True)
     return resumed.id
 
@@ -69,23 +89,34 @@ def restart_spared(work: UnitOfWork, row: Row, parent: Row) -> None:
     building.build(work, restarted, draft, admit=True)
 
 
+def restart_cut_short(work: UnitOfWork, ids: list[str], parent: Row) -> None:
+    """Starts again what a cascade cancelled among these tasks and below them, since their caller will not run again."""
+    for started in work.rows(ids).values():
+        row = latest(work, started)
+        if row.kind == Kind.SCOPE:
+            continue  # its tasks are among the ids too
+        drafts = _leftovers(work, row) if row.state is State.SUCCESS else []
+        if row.state is State.CANCELLED and row.reason == CancelReason.PARENT:
+            drafts = [inherit(work, _restore(work, row), row)]
+        for draft in drafts:
+            parent.has_children = True
+            restarted = writing.write(work, draft, parent)
+            if parent.doom_id is not None:
+                cascade.cancel(work, restarted, CancelReason.PARENT, parent.doom_id)
+            building.build(work, restarted, draft, admit=True)
+
+
 def counterpart(work: UnitOfWork, caller: Row | None, call: str | None) -> Row | None:
     """The task that the same call started in an earlier run of the caller's body."""
     if caller is None or call is None:
         return None
     earlier = work.find(caller.origin_id)
     while earlier is not None:
-        if child := work.find(call_id(earlier.run or earlier.id, earlier.retries, call)):
+        retries = 0 if earlier.is_workflow else earlier.retries  # a retry of a workflow does not begin anew
+        if child := work.find(call_id(earlier.run or earlier.id, retries, call)):
             return None if child.spared else child  # each run that fails needs its own clean-up
         earlier = work.find(earlier.origin_id)
     return None
-
-
-def latest(work: UnitOfWork, row: Row) -> Row:
-    """The latest run that resumes the row, or else the row itself."""
-    while newer := work.find(row.resumed_id):
-        row = newer
-    return row
 
 
 def is_reusable(row: Row) -> bool:
@@ -123,6 +154,14 @@ def inherit(work: UnitOfWork, draft: Draft, earlier: Row) -> Draft:
         if len(steps) == len(draft.then) and is_same_value:
             draft.then = _inherit_steps(work, draft.then, steps)
     return draft
+
+
+def inherit_alike(work: UnitOfWork, draft: Draft, earlier: Row, pairs: Mapping[int, int]) -> Draft:
+    """Returns a new join, some of whose branches resume those of `earlier`. `pairs` has their numbers, new to old."""
+    while earlier.phase is None and (origin := work.find(earlier.origin_id)):
+        earlier = origin  # a reused join has no branches of its own
+    _require_unpruned(earlier)
+    return replace(draft, branches=_inherit_branches(work, earlier, draft.branches, pairs))
 
 
 def _inherit_steps(work: UnitOfWork, steps: list[Draft], earlier: list[Row]) -> list[Draft]:
@@ -170,10 +209,13 @@ def inherit_branch(work: UnitOfWork, branch: Branch, earlier: list[Row]) -> Entr
     return Branch(branch.name, _inherit_steps(work, steps, earlier))
 
 
-def _inherit_branches(work: UnitOfWork, earlier: Row, entries: Iterable[Entry]) -> Iterator[Entry]:
+def _inherit_branches(
+    work: UnitOfWork, earlier: Row, entries: Iterable[Entry], pairs: Mapping[int, int] | None = None
+) -> Iterator[Entry]:
     earlier_rows = _rows_by_branch(work, earlier)
     for number, entry in enumerate(_singly(entries)):
-        yield inherit_branch(work, entry, earlier_rows.get(number, [])) if isinstance(entry, Branch) else entry
+        rows = earlier_rows.get(number if pairs is None else pairs.get(number, -1), [])
+        yield inherit_branch(work, entry, rows) if isinstance(entry, Branch) else entry
 
 
 def _rows_by_branch(work: UnitOfWork, join: Row) -> dict[int | None, list[Row]]:

@@ -1,6 +1,6 @@
 """Starts tasks and joins, and adds branches to an open join or closes it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from vega_celery.lifecycle.drafts import (
@@ -15,12 +15,11 @@ from vega_celery.lifecycle.drafts import (
     Role,
     call_id,
 )
-from vega_celery.lifecycle.errors import ClaimLost
 from vega_celery.lifecycle.placeholders import Placeholder
 from vega_celery.lifecycle.states import CancelReason, State
 from vega_celery.lifecycle.timers import Timer
 from vega_celery.lifecycle.waits import WaitKind
-from vega_celery.settle import building, cascade, placeholders, resuming, used_ids, writing
+from vega_celery.settle import building, cascade, placeholders, resuming, runs, used_ids, writing
 from vega_celery.settle.joins import joining
 from vega_celery.store import tree, waits
 from vega_celery.store.claims import Claim
@@ -41,6 +40,9 @@ class Origin:
     may_repeat: bool = False  # the call comes from a recovered body, a report that is made again, or a redelivery
     may_follow: bool = False  # the body may return the new task's handle
     is_wanted: bool = False  # what the body returns goes to a join, or to the next step of a chain
+    is_recorded: bool = False  # a workflow's body makes the call, and knows itself which task it takes over from
+    resumes: str | None = None  # that task
+    pairs: Mapping[int, int] | None = None  # if that is a join with other branches: those that are alike, new to old
 
 
 def start(work: UnitOfWork, draft: Draft, origin: Origin) -> str:
@@ -131,13 +133,13 @@ def _unless_added(
     work: UnitOfWork, join: Row, entry: Branch | Borrowed, origin: Origin, caller: Row | None
 ) -> Entry | str:
     """The branch to add, or its id if an earlier attempt or run of the body has added it."""
-    is_resumed = caller is not None and caller.origin_id is not None
+    is_resumed = origin.resumes is not None or (caller is not None and caller.origin_id is not None)
     if isinstance(entry, Branch):
         existing = work.find(entry.steps[-1].id)
-        earlier = existing or resuming.counterpart(work, caller, origin.call)
+        earlier = existing or _earlier_task(work, caller, origin)
         if earlier is None:
             return entry
-        latest = resuming.latest(work, earlier)
+        latest = runs.latest(work, earlier)
         if earlier.parent_id == join.id:
             return earlier.id
         if latest.parent_id == join.id:
@@ -190,8 +192,8 @@ def _look_up(work: UnitOfWork, draft: Draft, origin: Origin) -> Row | tuple[Draf
     caller = _live_caller(work, origin)
     existing = work.find(draft.id)
     if existing is None:
-        earlier = resuming.counterpart(work, caller, origin.call)
-    elif caller is not None and caller.origin_id is not None and existing.root_id != caller.root_id:
+        earlier = _earlier_task(work, caller, origin)
+    elif caller is not None and (origin.resumes or (caller.origin_id and existing.root_id != caller.root_id)):
         # A resumed body names a task of the earlier run by its id.
         earlier = existing
         draft = replace(draft, id=call_id(caller.id, caller.retries, origin.call or ""))
@@ -202,12 +204,16 @@ def _look_up(work: UnitOfWork, draft: Draft, origin: Origin) -> Row | tuple[Draf
             origin = replace(origin, parent_id=existing.id)  # the parent is the ended run, which now has another id
     else:
         return existing
-    if caller is not None and origin.may_follow and (origin.is_wanted or caller.is_wanted):
+    if origin.is_recorded:
+        draft = replace(draft, is_wanted=True, keeps_result=True)
+    elif caller is not None and origin.may_follow and (origin.is_wanted or caller.is_wanted):
         # The task may end before its handle is returned, so it keeps its value in case.
         hides_result = None if draft.keeps_result else True
         draft = replace(draft, is_wanted=True, keeps_result=True, hides_result=hides_result)
-    if earlier is not None:
-        earlier = resuming.latest(work, earlier)
+    if earlier is not None and origin.pairs is not None:
+        draft = resuming.inherit_alike(work, draft, runs.latest(work, earlier), origin.pairs)
+    elif earlier is not None and not (origin.is_recorded and draft.key_policy == Policy.SHARE):
+        earlier = runs.latest(work, earlier)
         # The body goes on to add to an open join, so an open join that succeeded is itself the answer.
         is_open_join = draft.is_open and draft.kind == Kind.JOIN
         is_kept = (earlier is existing or is_open_join) and resuming.is_reusable(earlier)
@@ -223,12 +229,12 @@ def _look_up(work: UnitOfWork, draft: Draft, origin: Origin) -> Row | tuple[Draf
 
 def _live_caller(work: UnitOfWork, origin: Origin) -> Row | None:
     """The caller's row, or None outside a body. Raises `ClaimLost` if the calling attempt may no longer write."""
-    if origin.claim is None:
-        return None
-    caller = work.find(origin.claim.id)
-    if caller is None or not caller.is_live(origin.claim.epoch):
-        raise ClaimLost(origin.claim.id)
-    return caller
+    return None if origin.claim is None else runs.claimed(work, origin.claim)
+
+
+def _earlier_task(work: UnitOfWork, caller: Row | None, origin: Origin) -> Row | None:
+    """The task that the same call started in an earlier run of the caller."""
+    return work.find(origin.resumes) if origin.is_recorded else resuming.counterpart(work, caller, origin.call)
 
 
 def _attach(work: UnitOfWork, row: Row, parent: Row) -> None:

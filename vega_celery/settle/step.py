@@ -18,9 +18,10 @@ from vega_celery.lifecycle.drafts import Kind, Phase, Role
 from vega_celery.lifecycle.jobs import Job
 from vega_celery.lifecycle.states import CancelReason, State
 from vega_celery.lifecycle.waits import ON_END, ON_VERDICT, Wait, WaitKind
-from vega_celery.settle import admission, cascade, key_policies, placeholders
+from vega_celery.settle import admission, cascade, key_policies, placeholders, promises
 from vega_celery.settle.joins import compensation, joining, merge
-from vega_celery.store import deferred, outbox, rules, tree, waits
+from vega_celery.settle.workflows import parking
+from vega_celery.store import deferred, outbox, rules, tree, waits, workflows
 from vega_celery.store.database import Database, Transaction
 from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import FEW, Effects, UnitOfWork
@@ -82,9 +83,16 @@ def drain(work: UnitOfWork) -> None:
             if work.is_over_budget:
                 work.defer(Job.COMPENSATE, join)
             else:
-                compensation.start_when_stopped(work, join)
+                compensate(work, join)
         else:
             return
+
+
+def compensate(work: UnitOfWork, row: Row) -> None:
+    """Goes on with a join's compensation or a workflow's undos. The workflow's key is free once they have ended."""
+    compensation.start_when_stopped(work, row)
+    if row.is_workflow:
+        free_key(work, row)
 
 
 def announce(work: UnitOfWork, rows: list[Row], kinds: Collection[WaitKind]) -> None:
@@ -147,7 +155,7 @@ def _on_ended(work: UnitOfWork, rows: list[Row]) -> None:
 
 
 def _erase_arguments(work: UnitOfWork, row: Row) -> None:
-    if row.compensates or row.rule.has_then_steps:
+    if (row.compensates and not row.is_workflow) or row.rule.has_then_steps:
         compensation.release_arguments(work, row)
     row.set(dict.fromkeys(rules.ARGUMENTS))
 
@@ -159,11 +167,13 @@ def _draw_consequences(work: UnitOfWork, row: Row) -> None:
     free_key(work, row)
     if compensation.is_owed(row):
         work.queue_compensation(row)
+    if row.state is State.SUCCESS and row.calls is not None:
+        workflows.erase_for_success(work, row)
 
 
 def free_key(work: UnitOfWork, row: Row) -> None:
     """Gives up the ended row's key or its place in line. A holder waits until its cancelled descendants have ended."""
-    if row.key is None or row.key_turn is None:
+    if row.key is None or row.key_turn is None or (row.is_workflow and compensation.is_owed(row)):
         return
     may_have_cancelled_children = row.has_children and (row.doom_id is not None or row.kind != Kind.TASK)
     if row.key_slot is not None and may_have_cancelled_children:
@@ -186,7 +196,11 @@ def deliver(work: UnitOfWork, waiter: Row, wait: Wait, target: Row | None) -> No
     """Tells `waiter` that its wait is over. `target` is None if that task was pruned before the wait was armed."""
     if wait.kind == WaitKind.RESULT and target is not None and target.parent_id == waiter.id:
         work.effects.followers[target.id] = waiter.id
-    if wait.kind == WaitKind.BRANCH:
+    if target is not None and wait.kind in ON_VERDICT and waiter.verdict is None:
+        promises.receive(target)
+    if wait.kind == WaitKind.AWAIT:
+        parking.deliver(work, waiter, wait, target)
+    elif wait.kind == WaitKind.BRANCH:
         joining.arrive(work, waiter, wait.target_id, target)
     elif wait.kind == WaitKind.STOP:
         waiter.blockers -= 1

@@ -4,6 +4,7 @@ from vega_celery.lifecycle.timers import Timer
 from vega_celery.settle import admission, giving_up, starting
 from vega_celery.settle.joins import joining
 from vega_celery.settle.step import drain
+from vega_celery.settle.workflows import parking
 from vega_celery.store import parcels
 from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import UnitOfWork
@@ -39,14 +40,16 @@ def _wake(work: UnitOfWork, row: Row) -> None:
             admission.proceed(work, row)
         case Timer.DEADLINE:
             joining.reach_deadline(work, row)
+        case Timer.WAKE:
+            parking.reach_timer(work, row)
         case Timer.BACKUP:
             _send_backup(work, row)
 
 
 def _send_backup(work: UnitOfWork, row: Row) -> None:
     row.backup_after = None
-    if row.key is not None or row.max_recoveries == 0:
-        return  # a task with a key must not run beside itself, and a task with no recoveries must not run twice
+    if row.key is not None or row.is_workflow or row.max_recoveries == 0:
+        return  # the first two must not run beside themselves, and a task with no recoveries must not run twice
     route = parcels.Address(row.name, row.queue, row.priority, work.blob(row, "options"))
     # A backup's parcel has no range of branches, and names the attempt that it backs up.
     parcels.add(work, row, route, None, None, row.live_epoch)

@@ -24,6 +24,8 @@ def write(work: UnitOfWork, draft: Draft, parent: Row | None, fed_by: Row | None
     """Writes the draft's row and its unarmed waits. `fed_by` is the step before it in a chain."""
     task_id = draft.id or new_id()
     columns.setdefault("app", draft.app or work.transaction.database.app.id)
+    if draft.decides is not None:  # the promise is not read, since a caller's transaction may not see it
+        columns |= {"parent_id": draft.decides, **position(draft.decides, None)}
     row = work.create({**draft.columns(), "id": task_id, **position(task_id, parent), **columns})
     if len(task_id.encode()) > _LONG_ID:
         _reserve_waits(work, row, parent)

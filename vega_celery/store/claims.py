@@ -41,6 +41,11 @@ class Claim(NamedTuple):
     redelivered: bool | None
     hides_result: bool | None
     is_monitored: bool | None
+    is_workflow: bool | None
+    calls: int | None
+    parks: int | None
+    lineage: str | None
+    created_at: float
 
 
 CLAIMED = tuple(tasks.c[name] for name in Claim._fields)

@@ -115,6 +115,7 @@ class Database:
     """One store. Nothing is opened until first use, and everything is opened anew after a fork."""
 
     is_temporary = False
+    skipped = 0.0  # the seconds that a test has pretended to pass
 
     def __init__(
         self,

@@ -11,9 +11,10 @@ from vega_celery.lifecycle.drafts import BRANCH_ROLES, Kind, Phase, Role
 from vega_celery.lifecycle.placeholders import Placeholder
 from vega_celery.lifecycle.states import ACTIVE, FINAL, State
 from vega_celery.lifecycle.waits import GATES, ON_END, ON_VERDICT, WaitKind
+from vega_celery.lifecycle.workflows import CARRIED, Answer
 from vega_celery.store import overdue
 from vega_celery.store.database import Database
-from vega_celery.store.schema import deferred, events, parcels, tasks, waits
+from vega_celery.store.schema import deferred, events, parcels, steps, tasks, waits
 from vega_celery.store.sql import one_of
 
 # These rules hold only once the tree's deferred jobs are done.
@@ -137,7 +138,9 @@ def _rules() -> Iterator[tuple[str, str, Select[Any]]]:
         "parked",
         "it is parked and waits for nothing",
         where(is_in(State.PARKED_DEPS), task.wake_at.is_(None), task.phase.is_distinct_from(Phase.WAITING.value)).where(
-            ~awaits(*GATES, WaitKind.RESULT), task.name != Placeholder.REPLACEMENT.value
+            ~awaits(*GATES, WaitKind.RESULT, WaitKind.AWAIT),
+            ~one_of(task.name, [Placeholder.REPLACEMENT, Placeholder.PROMISE]),
+            task.is_held.is_(None),
         ),
     )
     missed = (one_of(wait.kind, ON_VERDICT) & has_verdict(other)) | (
@@ -170,7 +173,20 @@ def _rules() -> Iterator[tuple[str, str, Select[Any]]]:
     yield (
         "key-held",
         "it has ended and still has its key",
-        where(final, task.key_turn.is_not(None), ~awaits(WaitKind.RELEASE)),
+        where(
+            final,
+            task.key_turn.is_not(None),
+            ~awaits(WaitKind.RELEASE),
+            ~(task.is_workflow.is_not(None) & awaits(WaitKind.STOP)),
+        ),
+    )
+    of_task = steps.c.task_id == task.id
+    recorded = select(func.count()).where(of_task, steps.c.number < CARRIED).scalar_subquery()
+    is_waiting = exists().where(of_task, steps.c.number == task.parked_on, steps.c.answer == Answer.NONE.value)
+    yield (
+        "record",
+        "its record of calls is not what its row says",
+        where(task.calls.is_not(None), (task.calls != recorded) | ((task.parked_on >= 0) & ~is_waiting)),
     )
     yield (
         "key-free",

@@ -1,4 +1,4 @@
-"""Finding old rows, and deleting them with their events, waits and parcels."""
+"""Finding old rows, and deleting them with their events, waits, parcels and records."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from sqlalchemy import bindparam, delete, func, select
 
 from vega_celery.lifecycle.waits import Wait
 from vega_celery.store.database import Database
-from vega_celery.store.schema import events, parcels, tasks, waits
+from vega_celery.store.schema import events, parcels, steps, tasks, waits
 from vega_celery.store.sql import among, now
 from vega_celery.store.unit_of_work import UnitOfWork
 
@@ -18,7 +18,7 @@ _FIRST_FROM = (
     select(tasks.c.seq, tasks.c.created_at).where(tasks.c.seq >= bindparam("seq")).order_by(tasks.c.seq).limit(1)
 )
 _BEFORE = (
-    select(tasks.c.seq, tasks.c.id, tasks.c.stripe, tasks.c.finished_at)
+    select(tasks.c.seq, tasks.c.id, tasks.c.stripe, tasks.c.name, tasks.c.finished_at)
     .where(tasks.c.seq < bindparam("seq"))
     .order_by(tasks.c.seq.desc())
     .limit(BATCH)
@@ -27,7 +27,7 @@ _CHILDREN = select(tasks.c.id).where(tasks.c.parent_id == bindparam("parent"))
 _WAITS_ON = select(waits).where(among(waits.c.target_id))
 _DELETE = [
     delete(column.table).where(among(column))
-    for column in (events.c.task_id, waits.c.waiter_id, parcels.c.task_id, tasks.c.id)
+    for column in (events.c.task_id, waits.c.waiter_id, parcels.c.task_id, steps.c.task_id, tasks.c.id)
 ]
 
 

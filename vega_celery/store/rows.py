@@ -57,6 +57,10 @@ class Row(TaskColumns):
         return Placeholder.named(self.name)
 
     @property
+    def is_promise(self) -> bool:
+        return self.name == Placeholder.PROMISE
+
+    @property
     def timer(self) -> Timer | None:
         return timers.of(self)
 

@@ -7,7 +7,7 @@ expressions, it returns SQL. So the settle step, the shortcuts, a parcel's claim
 from collections.abc import Collection
 from typing import Any
 
-from sqlalchemy import ColumnElement, and_, case, not_
+from sqlalchemy import ColumnElement, and_, case, not_, true
 
 from vega_celery.lifecycle.columns import TYPES
 from vega_celery.lifecycle.states import State
@@ -18,6 +18,7 @@ CONSEQUENCES = (
     "compensates",  # its compensation is to start, or its branches no longer need their arguments
     "windowed",  # the next branch gets its place under `max_parallel`
     "twin_epoch",  # its backup loses its claim
+    "is_workflow",  # its wait is over, and its record is erased in part
 )
 """The columns that, when set, give a row's end more to do than to be recorded, reported and counted by its join.
 
@@ -42,13 +43,25 @@ def claimed(row: Any, at: Any, token: Any, worker_id: Any, hostname: Any, is_mon
         **LEFT_THE_QUEUE,
         "epoch": row.epoch + 1,
         "live_epoch": row.epoch + 1,
-        "attempt": row.attempt + 1,
+        "attempt": row.attempt + _either(row.is_waking, 0, 1),
+        "is_waking": None,
         "claim": token,
         "worker_id": worker_id,
         "worker": hostname,
         "is_monitored": _either(is_monitored, True, row.is_monitored),
-        "started_at": at,
+        "started_at": _either(row.is_waking, row.started_at, at),
         "wake_at": _after(at, row.backup_after),
+    }
+
+
+def recorded(row: Any, number: Any, has_undo: Any, is_progress: Any) -> dict[str, Any]:
+    """What a workflow's row is set to when it records a call. Progress wipes out its losses so far."""
+    return {
+        "is_workflow": True,
+        "calls": number + 1,
+        "compensates": _either(has_undo, True, row.compensates),
+        "recoveries": _either(is_progress, 0, row.recoveries),
+        "shared_losses": _either(is_progress, None, row.shared_losses),
     }
 
 
@@ -87,6 +100,8 @@ def _is_unset(row: Any, name: str) -> Any:
     value = getattr(row, name)
     if TYPES[name] is bool:
         return _not(value)
+    if TYPES[name] == bool | None:
+        return value.is_not(true()) if _is_sql(value) else not value
     # `value + 1` is NULL just when `value` is, but PostgreSQL's planner cannot match it to the column's partial index.
     return (value + 1).is_(None) if _is_sql(value) else value is None
 

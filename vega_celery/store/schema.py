@@ -86,6 +86,21 @@ waits = Table(
     Index("vega_waits_target", "target_id"),
 )
 
+# The calls that workflows have recorded. `lifecycle/workflows.py` explains the columns.
+steps = Table(
+    "vega_steps",
+    metadata,
+    Column("task_id", Name, primary_key=True),
+    Column("number", Integer, primary_key=True),
+    *(Column(name, Name, nullable=False) for name in ("kind", "name", "digest", "answer")),
+    Column("generation", Integer, nullable=False),
+    *(Column(name, Name) for name in ("target", "saw", "undo_id")),
+    *(Column(name, LargeBinary) for name in ("value", "detail", "undo")),
+    Column("source", Integer),
+    Column("ended_run", Boolean, nullable=False),
+    *(Column(name, Double) for name in ("until", "at", "took")),
+)
+
 # Messages that have no task row of their own: for a range of branches, or (with an epoch) for a running task's backup.
 parcels = Table(
     "vega_parcels",

@@ -1,4 +1,4 @@
-"""One PostgreSQL statement each for the commonest start, claim and success.
+"""One PostgreSQL statement each for the commonest start, claim and success, and for a workflow's step.
 
 Each shortcut does what the settle step would, and only in a case where nothing else follows. In any other case it
 changes nothing, and the caller goes on to the settle step. The tree's stripe is taken shared, so shortcuts wait for
@@ -13,24 +13,27 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from sqlalchemy import ColumnElement, Double, literal, literal_column
+from sqlalchemy import Boolean, ColumnElement, Double, Integer, literal, literal_column
 from sqlalchemy.dialects.postgresql.base import PGDialect
 
 from vega_celery.lifecycle.columns import DEFAULTS
 from vega_celery.lifecycle.drafts import Draft, Role
 from vega_celery.lifecycle.jobs import Job
 from vega_celery.lifecycle.states import State
+from vega_celery.lifecycle.workflows import Answer, Call
 from vega_celery.store import rules
 from vega_celery.store.claims import Claim, Claimant
 from vega_celery.store.connections.raw import script_result
 from vega_celery.store.database import Database, stripe_of
 from vega_celery.store.losses import SUSPECT_FROM
 from vega_celery.store.outbox import StoredMessage
-from vega_celery.store.schema import tasks
+from vega_celery.store.schema import steps, tasks
 from vega_celery.store.sql import POSTGRES_NOW
+from vega_celery.store.workflows import ANSWER_COLUMNS
 
 _t = tasks.alias("t").c
 _at = literal_column("at", Double)
+_SQL_TYPES = {str: "text", int: "int", float: "float8", bool: "bool", bytes: "bytea"}
 
 
 def _sql(expression: Any) -> str:
@@ -145,6 +148,31 @@ _ARRIVE_MANY = _arrive(
 )
 
 
+_RECORDED = _assignments(
+    rules.recorded(
+        _t,
+        literal_column("%(number)s::int", Integer),
+        *(literal_column(f"%({name})s", Boolean) for name in ("has_undo", "is_progress")),
+    )
+)
+_CALL_VALUES = {
+    name: f"%({name})s::{_SQL_TYPES[steps.c[name].type.python_type]}" for name in ("task_id", *Call._fields)
+} | {"at": "at - coalesce(%(took)s::float8, 0)"}
+
+# A lost claim, a cancel and a carried call are all left to the settle step.
+_RECORD = f"""
+WITH {_LOCKED},
+fenced AS (
+    UPDATE {{tasks}} t SET {_RECORDED}
+    FROM clock WHERE t.id = %(task_id)s AND t.live_epoch = %(epoch)s AND t.reason IS NULL AND {_NO_SWEEP}
+    RETURNING at),
+written AS (
+    INSERT INTO {{steps}} AS s ({", ".join(_CALL_VALUES)}) SELECT {", ".join(_CALL_VALUES.values())} FROM fenced
+    ON CONFLICT (task_id, number) DO UPDATE SET {", ".join(f"{name} = excluded.{name}" for name in ANSWER_COLUMNS)}
+    WHERE s.answer = '{Answer.NONE.value}')
+SELECT at FROM fenced"""
+
+
 def start(database: Database, task_id: str, draft: Draft) -> StoredMessage | None:
     """Starts a root task that waits for nothing. No other transaction can know of its tree, so none is locked."""
     stripe = stripe_of(task_id)
@@ -209,6 +237,15 @@ def succeed(
     return {task_id for (task_id,) in _run(database, template, given)}
 
 
+def record(database: Database, claim: Claim, call: Call) -> bool:
+    """Records a workflow's call that changes no task. False if the settle step must do it."""
+    if not database.is_postgres or call.source is not None:
+        return False
+    given = {"task_id": claim.id, "epoch": claim.epoch, "stripe": claim.stripe, **call._asdict()}
+    given |= {"has_undo": call.undo is not None, "is_progress": call.is_progress}
+    return bool(_run(database, _RECORD, given))
+
+
 def _with_bytes(row: Sequence[Any]) -> list[Any]:
     """psycopg2 returns `bytea` as a memoryview."""
     return [bytes(value) if isinstance(value, memoryview) else value for value in row]
@@ -228,6 +265,7 @@ def _statement(template: str, schema: str | None, driver: str, names: tuple[str,
     return template.format(
         tasks=f"{prefix}vega_tasks",
         events=f"{prefix}vega_events",
+        steps=f"{prefix}vega_steps",
         deferred=f"{prefix}vega_deferred",
         names=", ".join(f'"{name}"' for name in names),
         values=", ".join(f"%({name})s" for name in names),

@@ -10,8 +10,9 @@ from sqlalchemy import URL, Boolean, Connection, Row, and_, bindparam, delete, o
 
 from vega_celery.lifecycle.sending import IN_OUTBOX
 from vega_celery.lifecycle.states import State
+from vega_celery.lifecycle.workflows import Answer
 from vega_celery.store.database import Database
-from vega_celery.store.schema import identity, metadata, tasks
+from vega_celery.store.schema import identity, metadata, steps, tasks
 from vega_celery.store.sql import now
 
 
@@ -69,6 +70,11 @@ _SHIFT = (
     .where(or_(tasks.c.wake_at.is_not(None), tasks.c.due_at > now()), tasks.c.finished_at.is_(None))
     .values(wake_at=tasks.c.wake_at - bindparam("seconds"), due_at=tasks.c.due_at - bindparam("seconds"))
 )
+_SHIFT_WAITS = (
+    update(steps)
+    .where(steps.c.answer == Answer.NONE.value)
+    .values(until=steps.c.until - bindparam("seconds"), at=steps.c.at - bindparam("seconds"))
+)
 _NEXT_WAKE = select(tasks.c.wake_at - now()).where(_has_timer).order_by(tasks.c.wake_at).limit(1)
 
 
@@ -98,9 +104,12 @@ def seconds_to_next_timer(database: Database) -> float | None:
 def bring_forward(database: Database, seconds: float) -> None:
     """Moves every timer and due time earlier, as if that much time had passed."""
     database.write(_SHIFT, seconds=seconds)
+    database.write(_SHIFT_WAITS, seconds=seconds)
+    database.skipped += seconds
 
 
 def empty(database: Database) -> None:
+    database.skipped = 0.0
     if database.is_prepared:
         for table in metadata.tables.values():
             if table is not identity:

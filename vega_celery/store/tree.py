@@ -201,6 +201,11 @@ _IDLE_CHILDREN = (
     .where(tasks.c.parent_id == bindparam("top"), tasks.c.state == State.IDLE.value, among(tasks.c.role, "roles"))
     .order_by(tasks.c.seq)
 )
+_STAGED_CHILDREN = (
+    select(tasks.c.id)
+    .where(tasks.c.parent_id == bindparam("top"), tasks.c.state == State.IDLE.value, tasks.c.name == bindparam("name"))
+    .order_by(tasks.c.seq)
+)
 _PARKED_CHILDREN = select(tasks.c.id).where(
     tasks.c.parent_id == bindparam("top"), tasks.c.state == State.PARKED_DEPS.value, tasks.c.name == bindparam("name")
 )
@@ -261,6 +266,12 @@ def idle_children(work: UnitOfWork, parent: Row, roles: Sequence[Role]) -> list[
     if not parent.has_children:
         return []
     ids = work.execute(_IDLE_CHILDREN, top=parent.id, roles=[role.value for role in roles]).scalars()
+    return list(work.rows(ids).values())
+
+
+def staged_children(work: UnitOfWork, parent: Row, name: str) -> list[Row]:
+    """The children of that name which callers have committed. Their parent may not know of them yet."""
+    ids = work.execute(_STAGED_CHILDREN, top=parent.id, name=name).scalars()
     return list(work.rows(ids).values())
 
 

@@ -217,6 +217,10 @@ class UnitOfWork:
         if old is State.QUEUED:
             row.set(rules.LEFT_THE_QUEUE)
             self.outgoing.pop(row.id, None)
+        if old is State.PARKED_DEPS and row.is_workflow:
+            if row.is_held and state is not State.ERROR:
+                row.error = None  # it said why the run was held
+            row.parked_on = row.is_held = None
         row.wake_at = None
         if state in (State.CANCELLING, State.CANCELLED):
             self.note(row, state.value, row.reason, row.cause_id)

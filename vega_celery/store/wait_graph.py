@@ -13,7 +13,7 @@ from vega_celery.store.unit_of_work import UnitOfWork
 _task = tasks.c
 _wait = waits.c
 _armed = select(_wait.waiter_id).where(_wait.target_id == bindparam("target"), _wait.pending)
-_WAITERS = _armed.where(one_of(_wait.kind, ON_VERDICT)).limit(bindparam("most"))
+_WAITERS = _armed.where(one_of(_wait.kind, (*ON_VERDICT, WaitKind.AWAIT, WaitKind.STOP))).limit(bindparam("most"))
 _BORROWS = _armed.where(_wait.waiter_id == bindparam("join"), _wait.kind == WaitKind.BRANCH.value).limit(1)
 _idle = select(_task.id).where(
     _task.parent_id == bindparam("join"), _task.state == State.IDLE.value, or_(_task.watched, _task.has_children)

@@ -7,8 +7,9 @@ arming sees the ending, or the ending sees `watched` and the wait.
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from sqlalchemy import bindparam, select, true, update
+from sqlalchemy import bindparam, delete, select, true, update
 
+from vega_celery.lifecycle.placeholders import Placeholder
 from vega_celery.lifecycle.states import FINAL, State
 from vega_celery.lifecycle.waits import Wait, WaitKind
 from vega_celery.store.rows import Row
@@ -26,6 +27,9 @@ _ADDED = select(waits.c.branch_name).where(
 _BORROWERS = select(waits.c.waiter_id).where(
     waits.c.target_id == bindparam("target"), waits.c.kind == WaitKind.BRANCH.value
 )
+_USERS = select(waits.c.waiter_id).where(waits.c.target_id == bindparam("target"), waits.c.kind == WaitKind.USES.value)
+_USES = _USERS.where(waits.c.waiter_id == bindparam("waiter"))
+_REMOVE = delete(waits).where(_of_waiter, waits.c.target_id == bindparam("target"))
 _ARM = update(waits).where(_of_waiter, among(waits.c.target_id)).values(pending=True)
 _ARM_ONE = _ARM.where(waits.c.branch == bindparam("of_branch"))
 _ANY_ARMED = select(waits.c.target_id).where(_of_waiter, waits.c.pending).limit(1)
@@ -46,7 +50,9 @@ _TAKE_SOME = _TAKE.where(
 _borrowed = select(tasks.c.id).where(
     waits.c.waiter_id == bindparam("waiter"), waits.c.kind == WaitKind.BRANCH.value, tasks.c.id == waits.c.target_id
 )
-_BORROWED_UNFINISHED = _borrowed.where(~one_of(tasks.c.state, FINAL)).limit(bindparam("most"))
+_BORROWED_UNFINISHED = _borrowed.where(~one_of(tasks.c.state, FINAL), tasks.c.name != Placeholder.PROMISE.value).limit(
+    bindparam("most")
+)
 _BORROWED_SUCCEEDED = _borrowed.where(tasks.c.state == State.SUCCESS.value)
 _BORROWED_BEGUN = _borrowed.where((tasks.c.attempt > 0) | (tasks.c.state == State.SUCCESS.value)).limit(1)
 _AGES = select(tasks.c.id, tasks.c.seq).where(among(tasks.c.id))
@@ -66,9 +72,23 @@ def add(
     return wait
 
 
-def watch(work: UnitOfWork, waiter: Row, kind: WaitKind, target: Row) -> None:
+def use(work: UnitOfWork, workflow: Row, target: Row) -> None:
+    """Keeps `target` for as long as the workflow may run. Its children need no such wait."""
+    if target.parent_id != workflow.id and work.execute(_USES, waiter=workflow.id, target=target.id).first() is None:
+        add(work, workflow, WaitKind.USES, target.id)
+
+
+def users(work: UnitOfWork, target: Row) -> list[Row]:
+    return list(work.rows(work.execute(_USERS, target=target.id).scalars()).values())
+
+
+def remove(work: UnitOfWork, waiter: Row, kind: WaitKind, target_id: str) -> None:
+    work.execute(_REMOVE, waiter=waiter.id, kinds=[kind.value], target=target_id)
+
+
+def watch(work: UnitOfWork, waiter: Row, kind: WaitKind, target: Row, branch: int = 0) -> None:
     """Adds a wait that is armed at once."""
-    add(work, waiter, kind, target.id, pending=True)
+    add(work, waiter, kind, target.id, branch, pending=True)
     target.watched = True
 
 
@@ -115,6 +135,7 @@ def oldest_first(work: UnitOfWork, taken: list[Wait]) -> list[Wait]:
 
 
 def unfinished_borrowed(work: UnitOfWork, join: Row, most: int) -> list[str]:
+    """Promises are left out: one may never be decided, and it does no work that would have to stop."""
     return list(work.execute(_BORROWED_UNFINISHED, waiter=join.id, most=most).scalars())
 
 

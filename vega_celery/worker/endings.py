@@ -21,6 +21,7 @@ from vega_celery.lifecycle.errors import Aborted, PayloadTooLarge
 from vega_celery.runtime import codec
 from vega_celery.runtime.attempt import Attempt
 from vega_celery.runtime.celery_results.backends import for_backend, has_backend
+from vega_celery.runtime.workflows.stops import Held, Parked
 from vega_celery.settle.attempts import Ending, How
 
 if TYPE_CHECKING:
@@ -59,6 +60,10 @@ def of_return(attempt: Attempt, value: Any) -> Ending:
 
 def of_exception(attempt: Attempt, error: BaseException) -> Ending:
     """The ending of a body that raised `error`."""
+    if isinstance(error, Parked):
+        return Ending(How.PARKS, parks_on=error.call)
+    if isinstance(error, Held):
+        return Ending(How.HOLDS, values.stored_error(type(error.error), str(error.error)))
     clean_up = attempt.unwinding.clean_up_for(error)
     if attempt.signal.seen or isinstance(error, Aborted):
         return Ending(How.HALTED, clean_up=clean_up)

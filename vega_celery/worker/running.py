@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from billiard.einfo import ExceptionInfo
@@ -13,6 +14,7 @@ from celery import states
 from celery.app.trace import TraceInfo, trace_ok_t
 from celery.exceptions import Ignore, Retry, WorkerLostError, WorkerShutdown, WorkerTerminate
 
+from vega_celery.calls import workflows
 from vega_celery.lifecycle.drafts import Role
 from vega_celery.lifecycle.states import State
 from vega_celery.runtime import ambient, celery_private, codec
@@ -24,6 +26,8 @@ from vega_celery.runtime.celery_results import continuations, signatures
 from vega_celery.runtime.celery_results.backends import chord_reads_stored_results, for_backend
 from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.outages import through_outage
+from vega_celery.runtime.workflows.stops import Held
+from vega_celery.runtime.workflows.workflow import Workflow
 from vega_celery.settle import attempts
 from vega_celery.settle.attempts import Ending, How, Settled
 from vega_celery.store import shortcuts, stopwatch
@@ -51,6 +55,8 @@ class TracedAttempt(Attempt):
         super().__init__(runtime, task, claim, watch)
         self.has_entered = False  # whether `body` has been called
         self._ending: Ending | None = None
+        self._ended_run: tuple[int, ...] = ()
+        self.mismatch: BaseException | None = None  # set if the workflow is held
         self._settled: Settled | None = None
         self.obstacle: Exception | None = None  # raised in place of the body
         self._is_reported = True  # False once some part of the report is left for later
@@ -78,7 +84,10 @@ class TracedAttempt(Attempt):
             traced = tracer(self.claim.id, args, kwargs, request)
             if self._ending is None and traced.info is not None:
                 # `before_start`, or Celery itself, raised before the body.
-                self._settle(endings.of_exception(self, traced.info.retval))
+                raised = traced.info.retval
+                if self.claim.calls:
+                    raised = Held(f"it raised {raised!r} before its body, and so short of its record")
+                self._settle(self._ending_for(raised))
             elif self._ending is not None and self._ending.how is How.RETURNED and _failed_in_tracer(traced):
                 self._is_reported = False  # the row has succeeded, so its report must still say so
         for effects in self._held_effects:
@@ -97,13 +106,15 @@ class TracedAttempt(Attempt):
         """
         self.has_entered = self.in_body = True
         try:
-            value = self._call_body(call)
+            # A row that has a record is replayed even if its task is no longer a workflow, and so is held.
+            is_workflow = self.claim.is_workflow or self.task.vega_options.is_workflow
+            value = self._call_as_workflow(call) if is_workflow else self._call_body(call)
             ending = endings.of_return(self, value)
         except BaseException as error:
             self.in_body = False
             if _ends_the_process(error):
                 raise  # the main process knows why, and settles the row
-            ending = endings.of_exception(self, error)
+            ending = self._ending_for(error)
             if ending.how is How.RETRIES:
                 self.log_state(states.RETRY, error.exc if isinstance(error, Retry) else None, error)
             settled = self._settle(ending)
@@ -125,11 +136,26 @@ class TracedAttempt(Attempt):
         holds_messages = ending.how is How.RETRIES and self.claim.reports
         return commit(self.runtime, self.claim, ending, self._held_effects if holds_messages else None)
 
+    def _ending_for(self, error: BaseException) -> Ending:
+        if isinstance(error, Held):
+            self.mismatch = error.error
+            logger.error("Workflow %s[%s] is held: %s", self.task.name, self.id, error)
+        return replace(endings.of_exception(self, error), ended_run=self._ended_run)
+
     def _call_body(self, call: Callable[[], Any]) -> Any:
         if self.obstacle is not None:
             raise self.obstacle
         with stopwatch.body(self._stopwatch) if self._stopwatch else nullcontext():
             return _with_exit_as_error(call)
+
+    def _call_as_workflow(self, call: Callable[[], Any]) -> Any:
+        check_undo = partial(workflows.check_undo, self.runtime)
+        workflow = self.workflow = Workflow(self.runtime, self.claim, self.signal, self.serializer, check_undo)
+        try:
+            return workflow.run(lambda: self._call_body(call), _ends_the_process)
+        finally:
+            self.workflow = None
+            self._ended_run = workflow.ended_run
 
     def _celery_reports(self, ending: Ending, settled: Settled) -> bool:
         """Whether Celery is to store this final outcome, and run the hooks for it."""

@@ -41,6 +41,12 @@ class _InlineAttempt(TracedAttempt):
 
     is_in_a_pool = False
 
+    def trace(self, tracer: Callable[..., Any], args: Any, kwargs: Any, request: dict[str, Any]) -> Any:
+        traced = super().trace(tracer, args, kwargs, request)
+        if self.mismatch is not None:
+            raise self.mismatch  # the test must see it, since no operator will
+        return traced
+
 
 def run_eagerly(runtime: Runtime, task_id: str | None) -> None:
     """Runs what a call has made due, on the caller's thread: no other thread sees the caller's transaction."""
@@ -50,8 +56,9 @@ def run_eagerly(runtime: Runtime, task_id: str | None) -> None:
     found = next(iter(task_reads.tasks_by_id(database, [task_id] if task_id else [])), None)
     root_id = None if found is None else found.root_id
     since = 0
-    if _depth.get() > _MAX_NESTED_DRAINS:
-        # The enclosing drain will run the task, so that a long line of calls does not exhaust the stack.
+    if _depth.get() > _MAX_NESTED_DRAINS or ambient.workflow() is not None:
+        # The enclosing drain will run the task. So a long line of calls does not exhaust the stack, and a workflow
+        # parks and is replayed as it would be on a worker.
         runners.setdefault(root_id or "", None)
         return
     if _depth.get():

@@ -31,6 +31,7 @@ from vega_celery.lifecycle.drafts import (
     Entry,
     Kind,
     compensation_id,
+    dump_drafts,
     new_id,
 )
 from vega_celery.runtime import ambient, celery_private, checks
@@ -38,7 +39,6 @@ from vega_celery.runtime.broker import messages
 from vega_celery.runtime.celery_results import reporter
 from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.tracked import is_tracked
-from vega_celery.settle.joins import compensation
 
 MAX_WIDTH = 10_000_000
 
@@ -84,7 +84,9 @@ class JoinDrafter:
 
     def placed(self, spool: Spool | None = None, salt: bytes = b"") -> tuple[Draft, Place]:
         """The draft and the place of a join that is not part of another. `salt` is appended to the digest."""
-        placer = starter.Placer(self._runtime, self._call.options, lambda: (self._name.encode(), self.digest + salt))
+        placer = starter.Placer(
+            self._runtime, self._name, self._call.options, lambda: (self._name.encode(), self.digest + salt)
+        )
         return self.draft(placer, spool), placer.place
 
     def draft(self, choose_id: IdChooser, spool: Spool | None = None) -> Draft:
@@ -107,7 +109,7 @@ class JoinDrafter:
         if self.plan.need is not None and self._width < self.plan.need:
             raise ValueError(f"{call.kind} needs {self.plan.need} successes, and has only {self._width} branches")
         undo_tasks = self._compensation()
-        if then_task is not None and then_task.drafter.stands_alone:
+        if then_task is not None and _may_be_own_row(then_task.drafter):
             self._name = then_task.drafter.task.name
 
         join_id = choose_id(given_id)
@@ -131,7 +133,7 @@ class JoinDrafter:
             plan=self.plan.dump(),
             named=call.is_named,
             takes_input=self._is_fed,
-            undo=compensation.dump([replace(step, id=None) for step in undo]) if undo else None,
+            undo=dump_drafts([replace(step, id=None) for step in undo]) if undo else None,
             branches=branches,
             then=steps,
             **columns,
@@ -222,7 +224,7 @@ class JoinDrafter:
         runtime = self._runtime
         if then_task is not None:
             drafter, args, kwargs = then_task
-            part = Part(drafter, join_id if drafter.stands_alone else drafter.given_id)
+            part = Part(drafter, join_id if _may_be_own_row(drafter) else drafter.given_id)
             then = part.call(args, kwargs)
             if then.id == join_id and not then.continues and replace(then, delay=None).starts_at_once:
                 self.plan = replace(self.plan, runs_then=True, then_delay=then.delay, then_takes_value=then.takes_input)
@@ -324,6 +326,11 @@ def branch_name(name: Any) -> str:
     if isinstance(name, bool) or not isinstance(name, str | int):
         raise TypeError(f"a branch's name must be a string or an integer, not {checks.brief(name)}")
     return json.dumps(name)
+
+
+def _may_be_own_row(then: Drafter) -> bool:
+    """Whether the join's row can run as `then`. A workflow parks and undoes, and needs a row of its own for that."""
+    return then.stands_alone and not then.is_workflow
 
 
 def _is_alike(one: Any, other: Any) -> bool:

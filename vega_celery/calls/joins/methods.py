@@ -5,10 +5,12 @@ from contextlib import closing
 from typing import Any, Generic, ParamSpec
 
 from vega_celery.calls import starter
+from vega_celery.calls.joins import workflows
 from vega_celery.calls.joins.call import JoinCall, JoinSignature
 from vega_celery.calls.joins.drafter import JoinDrafter
 from vega_celery.calls.joins.spool import Spool
 from vega_celery.handles.handle import Handle, existing
+from vega_celery.runtime import ambient
 from vega_celery.runtime.core import Runtime
 
 P = ParamSpec("P")
@@ -35,6 +37,8 @@ class JoinMethod(Generic[P]):
 
 def start(runtime: Runtime, call: JoinCall, fed: tuple[Any, ...] = ()) -> Handle[Any]:
     """Drafts and writes a join. `fed` goes in front of each branch's arguments."""
+    if workflow := ambient.recorder(runtime):
+        return existing(runtime, workflows.start_join(workflow, call, fed, lambda call: start(runtime, call, fed)))
     drafter = JoinDrafter(runtime, call, fed)
     with closing(Spool()) as spool:
         draft, place = drafter.placed(spool=spool)

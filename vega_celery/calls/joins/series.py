@@ -26,7 +26,8 @@ class SeriesBuilder:
     def __init__(self, drafter: Drafter, may_use_parcels: bool, add_to_digest: Callable[[bytes], object]) -> None:
         self._drafter = drafter
         self._add_to_digest = add_to_digest
-        self._may_use_parcels = may_use_parcels and not drafter.task.rate_limit and drafter.runtime.mode.has_parcels
+        needs_own_message = drafter.task.rate_limit or drafter.is_workflow
+        self._may_use_parcels = may_use_parcels and not needs_own_message and drafter.runtime.mode.has_parcels
         self._template: Draft | None = None  # set once the branches need not be composed one by one
         self._route: tuple[Draft, Any] | None = None  # what the composed branches of the open series have in common
         self._series: Series | None = None

@@ -1,40 +1,18 @@
 """Runs a join's compensation, once, after the join has ended without success and its branches have stopped."""
 
-import base64
-import json
-from collections.abc import Sequence
 from itertools import islice
-from typing import Any
 
 from vega_celery.lifecycle import values
-from vega_celery.lifecycle.columns import SET_BY_A_CALL
-from vega_celery.lifecycle.drafts import Draft, Phase, Role, compensation_id
+from vega_celery.lifecycle.drafts import Phase, Role, compensation_id, load_drafts
 from vega_celery.lifecycle.jobs import Job
 from vega_celery.lifecycle.states import State
 from vega_celery.lifecycle.waits import WaitKind
 from vega_celery.settle import writing
 from vega_celery.settle.joins import merge
+from vega_celery.settle.workflows import undoing
 from vega_celery.store import branches, deferred, outcomes, tree, waits
 from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import FEW, UnitOfWork
-
-
-def dump(steps: Sequence[Draft]) -> bytes:
-    """The stored form of a compensation. Its steps wait in the join's row, so a join that succeeds leaves no trace."""
-
-    def stored(value: object) -> object:
-        return [base64.b64encode(value).decode()] if isinstance(value, bytes) else value
-
-    return values.to_json([{name: stored(value) for name, value in step.columns().items()} for step in steps])
-
-
-def _load(stored: bytes) -> list[Draft]:
-    def loaded(value: Any) -> Any:
-        return base64.b64decode(value[0]) if isinstance(value, list) else value
-
-    return [
-        Draft(**{name: loaded(step[name]) for name in SET_BY_A_CALL if name in step}) for step in json.loads(stored)
-    ]
 
 
 def is_owed(join: Row) -> bool:
@@ -44,15 +22,19 @@ def is_owed(join: Row) -> bool:
 
 def takes_values(work: UnitOfWork, join: Row) -> bool:
     """Whether the join has a compensation that takes the branches' outcomes."""
-    return join.compensates and _load(work.blob(join, "undo") or b"[]")[0].takes_input
+    return join.compensates and load_drafts(work.blob(join, "undo") or b"[]")[0].takes_input
 
 
 def start_when_stopped(work: UnitOfWork, join: Row) -> None:
     """Starts the compensation if all the join's work has ended. An inner join's compensation comes first.
 
+    A workflow counts as a join here, and its undos as its compensation.
     Otherwise the join waits for some of the unfinished tasks, and this is called again when they have ended.
     """
     if not is_owed(join) or waits.is_armed(work, join, WaitKind.STOP):
+        return
+    if join.undone_from is not None:
+        undoing.go_on(work, join)
         return
     if deferred.in_tree(work, join, up_to=Job.GATE):
         work.defer(Job.COMPENSATE, join)  # the branches may not all be written, or all be cancelled, yet
@@ -74,9 +56,9 @@ def start_when_stopped(work: UnitOfWork, join: Row) -> None:
         for row in (*inner_joins, join):
             work.queue_compensation(row)
     elif stragglers:
-        join.blockers = len(stragglers)
-        for straggler in stragglers.values():
-            waits.watch(work, join, WaitKind.STOP, straggler)
+        undoing.wait_for(work, join, list(stragglers.values()))
+    elif join.is_workflow:
+        undoing.go_on(work, join)
     else:
         _start(work, join)
 
@@ -123,7 +105,7 @@ def _start(work: UnitOfWork, join: Row) -> None:
     has_begun = tree.has_begun_below(work, join) or (_has_borrowed(join) and waits.has_borrowed_begun(work, join))
     if not has_begun:
         return
-    drafts = _load(work.blob(join, "undo") or b"[]")
+    drafts = load_drafts(work.blob(join, "undo") or b"[]")
     for number, draft in enumerate(drafts):
         draft.id = compensation_id(join.id, number)
         # An expiry was reckoned at the join's call. It says when the work is too late, not when undoing the work is.

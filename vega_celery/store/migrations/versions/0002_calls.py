@@ -21,6 +21,9 @@ _COLUMNS: dict[str, dict[str, Any]] = {
         **{"call": Name, "run": Name, "known_as": Name, "backoff": sa.Double, "redelivered": sa.Boolean},
         **{"states": sa.LargeBinary, "is_wanted": sa.Boolean, "hides_result": sa.Boolean, "app": Name},
         **{"shared_losses": sa.BigInteger, "was_likeliest": sa.Boolean, "is_monitored": sa.Boolean},
+        **dict.fromkeys(("is_workflow", "is_waking", "is_held", "is_received"), sa.Boolean),
+        **dict.fromkeys(("calls", "parks", "parked_on", "undone_from"), sa.BigInteger),
+        "lineage": Name,
     },
     "vega_parcels": {"backoff": sa.Double},
     "vega_workers": {
@@ -95,6 +98,19 @@ def upgrade() -> None:
         sa.Column("job", Name, primary_key=True),
         sa.Column("failures", sa.Integer, nullable=False),
         sa.Column("retry_at", sa.Double, nullable=False),
+        schema=schema,
+    )
+    op.create_table(
+        "vega_steps",
+        sa.Column("task_id", Name, primary_key=True),
+        sa.Column("number", sa.Integer, primary_key=True),
+        *(sa.Column(name, Name, nullable=False) for name in ("kind", "name", "digest", "answer")),
+        sa.Column("generation", sa.Integer, nullable=False),
+        *(sa.Column(name, Name) for name in ("target", "saw", "undo_id")),
+        *(sa.Column(name, sa.LargeBinary) for name in ("value", "detail", "undo")),
+        sa.Column("source", sa.Integer),
+        sa.Column("ended_run", sa.Boolean, nullable=False),
+        *(sa.Column(name, sa.Double) for name in ("until", "at", "took")),
         schema=schema,
     )
     for table, indexes in _INDEXES.items():

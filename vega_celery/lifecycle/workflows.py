@@ -1,0 +1,96 @@
+"""A workflow's record: the calls that its body has made, each with its answer."""
+
+from typing import NamedTuple
+
+from vega_celery.lifecycle.states import State, Word
+
+MOST_CALLS = 10_000
+MOST_PARKS = 1_000
+
+CARRIED = 1_000_000
+"""Calls that a retry or a resume has carried over are numbered from here, until the body makes them again."""
+
+NO_CALL = -1
+"""The `parked_on` of a workflow that waits for something which its record does not show."""
+
+
+class CallKind(Word):
+    STEP = "step"
+    START = "start"  # of a task or a join
+    OPEN = "open"  # of a scope or an open join
+    ADD = "add"  # of a branch to an open join
+    BORROW = "borrow"  # adds a task that was started elsewhere
+    CLOSE = "close"
+    WAIT = "wait"
+    SLEEP = "sleep"
+    NOW = "now"
+    PATCH = "patch"
+    LOOK = "look"  # reads a task, as `ready()` does
+    ACT = "act"  # changes a task, as `cancel()` does
+
+
+STARTS = (CallKind.START, CallKind.OPEN, CallKind.ADD, CallKind.BORROW)
+
+
+class Answer(Word):
+    NONE = "none"  # a wait is not over, or a step has begun and may have been cut short
+    VALUE = "value"
+    ERROR = "error"
+    UNSTORED = "unstored"  # a step returned a value that cannot be stored, and fails with that error
+    AGAIN = "again"  # only of a carried call: it is to be made again
+
+
+class Call(NamedTuple):
+    """A row of `vega_steps`, without its task's id."""
+
+    number: int  # its place in the record
+    kind: str  # a `CallKind`
+    name: str
+    digest: str  # of its kind, name and arguments; then "#", and how often the body has made that same call
+    generation: int = 0  # how often it has been undone in earlier runs
+    answer: str = Answer.NONE.value
+    value: bytes | None = None  # the value or the error
+    target: str | None = None  # the task that it started, waited for, read or changed
+    saw: str | None = None  # the final state in which it found or left its target
+    # A step: the ids that it started, as JSON. A join: its branches' digests. An added branch: its join's id.
+    detail: bytes | None = None
+    undo: bytes | None = None  # a draft
+    undo_id: str | None = None  # set when the undo starts
+    until: float | None = None  # the end of a sleep, or a wait's timeout
+    source: int | None = None  # the carried call that it has taken the place of
+    ended_run: bool = False  # its error ended the run, or it was clean-up for that error
+    at: float | None = None  # when the body first came to it
+    took: float | None = None  # seconds until its answer
+
+    @property
+    def is_answered(self) -> bool:
+        return self.answer != Answer.NONE
+
+    @property
+    def is_progress(self) -> bool:
+        """False for the mere beginning of a step, which may be what kills the process each time."""
+        return self.is_answered or self.kind != CallKind.STEP
+
+    @property
+    def has_error(self) -> bool:
+        return self.answer in (Answer.ERROR, Answer.UNSTORED)
+
+    @property
+    def saw_failure(self) -> bool:
+        return self.saw in (State.ERROR, State.CANCELLED)
+
+    @property
+    def identity(self) -> str:
+        """The same in every run of a workflow, until the call is undone."""
+        return f"{self.digest}/{self.generation}"
+
+    def answered(self, value: bytes | None = None) -> "Call":
+        return self._replace(answer=Answer.VALUE.value, value=value)
+
+    def failed(self, error: bytes | None) -> "Call":
+        return self._replace(answer=Answer.ERROR.value, value=error)
+
+
+def lineage(stored: str | None, task_id: str, created_at: float) -> str:
+    """What all runs of one workflow share. The time tells it from a workflow that once had the same id."""
+    return stored or f"{task_id} {created_at!r}"

@@ -1,0 +1,1 @@
+"""Runs a workflow's body against its record."""

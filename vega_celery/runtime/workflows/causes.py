@@ -1,0 +1,91 @@
+"""Finds the calls that ended a run, and the clean-up that followed them. A retry or a resume makes those again.
+
+Any other answer stands. A fallback that succeeded inside a handler is no clean-up for a later failure, and making it
+again could charge twice.
+"""
+
+import dis
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+
+from celery.exceptions import MaxRetriesExceededError, Retry
+
+from vega_celery.lifecycle.errors import Aborted
+from vega_celery.lifecycle.workflows import Call, CallKind
+
+_WITHOUT_EFFECT = (CallKind.SLEEP, CallKind.NOW, CallKind.LOOK, CallKind.CLOSE)
+
+
+class Causes:
+    def __init__(self) -> None:
+        self._raised: dict[int, tuple[BaseException, int]] = {}  # by an exception's `id`: itself, and its call's number
+        self._handling: dict[int, BaseException] = {}  # by a call's number
+
+    def note_raised(self, number: int, error: BaseException) -> None:
+        self._raised[id(error)] = (error, number)
+
+    def note_handling(self, number: int, error: BaseException | None) -> None:
+        if error is not None:
+            self._handling[number] = error
+
+    def ended_run(self, error: BaseException, calls: Sequence[Call]) -> tuple[int, ...]:
+        """The numbers of the calls to make again, given that `error` has ended the body."""
+        fatal = {id(exception) for exception in self._reasons_for(error)}
+        clean_up = {
+            number
+            for number, handling in self._handling.items()
+            if any(id(exception) in fatal for exception in being_handled(handling))
+        }
+        failed = {self._raised[key][1] for key in fatal if key in self._raised}
+        if not failed and not isinstance(error, Aborted):
+            failed = _last_failures([call for call in calls if call.number not in clean_up])
+        return tuple(sorted(failed | clean_up))
+
+    def _reasons_for(self, error: BaseException | None) -> Iterator[BaseException]:
+        """The error, and those that it was raised on purpose for, as far as the first that came from a call."""
+        seen = set()
+        while error is not None and id(error) not in seen:
+            seen.add(id(error))
+            yield error
+            error = None if id(error) in self._raised else _reason_for(error)
+
+
+def being_handled(error: BaseException | None) -> Iterator[BaseException]:
+    """The exception that a handler has, and those of the handlers around it."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__context__
+
+
+def _reason_for(error: BaseException) -> BaseException | None:
+    if isinstance(error, Retry) and isinstance(error.exc, BaseException):
+        return error.exc
+    if error.__cause__ is not None:
+        return error.__cause__
+    is_on_purpose = isinstance(error, Retry | MaxRetriesExceededError) or _is_raised_by_handler(error)
+    return error.__context__ if is_on_purpose else None
+
+
+def _is_raised_by_handler(error: BaseException) -> bool:
+    """Whether it comes from a `raise` in the function that caught the earlier exception, and not from a slip there."""
+    raised = error.__traceback__
+    caught = None if error.__context__ is None else error.__context__.__traceback__
+    if raised is None or caught is None:
+        return False
+    while raised.tb_next is not None:
+        raised = raised.tb_next
+    is_raise = dis.opname[raised.tb_frame.f_code.co_code[raised.tb_lasti]] == "RAISE_VARARGS"
+    return is_raise and raised.tb_frame is caught.tb_frame
+
+
+def _last_failures(calls: Sequence[Call]) -> set[int]:
+    """The failures after which nothing else was done, as when a loop of tries gives up, and the calls among them."""
+
+    def has_failed(call: Call) -> bool:
+        return call.has_error or (call.saw_failure and call.kind == CallKind.LOOK)
+
+    tail = list(takewhile(lambda call: has_failed(call) or call.kind in _WITHOUT_EFFECT, reversed(calls)))
+    first = min((call.number for call in tail if has_failed(call)), default=None)
+    return set() if first is None else {call.number for call in tail if call.number >= first}

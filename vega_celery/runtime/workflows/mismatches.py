@@ -1,0 +1,56 @@
+"""Says why a workflow is held."""
+
+import traceback
+from collections.abc import Iterable
+from types import FrameType
+
+from celery.utils.saferepr import saferepr
+
+from vega_celery.lifecycle.workflows import Call, CallKind
+from vega_celery.runtime.workflows.record import Asked
+
+_NOT_THE_BODY = ("vega_celery", "celery", "asyncio", "contextlib", "vine")
+_WAY_OUT = "Deploy the code that it ran with, or guard the change with ctx.patched, and then resume it"
+_FORMS: dict[str, str] = {
+    CallKind.STEP: "the step {}",
+    CallKind.START: "the start of {}",
+    CallKind.OPEN: "the start of {}",
+    CallKind.ADD: "the branch {}",
+    CallKind.BORROW: "the branch {}",
+    CallKind.CLOSE: "the end of {}",
+    CallKind.WAIT: "the wait for {}",
+    CallKind.PATCH: "ctx.patched({!r})",
+}
+
+
+def describe(call: Call | Asked) -> str:
+    return _FORMS.get(call.kind, "{}").format(call.name)
+
+
+def differs(recorded: Call, asked: Asked) -> str:
+    made = describe(asked)
+    if made == describe(recorded):
+        made += " with other arguments" if asked.kind in (CallKind.STEP, CallKind.START) else ", but another one"
+    line = _line(traceback.walk_stack(None))
+    return f"call {recorded.number + 1} was {describe(recorded)}, and is now {made}{line}. {_WAY_OUT}"
+
+
+def short_of(recorded: Call, error: BaseException | None) -> str:
+    did = "returned"
+    if error is not None:
+        did = f"raised {saferepr(error, 500)}{_line(reversed(list(traceback.walk_tb(error.__traceback__))))}"
+    return f"call {recorded.number + 1} was {describe(recorded)}, and now the body has {did} before it. {_WAY_OUT}"
+
+
+def too_long(what: str) -> str:
+    return (
+        f"the run has {what}, which is the most that one may{_line(traceback.walk_stack(None))}. "
+        "Before that, a long loop must start a successor with `loop.delay(state)` and return"
+    )
+
+
+def _line(innermost_first: Iterable[tuple[FrameType, int]]) -> str:
+    for frame, number in innermost_first:
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _NOT_THE_BODY:
+            return f", at {frame.f_code.co_filename}:{number}"
+    return ""

@@ -1,0 +1,95 @@
+"""`ctx.step`: calls a function in place, and records what it returned or raised."""
+
+import inspect
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from kombu.exceptions import EncodeError
+
+from vega_celery.lifecycle import values
+from vega_celery.lifecycle.errors import PayloadTooLarge
+from vega_celery.lifecycle.workflows import Answer, CallKind
+from vega_celery.runtime import checks, codec
+from vega_celery.runtime.workflows import mismatches
+from vega_celery.runtime.workflows.record import Asked
+from vega_celery.runtime.workflows.workflow import OpenCall, Undo, Workflow
+
+
+def step(workflow: Workflow, function: Callable[..., Any], args: Any, kwargs: Any, name: str | None, undo: Any) -> Any:
+    """The step's value or, in an `async def` workflow, a coroutine that gives it."""
+    workflow.require_going()
+    if not callable(function):
+        raise TypeError(f"ctx.step takes a function and then its arguments, not {checks.brief(function)}")
+    while isinstance(function, partial):
+        args, kwargs = (*function.args, *args), {**function.keywords, **kwargs}
+        function = function.func
+    name = _name_of(function) if name is None else checks.identifier("name", name)
+    asked = Asked(CallKind.STEP.value, name, workflow.digests.of("step", name, args, kwargs))
+    checked_undo = None if undo is None else workflow.check_undo(undo)
+    call = partial(function, *args, **kwargs)
+    if workflow.awaiting.is_async and workflow.inside is None:
+        return workflow.awaiting.later(
+            mismatches.describe(asked), lambda: _run_async(workflow, asked, checked_undo, call)
+        )
+    if inspect.iscoroutinefunction(function) and workflow.inside is None:
+        raise TypeError(f"the step {name} is `async def`, so its workflow must be too, and must await it")
+    with workflow.calling(asked, undo=checked_undo) as opened:
+        if was_due := opened.is_due:
+            with _running(opened):
+                _answer(opened, call())
+    return _outcome(opened, was_due)
+
+
+async def _run_async(workflow: Workflow, asked: Asked, undo: Undo | None, call: Callable[[], Any]) -> Any:
+    with workflow.calling(asked, undo=undo) as opened:
+        if was_due := opened.is_due:
+            with _running(opened):
+                value = call()
+                _answer(opened, await value if inspect.iscoroutine(value) else value)
+    return _outcome(opened, was_due)
+
+
+@contextmanager
+def _running(opened: OpenCall) -> Iterator[None]:
+    """Records the answer that the block has given the call, or notes how long it took to fail."""
+    workflow = opened.workflow
+    is_new = opened.call.number == workflow.record.length
+    # If the step is cut short, this tells that its undo is missing. It also stops an attempt that has lost its claim.
+    if is_new and (opened.call.undo is not None or workflow.signal.seen):
+        workflow.write(opened, opened.call)
+        workflow.raise_if_aborted(CallKind.STEP)
+    began = time.monotonic()
+    try:
+        yield
+    finally:
+        started = values.to_json(opened.started) if opened.started else None
+        opened.call = opened.call._replace(took=time.monotonic() - began, detail=started)
+    workflow.write(opened, opened.call)
+
+
+def _answer(opened: OpenCall, value: Any) -> None:
+    workflow = opened.workflow
+    what = f"the value of the step {opened.call.name}"
+    try:
+        stored = None if value is None else codec.encode(value, workflow.serializer)
+        checks.size(what, stored or b"", workflow.runtime.settings.max_payload_bytes)
+        codec.decode(stored, workflow.runtime.accept)
+        opened.call = opened.call.answered(stored)
+    except Exception as error:
+        why = error if isinstance(error, PayloadTooLarge) else EncodeError(f"{what} cannot be stored: {error}")
+        opened.call = opened.call._replace(answer=Answer.UNSTORED.value, value=codec.encode_error(why, "json"))
+
+
+def _outcome(opened: OpenCall, was_due: bool) -> Any:
+    if was_due:
+        opened.workflow.raise_if_aborted(CallKind.STEP)
+    return opened.workflow.answer(opened.call)
+
+
+def _name_of(function: Any) -> str:
+    """Without the module or an enclosing function, so that moving the function changes nothing."""
+    name = getattr(function, "__qualname__", None) or getattr(function, "__name__", None) or type(function).__name__
+    return str(name).rpartition("<locals>.")[2]

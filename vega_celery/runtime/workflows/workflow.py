@@ -1,0 +1,295 @@
+"""One stretch of a workflow on a worker: gives each call its recorded answer, or lets it be made and records it."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NoReturn, TypeVar
+
+from celery.exceptions import TaskPredicate
+from kombu import Producer
+
+from vega_celery.lifecycle import promises as promise_rows
+from vega_celery.lifecycle.drafts import call_id
+from vega_celery.lifecycle.errors import Aborted, ClaimLost
+from vega_celery.lifecycle.states import CancelReason
+from vega_celery.lifecycle.workflows import MOST_CALLS, Call, CallKind, lineage
+from vega_celery.runtime import codec, django_link
+from vega_celery.runtime.cancel_signal import Signal
+from vega_celery.runtime.core import Runtime
+from vega_celery.runtime.outages import through_outage
+from vega_celery.runtime.workflows import mismatches
+from vega_celery.runtime.workflows.awaiting import Awaiting
+from vega_celery.runtime.workflows.causes import Causes, being_handled
+from vega_celery.runtime.workflows.digests import Digests
+from vega_celery.runtime.workflows.record import Asked, Record
+from vega_celery.runtime.workflows.stops import Held, Parked
+from vega_celery.settle import promises, runs
+from vega_celery.settle.records import carrying, recording
+from vega_celery.store import shortcuts, waits, workflows
+from vega_celery.store.claims import Claim
+from vega_celery.store.database import stripe_of
+from vega_celery.store.unit_of_work import UnitOfWork
+
+T = TypeVar("T")
+
+Undo = Callable[[], bytes]
+"""Composes an undo's message, and returns its stored draft. A replay does not call it."""
+
+
+@dataclass
+class OpenCall:
+    """The call that the body is making. Whatever is called meanwhile belongs to it, and is not recorded."""
+
+    workflow: Workflow
+    call: Call
+    started: list[str] = field(default_factory=list)  # the ids of the tasks that were started inside it
+    pairs: dict[int, int] | None = None  # see `Origin.pairs`
+    is_placed: bool = False  # of a start: its own task has been given its id
+
+    @property
+    def is_due(self) -> bool:
+        """Whether the call has yet to be made."""
+        return not self.call.is_answered
+
+
+_inside: ContextVar[OpenCall | None] = ContextVar("vega_open_call", default=None)
+
+
+class Workflow:
+    def __init__(
+        self, runtime: Runtime, claim: Claim, signal: Signal, serializer: str, check_undo: Callable[[Any], Undo]
+    ) -> None:
+        self.runtime = runtime
+        self.claim = claim
+        self.signal = signal
+        self.serializer = serializer
+        self.check_undo = check_undo
+        self.digests = Digests(serializer)
+        self.awaiting = Awaiting()
+        self.record = Record(())
+        self.open_blocks: set[str] = set()  # the ids of the scopes and open joins whose blocks the body is in
+        self.ended_run: tuple[int, ...] = ()
+        self._lineage = claim.lineage
+        self._causes = Causes()
+        self._names: dict[str, str] = {}  # by a task's id
+        self._turn = threading.Lock()
+        self._stop: BaseException | None = None  # once this is set the stretch is over, and every call raises it
+        self._promises: dict[str, str] = {}  # by id, the names of those that may have no row yet
+        self._atomic_depth = django_link.atomic_depth()
+
+    @property
+    def inside(self) -> OpenCall | None:
+        opened = _inside.get()
+        return opened if opened is not None and opened.workflow is self else None
+
+    def key_of(self, call: Call) -> str:
+        """Names the call in all the world."""
+        return call_id(lineage(self._lineage, self.claim.id, self.claim.created_at), 0, call.identity)
+
+    def name_of(self, task_id: str) -> str:
+        """What the record, and a message, call a task."""
+        return self._names.get(task_id) or f"task {task_id}"
+
+    def note_start(self, call: Call) -> None:
+        self.digests.note_start(call)
+        if call.target is not None:
+            self._names.setdefault(call.target, call.name)
+
+    def run(self, body: Callable[[], T], ends_the_process: Callable[[BaseException], bool]) -> T:
+        """Runs the body from the top. Raises `Parked` or `Held` in place of whatever the body did after that."""
+        try:
+            self._read_record()
+            value = body()
+            if self._stop is None and self.record.next is None:
+                self.awaiting.require_none()
+                self._write_promises()  # the body may have returned one
+        except BaseException as error:
+            if not ends_the_process(error):
+                self._end(error)
+                if not isinstance(error, Parked | Held):
+                    self.ended_run = self._causes.ended_run(error, self.record.calls)
+            raise
+        self._end(None)
+        return value
+
+    def stop(self, why: BaseException) -> NoReturn:
+        self._stop = self._stop or why
+        raise self._stop
+
+    def require_going(self) -> None:
+        if self._stop is not None:
+            raise self._stop
+
+    def note_promise(self, name: str) -> None:
+        """A promise gets its row before the next new call, so that a replay makes no statement for it."""
+        promise_id = promise_rows.id_of(name)
+        self._names[promise_id] = f"promise {name!r}"
+        if promise_id not in self.record.targets:
+            self._promises[promise_id] = name
+
+    @contextmanager
+    def calling(self, asked: Asked, target: str | None = None, undo: Undo | None = None) -> Iterator[OpenCall]:
+        """Gives the call its place in the record. If it `is_due`, the block makes it, and passes its answer to `write`.
+
+        An exception from the block becomes the call's answer. Pass the call to `answer` afterwards.
+        """
+        self._require_turn(asked)
+        try:
+            opened = OpenCall(self, self._new(asked, target) if self.record.next is None else self._replayed(asked))
+            token = _inside.set(opened)
+            try:
+                self._causes.note_handling(opened.call.number, sys.exc_info()[1])
+                if opened.call.number == self.record.length:
+                    self._begin(opened, undo)
+                try:
+                    yield opened
+                except Exception as error:
+                    self._fail(opened, error)
+            finally:
+                _inside.reset(token)
+        finally:
+            self._turn.release()
+
+    def write(self, opened: OpenCall, call: Call) -> None:
+        """Records a call that changes no task."""
+        opened.call = call
+        try:
+            if through_outage(lambda: shortcuts.record(self.runtime.database, self.claim, call)):
+                self.record.add(call)
+            else:
+                self.change(opened, None)
+        except Exception as error:
+            self.stop(error)  # a body that went on would leave a gap in its record
+
+    def change(
+        self,
+        opened: OpenCall,
+        change: recording.Change | None,
+        stripes: Iterable[int] = (),
+        producer: Producer | None = None,
+    ) -> None:
+        """Commits the change and the call's answer together."""
+        record = partial(recording.record, claim=self.claim, call=opened.call, change=change)
+        stored, reason = self._commit(record, stripes, producer)
+        opened.call = stored
+        self.record.add(stored)
+        self.signal.seen = self.signal.seen or reason
+
+    def answer(self, call: Call) -> Any:
+        """The call's value. Raises its error."""
+        if call.has_error:
+            raise self.error_of(call)
+        try:
+            return codec.decode(call.value, self.runtime.accept)
+        except Exception as error:
+            self.stop(Held(f"the recorded value of {mismatches.describe(call)} cannot be read: {error}"))
+
+    def error_of(self, call: Call) -> BaseException:
+        error = codec.decode_error(call.value or b"", self.runtime.accept)
+        self._causes.note_raised(call.number, error)
+        return error
+
+    def raise_if_aborted(self, kind: str) -> None:
+        """A cancelled workflow may clean up while it handles `Aborted`, and may not wait."""
+        if self.signal.aborted:
+            is_clean_up = any(isinstance(error, Aborted) for error in being_handled(sys.exc_info()[1]))
+            if not is_clean_up or kind in (CallKind.WAIT, CallKind.SLEEP):
+                raise Aborted(self.signal.seen)
+
+    def _read_record(self) -> None:
+        claim = self.claim
+        try:
+            if claim.calls is not None:
+                self.record = Record(through_outage(lambda: workflows.read(self.runtime.database, claim.id)))
+            elif claim.retries or claim.origin_id is not None:
+                calls, self._lineage = self._commit(lambda work: carrying.carry_over(work, claim))
+                self.record = Record(calls)
+        except Exception as error:
+            self.stop(Held(f"its record cannot be read: {error!r}"))
+
+    def _end(self, error: BaseException | None) -> None:
+        if self._stop is None and (recorded := self.record.next) is not None:
+            self._stop = Held(mismatches.short_of(recorded, error))
+        stop = self._stop
+        self._stop = stop or RuntimeError("the workflow's body has ended, so nothing more can be recorded")
+        if stop is not None and stop is not error:
+            raise stop
+
+    def _require_turn(self, asked: Asked) -> None:
+        self.require_going()
+        if (outer := self.inside) is not None:
+            raise RuntimeError(
+                f"{mismatches.describe(asked)} is refused inside {mismatches.describe(outer.call)}: "
+                "make it in the workflow's own body, before or after"
+            )
+        self.awaiting.require_none()
+        if django_link.atomic_depth() > self._atomic_depth:
+            raise RuntimeError(
+                f"{mismatches.describe(asked)} is refused inside atomic(), whose rollback its record would outlive: "
+                "put the atomic() block inside a step"
+            )
+        if not self._turn.acquire(blocking=False):
+            self.awaiting.refuse_second()
+
+    def _replayed(self, asked: Asked) -> Call:
+        recorded = self.record.next
+        assert recorded is not None
+        call = self.record.replay(asked)
+        if call is None:
+            self.stop(Held(mismatches.differs(recorded, asked)))
+        if not call.is_answered:
+            self.raise_if_aborted(call.kind)
+        return call
+
+    def _new(self, asked: Asked, target: str | None) -> Call:
+        self.raise_if_aborted(asked.kind)
+        if self.record.length >= MOST_CALLS:
+            self.stop(Held(mismatches.too_long(f"recorded {MOST_CALLS:,} calls")))
+        self._write_promises()
+        call = self.record.new(asked)
+        return call if target is None else call._replace(target=target)
+
+    def _begin(self, opened: OpenCall, undo: Undo | None) -> None:
+        """Drafts a new call's undo, and records the call if its answer was carried over."""
+        try:
+            if undo is not None and opened.call.undo is None and not opened.call.has_error:
+                opened.call = opened.call._replace(undo=undo())
+        except Exception as error:
+            self._fail(opened, error)
+        else:
+            if opened.call.is_answered:
+                self.write(opened, opened.call)
+
+    def _fail(self, opened: OpenCall, error: Exception) -> None:
+        """Records the error as the call's answer. `Retry` and its like are for Celery, and are no answer."""
+        if self._stop is not None or isinstance(error, TaskPredicate) or not opened.is_due:
+            raise error
+        self.write(opened, opened.call.failed(codec.encode_error(error, self.serializer)))
+
+    def _write_promises(self) -> None:
+        def write(work: UnitOfWork) -> None:
+            work.rows([self.claim.id, *self._promises])
+            row = runs.claimed(work, self.claim)
+            for promise_id, name in self._promises.items():
+                waits.use(work, row, promises.ensure(work, promise_id, name))
+
+        if self._promises:
+            self._commit(write, map(stripe_of, self._promises))
+            self._promises = {}
+
+    def _commit(
+        self, change: Callable[[UnitOfWork], T], stripes: Iterable[int] = (), producer: Producer | None = None
+    ) -> T:
+        """A soft time limit does not end the wait for the database, or the body would not know what was stored."""
+        wanted = [self.claim.stripe, *stripes]
+        try:
+            return through_outage(lambda: self.runtime.apply(change, wanted, producer))
+        except ClaimLost:
+            self.signal.seen = self.signal.seen or CancelReason.DEDUPE
+            self.stop(Aborted(CancelReason.DEDUPE))

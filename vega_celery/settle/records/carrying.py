@@ -1,0 +1,132 @@
+"""Carries a workflow's record over to a retry or a resumed run, which takes calls from it by their digests."""
+
+import json
+from collections.abc import Iterator
+
+from vega_celery.lifecycle.drafts import Kind
+from vega_celery.lifecycle.states import State
+from vega_celery.lifecycle.waits import WaitKind
+from vega_celery.lifecycle.workflows import CARRIED, STARTS, Answer, Call, CallKind, lineage
+from vega_celery.settle import resuming, runs
+from vega_celery.store import pruning, waits, workflows
+from vega_celery.store.claims import Claim
+from vega_celery.store.rows import Row
+from vega_celery.store.unit_of_work import UnitOfWork
+
+
+def carry_over(work: UnitOfWork, claim: Claim) -> tuple[list[Call], str | None]:
+    """Begins the record of a retry or a resumed run. Returns the record, and the row's `lineage`."""
+    row = runs.claimed(work, claim)
+    calls = workflows.of(work, row)
+    if row.calls is not None:
+        return calls, row.lineage  # this was committed before, and the reply was lost
+    earlier = row
+    # A run that was cancelled before it began has no record, and passes on that of the run before it.
+    while not calls and (origin := work.find(earlier.origin_id)):
+        earlier = origin
+        calls = workflows.of(work, earlier)
+    is_resume = earlier is not row
+    if is_resume:
+        row.lineage = lineage(earlier.lineage, earlier.id, earlier.created_at)
+    carried = _Carrier(work, calls, is_resume).carried()
+    calls = [call._replace(number=CARRIED + index, source=None, ended_run=False) for index, call in enumerate(carried)]
+    workflows.replace_all(work, row, calls)
+    row.calls = 0
+    row.is_workflow = True
+    for call in calls if is_resume else ():
+        if call.kind == CallKind.STEP and call.answer != Answer.AGAIN:
+            resuming.restart_cut_short(work, json.loads(call.detail or b"[]"), row)
+        elif target := work.find(call.target):
+            waits.use(work, row, target)
+    return calls, row.lineage
+
+
+class _Carrier:
+    """Decides, for each call, whether its answer stands, it is made again, or it is dropped."""
+
+    def __init__(self, work: UnitOfWork, calls: list[Call], is_resume: bool) -> None:
+        self._work = work
+        self._is_resume = is_resume
+        # A resumed run owes no undo for the earlier run: those have all succeeded.
+        self._calls = [call._replace(undo=None) for call in calls] if is_resume else calls
+        self._started = work.rows(call.target for call in calls if call.kind in STARTS and call.target)
+        self._accepted = self._accepted_failures()
+        self._restarted: set[str] = set()
+
+    def carried(self) -> Iterator[Call]:
+        for call in self._calls:
+            if call.kind == CallKind.STEP:
+                yield self._step(call)
+            elif call.kind == CallKind.BORROW:
+                if (call.detail or b"").decode() not in self._restarted and self._stands(call):
+                    yield call
+            elif call.kind in STARTS:
+                carried = self._start(call)
+                if carried.answer == Answer.AGAIN and call.target is not None:
+                    self._restarted.add(call.target)
+                yield carried
+            elif self._stands(call):
+                yield call
+
+    def _accepted_failures(self) -> set[str | None]:
+        """The tasks whose failure or cancel the body has seen, or caused, and has gone on from.
+
+        It may have done their work in another way since, so they are not started again.
+        """
+        seen = [call for call in self._calls if call.saw_failure and call.kind not in STARTS]
+        accepted = {call.target for call in seen if not call.ended_run}
+        failed_ids = [row.id for row in self._started.values() if row.verdict not in (None, State.SUCCESS)]
+        for wait in pruning.waits_on(self._work, failed_ids):
+            join = self._work.find(wait.waiter_id) if wait.kind == WaitKind.BRANCH else None
+            if join is not None and join.state is State.SUCCESS and self._work.row(wait.target_id).state is State.ERROR:
+                accepted.add(wait.target_id)
+        return accepted - {call.target for call in seen if call.ended_run and call.kind == CallKind.WAIT}
+
+    def _stands(self, call: Call) -> bool:
+        is_outdated = call.saw is not None and call.target in self._restarted
+        return call.is_answered and not is_outdated and (not call.ended_run or call.kind == CallKind.PATCH)
+
+    def _step(self, call: Call) -> Call:
+        if call.undo_id is not None:
+            return _undone(call)
+        # What has been done, and not undone, is not done again by a retry, which nobody has looked at.
+        has_effect = call.answer == Answer.UNSTORED or (call.answer == Answer.VALUE and call.undo is not None)
+        if call.is_answered and (not call.ended_run or (has_effect and not self._is_resume)):
+            return call
+        return _again(call)._replace(undo=None)
+
+    def _start(self, call: Call) -> Call:
+        """A start that is made again keeps its target, so that the new task takes over from the earlier one."""
+        row = self._started.get(call.target or "")
+        if call.undo_id is not None:
+            return _undone(call)
+        if call.answer == Answer.AGAIN or call.has_error:
+            return _again(call) if call.ended_run else call
+        if call.ended_run and call.undo is None:
+            return _again(call)._replace(target=None)  # each run that fails needs its own clean-up
+        if call.kind == CallKind.ADD:
+            is_made_again = (call.detail or b"").decode() in self._restarted
+        else:
+            is_made_again = row is not None and row.id not in self._accepted and self._is_made_again(call, row)
+        if not is_made_again:
+            return call
+        if call.kind == CallKind.OPEN:
+            return _again(call)._replace(target=None)  # what the block holds is carried over call by call
+        return _again(call)._replace(saw=row.state.value if row is not None and row.is_final else None)
+
+    def _is_made_again(self, call: Call, row: Row) -> bool:
+        if row.verdict not in (None, State.SUCCESS):
+            return True
+        # A resumed run has a tree of its own, in which each success gets a row that reuses it.
+        if not self._is_resume or row.parent_id is None:
+            return False
+        has_run_then = row.kind == Kind.JOIN and (row.rule.runs_then or row.rule.has_then_steps)
+        return not (call.kind == CallKind.OPEN and has_run_then)
+
+
+def _again(call: Call) -> Call:
+    return call._replace(answer=Answer.AGAIN.value, value=None, saw=None)
+
+
+def _undone(call: Call) -> Call:
+    return _again(call)._replace(generation=call.generation + 1, target=None, undo_id=None)

@@ -1,0 +1,76 @@
+"""Runs the undos of a workflow that has ended without success: one at a time, and the latest call's first."""
+
+from vega_celery.lifecycle import values
+from vega_celery.lifecycle.drafts import Draft, Role, load_drafts
+from vega_celery.lifecycle.errors import NotResumable
+from vega_celery.lifecycle.jobs import Job
+from vega_celery.lifecycle.states import State
+from vega_celery.lifecycle.waits import WaitKind
+from vega_celery.lifecycle.workflows import CARRIED, Answer, Call, CallKind
+from vega_celery.settle import cycles, runs, writing
+from vega_celery.store import waits, workflows
+from vega_celery.store.rows import Row
+from vega_celery.store.unit_of_work import UnitOfWork
+
+
+def go_on(work: UnitOfWork, row: Row) -> None:
+    """Starts the next undo that is owed, and waits for it. After the last, the row no longer `compensates`."""
+    if row.undone_from is None:
+        row.undone_from = 2 * CARRIED
+    while found := workflows.with_undos(work, row, row.undone_from, most=1):
+        (call,) = found
+        started = work.find(call.target) if call.kind != CallKind.STEP else None
+        started = started and runs.latest(work, started)
+        if started is not None and not started.is_final:
+            wait_for(work, row, [started])  # clean-up, or a run that was resumed by itself
+            return
+        row.undone_from = call.number
+        (draft,) = load_drafts(call.undo or b"")
+        if _is_owed(call, started, draft):
+            wait_for(work, row, [_start(work, row, call, started, draft)])
+            return
+        if work.is_over_budget:
+            work.defer(Job.COMPENSATE, row)
+            return
+    row.compensates = False
+
+
+def wait_for(work: UnitOfWork, row: Row, stragglers: list[Row]) -> None:
+    """Makes a compensation, or a workflow's next undo, wait until these tasks have ended."""
+    row.blockers = len(stragglers)
+    for straggler in stragglers:
+        waits.watch(work, row, WaitKind.STOP, straggler)
+    if row.is_workflow and row.key_slot is not None:
+        for straggler in stragglers:
+            cycles.refuse(work, straggler)  # it may need the key, which the workflow keeps until its undos have ended
+
+
+def require_undone(work: UnitOfWork, top: Row, undo_ids: list[str]) -> None:
+    """Raises unless each of these rows, if it is a workflow's undo, has succeeded by now."""
+    for undo in work.rows(undo_ids).values():
+        run = runs.latest(work, undo)
+        if work.row(undo.parent_id or "").is_workflow and run.state is not State.SUCCESS:
+            advice = "resume that first" if run.is_final else "wait for it"
+            raise NotResumable(f"task {top.id} is not undone yet: its undo {run!r} is {run.state}, so {advice}")
+
+
+def _is_owed(call: Call, started: Row | None, undo: Draft) -> bool:
+    """A task's real outcome counts, whatever its cancel said."""
+    if call.kind != CallKind.STEP:
+        return started is not None and started.state is State.SUCCESS and not started.spent
+    return call.answer == Answer.VALUE or (call.answer == Answer.UNSTORED and not undo.takes_input)
+
+
+def _start(work: UnitOfWork, row: Row, call: Call, started: Row | None, draft: Draft) -> Row:
+    draft.options = values.without_expiry(draft.options)
+    if draft.key == row.key and row.key_slot is not None:
+        draft.key = draft.key_policy = draft.key_limit = None  # the workflow holds the key for it
+    if draft.takes_input:
+        draft.input = (call.value if started is None else work.blob(started, "result")) or values.NONE
+    if started is not None:
+        started.spent = True
+    row.has_children = True
+    undo = writing.write(work, draft, row, role=Role.UNDO.value, spared=True, app=row.app)
+    workflows.set_undo_id(work, row, call, undo.id)
+    work.to_admit.append(undo)
+    return undo

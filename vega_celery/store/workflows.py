@@ -1,0 +1,114 @@
+"""The statements on workflows' records. A record changes only under its workflow's stripe."""
+
+from collections.abc import Collection, Sequence
+from functools import cache
+from typing import Any
+
+from sqlalchemy import Executable, bindparam, delete, select, update
+from sqlalchemy.dialects import postgresql, sqlite
+
+from vega_celery.lifecycle.workflows import Answer, Call, CallKind
+from vega_celery.store import sql
+from vega_celery.store.database import Database
+from vega_celery.store.rows import Row
+from vega_celery.store.schema import steps
+from vega_celery.store.sql import insert_many
+from vega_celery.store.unit_of_work import BYTES_PER_UNIT, UnitOfWork
+
+_step = steps.c
+_of_task = _step.task_id == bindparam("task")
+_is_call = _of_task & (_step.number == bindparam("of_number"))
+_calls = select(*(_step[name] for name in Call._fields))
+_ALL = _calls.where(_of_task).order_by(_step.number)
+_NOW = select(sql.now())
+_ONE = _calls.where(_is_call)
+_WITH_UNDOS = (
+    _calls.where(_of_task, _step.number < bindparam("below"), _step.undo.is_not(None))
+    .order_by(_step.number.desc())
+    .limit(bindparam("most"))
+)
+_CHANGE = update(steps).where(_is_call)
+_ANSWER = _CHANGE.where(_step.answer == Answer.NONE.value).values(took=bindparam("now") - _step.at)
+_REMOVE = delete(steps).where(_is_call)
+_REMOVE_ALL = delete(steps).where(_of_task)
+_MARK = update(steps).where(_of_task, _step.number.in_(bindparam("numbers", expanding=True))).values(ended_run=True)
+_ERASE = update(steps).where(_of_task).values(value=None, undo=None, detail=None)
+_ERASE_COPIES = _ERASE.where(_step.kind != CallKind.STEP.value)
+_ERASE_UNDOS = update(steps).where(_of_task, _step.undo.is_not(None)).values(undo=None)
+
+ANSWER_COLUMNS = ("answer", "value", "saw", "detail", "took")
+"""What a second write of a call sets. It does so only if the call has no answer yet: an answer never changes."""
+
+
+@cache
+def _upsert(is_postgres: bool) -> Executable:
+    new: Any = postgresql.insert(steps) if is_postgres else sqlite.insert(steps)
+    statement: Executable = new.on_conflict_do_update(
+        index_elements=[_step.task_id, _step.number],
+        set_={name: new.excluded[name] for name in ANSWER_COLUMNS},
+        where=_step.answer == Answer.NONE.value,
+    )
+    return statement
+
+
+def read(database: Database, task_id: str) -> list[Call]:
+    """The whole record, in order, with one statement."""
+    return list(map(Call._make, database.all(_ALL, task=task_id)))
+
+
+def now(database: Database) -> float:
+    return float(database.all(_NOW)[0][0])
+
+
+def of(work: UnitOfWork, row: Row) -> list[Call]:
+    return list(map(Call._make, work.execute(_ALL, task=row.id)))
+
+
+def one(work: UnitOfWork, row: Row, number: int) -> Call:
+    return Call._make(work.execute(_ONE, task=row.id, of_number=number).one())
+
+
+def with_undos(work: UnitOfWork, row: Row, below: int, most: int) -> list[Call]:
+    """The latest calls below that number which were given an undo, the latest first."""
+    return list(map(Call._make, work.execute(_WITH_UNDOS, task=row.id, below=below, most=most)))
+
+
+def write(work: UnitOfWork, row: Row, call: Call) -> None:
+    """Adds the call, or gives it its answer. The carried call that it takes the place of is removed."""
+    work.execute(_upsert(work.transaction.database.is_postgres), task_id=row.id, **call._asdict())
+    if call.source is not None:
+        work.execute(_REMOVE, task=row.id, of_number=call.source)
+
+
+def answer(work: UnitOfWork, row: Row, call: Call) -> None:
+    """Gives a stored call the answer that `call` has."""
+    given = {"answer": call.answer, "value": call.value, "saw": call.saw}
+    work.execute(_ANSWER, task=row.id, of_number=call.number, now=work.now, **given)
+    work.budget_left -= len(call.value or b"") // BYTES_PER_UNIT
+
+
+def set_undo_id(work: UnitOfWork, row: Row, call: Call, undo_id: str) -> None:
+    work.execute(_CHANGE, task=row.id, of_number=call.number, undo_id=undo_id)
+
+
+def mark_ended_run(work: UnitOfWork, row: Row, numbers: Collection[int]) -> None:
+    if numbers:
+        work.execute(_MARK, task=row.id, numbers=list(numbers))
+
+
+def replace_all(work: UnitOfWork, row: Row, calls: Sequence[Call]) -> None:
+    work.execute(_REMOVE_ALL, task=row.id)
+    if calls:
+        columns = dict(zip(Call._fields, zip(*calls, strict=True), strict=True))
+        insert_many(work.transaction.connection, steps, {"task_id": row.id}, columns)
+
+
+def erase_for_success(work: UnitOfWork, row: Row) -> None:
+    """Erases what only a replay or an undo needs: the copies of other tasks' values, and the undos' arguments."""
+    work.execute(_ERASE_COPIES, task=row.id)
+    if row.compensates:
+        work.execute(_ERASE_UNDOS, task=row.id)
+
+
+def erase_values(work: UnitOfWork, row: Row) -> None:
+    work.execute(_ERASE, task=row.id)
