@@ -1,11 +1,12 @@
 """Checked by mypy, never run. It reports an `assert_type` that is wrong, and an `ignore` that is not needed."""
 
+from datetime import datetime, timedelta
 from typing import Any
 
 from celery import Celery
 from typing_extensions import assert_type
 
-from vega_celery import Handle, Vega, shared_task
+from vega_celery import Handle, Vega, current_context, shared_task, shared_workflow
 
 vega = Vega(Celery("samples"))
 
@@ -69,6 +70,39 @@ async def results() -> None:
     assert_type(shared.delay(1), Handle[None])
     assert_type(shared_and_bound.delay(1), Handle[bool])
     assert_type(vega.wait_all([plain.s(1)], then=shared.si(1)), Handle[Any])
+
+
+def label(number: int) -> str:
+    return str(number)
+
+
+async def fetch(number: int) -> bytes:
+    return b""
+
+
+@vega.workflow
+def order(number: int) -> str:
+    ctx = current_context()
+    ctx.sleep(1)
+    assert_type(ctx.now(), datetime)
+    assert_type(plain.delay(1).get(timeout=timedelta(days=1)), str)
+    assert_type(vega.promise("paid").resolve(1), bool | None)
+    return assert_type(ctx.step(label, number, name="label", undo=plain.s()), str)
+
+
+@shared_workflow(max_retries=1)
+async def async_order(number: int) -> bytes:
+    ctx = current_context()
+    await ctx.sleep(1)
+    assert_type(await ctx.astep(label, number), str)
+    assert_type(await ctx.astep(fetch, number), bytes)
+    return assert_type(await ctx.step(fetch, number), bytes)
+
+
+def workflows() -> None:
+    assert_type(order.delay(1), Handle[str])
+    assert_type(async_order.delay(1).get(), bytes)
+    order.delay("1")  # type: ignore[arg-type]
 
 
 async def plain_calls() -> None:

@@ -77,6 +77,10 @@ def test_a_transaction_waits_for_another_writer(project):
     project.scenario("another_writer")
 
 
+def test_a_workflow_keeps_its_calls_out_of_atomic_and_a_webhook_resolves_inside_it(project):
+    project.scenario("workflow")
+
+
 def test_settings_come_from_the_celery_namespace(project):
     project.scenario("settings")
 

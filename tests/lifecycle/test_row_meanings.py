@@ -27,6 +27,10 @@ def test_the_state_says_which_timer_a_row_has(state, phase, timer):
     assert timers.of(SimpleNamespace(wake_at=None, state=state, phase=phase)) is None
 
 
+def test_a_parked_workflows_timer_wakes_it():
+    assert timers.of(SimpleNamespace(wake_at=0.0, state="parked:deps", phase=None, parked_on=0)) is Timer.WAKE
+
+
 def test_the_values_of_sent_at():
     stored = (sending.IN_OUTBOX, sending.PASSED_OVER, sending.EARLIEST_SEND, sending.NEVER_RESEND)
     assert stored == (0, 0.5, 1, 1e300)
@@ -34,7 +38,7 @@ def test_the_values_of_sent_at():
 
 
 def test_placeholders_are_known_by_their_stored_names():
-    names = ["vega.replacement", "vega.cancelled", "vega.unstarted", "vega.follower"]
+    names = ["vega.replacement", "vega.cancelled", "vega.unstarted", "vega.follower", "vega.promise", "vega.decision"]
     assert [Placeholder.named(name) for name in names] == list(Placeholder)
     assert [Placeholder.named(name) for name in ("vega.wait_all", "shop.charge")] == [None, None]
 

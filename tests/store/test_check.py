@@ -45,6 +45,8 @@ DAMAGE = [
     ("counts", "map", change("map", "succeeded = 1")),
     ("join", "join", change("join", "total = 2")),
     ("compensation", "failed", change("failed", "compensates = true")),
+    ("record", "queued", change("queued", "calls = 1")),
+    ("record", "dependent", change("dependent", "calls = 0, parked_on = 0")),
     ("key-held", "succeeded", change("succeeded", "key = 'other', key_turn = 1, key_slot = 0")),
     ("key-free", "waiter", change("holder", "key_slot = NULL")),
     ("key-missing", "running", change("running", "key = 'other'")),

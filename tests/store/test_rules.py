@@ -47,7 +47,16 @@ def test_a_large_column_that_was_not_read_does_not_pass_for_empty():
 
 
 @pytest.mark.parametrize(
-    "columns", [{}, {"watched": True}, {"key_turn": 0}, {"compensates": True}, {"windowed": True}, {"twin_epoch": 2}]
+    "columns",
+    [
+        {},
+        {"watched": True},
+        {"key_turn": 0},
+        {"compensates": True},
+        {"windowed": True},
+        {"twin_epoch": 2},
+        {"is_workflow": True},
+    ],
 )
 def test_an_ending_has_no_consequence_only_if_nothing_hangs_on_the_row(stored, columns):
     row, run = stored(**columns)
@@ -61,10 +70,29 @@ def test_a_claim(stored, backup_after, wake_at):
     expected = {
         **{"epoch": 4, "live_epoch": 4, "attempt": 2, "claim": "token", "worker_id": "worker", "worker": "host"},
         **{"started_at": AT, "wake_at": wake_at, "sent_at": None, "rides": False, "is_monitored": None},
+        "is_waking": None,
     }
     assert rules.claimed(row, AT, "token", "worker", "host", False) == expected
     claim = update(tasks).values(rules.claimed(tasks.c, literal(AT), "token", "worker", "host", literal(False)))
     assert dict(run(claim.returning(*(tasks.c[name] for name in expected)))) == expected
+
+
+def test_the_claim_of_a_woken_workflow_goes_on_with_its_attempt(stored):
+    row, run = stored(attempt=1, started_at=5.0, is_waking=True)
+    expected = {"attempt": 1, "started_at": 5.0, "is_waking": None}
+    assert rules.claimed(row, AT, "token", "worker", "host", False).items() >= expected.items()
+    claim = update(tasks).values(rules.claimed(tasks.c, literal(AT), "token", "worker", "host", literal(False)))
+    assert dict(run(claim.returning(*(tasks.c[name] for name in expected)))) == expected
+
+
+@pytest.mark.parametrize(("had_undo", "has_undo", "is_progress"), list(product([False, True], repeat=3)))
+def test_a_recorded_call(stored, had_undo, has_undo, is_progress):
+    row, run = stored(recoveries=2, shared_losses=3, compensates=had_undo)
+    expected = {"is_workflow": True, "calls": 8, "compensates": had_undo or has_undo}
+    expected |= {"recoveries": 0, "shared_losses": None} if is_progress else {"recoveries": 2, "shared_losses": 3}
+    assert rules.recorded(row, 7, has_undo, is_progress) == expected
+    record = update(tasks).values(rules.recorded(tasks.c, literal(7), literal(has_undo), literal(is_progress)))
+    assert dict(run(record.returning(*(tasks.c[name] for name in expected)))) == expected
 
 
 @pytest.mark.parametrize(

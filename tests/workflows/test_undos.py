@@ -262,3 +262,20 @@ def test_a_join_waits_for_the_undos_of_its_branches_before_it_compensates(site):
     probe.release("slow undo")
     at_rest(site, join)
     assert effects() == ["inner", "undo inner 1", "compensate"]
+
+
+@workflow
+def comes_to_a_step():
+    probe.note("coming")
+    probe.hold("come", heed=False)
+    current_context().signal._ask = lambda: None  # the cancel is committed, and the worker has yet to hear of it
+    current_context().step(do, "charge", undo=undo.s())
+
+
+def test_a_step_with_an_undo_does_not_begin_after_a_cancel_and_is_not_taken_for_cut_short(site):
+    handle = comes_to_a_step.delay()
+    probe.noted("coming")
+    handle.cancel()
+    probe.release("come")
+    reaches(handle, "cancelled")
+    assert (effects(), site.sql("SELECT name FROM vega_steps WHERE task_id = :id", id=handle.id)) == ([], [])

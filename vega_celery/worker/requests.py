@@ -85,7 +85,13 @@ class TrackedRequest(celery_private.Request, _Request):  # type: ignore[misc]
         if self.header is not None and self.header.is_rerun:
             # The entry may be for an earlier run under this id. A revoke of this run is stored in its row.
             state.revoked.discard(self.id)
-        return super().revoked()
+        was_revoked = self.id in state.revoked
+        is_dropped = super().revoked()
+        if self.header is not None and not was_revoked:
+            # Celery notes an expiry as a revoke of the id. This message may be a late copy of an earlier one, and
+            # then a workflow's next message, or a retry's, must still run.
+            state.revoked.discard(self.id)
+        return is_dropped
 
     def on_accepted(self, pid: int, time_accepted: float) -> None:
         self.main.deliveries.begin(self)

@@ -25,6 +25,7 @@ from vega_celery.runtime.cancel_signal import CancelWatch
 from vega_celery.runtime.celery_results import continuations, signatures
 from vega_celery.runtime.celery_results.backends import chord_reads_stored_results, for_backend
 from vega_celery.runtime.core import Runtime
+from vega_celery.runtime.exits import ends_the_process
 from vega_celery.runtime.outages import through_outage
 from vega_celery.runtime.workflows.stops import Held
 from vega_celery.runtime.workflows.workflow import Workflow
@@ -112,7 +113,7 @@ class TracedAttempt(Attempt):
             ending = endings.of_return(self, value)
         except BaseException as error:
             self.in_body = False
-            if _ends_the_process(error):
+            if ends_the_process(error):
                 raise  # the main process knows why, and settles the row
             ending = self._ending_for(error)
             if ending.how is How.RETRIES:
@@ -152,7 +153,7 @@ class TracedAttempt(Attempt):
         check_undo = partial(workflows.check_undo, self.runtime)
         workflow = self.workflow = Workflow(self.runtime, self.claim, self.signal, self.serializer, check_undo)
         try:
-            return workflow.run(lambda: self._call_body(call), _ends_the_process)
+            return workflow.run(lambda: self._call_body(call))
         finally:
             self.workflow = None
             self._ended_run = workflow.ended_run
@@ -293,9 +294,3 @@ def _with_exit_as_error(call: Callable[[], Any]) -> Any:
         if isinstance(exited, WorkerShutdown | WorkerTerminate) or celery_private.was_told_to_exit():
             raise
         raise WorkerLostError(f"the task called sys.exit({exited.code!r})") from exited
-
-
-def _ends_the_process(error: BaseException) -> bool:
-    """Whether `error` is an exit, or a green pool's way to kill a task or to enforce its time limit."""
-    from_pool = type(error).__module__.partition(".")[0] in ("gevent", "greenlet", "eventlet")
-    return isinstance(error, SystemExit | KeyboardInterrupt) or (from_pool and not isinstance(error, Exception))

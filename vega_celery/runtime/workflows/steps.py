@@ -11,11 +11,14 @@ from kombu.exceptions import EncodeError
 
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.errors import PayloadTooLarge
-from vega_celery.lifecycle.workflows import Answer, CallKind
+from vega_celery.lifecycle.states import CancelReason
+from vega_celery.lifecycle.workflows import Answer, Call, CallKind
 from vega_celery.runtime import checks, codec
 from vega_celery.runtime.workflows import mismatches
 from vega_celery.runtime.workflows.record import Asked
 from vega_celery.runtime.workflows.workflow import OpenCall, Undo, Workflow
+from vega_celery.store.rows import Row
+from vega_celery.store.unit_of_work import UnitOfWork
 
 
 def step(workflow: Workflow, function: Callable[..., Any], args: Any, kwargs: Any, name: str | None, undo: Any) -> Any:
@@ -59,8 +62,7 @@ def _running(opened: OpenCall) -> Iterator[None]:
     is_new = opened.call.number == workflow.record.length
     # If the step is cut short, this tells that its undo is missing. It also stops an attempt that has lost its claim.
     if is_new and (opened.call.undo is not None or workflow.signal.seen):
-        workflow.write(opened, opened.call)
-        workflow.raise_if_aborted(CallKind.STEP)
+        workflow.write(opened, opened.call, check=partial(_unless_cancelled, workflow))
     began = time.monotonic()
     try:
         yield
@@ -68,6 +70,14 @@ def _running(opened: OpenCall) -> Iterator[None]:
         started = values.to_json(opened.started) if opened.started else None
         opened.call = opened.call._replace(took=time.monotonic() - began, detail=started)
     workflow.write(opened, opened.call)
+
+
+def _unless_cancelled(workflow: Workflow, work: UnitOfWork, row: Row, call: Call) -> Call:
+    """A step that a cancel keeps from beginning is not recorded, or it would pass for one that was cut short."""
+    if row.reason is not None:
+        workflow.signal.seen = CancelReason(row.reason)
+        workflow.raise_if_aborted(CallKind.STEP)
+    return call
 
 
 def _answer(opened: OpenCall, value: Any) -> None:

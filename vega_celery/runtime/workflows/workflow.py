@@ -22,6 +22,7 @@ from vega_celery.lifecycle.workflows import MOST_CALLS, Call, CallKind, lineage
 from vega_celery.runtime import codec, django_link
 from vega_celery.runtime.cancel_signal import Signal
 from vega_celery.runtime.core import Runtime
+from vega_celery.runtime.exits import ends_the_process
 from vega_celery.runtime.outages import through_outage
 from vega_celery.runtime.workflows import mismatches
 from vega_celery.runtime.workflows.awaiting import Awaiting
@@ -101,7 +102,7 @@ class Workflow:
         if call.target is not None:
             self._names.setdefault(call.target, call.name)
 
-    def run(self, body: Callable[[], T], ends_the_process: Callable[[BaseException], bool]) -> T:
+    def run(self, body: Callable[[], T]) -> T:
         """Runs the body from the top. Raises `Parked` or `Held` in place of whatever the body did after that."""
         try:
             self._read_record()
@@ -156,14 +157,14 @@ class Workflow:
         finally:
             self._turn.release()
 
-    def write(self, opened: OpenCall, call: Call) -> None:
-        """Records a call that changes no task."""
+    def write(self, opened: OpenCall, call: Call, check: recording.Change | None = None) -> None:
+        """Records a call that changes no task. `check` sees the row first if the workflow may have been cancelled."""
         opened.call = call
         try:
             if through_outage(lambda: shortcuts.record(self.runtime.database, self.claim, call)):
                 self.record.add(call)
             else:
-                self.change(opened, None)
+                self.change(opened, check)
         except Exception as error:
             self.stop(error)  # a body that went on would leave a gap in its record
 
@@ -223,6 +224,8 @@ class Workflow:
 
     def _require_turn(self, asked: Asked) -> None:
         self.require_going()
+        if exiting := next(filter(ends_the_process, being_handled(sys.exc_info()[1])), None):
+            self.stop(exiting)  # the run will be recovered, and its replay will not come to this call
         if (outer := self.inside) is not None:
             raise RuntimeError(
                 f"{mismatches.describe(asked)} is refused inside {mismatches.describe(outer.call)}: "

@@ -10,7 +10,7 @@ from django.db import connection, transaction
 from shop import vega
 
 from orders.models import Order
-from orders.tasks import charge, legacy, meet, place
+from orders.tasks import awaits_payment, charge, legacy, meet, place
 from tests.support.waits import PATIENCE, path, until
 from vega_celery import PayloadTooLarge, SetupError, UnknownTask
 
@@ -141,3 +141,15 @@ def another_database():
         with pytest.raises(SetupError, match="not to vega's database"), vega.transaction():
             pass
         assert Order.objects.create().id
+
+
+def workflow():
+    handle = awaits_payment.delay("paid")
+    until(lambda: handle.snapshot().state == "parked:deps")
+    for value, is_undone in (("rolled back", True), ("committed", False)):
+        with transaction.atomic(), vega.transaction():
+            assert vega.promise("paid").resolve(value) is vega.promise(value).resolve() is None
+            transaction.set_rollback(is_undone)
+    paid, orders, refusal = handle.get(PATIENCE)
+    assert (paid, orders) == ("committed", 1)
+    assert "put the atomic() block inside a step" in refusal

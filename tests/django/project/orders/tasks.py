@@ -7,7 +7,7 @@ from django.db import transaction
 from shop import vega
 
 from orders.models import Order
-from vega_celery import current_context, shared_task
+from vega_celery import current_context, shared_task, shared_workflow
 
 
 @shared_task
@@ -41,3 +41,14 @@ def legacy():
 def query_during_start_up(**_):
     Order.objects.count()
     vega.find()
+
+
+@shared_workflow
+def awaits_payment(name):
+    ctx = current_context()
+    order_id = ctx.step(lambda: Order.objects.create().id)
+    try:
+        with transaction.atomic():
+            ctx.now()
+    except RuntimeError as refusal:
+        return [vega.promise(name).get(), Order.objects.filter(id__in=[order_id, order_id + 1]).count(), str(refusal)]

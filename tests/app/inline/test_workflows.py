@@ -1,0 +1,205 @@
+"""Workflows in eager mode and under `vega_runtime`, which really park and replay."""
+
+from datetime import timedelta
+from itertools import count
+
+import pytest
+from celery import group
+from sqlalchemy import event
+
+from tests.app.inline.bakery import add, app, note, vega
+from tests.app.inline.bakery import log as noted
+from vega_celery import ReplayMismatch, WaitTimeout, current_context, shared_workflow
+from vega_celery.runtime.workflows import workflow as workflow_module
+from vega_celery.testing import isolated
+
+DAY = timedelta(days=1)
+
+
+@pytest.fixture
+def eager():
+    app.conf.task_always_eager = True
+    yield
+    app.conf.task_always_eager = False
+
+
+@pytest.fixture(params=["eager", "isolated"])
+def drain(request):
+    """Runs what is due, in either mode."""
+    if request.param == "eager":
+        request.getfixturevalue("eager")
+        yield lambda: None
+    else:
+        with isolated() as runtime:
+            yield runtime.drain
+
+
+@vega.workflow
+def order(name):
+    ctx = current_context()
+    began = ctx.now()
+    add.apply_async([1, 2], undo=note.s()).get()
+    try:
+        paid = vega.promise(name).get(timeout=DAY)
+    except WaitTimeout:
+        ctx.step(noted.append, "reminder")
+        paid = vega.promise(name).get(timeout=2 * DAY)
+    ctx.sleep(timedelta(hours=1))
+    return [paid, round((ctx.now() - began) / timedelta(hours=1))]
+
+
+def test_advance_drives_timeouts_sleeps_and_the_clock(vega_runtime, log):
+    paid, unpaid = order.delay("paid"), order.delay("unpaid")
+    vega_runtime.advance(DAY - timedelta(minutes=1))
+    assert log == []
+    vega_runtime.advance(timedelta(minutes=1))
+    assert log == ["reminder"] * 2
+    vega.promise("paid").resolve(5900)
+    vega_runtime.advance(2 * DAY)
+    assert paid.get() == [5900, 25]
+    assert (type(unpaid.snapshot().error), log[2:]) == (WaitTimeout, [3])
+
+
+def test_eager_mode_skips_sleeps_and_goes_on_when_a_promise_is_resolved(eager, log):
+    handle = order.delay("eager")
+    assert handle.snapshot().state == "parked:deps"
+    vega.promise("eager").resolve(1)
+    assert (handle.get(), log) == ([1, 1], [])
+
+
+@shared_workflow
+def polls():
+    ctx = current_context()
+    deadline = ctx.now() + 3 * DAY
+    rounds = 0
+    while ctx.now() < deadline:
+        ctx.sleep(ctx.now() + DAY)
+        rounds += 1
+    return rounds
+
+
+def test_a_loop_on_the_clock_ends_in_eager_mode(eager):
+    assert app.tasks[polls.name].delay().get() == 3
+
+
+def test_a_loop_on_the_clock_ends_under_advance(vega_runtime):
+    vega_runtime.advance(10 * DAY)
+    handle = app.tasks[polls.name].delay()
+    vega_runtime.advance(2 * DAY)
+    assert not handle.ready()
+    vega_runtime.advance(DAY + timedelta(minutes=1))
+    assert handle.get() == 3
+
+
+@vega.workflow
+def fickle(numbers=count()):  # noqa: B008
+    add.apply_async([next(numbers), 1], undo=note.s()).get()
+
+
+def test_a_body_that_cannot_be_replayed_raises_to_its_first_test(drain, log):
+    with pytest.raises(ReplayMismatch, match=r"start of .*add with other arguments, at .*test_workflows.py:\d+"):
+        fickle.delay()
+        drain()
+    assert log == []
+
+
+@app.task
+def untracked():
+    noted.append("untracked")
+
+
+@vega.workflow
+def sends(what):
+    untracked.delay() if what == "task" else group([note.s()]).delay()
+
+
+@pytest.mark.parametrize("what", ["task", "group"])
+def test_what_a_worker_would_refuse_is_refused(drain, log, what):
+    handle = sends.delay(what)
+    drain()
+    with pytest.raises(RuntimeError, match="each replay"):
+        handle.get()
+    assert log == []
+
+
+@vega.workflow
+def counts_to(number, name):
+    ctx = current_context()
+    for each in range(number):
+        ctx.step(int, each)
+        child = add.delay(each, 1)
+        child.ready()
+        vega.promise(f"{name} {each}").resolve()
+        with vega.scope():
+            ctx.now()
+    return vega.promise(name).get()
+
+
+def test_a_replay_reads_its_record_in_a_fixed_number_of_statements(vega_runtime):
+    def statements_of_a_replay(number):
+        handle = counts_to.delay(number, f"go {number}")
+        vega_runtime.drain()
+        vega.promise(f"go {number}").resolve(number)
+        made = []
+        engine = vega.runtime.database.engine
+        event.listen(engine, "before_cursor_execute", listener := lambda *given: made.append(given[2]))
+        vega_runtime.drain()
+        event.remove(engine, "before_cursor_execute", listener)
+        assert handle.get() == number
+        return len(made)
+
+    assert 0 < statements_of_a_replay(1) == statements_of_a_replay(12)
+
+
+@vega.workflow
+def steps(number):
+    for each in range(number):
+        current_context().step(noted.append, each)
+
+
+def test_a_run_records_only_so_many_calls(vega_runtime, log, monkeypatch):
+    monkeypatch.setattr(workflow_module, "MOST_CALLS", 3)
+    full, over = steps.delay(3), steps.delay(4)
+    with pytest.raises(ReplayMismatch, match=r"recorded 3 calls.*successor"):
+        vega_runtime.drain()
+    assert (full.state, over.snapshot().state, log) == ("SUCCESS", "parked:deps", [0, 1, 2] * 2)
+
+
+code = {}
+
+
+@vega.workflow
+def patches(name):
+    ctx = current_context()
+    ctx.step(noted.append, "first")
+    is_new = code["has_patch"] and ctx.patched("v2")
+    ctx.step(noted.append, "new" if is_new else "old")
+    ctx.step(lambda: 1 / code["divisor"])
+
+
+@pytest.mark.parametrize(("had_patch", "path"), [(False, "old"), (True, "new")])
+def test_a_resumed_run_keeps_to_the_side_of_a_patch_whose_work_is_done(vega_runtime, log, had_patch, path):
+    code.update(has_patch=had_patch, divisor=0)
+    handle = patches.delay("resumed")
+    vega_runtime.drain()
+    code.update(has_patch=True, divisor=1)
+    resumed = handle.resume()
+    vega_runtime.drain()
+    assert (resumed.state, log) == ("SUCCESS", ["first", path])
+
+
+@vega.workflow
+def is_mended():
+    ctx = current_context()
+    ctx.step(noted.append, "first")
+    return ctx.step(int, "1") if code["has_patch"] and ctx.patched("mend") else ctx.step(int, "one")
+
+
+def test_a_patch_can_mend_the_step_that_failed(vega_runtime, log):
+    code.update(has_patch=False)
+    handle = is_mended.delay()
+    vega_runtime.drain()
+    code.update(has_patch=True)
+    resumed = handle.resume()
+    vega_runtime.drain()
+    assert (resumed.get(), log) == (1, ["first"])
