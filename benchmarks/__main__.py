@@ -6,6 +6,7 @@ import click
 
 from benchmarks.bench import Bench
 from benchmarks.parts import PARTS
+from benchmarks.workflows import PARKED
 from tests.support import servers
 
 # What is compared, with what, and the bound that it must keep.
@@ -38,16 +39,49 @@ TARGETS = [
     ("MB of a worker process, deadline on a map of 300,000", "vega wide_deadline", None, "<=", 200),
     ("MB of a worker process, 110 branches of 10 MB", "vega large_values", None, "<=", 200),
     ("kB of the largest error, failure at depth 10,000", "vega deep_failure", None, "<=", 10),
+    ("steps a second, against DBOS", "vega steps a second", "dbos steps a second", ">=", 1),
+    ("time of a wake-up, p50, against DBOS", "vega wake-up p50", "dbos wake-up p50", "<=", 2.5),
+    ("ms to replay 1,000 steps", "vega replay of steps", None, "<=", 100),
+    ("ms to replay 1,000 mixed calls", "vega replay of a mix", None, "<=", 100),
+]
+
+# Comparisons that have no bound.
+RATIOS = [
+    ("time of a wake-up, p95, against DBOS", "vega wake-up p95", "dbos wake-up p95"),
+    *(
+        (f"time of a wake-up by name, {share}, against DBOS", f"vega wake-up by name {share}", f"dbos wake-up {share}")
+        for share in ("p50", "p95")
+    ),
+    *(
+        (f"time of a replay of {case}, against DBOS", f"vega replay of {case}", f"dbos replay of {case}")
+        for case in ("steps", "a mix")
+    ),
+    *(
+        (f"{name}, all parked against none", f"vega, all parked: {name}", f"vega, none parked: {name}")
+        for name in ("threads", "MB", "idle statements", "idle database ms", "wake-up p50", "wake-up p95")
+    ),
+    *(
+        (f"{name} of {peer}, all waiting against none", f"{peer}, all waiting: {name}", f"{peer}, none waiting: {name}")
+        for peer in ("dbos", "dbos async")
+        for name in ("threads", "MB")
+    ),
 ]
 
 
 @click.command()
 @click.option("--rounds", default=5, show_default=True)
+@click.option(
+    "--parked",
+    default=PARKED,
+    show_default=True,
+    type=click.IntRange(0),
+    help="How many workflows the part `workflows` parks. 0 leaves that out.",
+)
 @click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
-def main(rounds, parts):
-    """Runs the named parts, or all. Rates are tasks a second, and small joins are milliseconds."""
+def main(rounds, parked, parts):
+    """Runs the named parts, or all. Rates are tasks a second, and times are milliseconds."""
     with closing(servers.Postgres(durable=True)) as postgres, closing(servers.Redis()) as redis:
-        bench = Bench(postgres.start(), redis.start(), rounds)
+        bench = Bench(postgres.start(), redis.start(), rounds, parked)
         for name in parts or PARTS:
             PARTS[name](bench)
         version = postgres.execute("SHOW server_version")[0][0]
@@ -61,6 +95,10 @@ def main(rounds, parts):
             value = bench.median(ours) / (bench.median(theirs) if theirs else 1)
             is_met = value >= bound if sign == ">=" else value <= bound
             print(f"| {title} | {value:.3g} | {sign} {bound} | {'met' if is_met else 'NOT MET'} |")
+    if ratios := [ratio for ratio in RATIOS if ratio[1] in bench.samples]:
+        print("\n| Comparison | Ratio |\n|---|---|")
+        for title, ours, theirs in ratios:
+            print(f"| {title} | {bench.median(ours) / bench.median(theirs):.3g} |")
 
 
 if __name__ == "__main__":

@@ -14,8 +14,8 @@ from tests.support.servers import Databases
 
 
 class Bench:
-    def __init__(self, postgres, redis, rounds):
-        self.postgres, self.redis, self.rounds = postgres, redis, rounds
+    def __init__(self, postgres, redis, rounds, parked):
+        self.postgres, self.redis, self.rounds, self.parked = postgres, redis, rounds, parked
         self.samples = defaultdict(list)
 
     @contextmanager
@@ -27,6 +27,7 @@ class Bench:
             client.flushall()
         self.postgres.execute("CHECKPOINT")
         env = {"BENCH_DATABASE": through, "BENCH_REDIS": self.redis.url, "BENCH_PROCESSES": str(processes)}
+        env["BENCH_POSTGRES_LOG"] = str(self.postgres.folder / "log")
         log_path = self.redis.folder / "trial.log"
         with open(log_path, "w") as log:
             trial = subprocess.Popen(

@@ -4,6 +4,7 @@ from contextlib import closing
 
 from benchmarks.keys import keys
 from benchmarks.proxy import Proxy
+from benchmarks.workflows import workflows
 
 BRANCHES, ITEMS, SINGLES, SMALL_JOINS = 5000, 100_000, 2000, 100
 FIRST_FOUR = {"join": BRANCHES, "map": ITEMS, "singles": SINGLES, "small_joins": SMALL_JOINS}
@@ -91,5 +92,6 @@ def isolation(bench):
 
 
 PARTS = {
-    part.__name__: part for part in (speed, peers, cancels, million, distance, costs, crowd, upkeep, keys, isolation)
+    part.__name__: part
+    for part in (speed, peers, cancels, million, distance, costs, crowd, upkeep, keys, isolation, workflows)
 }

@@ -6,6 +6,7 @@ import time
 
 DATABASE, REDIS = os.environ.get("BENCH_DATABASE", ""), os.environ.get("BENCH_REDIS", "")
 PSYCOPG = DATABASE.replace("postgresql://", "postgresql+psycopg://")
+POSTGRES_LOG = os.environ.get("BENCH_POSTGRES_LOG", "")
 PROCESSES = int(os.environ.get("BENCH_PROCESSES", "2"))
 
 now = time.monotonic  # one clock for all processes of a machine
