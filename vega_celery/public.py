@@ -24,7 +24,7 @@ from vega_celery.lifecycle.errors import (
     WaitTimeout,
 )
 from vega_celery.lifecycle.events import Event
-from vega_celery.lifecycle.snapshots import Counts, Node, Progress, Snapshot, Unreadable
+from vega_celery.lifecycle.snapshots import Awaited, Counts, Node, Progress, Snapshot, Step, Unreadable
 from vega_celery.lifecycle.states import CancelReason, State
 from vega_celery.runtime.ambient import current_context
 from vega_celery.runtime.cancel_signal import Signal
@@ -33,6 +33,7 @@ from vega_celery.store.invariants import Finding
 
 __all__ = [
     "Aborted",
+    "Awaited",
     "CancelReason",
     "Context",
     "Counts",
@@ -56,6 +57,7 @@ __all__ = [
     "Signal",
     "Snapshot",
     "State",
+    "Step",
     "TaskCancelled",
     "TrackedTask",
     "UnknownTask",

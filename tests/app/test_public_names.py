@@ -6,12 +6,13 @@ import celery.exceptions
 from celery.result import AsyncResult
 
 import vega_celery
-from vega_celery import CancelReason, Event, Handle, Snapshot, State, Vega
+from vega_celery import CancelReason, Event, Handle, Snapshot, State, Step, Vega
 
 EXPORTED = """
     Aborted CancelReason Context Counts DeadlineExceeded Event Failure Finding Handle JoinFailed KeyHeld Node
     NotResumable OpenJoin PayloadTooLarge Progress Scope SetupError Signal Snapshot State TaskCancelled UnknownTask
     TrackedTask Unreadable Vega VegaError WaitCycle current_context shared_task
+    Awaited Promise PromiseRejected ReplayMismatch Step WaitTimeout shared_workflow
 """
 
 
@@ -33,11 +34,15 @@ def test_states_and_reasons_are_strings():
 
 def test_calls_and_fields():
     calls = "task handle find subscribe clear scope transaction check wait_all wait_one wait_n map open_join"
-    assert words(calls) <= set(dir(Vega(celery.Celery(set_as_current=False))))
-    assert words("snapshot get started when_cancelled cancel revoke events subscribe tree resume") <= set(dir(Handle))
+    assert words(f"{calls} workflow promise") <= set(dir(Vega(celery.Celery(set_as_current=False))))
+    assert words("snapshot steps get started when_cancelled cancel revoke events subscribe tree resume") <= set(
+        dir(Handle)
+    )
     assert words("task_id type state reason attempt at") <= {field.name for field in fields(Event)}
     read = "id name label meta state data error reason cause_id progress attempt parent_id root_id worker queue counts"
-    assert words(read) <= {field.name for field in fields(Snapshot)}
+    assert words(f"{read} is_workflow is_promise is_held waits_for") <= {field.name for field in fields(Snapshot)}
+    of_a_step = "number name state value error traceback started_at finished_at is_reused undo_id"
+    assert words(of_a_step) <= {field.name for field in fields(Step)}
 
 
 def test_celerys_own_handlers_catch_ours():

@@ -11,7 +11,8 @@ import pytest
 from celery.exceptions import TaskRevokedError, TimeoutError
 from celery.result import AsyncResult, ResultSet
 
-from tests.support import PATIENCE, probe, reaches, task, vega
+from tests.support import PATIENCE, probe, reaches, task, until, vega
+from tests.support.current import workflow
 from tests.support.stock import add, echo, fail, gated
 from vega_celery import Counts, Handle, TaskCancelled, UnknownTask, current_context
 
@@ -286,3 +287,41 @@ def test_find_filters_and_lists_the_newest_first(bare):
     assert (found(name="stock.add"), found(label="a"), found(label="%")) == ([1], [1, 0], [2])
     assert (found(key="k"), found(queue="side"), found(queue="side", label="a")) == ([2, 0], [3, 1], [1])
     assert found(name="stock.ad") == found(label="A") == found(state=[]) == []
+
+
+@workflow
+def pays(name):
+    ctx = current_context()
+    ctx.step(str.upper, "card", name="charge", undo=echo.s())
+    with pytest.raises(ZeroDivisionError):
+        ctx.step(divmod, 1, 0)
+    with pytest.raises(RuntimeError, match=r"steps\(\)"):
+        vega.promise(name).steps()
+    vega.promise(name).get(timeout=3600)
+
+
+def test_a_snapshot_says_what_a_workflow_waits_for_and_steps_say_what_it_did(site):
+    handle, promise = pays.delay("paid"), vega.promise("paid")
+    awaited = until(lambda: handle.snapshot().waits_for, handle.snapshot)
+    assert (awaited.name, awaited.task_id) == ("promise 'paid'", promise.id)
+    assert 3600 <= (awaited.until - handle.snapshot().started_at).total_seconds() < 3600 + PATIENCE
+    assert handle.tree().snapshot.waits_for == vega.find(name=pays.name)[0].waits_for == awaited
+    snapshots = [it.snapshot() for it in (handle, promise, echo.delay())]
+    assert [(it.kind, it.is_workflow, it.is_promise) for it in snapshots] == [
+        ("task", True, False),
+        ("task", False, True),
+        ("task", False, False),
+    ]
+
+    charge, failed = handle.steps()
+    assert (charge.number, charge.name, charge.state, charge.value) == (1, "charge", "success", "CARD")
+    assert (failed.state, failed.value, type(failed.error)) == ("error", None, ZeroDivisionError)
+    assert charge.started_at <= charge.finished_at and "Traceback" in failed.traceback
+    assert (charge.error, charge.undo_id, charge.is_reused) == (None, None, False)
+    with pytest.raises(AttributeError):
+        charge.name = "other"
+    handle.cancel()
+    assert (vega.handle(handle.steps()[0].undo_id).get(PATIENCE), handle.snapshot().waits_for) == ("CARD", None)
+    assert promise.steps() == []
+    with pytest.raises(UnknownTask):
+        Handle("nobody", app=site.app).steps()

@@ -149,7 +149,7 @@ def test_only_a_post_of_the_dashboards_own_form_acts(bare):
     refused = [
         client.post(address),
         client.post(address, data={"csrf": "é" * 43}),
-        client.post(address, data={**form, "padding": "x" * 5000}),
+        client.post(address, data={**form, "padding": "x" * 70_000}),
         client.post(address, data=form, headers={"Origin": "http://localhost:81"}),
         client.post(address, data=form, headers={"Sec-Fetch-Site": "same-site"}),
         client_of(bare).post(address, data=form),

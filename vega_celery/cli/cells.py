@@ -6,6 +6,7 @@ from rich.text import Text
 
 from vega_celery.cli.screen import Screen, text
 from vega_celery.inspection import phrases
+from vega_celery.inspection.records import CallName, Entry
 from vega_celery.lifecycle.snapshots import Snapshot
 from vega_celery.lifecycle.states import State
 
@@ -29,11 +30,15 @@ def colour(state: State | None) -> str:
     return "" if state is None else _COLOURS[state]
 
 
-def state(task: Snapshot) -> Text:
-    return Text(task.state.value, colour(task.state))
+def state(task: Snapshot | Entry) -> Text:
+    return Text.assemble((task.state.value, colour(task.state)), held(isinstance(task, Snapshot) and task.is_held))
 
 
-def mark(screen: Screen, task: Snapshot) -> Text:
+def held(is_held: bool) -> Text:
+    return Text(" (held)" if is_held else "", colour(State.ERROR))
+
+
+def mark(screen: Screen, task: Snapshot | Entry) -> Text:
     return Text(screen.drawn(phrases.MARKS[task.state]), colour(task.state))
 
 
@@ -42,15 +47,23 @@ def title(screen: Screen, name: str, label: str | None) -> Text:
     return screen.cut(named, _LONGEST_TITLE)
 
 
-def took(task: Snapshot, now: datetime) -> Text:
-    seconds = phrases.took(task, now)
+def entry_title(screen: Screen, entry: Entry) -> Text:
+    kind, name = phrases.entry_title(entry)
+    return screen.cut(Text.assemble((kind, "dim"), text(f" {name}" if name else "")), _LONGEST_TITLE)
+
+
+def took(task: Snapshot | Entry, now: datetime) -> Text:
+    seconds = phrases.entry_took(task, now) if isinstance(task, Entry) else phrases.took(task, now)
     return Text("" if seconds is None else phrases.span(seconds))
 
 
-def detail(screen: Screen, task: Snapshot, now: datetime) -> Text:
+def brief(screen: Screen, words: str, is_error: bool = False) -> Text:
+    return screen.cut(text(words[: _LONGEST_DETAIL + 1], "red" if is_error else ""), _LONGEST_DETAIL)
+
+
+def detail(screen: Screen, task: Snapshot, now: datetime, undoes: CallName | None = None) -> Text:
     """`phrases.detail`, after a progress bar if the task is under way and its progress is known."""
-    words = text(phrases.detail(task, now)[: _LONGEST_DETAIL + 1], "" if task.error is None else "red")
-    words = screen.cut(words, _LONGEST_DETAIL)
+    words = brief(screen, phrases.detail(task, now, undoes), task.error is not None)
     share = phrases.share_done(task)
     if share is None or task.state.is_final or task.reason is not None:
         return words

@@ -22,16 +22,22 @@ _MODULE_OF_COMMAND = {
     "events": "events",
     "timeline": "timeline",
     "why": "why",
+    "errors": "errors",
     "cancel": "actions",
     "clear": "actions",
     "resume": "actions",
+    "resolve": "promises",
+    "reject": "promises",
     "check": "upkeep",
     "prune": "upkeep",
     "migrate": "upkeep",
     "web": "web",
     "demo": "demo",
 }
-_HELP = "Inspect and steer the tasks that vega-celery tracks.\n\nAn ID may be any unique prefix of a task's id."
+_HELP = """Inspect and steer the tasks that vega-celery tracks.
+
+An ID may be any unique prefix of a task's id, or the name of a promise.
+"""
 _SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 
 

@@ -14,6 +14,8 @@ from vega_celery.cli.grid import Column, lay_out
 from vega_celery.cli.screen import Screen, text
 from vega_celery.inspection import phrases
 from vega_celery.inspection.folding import FoldedNode
+from vega_celery.inspection.records import Entry
+from vega_celery.lifecycle.states import State
 
 _COLUMNS = [
     Column(min_width=22),  # title
@@ -66,11 +68,17 @@ def changes(frames: Iterator[Frame]) -> Iterator[Frame]:
     """Leaves out each frame in which no task has changed since the frame before."""
     before = None
     for frame in frames:
-        tasks = [(node.snapshot, node.folded) for top in frame.trees for _, node in top.walk()]
-        seen = [(task.id, task.state, task.attempt, task.counts, repr(task.progress), folded) for task, folded in tasks]
+        seen = [_standing(node) for top in frame.trees for _, node in top.walk()]
         if seen != before:
             yield frame
         before = seen
+
+
+def _standing(node: FoldedNode) -> tuple[object, ...]:
+    task = node.snapshot
+    steps = [(step.number, step.state) for step in node.steps]
+    as_workflow = (task.waits_for, task.is_held, steps, node.folded_steps)
+    return task.id, task.state, task.attempt, task.counts, repr(task.progress), node.folded, as_workflow
 
 
 def polled(read: Callable[[], Frame], is_last: Callable[[Frame], bool], interval: float) -> Iterator[Frame]:
@@ -90,22 +98,28 @@ def _rows(screen: Screen, top: FoldedNode, now: datetime) -> Iterator[list[Text]
     for title, node in outline(screen, top):
         if node is None:
             yield [title]
+        elif isinstance(node, Entry):
+            detail = cells.brief(screen, phrases.entry_detail(node, now), node.state is State.ERROR)
+            yield [title, cells.state(node), cells.took(node, now), Text(f"#{node.number}", "dim"), detail]
         else:
             task = node.snapshot
-            task_id = screen.id(task.id, node.short_id)
-            yield [title, cells.state(task), cells.took(task, now), task_id, cells.detail(screen, task, now)]
+            detail = cells.detail(screen, task, now, node.undoes)
+            yield [title, cells.state(task), cells.took(task, now), screen.id(task.id, node.short_id), detail]
 
 
-def outline(screen: Screen, top: FoldedNode) -> Iterator[tuple[Text, FoldedNode | None]]:
-    """Each line's guides and title, with its node. The node is None for a line that counts a fold."""
+def outline(screen: Screen, top: FoldedNode) -> Iterator[tuple[Text, FoldedNode | Entry | None]]:
+    """Each line's guides and title, with its task or its step, or with None for a line that counts a fold."""
     most_indents = min(_MOST_INDENTS, max((screen.width or 1000) // 12, 2))
     # Each entry has a depth, the guides of the levels above, whether it is the last of its level, and what to draw.
-    stack: list[tuple[int, str, bool, FoldedNode | str]] = [(0, "", True, top)]
+    stack: list[tuple[int, str, bool, FoldedNode | Entry | str]] = [(0, "", True, top)]
     while stack:
         depth, above, is_last, node = stack.pop()
         guide = Text(screen.drawn(above + _elbow(depth, most_indents, is_last)), "dim")
         if isinstance(node, str):
             yield Text.assemble(guide, (screen.drawn("… ") + node, "dim")), None
+            continue
+        if isinstance(node, Entry):
+            yield Text.assemble(guide, cells.mark(screen, node), " ", cells.entry_title(screen, node)), node
             continue
         task = node.snapshot
         branch = "" if task.branch is None else f"[{task.branch}] "
@@ -113,7 +127,9 @@ def outline(screen: Screen, top: FoldedNode) -> Iterator[tuple[Text, FoldedNode 
             guide, cells.mark(screen, task), " ", text(branch, "dim"), cells.title(screen, task.name, task.label)
         )
         yield title, node
-        below: list[FoldedNode | str] = [*node.children]
+        below: list[FoldedNode | Entry | str] = [*node.below()]
+        if node.folded_steps:
+            below.append(f"{phrases.folded_steps(node)}: {phrases.tally(node.folded_steps)}")
         if node.folded:
             where = "more" if node.children else "below"
             below.append(f"{sum(node.folded.values()):,} {where}: {phrases.tally(node.folded)}")

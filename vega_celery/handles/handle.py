@@ -17,7 +17,7 @@ from vega_celery.handles.listening import Listener
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.errors import NotResumable, TaskCancelled, UnknownTask
 from vega_celery.lifecycle.events import Event
-from vega_celery.lifecycle.snapshots import Node, Snapshot
+from vega_celery.lifecycle.snapshots import Node, Snapshot, Step
 from vega_celery.lifecycle.states import FINAL, CancelReason, State
 from vega_celery.runtime import ambient, celery_private, checks, codec
 from vega_celery.runtime.celery_results.backends import has_backend
@@ -26,7 +26,7 @@ from vega_celery.runtime.workflows.workflow import Workflow
 from vega_celery.settle import cancelling, forgetting, placeholders, resuming
 from vega_celery.settle.cancelling import CancelOutcome
 from vega_celery.store.database import stripe_of
-from vega_celery.store.reads import task_reads
+from vega_celery.store.reads import step_reads, task_reads
 from vega_celery.store.unit_of_work import UnitOfWork
 
 T = TypeVar("T")
@@ -76,6 +76,14 @@ class Handle(celery_private.Result, _Result[T]):
         if not history:
             raise UnknownTask(self.id)
         return [views.event(row) for row in history]
+
+    def steps(self) -> list[Step]:
+        """The steps that this run of a workflow has recorded, in order. Any other task has none."""
+        _refuse_in_workflow("steps()")
+        database = self._runtime.database
+        if not checks.is_storable(self.id) or task_reads.standing(database, self.id) is None:
+            raise UnknownTask(self.id)
+        return [views.step(self._runtime, row) for row in step_reads.steps_of(database, self.id)]
 
     def subscribe(self, timeout: float | None = None) -> Iterator[Event]:
         """The task's events, past and coming. Ends when the task ends, or raises after `timeout` without an event."""

@@ -1,4 +1,4 @@
-"""Makes snapshots, trees, events and Celery's result dicts from the rows that the store has read."""
+"""Makes snapshots, steps, trees, events and Celery's result dicts from the rows that the store has read."""
 
 import json
 from datetime import datetime, timezone
@@ -11,13 +11,17 @@ from vega_celery.lifecycle import values
 from vega_celery.lifecycle.drafts import Kind
 from vega_celery.lifecycle.errors import TaskCancelled
 from vega_celery.lifecycle.events import Event, describe
-from vega_celery.lifecycle.snapshots import Counts, Node, Progress, Snapshot, Unreadable
+from vega_celery.lifecycle.placeholders import Placeholder
+from vega_celery.lifecycle.snapshots import Awaited, Counts, Node, Progress, Snapshot, Step, Unreadable
 from vega_celery.lifecycle.states import CancelReason, State
+from vega_celery.lifecycle.workflows import Answer, CallKind
 from vega_celery.runtime import codec, state_log
 from vega_celery.runtime.attempt import CUSTOM_STATE
 from vega_celery.runtime.core import Runtime
 from vega_celery.store.reads import task_reads
 from vega_celery.store.reads.task_reads import Found
+
+_LATEST_TIME = datetime(9999, 12, 30, tzinfo=timezone.utc).timestamp()  # it is a date in every time zone
 
 
 def snapshot(runtime: Runtime, row: Found) -> Snapshot:
@@ -48,11 +52,45 @@ def snapshot(runtime: Runtime, row: Found) -> Snapshot:
         counts=None if row.kind == Kind.TASK else _counts(row),
         resumed_from=row.origin_id,
         resumed_as=row.resumed_id,
-        created_at=_to_datetime(row.created_at),
+        created_at=to_datetime(row.created_at),
         due_at=_optional_datetime(row.due_at),
         started_at=_optional_datetime(row.started_at),
         finished_at=_optional_datetime(row.finished_at),
+        is_workflow=bool(row.is_workflow),
+        is_promise=row.name == Placeholder.PROMISE,
+        is_held=bool(row.is_held),
+        waits_for=_awaited(row),
     )
+
+
+def step(runtime: Runtime, row: Found) -> Step:
+    """For a row of `step_reads`."""
+    finished_at = None
+    if row.answer != Answer.NONE:
+        finished_at = row.at + (row.took or 0)
+    elif row.kind != CallKind.STEP:
+        finished_at = row.workflow_finished_at  # nobody knows when a step was cut short
+    return Step(
+        number=row.number + 1,
+        name=row.name,
+        state=step_state(row),
+        value=_data(runtime, row.result),
+        error=None if row.error is None else codec.decode_error(row.error, runtime.accept),
+        traceback=codec.traceback_of(row.error),
+        started_at=to_datetime(row.at),
+        finished_at=_optional_datetime(finished_at),
+        is_reused=row.source is not None and row.took == 0,  # a call that is made again has a source too
+        undo_id=row.undo_id,
+    )
+
+
+def step_state(row: Found) -> State:
+    if row.answer != Answer.NONE:
+        return State.SUCCESS if row.answer == Answer.VALUE else State.ERROR
+    state = State(row.workflow_state)
+    if state.is_final:
+        return State.CANCELLED
+    return state if row.kind == CallKind.STEP else State.PARKED_DEPS
 
 
 def celery_meta(runtime: Runtime, row: Found) -> dict[str, Any]:
@@ -107,7 +145,13 @@ def tree(runtime: Runtime, rows: list[Found], top_id: str) -> Node:
 
 
 def event(row: Found, cursor: str | None = None) -> Event:
-    return Event(row.task_id, *describe(row.what, row.reason), row.attempt, _to_datetime(row.at), row.cause_id, cursor)
+    return Event(row.task_id, *describe(row.what, row.reason), row.attempt, to_datetime(row.at), row.cause_id, cursor)
+
+
+def _awaited(row: Found) -> Awaited | None:
+    if row.awaited_name is None:
+        return None
+    return Awaited(row.awaited_name, row.awaited_target, _optional_datetime(row.wake_at))
 
 
 def _counts(row: Found) -> Counts:
@@ -130,10 +174,10 @@ def _data(runtime: Runtime, stored: bytes | None) -> Any:
         return Unreadable(str(error))
 
 
-def _to_datetime(seconds: float) -> datetime:
-    return datetime.fromtimestamp(seconds, timezone.utc)
+def to_datetime(seconds: float) -> datetime:
+    return datetime.fromtimestamp(min(seconds, _LATEST_TIME), timezone.utc)
 
 
 def _optional_datetime(seconds: Any) -> Any:
     """For a column that may be NULL. None and 0 are returned as they are."""
-    return _to_datetime(seconds) if seconds else seconds
+    return to_datetime(seconds) if seconds else seconds

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from vega_celery.inspection import fleet, lookup, phrases
+from vega_celery.inspection import fleet, lookup, phrases, records
 from vega_celery.lifecycle import timers
 from vega_celery.lifecycle.drafts import Kind, Phase, Plan, Role
 from vega_celery.lifecycle.placeholders import Placeholder
@@ -16,11 +16,13 @@ from vega_celery.lifecycle.snapshots import Snapshot
 from vega_celery.lifecycle.states import CancelReason, State
 from vega_celery.lifecycle.timers import Timer
 from vega_celery.lifecycle.waits import WaitKind
+from vega_celery.lifecycle.workflows import CallKind
 from vega_celery.runtime.core import Runtime
-from vega_celery.store.reads import causes
+from vega_celery.store.reads import causes, overview, step_reads
 from vega_celery.store.reads.task_reads import Found
 
 _LONGEST_TEXT = 200
+_LONGEST_MISMATCH = 2000  # it has both calls and the line
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Subject:
 
     @property
     def title(self) -> str:
-        name = _cut(self.task.name)
+        name = "promise" if self.task.is_promise else _cut(self.task.name)
         return f'{name} "{_cut(self.task.label)}"' if self.task.label else name
 
     @property
@@ -59,7 +61,7 @@ class Subject:
 
     @property
     def compensation_note(self) -> str:
-        if self.has_failed and self.row.compensates and self.row.blockers:
+        if self.has_failed and self.row.compensates and self.row.blockers and not self.task.is_workflow:
             return f"; its compensation waits for {phrases.counted(self.row.blockers, 'task')} to stop"
         return ""
 
@@ -99,6 +101,8 @@ class Reader:
             cause = self._cancelled(subject)
             despite = self._despite_cancel(subject)
             return replace(cause, words=f"{despite}was cancelled ({subject.row.reason}) {cause.words}")
+        if subject.task.is_promise:
+            return self._promise(subject)
         describe = {
             State.IDLE: self._idle,
             State.PARKED_DEPS: self._parked,
@@ -164,6 +168,19 @@ class Reader:
         times = causes.verdict_times(self._database, [subject.task.id, join.task.id])
         return times.get(subject.task.id, 0) < times.get(join.task.id, 0)
 
+    def _promise(self, subject: Subject) -> Clause:
+        task = subject.task
+        if task.error is not None:
+            return Clause(f"was rejected {self._ago(task)} with {_cut(phrases.error(task.error))}")
+        if task.state is State.SUCCESS:
+            return Clause(f"was resolved {self._ago(task)}")
+        if staged := overview.notable_children(self._database, task.id, State.IDLE, 1):
+            return Clause("is about to be decided by ", staged[0])
+        return Clause("has not been decided")
+
+    def _ago(self, task: Snapshot) -> str:
+        return f"{phrases.span((self._now - (task.finished_at or self._now)).total_seconds())} ago"
+
     def _failed(self, subject: Subject) -> Clause:
         cause_id = subject.row.cause_id
         cause = None if cause_id is None else self.subject(cause_id)
@@ -177,14 +194,34 @@ class Reader:
         if cause is not None and cause.has_failed:
             return Clause("failed with the task whose result it waited for, ", cause_id)
         error = _cut(phrases.error(subject.task.error or Exception()))
-        return Clause(f"failed{_on_attempt(subject.task)} with {error}")
+        failed = f"failed{_on_attempt(subject.task)}"
+        fatal = self._fatal_call(subject)
+        if fatal is not None and fatal.kind == CallKind.STEP:
+            return Clause(f"{failed} in its step {_cut(fatal.name)} (#{fatal.number}) with {error}")
+        if fatal is not None and fatal.timed_out:
+            return Clause(f"{failed} when its wait for ", fatal.target_id, " timed out", leads_on=False)
+        if fatal is not None and fatal.kind == CallKind.WAIT and fatal.target_id is not None:
+            target = self.subject(fatal.target_id)
+            if target is not None and target.has_failed:
+                return Clause(f"{failed} because it waited for ", fatal.target_id)
+        return Clause(f"{failed} with {error}")
+
+    def _fatal_call(self, subject: Subject) -> records.Entry | None:
+        """The call of a workflow whose error the body let through."""
+        row = step_reads.last_fatal(self._database, subject.task.id) if subject.task.is_workflow else None
+        if row is None:
+            return None
+        call = records.entry(self._runtime, row, brief=True)
+        return call if type(call.error).__name__ == type(subject.task.error).__name__ else None
 
     def _succeeded(self, subject: Subject) -> Clause:
         task = subject.task
-        ago = phrases.span((self._now - (task.finished_at or self._now)).total_seconds())
+        if task.name == Placeholder.DECISION and (promise := self.subject(task.parent_id or "")):
+            did = "decided " if promise.row.call == task.id else "came too late to decide "
+            return Clause(did, promise.task.id)
         if task.resumed_from is not None and not task.attempt and subject.row.phase is None:
             return Clause("succeeded with the result of the earlier ", task.resumed_from, leads_on=False)
-        words = f"succeeded {ago} ago{_on_attempt(task)}"
+        words = f"succeeded {self._ago(task)}{_on_attempt(task)}"
         if task.counts:
             words += f", with {task.counts.succeeded:,} of {_counted_branches(subject, task.counts.total)}"
         return Clause(words)
@@ -199,11 +236,15 @@ class Reader:
             notes.append(f"attempt {task.attempt}")
         if task.progress:
             notes.append(phrases.progress(task.progress))
+        if task.is_workflow:  # it may have been parked for most of that time
+            return Clause(f"began {took} ago, and is running on {task.worker}{_notes(notes)}")
         return Clause(f"has been running on {task.worker} for {took}{_notes(notes)}")
 
     def _queued(self, subject: Subject) -> Clause:
         task = subject.task
         again = f" (for attempt {task.attempt + 1})" if task.attempt else ""
+        if subject.row.is_waking:
+            again = " (to go on)"
         serving = [worker for worker in self._workers if task.queue is None or task.queue in worker.queues]
         queue = "a queue that its exchange chooses" if task.queue is None else f'the queue "{task.queue}"'
         if due := self._due(task):
@@ -230,7 +271,12 @@ class Reader:
         return Clause(f"{words}, held by {several}", holders[0].id, for_key=True)
 
     def _parked(self, subject: Subject) -> Clause:
+        if subject.task.is_held:
+            mismatch = phrases.error(subject.task.error or Exception())
+            return Clause(f"is held by {_cut(mismatch, _LONGEST_MISMATCH)}")
         waits = causes.awaited(self._database, subject.task.id)
+        if subject.row.parked_on is not None:
+            return self._waiting_workflow(subject, waits)
         if wait := waits.get(WaitKind.RESULT):
             what = "its last step" if subject.plan.has_then_steps else "the handle that it returned"
             if subject.task.name == Placeholder.FOLLOWER:
@@ -246,6 +292,23 @@ class Reader:
         if subject.task.name == Placeholder.REPLACEMENT:
             return Clause("waits for the replacement that Celery runs in its place")
         return Clause(self._due(subject.task) or "waits for a live worker to take it further")
+
+    def _waiting_workflow(self, subject: Subject, waits: dict[str, Found]) -> Clause:
+        awaited = subject.task.waits_for
+        if awaited is None:
+            if wait := waits.get(WaitKind.AWAIT):
+                return Clause("waits, before it starts a task again, for the end of ", wait.target_id)
+            return Clause("waits a moment for its tree to be settled")
+        if awaited.until is None:
+            return Clause("waits for ", awaited.task_id)
+        if awaited.until <= self._now:
+            what = "the end of its sleep" if awaited.task_id is None else "the timeout of its wait"
+            return Clause(f"has come to {what}, and is woken by the next live worker")
+        left = phrases.span((awaited.until - self._now).total_seconds())
+        until = f"until {awaited.until:%Y-%m-%d %H:%M:%S} UTC"
+        if awaited.task_id is None:
+            return Clause(f"sleeps for another {left}, {until}")
+        return Clause(f"waits at most another {left}, {until}, for ", awaited.task_id)
 
     def _waiting_for_branches(self, subject: Subject, waits: dict[str, Found]) -> Clause:
         task = subject.task
@@ -299,8 +362,8 @@ class Reader:
         return f"is not due for another {phrases.span((task.due_at - self._now).total_seconds())}"
 
 
-def _cut(text: str) -> str:
-    return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}..."
+def _cut(text: str, most: int = _LONGEST_TEXT) -> str:
+    return text if len(text) <= most else f"{text[:most]}..."
 
 
 def _notes(notes: Iterable[str | None]) -> str:

@@ -1,16 +1,18 @@
 """A tree cut down to what a person can read: a wide node keeps its notable children, and counts the rest."""
 
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from vega_celery.inspection import lookup
+from vega_celery.inspection import lookup, records
+from vega_celery.inspection.records import CallName, Entry
 from vega_celery.lifecycle.errors import UnknownTask
 from vega_celery.lifecycle.snapshots import Snapshot
 from vega_celery.lifecycle.states import State
 from vega_celery.runtime.core import Runtime
 from vega_celery.store.database import Database
-from vega_celery.store.reads import overview
+from vega_celery.store.reads import overview, step_reads
 from vega_celery.store.reads.task_reads import Found
 
 WIDEST = 20
@@ -44,6 +46,27 @@ class FoldedNode:
     children: list["FoldedNode"] = field(default_factory=list, repr=False)
     folded: dict[State, int] = field(default_factory=dict)
     """The children that are left out, by state."""
+    steps: list[Entry] = field(default_factory=list, repr=False)
+    folded_steps: dict[State, int] = field(default_factory=dict)
+    call_number: int | None = None
+    """The number of the call with which its parent, a workflow, started it."""
+    undoes: CallName | None = None
+
+    def below(self) -> list["FoldedNode | Entry"]:
+        """The children and the steps. A workflow's come in the order of its calls, and its undos last."""
+        if not self.snapshot.is_workflow:
+            return [*self.children]
+        places: list[tuple[float, FoldedNode | Entry]] = [(step.number, step) for step in self.steps]
+        places += [(child.call_number, child) for child in self.children if child.call_number is not None]
+        places.sort(key=lambda place: place[0])
+        numbers = [0, *(number for number, _ in places)]
+        times = [line.started_at if isinstance(line, Entry) else line.snapshot.created_at for _, line in places]
+        # A task that a step started has no call of its own, so it goes after the call that was under way.
+        for child in sorted(self.children, key=lambda child: child.snapshot.created_at):
+            if child.call_number is None:
+                after = _UNLIMITED if child.undoes else numbers[bisect_right(times, child.snapshot.created_at)]
+                places.append((after + 0.5, child))
+        return [line for _, line in sorted(places, key=lambda place: place[0])]
 
     def walk(self) -> Iterator[tuple[int, "FoldedNode"]]:
         """This node and all its descendants, each with its depth, parents first."""
@@ -78,15 +101,51 @@ def load(
         node.folded = chooser.folded.get(node.snapshot.id, {})
         if node.snapshot.id != task_id and (parent := nodes.get(node.snapshot.parent_id or "")):
             parent.children.append(node)
-    return nodes[task_id]
+    top = nodes[task_id]
+    levels = {node.snapshot.id: level for level, node in top.walk() if node.snapshot.is_workflow}
+    found = records.load(
+        runtime,
+        list(levels),
+        opened=sorted((key for key, level in levels.items() if level != depth), key=levels.__getitem__),
+        brief=brief,
+        widest=WIDEST if fold else _UNLIMITED,
+        most=max(most - len(nodes), WIDEST) if fold else _UNLIMITED,
+    )
+    for workflow_id, record in found.items():
+        nodes[workflow_id].steps = record.entries
+        nodes[workflow_id].folded_steps = _most_notable_first(record.folded)
+    _note_calls(runtime.database, nodes, top, set(levels))
+    return top
 
 
 def has_stopped(runtime: Runtime, top: FoldedNode) -> bool:
-    """Whether every task in `top` is final, and the store has no unfinished descendant, in a fold or added since."""
+    """Whether every task in `top` is final, and the store has no unfinished descendant, in a fold or added since.
+
+    A workflow that has ended may still wait to start an undo.
+    """
     for _, node in top.walk():
         if not all(state.is_final for state in (node.snapshot.state, *node.folded)):
             return False
+    workflow_ids = [node.snapshot.id for _, node in top.walk() if node.snapshot.is_workflow]
+    if workflow_ids and overview.has_undos_to_come(runtime.database, workflow_ids):
+        return False
     return not overview.has_unfinished_below(runtime.database, top.snapshot.id)
+
+
+def _note_calls(database: Database, nodes: dict[str, FoldedNode], top: FoldedNode, workflow_ids: set[str]) -> None:
+    """Tells each child of a workflow which call started it, or which call it undoes."""
+    parent_ids = workflow_ids | set(filter(None, [top.snapshot.parent_id]))
+    child_ids = [task_id for task_id, node in nodes.items() if node.snapshot.parent_id in parent_ids]
+    for call in step_reads.places(database, parent_ids, child_ids) if child_ids else ():
+        name = CallName.of(call)
+        if (child := nodes.get(call.target)) and child.snapshot.parent_id == call.task_id:
+            child.call_number = child.call_number or name.number
+        if undo := nodes.get(call.undo_id):
+            undo.undoes = name
+
+
+def _most_notable_first(counts: dict[State, int]) -> dict[State, int]:
+    return {state: counts[state] for state in NOTABLE if state in counts}
 
 
 class _RowChooser:
@@ -132,7 +191,7 @@ class _RowChooser:
         if wide or closed:
             tallies = overview.children_by_state(self._database, [parent.id for parent in wide + closed])
             for parent_id, tally in tallies.items():
-                self.folded[parent_id] = {state: tally[state] for state in NOTABLE if state in tally}
+                self.folded[parent_id] = _most_notable_first(tally)
         for parent in wide:
             level += self._notable_children(parent.id)
         return level

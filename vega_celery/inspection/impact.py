@@ -13,6 +13,8 @@ class Cancel:
     waiting: int
     dependents: int
     """Tasks outside the subtree that wait directly for a task inside the subtree."""
+    undoing: int
+    """Workflows that have recorded a call with an undo."""
 
 
 @dataclass(frozen=True)
@@ -31,12 +33,15 @@ def of_cancel(runtime: Runtime, task_id: str) -> Cancel:
     linked = {group.id for group in live if group.id is not None}
     dependents = causes.waiters(runtime.database, linked) - linked
     waiting = sum(group.tasks for group in live) - running
-    return Cancel(running=running, waiting=waiting, dependents=len(dependents))
+    undoing = sum(group.tasks for group in live if group.has_undos)
+    return Cancel(running=running, waiting=waiting, dependents=len(dependents), undoing=undoing)
 
 
 def of_resume(runtime: Runtime, task_id: str) -> Resume:
     groups = causes.subtree_tally(runtime.database, task_id, spared=True)
-    reused = sum(group.tasks for group in groups if group.state == State.SUCCESS and not group.spent)
     unfinished = sum(group.tasks for group in groups if group.state not in FINAL)
-    again = sum(group.tasks for group in groups) - reused - unfinished
+    # An undo below the task is neither reused nor run again.
+    ended = [group for group in groups if group.state in FINAL and not group.is_undo_below]
+    reused = sum(group.tasks for group in ended if group.state == State.SUCCESS and not group.spent)
+    again = sum(group.tasks for group in ended) - reused
     return Resume(again=again, reused=reused, unfinished=unfinished)

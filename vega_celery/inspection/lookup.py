@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from vega_celery.handles import views
-from vega_celery.lifecycle import values
+from vega_celery.lifecycle import promises, values
 from vega_celery.lifecycle.errors import UnknownTask, VegaError
 from vega_celery.lifecycle.snapshots import Snapshot
 from vega_celery.runtime import checks
@@ -37,11 +37,13 @@ class Large:
 
 
 def full_id(runtime: Runtime, typed: str) -> str:
-    """The id that equals `typed`, else the only id that starts with `typed`."""
+    """The id that equals `typed`, else the id of the promise with that name, else the only id that starts so."""
     # Empty text, as from an unset shell variable, must not match the only task there is.
     if not typed or not checks.is_storable(typed):
         raise UnknownTask(typed)
     found = task_reads.ids_with_prefix(runtime.database, typed, _MOST_CANDIDATES + 1)
+    if typed not in found and task_reads.standing(runtime.database, promises.id_of(typed)) is not None:
+        return promises.id_of(typed)
     if not found:
         raise UnknownTask(typed)
     if len(found) > 1 and found[0] != typed:
@@ -76,18 +78,32 @@ def snapshots(runtime: Runtime, ids: Sequence[str], *, brief: bool) -> list[Snap
     return [found[task_id] for task_id in ids if task_id in found]
 
 
-def _brief_snapshot(runtime: Runtime, row: task_reads.Found) -> Snapshot:
-    """For a row of `overview.brief_rows`, which has only the start of its error's JSON."""
-    editable_row: Any = SimpleNamespace(**row._asdict())
+def error_start(stored: bytes) -> tuple[str, str]:
+    """The type's name and the message, from as much of a stored error as was read."""
+    start = _ERROR_START.match(stored)
+    if start is None:
+        return "Exception", ""
+    _, type_name, message = (json.loads(b'"%b"' % part) for part in start.groups(b""))
+    return type_name, message
+
+
+def with_brief_error(row: task_reads.Found) -> Any:
+    """For a row that has only the start of its error's JSON: a copy with an error that can be decoded."""
+    copy = SimpleNamespace(**row._asdict())
     if row.error is not None:
-        if start := _ERROR_START.match(row.error):
-            _, type_name, message = (json.loads(b'"%b"' % part) for part in start.groups(b""))
-        else:
-            type_name, message = "Exception", ""
+        type_name, message = error_start(row.error)
         # With no module, the error is rebuilt as a substitute class. Its text is the stored message, whatever the real
         # class's `__str__` would say.
-        editable_row.error = values.to_json({"module": "", "type": type_name, "message": message})
-    snapshot = views.snapshot(runtime, editable_row)
-    if row.result is None and row.result_size:
-        return replace(snapshot, data=Large(row.result_size))
-    return snapshot
+        copy.error = values.to_json({"module": "", "type": type_name, "message": message})
+    return copy
+
+
+def or_large(data: Any, row: task_reads.Found) -> Any:
+    """The row's decoded result, or what stands for it if it was left unread."""
+    return Large(row.result_size) if row.result is None and row.result_size else data
+
+
+def _brief_snapshot(runtime: Runtime, row: task_reads.Found) -> Snapshot:
+    snapshot = views.snapshot(runtime, with_brief_error(row))
+    data = or_large(snapshot.data, row)
+    return snapshot if data is snapshot.data else replace(snapshot, data=data)

@@ -1,6 +1,9 @@
-"""Parses durations and states as people type them."""
+"""Parses durations, states and values as people type them."""
 
+import json
+import math
 import re
+from typing import Any
 
 from vega_celery.lifecycle.states import ACTIVE, FINAL, PARKED, WAITING, State
 
@@ -61,3 +64,20 @@ def states(text: str) -> list[State]:
             raise ValueError(f"unknown state {word.strip()!r}: use one of {', '.join([*State, *_GROUPS])}")
         found |= meant
     return [state for state in State if state in found]
+
+
+def json_value(text: str) -> Any:
+    """Strict JSON, so no NaN and no infinity."""
+
+    def finite(word: str) -> float:
+        if not math.isfinite(number := float(word)):
+            raise ValueError(f"{word[:40]} is not a finite number")
+        return number
+
+    try:
+        return json.loads(text, parse_constant=finite, parse_float=finite)
+    except RecursionError:
+        raise ValueError("the value is nested too deeply") from None
+    except ValueError as error:
+        hint = """. Text needs double quotes, as in "paid" or, in a shell, '"paid"'""" * text.lstrip()[:1].isalpha()
+        raise ValueError(f"the value is not JSON: {error}{hint}") from None

@@ -6,11 +6,14 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
+from vega_celery.inspection.folding import FoldedNode
 from vega_celery.inspection.lookup import Large
 from vega_celery.inspection.plain import message_of, plain
+from vega_celery.inspection.records import CallName, Entry
 from vega_celery.lifecycle.drafts import Kind
-from vega_celery.lifecycle.snapshots import Counts, Progress, Snapshot, Unreadable
-from vega_celery.lifecycle.states import State
+from vega_celery.lifecycle.snapshots import Awaited, Counts, Progress, Snapshot, Unreadable
+from vega_celery.lifecycle.states import ACTIVE, State
+from vega_celery.lifecycle.workflows import CallKind
 
 MARKS = {
     State.IDLE: "◌",
@@ -46,6 +49,11 @@ def span(seconds: float) -> str:
     if hours:
         return f"{hours}h{minutes:02}m"
     return f"{minutes}m{rest:02}s"
+
+
+def relative(at: datetime, now: datetime) -> str:
+    apart = span(abs((now - at).total_seconds()))
+    return f"in {apart}" if at > now else f"{apart} ago"
 
 
 def took(task: Snapshot, now: datetime) -> float | None:
@@ -97,9 +105,13 @@ def share_done(task: Snapshot) -> float | None:
     return min(max(share, 0), 1) if math.isfinite(share) else None
 
 
-def detail(task: Snapshot, now: datetime) -> str:
+def detail(task: Snapshot, now: datetime, undoes: CallName | None = None) -> str:
     """What the state alone does not say: the outcome, the progress, or what is awaited."""
-    parts = []
+    parts = [] if undoes is None else [f"undoes {call(undoes)}"]
+    if task.waits_for is not None:
+        parts.append(waiting(task.waits_for, now))
+    if task.is_promise and not task.state.is_final:
+        parts.append("undecided")
     if task.error is not None:
         parts.append(error(task.error))
     elif task.counts and task.counts.succeeded < task.counts.total and task.reason is None and task.data is None:
@@ -113,11 +125,70 @@ def detail(task: Snapshot, now: datetime) -> str:
         parts.append(prefix + progress(task.progress))
     if task.state is State.PARKED_COORDINATOR:
         parts.append(f"waits for key {task.key}")
-    if not task.state.is_final and task.due_at is not None and task.due_at > now:
+    if not task.state.is_final and task.waits_for is None and task.due_at is not None and task.due_at > now:
         parts.append(f"due in {span((task.due_at - now).total_seconds())}")
     if task.attempt > 1:
         parts.insert(0, f"attempt {task.attempt}")
     return ", ".join(parts)
+
+
+def waiting(awaited: Awaited, now: datetime) -> str:
+    left = _time_left(awaited.task_id, awaited.until, now)
+    return (
+        f"sleeps, {left}" if awaited.task_id is None else ", ".join(filter(None, [f"waits for {awaited.name}", left]))
+    )
+
+
+def call(named: CallName) -> str:
+    """A workflow's call, such as `the step charge (#3)`."""
+    what = f"the step {named.name}" if named.kind == CallKind.STEP else named.name
+    return what if named.number is None else f"{what} (#{named.number})"
+
+
+def folded_steps(node: FoldedNode) -> str:
+    more = "more " if node.steps else ""
+    return counted(sum(node.folded_steps.values()), f"{more}step or wait", f"{more}steps and waits")
+
+
+def entry_title(entry: Entry) -> tuple[str, str]:
+    """What kind of call it is, and its name."""
+    if entry.kind == CallKind.SLEEP:
+        return "sleep", ""
+    kinds: dict[str, str] = {CallKind.STEP: "step", CallKind.WAIT: "wait for"}
+    return kinds.get(entry.kind, "start of"), entry.name
+
+
+def entry_took(entry: Entry, now: datetime) -> float | None:
+    """None for a call that was reused, or a step that was cut short."""
+    if entry.is_reused or _is_cut_short(entry):
+        return None
+    return ((entry.finished_at or now) - entry.started_at).total_seconds()
+
+
+def entry_detail(entry: Entry, now: datetime) -> str:
+    parts = ["reused"] if entry.is_reused else []
+    if entry.timed_out:
+        parts.append("timed out")
+    elif entry.error is not None:
+        parts.append(error(entry.error))
+    elif entry.value is not None:
+        parts.append(value(entry.value))
+    elif _is_cut_short(entry):
+        parts.append("cut short")
+    elif not entry.state.is_final and entry.until is not None:
+        parts.append(_time_left(entry.target_id, entry.until, now))
+    return ", ".join(parts)
+
+
+def _is_cut_short(entry: Entry) -> bool:
+    return entry.kind == CallKind.STEP and entry.finished_at is None and entry.state not in ACTIVE
+
+
+def _time_left(target_id: str | None, until: datetime | None, now: datetime) -> str:
+    """Of a wait for the target or, with no target, of a sleep."""
+    if until is None:
+        return ""
+    return f"{'wakes' if target_id is None else 'times out'} in {span((until - now).total_seconds())}"
 
 
 def _amount(number: Any) -> str:

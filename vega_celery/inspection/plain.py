@@ -68,8 +68,18 @@ def message_of(error: BaseException) -> str:
         return str(safe_repr(error.args))
 
 
+def beside_snapshot(node: FoldedNode) -> dict[str, Any]:
+    """A node's own fields in JSON: `folded`, a workflow's `steps` and `folded_steps`, and what an undo `undoes`."""
+    found: dict[str, Any] = {"folded": node.folded}
+    if node.snapshot.is_workflow:
+        found |= {"steps": plain(node.steps), "folded_steps": node.folded_steps}
+    if node.undoes is not None:
+        found["undoes"] = plain(node.undoes)
+    return found
+
+
 def tree_json(top: FoldedNode) -> Iterator[str]:
-    """The pieces of one JSON object: the snapshot's fields, `folded` and `children`.
+    """The pieces of one JSON object: the snapshot's fields, what `beside_snapshot` gives, and `children`.
 
     The nesting is written here because `json` recurses, and would fail on a deep tree.
     """
@@ -78,6 +88,6 @@ def tree_json(top: FoldedNode) -> Iterator[str]:
         if depth <= previous_depth:
             yield "]}" * (previous_depth - depth + 1) + ", "
         # The object and its list of children stay open until the walk leaves the node.
-        yield json.dumps({**plain(node.snapshot), "folded": node.folded, "children": []}).removesuffix("]}")
+        yield json.dumps({**plain(node.snapshot), **beside_snapshot(node), "children": []}).removesuffix("]}")
         previous_depth = depth
     yield "]}" * (previous_depth + 1)

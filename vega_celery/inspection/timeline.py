@@ -2,19 +2,23 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from datetime import datetime, timezone
+from datetime import datetime, timedelta, timezone
 
-from vega_celery.inspection import folding, lookup
+from vega_celery.inspection import folding, lookup, phrases
 from vega_celery.inspection.folding import FoldedNode
+from vega_celery.inspection.records import Entry
 from vega_celery.lifecycle.drafts import Kind, Phase, Plan
 from vega_celery.lifecycle.events import ATTEMPT_DROPPED, BACKUP_STARTED
 from vega_celery.lifecycle.states import ACTIVE, FINAL, State
+from vega_celery.lifecycle.workflows import CallKind
 from vega_celery.runtime.core import Runtime
 from vega_celery.store.reads import causes
 from vega_celery.store.reads.task_reads import Found
 
 MOST_ROWS = 400
 _MOST_EVENTS = 10_000
+_MOST_WAKES = 12  # a bar with more cannot show each stretch
+_SLICES = 100
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,12 @@ class Span:
     start: datetime
     end: datetime
     is_backup: bool = False
+    is_woken: bool = False
+    """A workflow runs on after a park, in the same attempt."""
+
+    @property
+    def begins_attempt(self) -> bool:
+        return self.state is State.RUNNING and not self.is_woken
 
     @property
     def seconds(self) -> float:
@@ -50,6 +60,28 @@ class Timeline:
         """Where a time lies on the axis, from 0 to 1."""
         return min(max((at - self.start).total_seconds() / self.seconds, 0), 1)
 
+    def bar(self, task_id: str) -> list[Span]:
+        """The spans to draw. For a workflow that has parked often, each slice of the axis has its longest state."""
+        spans = self.spans[task_id]
+        if sum(span.is_woken for span in spans) <= _MOST_WAKES:
+            return spans
+        slices: dict[int, list[Span]] = defaultdict(list)
+        for span in spans:
+            slices[int(self.place(span.start) * _SLICES)].append(span)
+        merged: list[Span] = []
+        for alike in slices.values():
+            state = max(State, key=lambda state: sum(span.seconds for span in alike if span.state is state))
+            if merged and merged[-1].state is state:
+                merged[-1] = replace(merged[-1], end=alike[-1].end)
+            else:
+                merged.append(Span(state, alike[0].attempt, alike[0].start, alike[-1].end, is_woken=True))
+        return merged + [span for span in spans if span.begins_attempt]
+
+    def entry_bar(self, entry: Entry) -> list[Span]:
+        state = State.PARKED_DEPS if entry.kind in (CallKind.WAIT, CallKind.SLEEP) else State.RUNNING
+        took = timedelta(seconds=phrases.entry_took(entry, self.now) or 0)
+        return [] if entry.is_reused else [Span(state, 0, entry.started_at, entry.started_at + took)]
+
 
 def load(runtime: Runtime, task_id: str, depth: int | None = None) -> Timeline:
     top = folding.load(runtime, task_id, depth=depth, most=MOST_ROWS)
@@ -72,6 +104,7 @@ def _spans(events: list[Found], now: datetime) -> list[Span]:
     spans: list[Span] = []
     current: Span | None = None
     backup: Span | None = None
+    last_run = None  # the attempt that ran last
     for event in events:
         at = datetime.fromtimestamp(event.at, timezone.utc)
         if event.what == BACKUP_STARTED:
@@ -85,6 +118,9 @@ def _spans(events: list[Found], now: datetime) -> list[Span]:
             if current is not None and (at > current.start or current.state in ACTIVE):
                 spans.append(replace(current, end=at))
             current = None if event.what in FINAL else Span(State(event.what), event.attempt, at, now)
+            if current is not None and current.state is State.RUNNING:
+                current = replace(current, is_woken=event.attempt == last_run)
+                last_run = event.attempt
     spans += [unfinished for unfinished in (current, backup) if unfinished is not None]
     return sorted(spans, key=lambda span: (span.is_backup, span.start))
 

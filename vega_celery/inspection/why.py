@@ -1,9 +1,10 @@
-"""One sentence for what a task waits for or what ended it, followed to the first cause."""
+"""One sentence for what a task waits for or what ended it, followed to the first cause. Then any remarks."""
 
 from dataclasses import dataclass
 
 from vega_celery.inspection import lookup
 from vega_celery.inspection.clauses import Clause, Reader, Subject
+from vega_celery.inspection.remarks import Remarks
 from vega_celery.lifecycle.errors import UnknownTask
 from vega_celery.runtime.core import Runtime
 
@@ -55,7 +56,8 @@ def explain(runtime: Runtime, task_id: str) -> Explanation:
 
     trail = _shortened(trail)
     clauses = [clause for _, clause in trail]
-    ids = [task_id, *(clause.about for clause in clauses if clause.about is not None)]
+    remarks = list(Remarks(runtime, reader, [explained for explained, _ in trail]))
+    ids = [task_id, *(clause.about for said in (clauses, *remarks) for clause in said if clause.about is not None)]
     short_ids = lookup.short_ids(runtime, ids)
 
     def mention(mentioned_id: str) -> Mention:
@@ -63,11 +65,12 @@ def explain(runtime: Runtime, task_id: str) -> Explanation:
         title = "task" if mentioned is None else mentioned.title
         return Mention(mentioned_id, f"{title} ({short_ids[mentioned_id]})")
 
+    def worded(clause: Clause) -> list[str | Mention]:
+        return [clause.words] if clause.about is None else [clause.words, mention(clause.about), clause.after]
+
     parts: list[str | Mention] = [mention(task_id)]
     for index, clause in enumerate(clauses):
-        parts += [", which " if index else " ", clause.words]
-        if clause.about is not None:
-            parts += [mention(clause.about), clause.after]
+        parts += [", which " if index else " ", *worded(clause)]
     last = clauses[-1]
     if subject is None:
         parts.append(", which has been pruned")
@@ -78,6 +81,8 @@ def explain(runtime: Runtime, task_id: str) -> Explanation:
         parts += [note, "."]
     elif not str(parts[-1]).endswith("."):
         parts.append(".")
+    for remark in remarks:
+        parts += [" ", *(part for clause in remark for part in worded(clause)), "."]
     return Explanation([part for part in parts if part], chain)
 
 

@@ -34,6 +34,38 @@ class Unreadable:
 
 
 @dataclass(frozen=True)
+class Awaited:
+    """What a parked workflow waits for."""
+
+    name: str
+    """A task's name, `promise 'paid-42'`, or `ctx.sleep`."""
+    task_id: str | None
+    """The task, join or promise. None for a sleep."""
+    until: datetime | None
+    """The end of the sleep, or the timeout of the wait."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """A call of `ctx.step`."""
+
+    number: int
+    """Its place among all the calls that the workflow has recorded, from 1."""
+    name: str
+    state: State
+    """`success` or `error`. Until then it has its workflow's state, and is `cancelled` once that has ended."""
+    value: Any
+    error: BaseException | None
+    traceback: str | None
+    started_at: datetime
+    finished_at: datetime | None
+    is_reused: bool
+    """A retry or a resumed run has taken its outcome over, and did not run it."""
+    undo_id: str | None
+    """The task that undoes it, once that has been started."""
+
+
+@dataclass(frozen=True)
 class Snapshot:
     id: str
     name: str
@@ -62,6 +94,13 @@ class Snapshot:
     due_at: datetime | None
     started_at: datetime | None
     finished_at: datetime | None
+    is_workflow: bool = False
+    is_promise: bool = False
+    """A promise has its name in `label`."""
+    is_held: bool = False
+    """The workflow cannot be replayed, and `error` says why."""
+    waits_for: Awaited | None = None
+    """Set while a workflow is parked in a wait or a sleep."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vega_celery.inspection import phrases
 from vega_celery.inspection.folding import FoldedNode
+from vega_celery.inspection.records import Entry
 from vega_celery.inspection.timeline import Timeline
 
 _MOST_INDENTS = 8
@@ -29,6 +30,9 @@ class Row:
     """For each indent: `line`, `gap`, `tee` or `end`."""
     is_fold: bool = False
     """The row counts the children of `node` that are left out."""
+    is_fold_of_steps: bool = False
+    entry: Entry | None = None
+    """The row shows this step of `node`."""
 
 
 def rows(top: FoldedNode) -> Iterator[Row]:
@@ -36,15 +40,20 @@ def rows(top: FoldedNode) -> Iterator[Row]:
     while stack:
         row = stack.pop()
         yield row
-        if row.is_fold:
+        if row.is_fold or row.is_fold_of_steps or row.entry is not None:
             continue
         inherited = [_CONTINUED_GUIDES.get(guide, guide) for guide in row.guides[: _MOST_INDENTS - 1]]
-        below = [(child, False) for child in row.node.children]
+        below = [
+            replace(row, entry=line) if isinstance(line, Entry) else replace(row, node=line)
+            for line in row.node.below()
+        ]
+        if row.node.folded_steps:
+            below.append(replace(row, is_fold_of_steps=True))
         if row.node.folded:
-            below.append((row.node, True))
-        for from_last, (node, is_fold) in enumerate(reversed(below)):
+            below.append(replace(row, is_fold=True))
+        for from_last, child in enumerate(reversed(below)):
             guide = "end" if from_last == 0 else "tee"
-            stack.append(Row(node, row.depth + 1, [*inherited, guide], is_fold))
+            stack.append(replace(child, depth=row.depth + 1, guides=[*inherited, guide]))
 
 
 def ticks(chart: Timeline) -> list[tuple[float, str]]:

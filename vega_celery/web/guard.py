@@ -21,7 +21,9 @@ LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 _COOKIE = "vega_csrf"
 _FORM_TOKEN = re.compile(r"[\w-]{43}", re.ASCII)
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::\d+)?")
-_LONGEST_FORM = 4096
+LONGEST_FIELD = 5000  # characters
+_LONGEST_FORM = 65_536  # bytes: enough for that field, however it is encoded
+_FORM = "vega.form"  # where the request's scope has the form, since the guard has read the body
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -110,6 +112,12 @@ def form_token(request: Request) -> str:
     return token if _FORM_TOKEN.fullmatch(token) else secrets.token_urlsafe(32)
 
 
+def form_field(request: Request, name: str) -> str:
+    """A field of the form that was posted, or "" if it has none."""
+    value: str = request.scope[_FORM].get(name, [""])[0]
+    return value
+
+
 def with_form_cookie(request: Request, response: Response, token: str) -> Response:
     response.set_cookie(_COOKIE, token, httponly=True, samesite="strict", secure=request.scope["scheme"] == "https")
     return response
@@ -141,5 +149,5 @@ async def _is_own_form(request: Request) -> bool:
                 return False
     except ClientDisconnect:
         return False
-    given = parse_qs(body.decode("latin-1")).get("csrf", [""])[0]
-    return secrets.compare_digest(given.encode(), form_token(request).encode())
+    request.scope[_FORM] = parse_qs(body.decode(errors="replace"))
+    return secrets.compare_digest(form_field(request, "csrf").encode(), form_token(request).encode())

@@ -46,6 +46,7 @@ class Collector(registry.Collector):
         self._lock = threading.Lock()
         self._census: Census | None = None
         self._counted_seq: int | None = None  # the events up to this number are counted
+        self._held: dict[str, int] = {}
         self._marks: list[metrics.Mark] = []
         self._counts: dict[str, Counter[Labels]] = {name: Counter() for name in _COUNTERS}
         self._buckets: dict[str, dict[Labels, Counter[int]]] = {name: defaultdict(Counter) for name in _HISTOGRAMS}
@@ -75,7 +76,7 @@ class Collector(registry.Collector):
         tasks = GaugeMetricFamily("vega_tasks", "Tasks in the store.", labels=["queue", "state"])
         oldest = GaugeMetricFamily(
             "vega_oldest_waiting_seconds",
-            "Time since the oldest waiting task was created, or fell due.",
+            "Time since the oldest waiting task was created, fell due or was woken.",
             labels=["queue", "state"],
         )
         workers = GaugeMetricFamily("vega_workers", "Live workers that serve the queue.", labels=["queue"])
@@ -87,7 +88,12 @@ class Collector(registry.Collector):
                 tasks.add_metric([queue, state.value], count.tasks if count else 0)
                 if state in WAITING:
                     oldest.add_metric([queue, state.value], max(now - count.oldest, 0) if count else 0)
-        yield from (tasks, oldest, workers)
+        held = GaugeMetricFamily("vega_held_workflows", "Workflows that cannot be replayed.", labels=["name"])
+        # A name stays, at 0, once its runs have been resumed or cancelled.
+        self._held = dict.fromkeys(self._held, 0) | self.census.held()
+        for name, number in sorted(self._held.items()):
+            held.add_metric([name], number)
+        yield from (tasks, oldest, workers, held)
 
     def _counters_and_histograms(self) -> Iterator[Metric]:
         for name, (meaning, label_names) in _COUNTERS.items():

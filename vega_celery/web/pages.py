@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from typing import Any
 
+from kombu.exceptions import EncodeError
 from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 from sqlalchemy.exc import SQLAlchemyError
@@ -14,9 +15,10 @@ from starlette.responses import RedirectResponse, Response
 
 from vega_celery.app.vega import Vega
 from vega_celery.calls import keys
+from vega_celery.calls.promises import Promise
 from vega_celery.handles import views
 from vega_celery.inspection import fleet, folding, impact, lookup, parsing, timeline, why
-from vega_celery.lifecycle.errors import NotResumable, SetupError, UnknownTask
+from vega_celery.lifecycle.errors import NotResumable, PromiseRejected, SetupError, UnknownTask
 from vega_celery.lifecycle.snapshots import Snapshot
 from vega_celery.lifecycle.states import State
 from vega_celery.runtime import checks
@@ -30,12 +32,15 @@ logger = logging.getLogger("vega_celery")
 _RUNS_PER_PAGE = 50
 _MOST_EVENTS = 100
 _MOST_TARGETS = 10
-_FILTERS = ("q", "state", "queue", "key", "since", "parent", "all")
+_FILTERS = ("q", "state", "queue", "key", "since", "parent", "all", "held")
 _NOTICES = {
     "cancelled": "Cancelled, with whatever was unfinished below it.",
     "requested": "Cancel requested: the task stops when it next checks its signal.",
     "too-late": "The task had already ended. Whatever was unfinished below it is cancelled.",
     "resumed": "This is the new run. It reuses what succeeded before.",
+    "replayed": "This same run is replayed. If it still differs from its record, it is held again.",
+    "decided": "You have decided this promise.",
+    "decided-before": "This promise had been decided already. Nothing has changed.",
 }
 
 
@@ -73,6 +78,7 @@ class Pages:
             queues=sorted({*served, *(queue for queue, _ in counts)}, key=lambda queue: (not queue, queue)),
             served=served,
             workers=workers,
+            held_workflows=self._collector.census.held().total(),
             held=fleet.held_keys(runtime),
             now=lookup.now(runtime),
         )
@@ -89,6 +95,7 @@ class Pages:
         targets = causes.targets(database, task_id, _MOST_TARGETS)
         slowest = chart.held_up_by.get(task_id)
         mentioned = {task.parent_id, task.root_id, task.cause_id, task.resumed_from, task.resumed_as, slowest}
+        mentioned.add(task.waits_for.task_id if task.waits_for else None)
         mentioned |= {event.cause_id for event in events}
         mentioned |= {target.target_id for target in targets}
         others = lookup.snapshots(runtime, [other_id for other_id in mentioned if other_id is not None], brief=True)
@@ -126,8 +133,29 @@ class Pages:
         return _redirect_to_task(request, handle.id, handle.cancel())
 
     def resume(self, request: Request) -> Response:
-        new_run = self._vega.handle(_requested_id(request)).resume()
-        return _redirect_to_task(request, new_run.id, "resumed")
+        earlier = self._vega.handle(_requested_id(request))
+        run = earlier.resume()
+        return _redirect_to_task(request, run.id, "replayed" if run.id == earlier.id else "resumed")
+
+    def confirm_resolve(self, request: Request) -> Response:
+        return self._decision_form(request, "resolve")
+
+    def confirm_reject(self, request: Request) -> Response:
+        return self._decision_form(request, "reject")
+
+    def resolve(self, request: Request) -> Response:
+        promise = self._promise(_requested_id(request))
+        typed = guard.form_field(request, "text")
+        try:
+            has_decided = promise.resolve(parsing.json_value(typed) if typed.strip() else None)
+        except (ValueError, EncodeError) as error:
+            return self._decision_form(request, "resolve", typed, str(error))
+        return _redirect_to_task(request, promise.id, "decided" if has_decided else "decided-before")
+
+    def reject(self, request: Request) -> Response:
+        promise = self._promise(_requested_id(request))
+        has_decided = promise.reject(PromiseRejected(guard.form_field(request, "text").replace("\r\n", "\n")))
+        return _redirect_to_task(request, promise.id, "decided" if has_decided else "decided-before")
 
     def metrics(self, request: Request) -> Response:
         encode, content_type = choose_encoder(request.headers.get("accept", ""))
@@ -155,6 +183,28 @@ class Pages:
         if not found:
             raise UnknownTask(task_id)
         return found[0]
+
+    def _promise(self, task_id: str) -> Promise:
+        handle = self._vega.handle(task_id)
+        if not isinstance(handle, Promise):
+            raise HTTPException(409, f"task {task_id} is not a promise")
+        return handle
+
+    def _decision_form(self, request: Request, action: str, typed: str = "", problem: str | None = None) -> Response:
+        """With a `problem`, the form comes back with what was typed."""
+        task = self._snapshot(request)
+        waiters = causes.count_waiters(self._runtime.database, self._promise(task.id).id)
+        return self._form(
+            request,
+            "decide.html",
+            status=200 if problem is None else 400,
+            task=task,
+            action=action,
+            waiters=waiters,
+            typed=typed,
+            problem=problem,
+            longest=guard.LONGEST_FIELD,
+        )
 
     def _form(self, request: Request, template: str, **values: Any) -> Response:
         token = guard.form_token(request)
@@ -188,7 +238,8 @@ def _filter(query: dict[str, str], before: str) -> overview.Filter:
             queue=checked("queue", query["queue"]),
             younger_than=parsing.duration(query["since"]) if query["since"] else None,
             # A search covers children too, since the task that is sought may be anywhere in a tree.
-            roots=not any(query[name].strip() for name in ("all", "q", "key", "parent")),
+            roots=not any(query[name].strip() for name in ("all", "q", "key", "parent", "held")),
+            held=bool(query["held"]),
             parent=checked("parent", query["parent"]),
             text=checked("the search", query["q"].strip()),
             before=checked("before", before),

@@ -56,6 +56,10 @@ def _routes(vega: Vega) -> Starlette:
         Route("/cancel/{id:path}", pages.cancel, methods=["POST"]),
         Route("/resume/{id:path}", pages.confirm_resume),
         Route("/resume/{id:path}", pages.resume, methods=["POST"]),
+        Route("/resolve/{id:path}", pages.confirm_resolve),
+        Route("/resolve/{id:path}", pages.resolve, methods=["POST"]),
+        Route("/reject/{id:path}", pages.confirm_reject),
+        Route("/reject/{id:path}", pages.reject, methods=["POST"]),
         Route("/metrics", pages.metrics),
         Mount("/static", StaticFiles(packages=[("vega_celery.web", "static")])),
     ]

@@ -5,7 +5,7 @@ from functools import partial
 import click
 
 from vega_celery.cli import session
-from vega_celery.inspection import lookup, phrases
+from vega_celery.inspection import impact, lookup, phrases
 from vega_celery.runtime import checks
 
 _OUTCOMES = {
@@ -23,12 +23,15 @@ def cancel(task: str, as_json: bool) -> None:
     screen = session.screen()
     with session.store(acts=True) as vega:
         handle = vega.handle(lookup.full_id(vega.runtime, task))
+        undoing = 0 if as_json else impact.of_cancel(vega.runtime, handle.id).undoing
         outcome = handle.cancel()
         if as_json:
             screen.json({"id": handle.id, "outcome": outcome})
             return
         for snapshot in lookup.snapshots(vega.runtime, [handle.id], brief=True):
             screen.say(_OUTCOMES[outcome].format(task=f"{snapshot.name} {snapshot.id}", state=snapshot.state))
+        if undoing:
+            screen.say(f"The undos of {phrases.counted(undoing, 'workflow')} will run.")
 
 
 @click.command()
@@ -49,7 +52,10 @@ def clear(queue: str, as_json: bool) -> None:
 @click.argument("task", metavar="ID")
 @session.json_option
 def resume(task: str, as_json: bool) -> None:
-    """Run a failed or cancelled task again, reusing what succeeded."""
+    """Run a failed or cancelled task again, reusing what succeeded.
+
+    A workflow that is held gets no new run, and is replayed.
+    """
     screen = session.screen()
     with session.store(acts=True) as vega:
         earlier = vega.handle(lookup.full_id(vega.runtime, task))
@@ -57,6 +63,6 @@ def resume(task: str, as_json: bool) -> None:
     if as_json:
         screen.json({"id": run.id, "resumed_from": earlier.id})
         return
-    screen.say(f"Resumed as {run.id}")
+    screen.say(f"Replaying {run.id}, which was held." if run.id == earlier.id else f"Resumed as {run.id}")
     if not vega.runtime.has_broker:
-        screen.note("With no app there is no broker: a worker will take the new run from the database.")
+        screen.note("With no app there is no broker: a worker will take the run from the database.")

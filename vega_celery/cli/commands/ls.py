@@ -55,6 +55,7 @@ _parse_duration = parsed_by(parsing.duration)
 )
 @click.option("--older-than", metavar="AGE", callback=_parse_duration, help="Created before that, such as 7d.")
 @click.option("--roots", is_flag=True, help="Only tasks with no parent.")
+@click.option("--held", is_flag=True, help="Only workflows that are held.")
 @session.count_option("-n", "--limit", default=50, help="At most this many, or 0 for all. Default: 50.")
 @session.json_option
 def ls(states: list[list[State]], limit: int, as_json: bool, **filters: Any) -> None:

@@ -7,10 +7,11 @@ import click
 from rich.cells import chop_cells
 from rich.text import Text
 
-from vega_celery.cli import cells, session
+from vega_celery.cli import cells, session, trees
 from vega_celery.cli.screen import Screen
 from vega_celery.inspection import folding, lookup, phrases
-from vega_celery.inspection.plain import escaped
+from vega_celery.inspection.plain import escaped, plain
+from vega_celery.inspection.records import CallName
 from vega_celery.lifecycle.snapshots import Snapshot
 from vega_celery.lifecycle.states import State
 from vega_celery.store.reads import overview
@@ -28,29 +29,37 @@ def show(task: str, as_json: bool) -> None:
     """Show everything about one task."""
     screen = session.screen()
     with session.store() as vega:
-        snapshot = vega.handle(lookup.full_id(vega.runtime, task)).snapshot()
+        handle = vega.handle(lookup.full_id(vega.runtime, task))
+        snapshot = handle.snapshot()
         if as_json:
-            screen.json(snapshot)
+            screen.json({**plain(snapshot), "steps": handle.steps()} if snapshot.is_workflow else snapshot)
             return
+        top = folding.load(vega.runtime, snapshot.id, depth=1 if snapshot.is_workflow else 0)
         children = overview.children_by_state(vega.runtime.database, [snapshot.id])[snapshot.id]
         cause_ids = [snapshot.cause_id] if snapshot.cause_id and snapshot.cause_id != snapshot.id else []
         causes = lookup.snapshots(vega.runtime, cause_ids, brief=True)
         now = lookup.now(vega.runtime)
     cause = causes[0] if causes else None
     styles = {"state": cells.colour(snapshot.state), "error": "red", "label": "bold"}
-    for name, value in _fields(snapshot, children, cause, now):
+    for name, value in _fields(snapshot, children, cause, top.undoes, now):
         if value is not None and value != "":
             screen.lines(_field_lines(screen, name, str(value), styles.get(name, "")))
+    if top.below():
+        screen.lines([Text(), *trees.draw(screen, trees.Frame([top], now))])
 
 
 def _fields(
-    task: Snapshot, children: dict[State, int], cause: Snapshot | None, now: datetime
+    task: Snapshot, children: dict[State, int], cause: Snapshot | None, undoes: CallName | None, now: datetime
 ) -> Iterator[tuple[str, object]]:
     """Each field's name and value, in the order of printing. A value that is None or empty is not printed."""
     yield "id", task.id
     yield "name", task.name
     yield "label", task.label
-    yield "state", task.state
+    yield "state", cells.state(task).plain
+    if awaited := task.waits_for:
+        yield "waits for", awaited.name if awaited.task_id is None else f"{awaited.name} ({awaited.task_id})"
+        yield "until", awaited.until and _time(awaited.until, now)
+    yield "undoes", undoes and phrases.call(undoes)
     yield "reason", task.reason
     if task.cause_id != task.id:
         yield "cause", f"{cause.id} ({cause.name}, {cause.state})" if cause else task.cause_id
@@ -68,12 +77,10 @@ def _fields(
     yield "queue", task.queue
     yield "worker", task.worker
     yield "attempt", task.attempt or None
-    times = {"created": task.created_at, "due": task.due_at, "started": task.started_at, "finished": task.finished_at}
+    due_at = None if task.waits_for else task.due_at  # a sleep's end has been given
+    times = {"created": task.created_at, "due": due_at, "started": task.started_at, "finished": task.finished_at}
     for name, at in times.items():
-        if at is not None:
-            apart = phrases.span(abs((now - at).total_seconds()))
-            relative = f"in {apart}" if at > now else f"{apart} ago"
-            yield name, f"{cells.moment(at)} ({relative})"
+        yield name, at and _time(at, now)
     if task.finished_at:
         yield "took", cells.took(task, now).plain
     yield "arguments", task.arguments
@@ -82,6 +89,10 @@ def _fields(
     yield "error", None if task.error is None else phrases.error(task.error)
     if task.traceback:
         yield "traceback", task.traceback.rstrip()
+
+
+def _time(at: datetime, now: datetime) -> str:
+    return f"{cells.moment(at)} ({phrases.relative(at, now)})"
 
 
 def _value(data: object) -> str:

@@ -10,7 +10,9 @@ from rich.text import Text
 from vega_celery.cli import cells, session, trees
 from vega_celery.cli.screen import Screen
 from vega_celery.inspection import lookup, phrases
-from vega_celery.inspection.timeline import Timeline, load
+from vega_celery.inspection.plain import beside_snapshot
+from vega_celery.inspection.records import Entry
+from vega_celery.inspection.timeline import Span, Timeline, load
 from vega_celery.lifecycle.states import ACTIVE, State
 
 _FILLS = {
@@ -55,7 +57,7 @@ def _json_entries(chart: Timeline) -> Iterator[dict[str, Any]]:
             "depth": depth,
             "held_up_by": chart.held_up_by.get(task.id),
             "spans": chart.spans[task.id],
-            "folded": node.folded,
+            **beside_snapshot(node),
         }
 
 
@@ -74,26 +76,30 @@ def _lines(screen: Screen, chart: Timeline) -> Iterator[Text]:
         if node is None:
             yield title
             continue
-        task = node.snapshot
         title = screen.cut(title, title_width)
         padding = " " * (title_width - title.cell_len + 2)
-        took = cells.took(task, chart.now).plain.rjust(_TOOK_WIDTH)
-        if task.id in slowest:
-            took += " <"
-        line = Text.assemble(title, padding, *_bar(screen, chart, task.id, bar_width), took)
+        if isinstance(node, Entry):
+            spans = chart.entry_bar(node)
+            took = cells.took(node, chart.now).plain.rjust(_TOOK_WIDTH)
+        else:
+            spans = chart.bar(node.snapshot.id)
+            took = cells.took(node.snapshot, chart.now).plain.rjust(_TOOK_WIDTH)
+            if node.snapshot.id in slowest:
+                took += " <"
+        line = Text.assemble(title, padding, *_bar(screen, chart, spans, bar_width), took)
         line.rstrip()
         yield line
 
 
-def _bar(screen: Screen, chart: Timeline, task_id: str, bar_width: int) -> list[tuple[str, str]]:
-    """The character and the style of each cell of a task's bar."""
+def _bar(screen: Screen, chart: Timeline, spans: list[Span], bar_width: int) -> list[tuple[str, str]]:
+    """The character and the style of each cell of a bar."""
     bar = [(" ", "")] * bar_width
     # Attempts are drawn last, so that even the shortest attempt gets a cell.
-    for span in sorted(chart.spans[task_id], key=lambda span: span.state in ACTIVE):
+    for span in sorted(spans, key=lambda span: (span.state in ACTIVE, not span.is_woken)):
         low = min(int(chart.place(span.start) * bar_width), bar_width - 1)
         high = max(math.ceil(chart.place(span.end) * bar_width - 0.5), low + 1)
         fill, style = _FILLS[span.state]
         bar[low:high] = [(screen.drawn(fill), style)] * (high - low)
-        if span.state is State.RUNNING and span.attempt > 1:
+        if span.begins_attempt and span.attempt > 1:
             bar[low] = (str(span.attempt) if span.attempt < 10 else "+", f"reverse {style}")
     return bar

@@ -11,7 +11,7 @@ from vega_celery.lifecycle.waits import GATES, WaitKind
 from vega_celery.store.database import Database
 from vega_celery.store.reads.task_reads import Found
 from vega_celery.store.schema import events, tasks, waits
-from vega_celery.store.sql import among, descending, one_of
+from vega_celery.store.sql import among, descending, flag, one_of
 
 _task = tasks.c
 _wait = waits.c
@@ -34,6 +34,9 @@ _INTERNAL_COLUMNS = select(
     _task.retries,
     _task.recoveries,
     _task.blockers,
+    _task.call,
+    _task.parked_on,
+    _task.is_waking,
 ).where(among(_task.id))
 _AWAITED = (
     select(_wait.kind, func.count().label("targets"), func.min(_wait.target_id).label("target_id"))
@@ -48,6 +51,12 @@ _WAITERS = (
     .where(among(_wait.target_id), _wait.pending, one_of(_wait.kind, [*GATES, WaitKind.RESULT]))
     .where(_task.id == _wait.waiter_id, ~one_of(_task.state, FINAL))
     .distinct()
+)
+_ALL_WAITERS = (
+    select(_task.id, func.count().over().label("of"))
+    .where(_task.id.in_(select(_wait.waiter_id).where(_wait.target_id == bindparam("id"), _wait.pending)))
+    .where(~one_of(_task.state, FINAL))
+    .order_by(_task.seq + 0)
 )
 _VERDICT_TIMES = (
     select(_event.task_id, func.min(_event.at).label("at"))
@@ -109,6 +118,15 @@ def waiters(database: Database, ids: Collection[str]) -> set[str]:
     return {found.waiter_id for found in database.by_index(_WAITERS, ids=ids)}
 
 
+def first_waiters(database: Database, task_id: str, most: int) -> list[Found]:
+    """The oldest of the unfinished tasks that wait for this one in any way. `of` is the number of them all."""
+    return database.by_index(_ALL_WAITERS.limit(most), id=task_id)
+
+
+def count_waiters(database: Database, task_id: str) -> int:
+    return sum(first.of for first in first_waiters(database, task_id, 1))
+
+
 def verdict_times(database: Database, ids: Collection[str]) -> dict[str, float]:
     """When each task ended, or had its cancel accepted."""
     return {found.task_id: found.at for found in database.all(_VERDICT_TIMES, ids=ids)}
@@ -146,7 +164,7 @@ def subtree_tally(database: Database, task_id: str, spared: bool) -> list[Found]
 
     A task that may wait or be waited for is a group of its own, with its id.
     """
-    names = ("id", "state", "reason", "spent", "watched", "has_children")
+    names = ("id", "state", "reason", "spent", "watched", "has_children", "role", "is_workflow", "compensates")
     top = select(*(_task[name] for name in names)).where(_task.id == task_id).cte("below", recursive=True)
     child = tasks.alias("child").c
     deeper = select(*(child[name] for name in names)).where(
@@ -154,5 +172,7 @@ def subtree_tally(database: Database, task_id: str, spared: bool) -> list[Found]
     )
     below = descending(top, deeper, database.is_postgres, top.c.has_children).c
     linked = case((or_(below.watched, one_of(below.state, [State.PARKED_DEPS])), below.id)).label("id")
-    groups = (below.state, below.reason, below.spent, linked)
+    has_undos = flag(below.is_workflow & below.compensates, "has_undos")
+    is_undo_below = flag(one_of(below.role, [Role.UNDO]) & (below.id != task_id), "is_undo_below")
+    groups = (below.state, below.reason, below.spent, has_undos, is_undo_below, linked)
     return database.by_index(select(*groups, func.count().label("tasks")).group_by(*groups))

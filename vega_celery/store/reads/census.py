@@ -4,18 +4,21 @@ A final state never changes, so the count of a block of rows that have all ended
 are read again on each call, in turn, which finds what was pruned and what committed late.
 """
 
+import math
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from itertools import islice
 from typing import NamedTuple
 
-from sqlalchemy import Integer, func, literal_column, or_, select
+from sqlalchemy import Integer, case, func, literal_column, null, or_, select
 from sqlalchemy.exc import SQLAlchemyError
 
-from vega_celery.lifecycle.states import FINAL, State
+from vega_celery.lifecycle.placeholders import Placeholder
+from vega_celery.lifecycle.states import FINAL, WAITING, State
 from vega_celery.store.database import Database
-from vega_celery.store.reads.task_reads import Found
+from vega_celery.store.reads.task_reads import Found, last_event_at
 from vega_celery.store.schema import tasks
+from vega_celery.store.sql import one_of
 
 BLOCK = 2048
 _IN_TURN = 12  # how many of the blocks that were read longest ago each call reads again
@@ -24,12 +27,22 @@ _HIGHEST_SEQ = (1 << 63) - 1
 _QUICK_ROWS = 200_000  # a store with fewer rows is counted while the caller waits
 _task = tasks.c
 _SPAN = select(select(func.max(_task.seq)).scalar_subquery() - select(func.min(_task.seq)).scalar_subquery())
+_HELD_NAME = case((_task.is_held, _task.name)).label("held_name")
+# A promise or a parked workflow may rightly wait for days, and a workflow that was woken has waited only since then.
+_WAITS_SINCE = case(
+    (
+        one_of(_task.name, [Placeholder.PROMISE]) | (_task.is_workflow & one_of(_task.state, [State.PARKED_DEPS])),
+        null(),
+    ),
+    (_task.is_workflow & one_of(_task.state, WAITING), func.coalesce(_task.due_at, last_event_at(tasks))),
+    else_=func.coalesce(_task.due_at, _task.created_at),
+)
 
 
 class Count(NamedTuple):
     tasks: int
     oldest: float
-    """The earliest time at which one of the tasks was created, or is due if it has a due time."""
+    """The earliest time at which one of the tasks was created, fell due or was woken. Infinite if none counts."""
 
 
 class Census:
@@ -45,11 +58,20 @@ class Census:
             self._refresh()
             groups = [group for block in self._blocks.values() for group in block]
         counts: dict[tuple[str, State], Count] = {}
-        for _, queue, state, number, oldest in map(list, groups):
+        for _, queue, state, number, oldest, _ in map(list, groups):
             key = (queue or "", State(state))
-            before = counts.get(key, Count(0, oldest))
-            counts[key] = Count(before.tasks + number, min(before.oldest, oldest))
+            before = counts.get(key, Count(0, math.inf))
+            counts[key] = Count(before.tasks + number, before.oldest if oldest is None else min(before.oldest, oldest))
         return counts
+
+    def held(self) -> Counter[str]:
+        """The held workflows by name, as of the last read."""
+        held: Counter[str] = Counter()
+        for block in self._blocks.values():
+            for group in block:
+                if group.held_name is not None:
+                    held[group.held_name] += group.tasks
+        return held
 
     def read_if_quick(self) -> dict[tuple[str, State], Count] | None:
         """As `read`, but None until a large store has been counted once. A background thread does that first count."""
@@ -68,8 +90,8 @@ class Census:
     def _refresh(self) -> None:
         ranges = self._stale_ranges()
         block = _task.seq // literal_column(str(BLOCK), Integer)
-        oldest = func.min(func.coalesce(_task.due_at, _task.created_at))
-        tally = select(block, _task.queue, _task.state, func.count(), oldest).group_by(block, _task.queue, _task.state)
+        tally = select(block, _task.queue, _task.state, func.count().label("tasks"), func.min(_WAITS_SINCE), _HELD_NAME)
+        tally = tally.group_by(block, _task.queue, _task.state, _HELD_NAME)
         if ranges != [(0, _HIGHEST_SEQ)]:
             tally = tally.where(or_(*(_task.seq.between(low, high) for low, high in ranges)))
         fresh = defaultdict(list)

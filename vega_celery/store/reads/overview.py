@@ -27,6 +27,7 @@ _task = tasks.c
 _result = task_reads.shown_result(_task)
 _BRIEF = select(
     *(_task[name] for name in task_reads.SHOWN if name != "error"),
+    *task_reads.awaited(tasks),
     case((func.length(_result) <= BRIEF_BYTES, _result)).label("result"),
     func.length(_result).label("result_size"),
     func.substr(_task.error, 1, BRIEF_BYTES, type_=LargeBinary).label("error"),
@@ -56,6 +57,7 @@ class Filter:
     younger_than: float | None = None
     older_than: float | None = None
     roots: bool = False
+    held: bool = False
     parent: str | None = None
     text: str | None = None
     """Part of the label or the name, the whole key, or the start of the id."""
@@ -107,6 +109,8 @@ def newest_ids(database: Database, wanted: Filter, most: int | None) -> list[str
         where.append(_task.created_at < select(now() - wanted.older_than).scalar_subquery())
     if wanted.roots:
         where.append(_task.parent_id.is_(None))
+    if wanted.held:
+        where.append(_task.is_held.is_not(None))
     if wanted.parent is not None:
         where.append(_task.parent_id == wanted.parent)
     if wanted.text is not None:
@@ -214,6 +218,12 @@ def has_unfinished_below(database: Database, task_id: str) -> bool:
     deeper = select(child.id, child.state, child.has_children).where(child.parent_id == found.c.id)
     below = descending(found, deeper, database.is_postgres, found.c.has_children)
     return bool(database.by_index(select(below.c.id).where(~one_of(below.c.state, FINAL)).limit(1)))
+
+
+def has_undos_to_come(database: Database, ids: Collection[str]) -> bool:
+    """Whether one of these workflows has ended without success, and has undos that have not all ended."""
+    owing = select(_task.id).where(among(_task.id), _task.compensates, one_of(_task.state, FINAL - {State.SUCCESS}))
+    return bool(database.all(owing.limit(1), ids=ids))
 
 
 def traceback_of(database: Database, task_id: str) -> str | None:

@@ -4,12 +4,12 @@ from collections.abc import Collection, Sequence
 from functools import cache
 from typing import Any
 
-from sqlalchemy import Row, Select, bindparam, case, func, null, select
+from sqlalchemy import ColumnElement, FromClause, Row, Select, bindparam, case, func, null, select
 
 from vega_celery.lifecycle.events import KNOWN
 from vega_celery.lifecycle.states import WAITING
 from vega_celery.store.database import Database
-from vega_celery.store.schema import events, tasks
+from vega_celery.store.schema import events, steps, tasks
 from vega_celery.store.sql import among, descending, flag, now, one_of
 
 Found = Row[Any]
@@ -65,7 +65,27 @@ def _shown(columns: Any) -> list[Any]:
     return [*(columns[name] for name in SHOWN), shown_result(columns).label("result")]
 
 
-_BY_ID = select(*_shown(tasks.c)).where(among(tasks.c.id))
+def awaited(table: FromClause) -> list[Any]:
+    """The name, target and time of the call that a workflow is parked on. No other row costs a look-up."""
+    row = table.c
+    is_the_call = (steps.c.task_id == row.id) & (steps.c.number == row.parked_on)
+
+    def of_the_call(name: str) -> Any:
+        found = select(steps.c[name]).where(is_the_call).correlate(table).scalar_subquery()
+        return case((row.parked_on.is_not(None), found)).label(f"awaited_{name}")
+
+    return [of_the_call("name"), of_the_call("target"), row.wake_at]
+
+
+def last_event_at(table: FromClause) -> ColumnElement[Any]:
+    return select(func.max(events.c.at)).where(events.c.task_id == table.c.id).correlate(table).scalar_subquery()
+
+
+def _for_snapshot(table: FromClause) -> list[Any]:
+    return [*_shown(table.c), *awaited(table)]
+
+
+_BY_ID = select(*_for_snapshot(tasks)).where(among(tasks.c.id))
 _FOR_REPORT = select(
     *_shown(tasks.c),
     *(tasks.c[name] for name in ("canvas", "payload", "options", "run", "known_as", "app", "is_monitored")),
@@ -98,9 +118,9 @@ _WAITING_IN = (
 
 @cache
 def _subtree(on_postgres: bool) -> Select[Any]:
-    top = select(*_shown(tasks.c)).where(tasks.c.id == bindparam("id")).cte("subtree", recursive=True)
+    top = select(*_for_snapshot(tasks)).where(tasks.c.id == bindparam("id")).cte("subtree", recursive=True)
     child = tasks.alias("child")
-    below = select(*_shown(child.c)).where(child.c.parent_id == top.c.id)
+    below = select(*_for_snapshot(child)).where(child.c.parent_id == top.c.id)
     return select(descending(top, below, on_postgres))
 
 
@@ -159,7 +179,7 @@ def find(
     younger_than: float | None = None,
     older_than: float | None = None,
 ) -> list[Found]:
-    statement = select(*_shown(tasks.c)).filter_by(**equal).order_by(tasks.c.seq.desc()).limit(limit)
+    statement = select(*_for_snapshot(tasks)).filter_by(**equal).order_by(tasks.c.seq.desc()).limit(limit)
     if states:
         statement = statement.where(tasks.c.state.in_(states))
     if roots:
