@@ -2,10 +2,12 @@
 
 import time
 from contextlib import suppress
+from random import Random
 
 from celery.result import denied_join_result
 
 from tests.chaos import bodies, workload
+from tests.chaos.workflows.caller import WorkflowCaller
 from vega_celery import NotResumable, UnknownTask
 from vega_celery.runtime.outages import through_outage
 
@@ -21,6 +23,7 @@ class Caller:
         self.roots, self.canvases, self.resumed = {}, {}, set()
         self.cancels = {}  # by id, when the call had returned
         self._to_cancel_midway = []
+        self.workflows = WorkflowCaller(site, Random(random.random()))
 
     def look(self, open_if=UNFINISHED):
         """How many tasks there are, and how many of them are open."""
@@ -50,8 +53,9 @@ class Caller:
                 through_outage(lambda task_id=task_id: self.site.vega.handle(task_id).resume())
                 self.resumed.add(task_id)
 
-    def cancel_midway(self):
-        """Cancels the large maps that ask for it, as soon as their join is seen."""
+    def attend(self):
+        """Attends to the workflows, and cancels the large maps that ask for it as soon as their join is seen."""
+        self.workflows.attend()
         for task_id in list(self._to_cancel_midway):
             if self._sql("SELECT 1 FROM vega_tasks WHERE parent_id = :id", id=task_id):
                 self._cancel(task_id)

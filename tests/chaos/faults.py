@@ -31,6 +31,8 @@ KINDS = (
     *("kill_worker", "kill_process", "freeze", "warm_deploy", "cold_deploy", "soft_deploy"),
     *("duplicate", "drop", "empty_redis", "restart_redis", "restart_postgres", "stall", "silence"),
 )
+LOSSES = ("kill_worker", "kill_process", "freeze", "silence", "exit")
+INTERRUPTIONS = (*LOSSES, "cold_deploy", "soft_deploy")
 PATIENCE = 15
 """The leases that a worker has to exit when it is told to, or to get over silent connections."""
 

@@ -5,12 +5,13 @@ from collections import defaultdict
 from datetime import datetime
 
 from tests.chaos import workload
+from tests.chaos.workflows.record import WorkflowRecord
 from vega_celery.runtime import codec
 
 FINAL = ("success", "error", "cancelled")
 _COLUMNS = """
     id, name, kind, state, reason, cause_id, attempt, recoveries, result, error, parent_id, root_id, role, branch,
-    origin_id, worker, created_at, started_at, finished_at
+    origin_id, worker, created_at, started_at, finished_at, epoch, is_held
 """
 
 
@@ -26,7 +27,8 @@ def described(fault):
 class Record:
     def __init__(self, site, caller, faults):
         self.site, self.faults, self.lease = site, faults, caller.lease
-        self.roots, self.canvases, self.cancels = caller.roots, caller.canvases, caller.cancels
+        self.roots, self.canvases = caller.roots, caller.canvases
+        self.cancels = caller.cancels | caller.workflows.cancels
         tops = [*self.roots.values(), *self.canvases.values()]
         self.specs = {spec["path"]: spec for top in tops for spec in workload.walk(top)}
         self.rows = {row.id: row for row in site.sql(f"SELECT {_COLUMNS} FROM vega_tasks")}
@@ -39,6 +41,7 @@ class Record:
         self.added = defaultdict(list)  # by open join, each `add` that returned
         self._read_files()
         self.timed_out = [row for row in self.rows.values() if _has_timed_out(row)]
+        self.workflows = WorkflowRecord(self, caller.workflows)
 
     def _read_files(self):
         for file in (self.site.folder / "probe").glob("*.jsonl"):

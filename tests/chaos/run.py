@@ -11,6 +11,7 @@ from tests.chaos import bodies, verdict
 from tests.chaos.caller import OWING, Caller
 from tests.chaos.faults import Saboteur
 from tests.chaos.record import Record
+from tests.chaos.workflows import bodies as workflow_bodies
 from tests.support import servers
 from tests.support.proxy import Proxy
 from tests.support.sites import Site, served_conf
@@ -26,6 +27,7 @@ class Report:
     states: Counter
     faults: Counter
     work: dict
+    workflows: dict
     runs: int
     recovered: int
     cancels: int
@@ -42,7 +44,21 @@ class Report:
         return "\n".join([*lines, f"{len(self.problems)} problems {dict(counts) or ''}"])
 
 
-def run(folder, *, seed, tasks, faults, pause=1.5, lease=4, limit=3600, quiet_limit=120, mutant=None, say=print):
+def run(
+    folder,
+    *,
+    seed,
+    tasks,
+    faults,
+    workflows=30,
+    only_workflows=False,
+    pause=1.5,
+    lease=4,
+    limit=3600,
+    quiet_limit=120,
+    mutant=None,
+    say=print,
+):
     """Goes on until there have been `tasks` tasks and `faults` faults, of every kind, for `limit` seconds at most."""
     logging.getLogger("vega_celery").setLevel(logging.ERROR)
     began = time.monotonic()
@@ -58,9 +74,11 @@ def run(folder, *, seed, tasks, faults, pause=1.5, lease=4, limit=3600, quiet_li
                 if time.monotonic() - began > limit:
                     break
                 written, unfinished = caller.look()
-                if unfinished < min(MOST_OPEN_TASKS, tasks / 3) and caller.unstarted_roots() < MOST_UNSTARTED_ROOTS:
+                has_room = not only_workflows and unfinished < min(MOST_OPEN_TASKS, tasks / 3)
+                if has_room and caller.unstarted_roots() < MOST_UNSTARTED_ROOTS:
                     caller.act()
-                caller.cancel_midway()
+                caller.workflows.top_up(workflows)
+                caller.attend()
                 time.sleep(0.3)
                 if time.monotonic() - said > 20:
                     said = time.monotonic()
@@ -80,6 +98,7 @@ def run(folder, *, seed, tasks, faults, pause=1.5, lease=4, limit=3600, quiet_li
             Counter(row.state for row in record.rows.values()),
             Counter(fault.kind for fault in saboteur.faults),
             verdict.work_met(record),
+            verdict.workflows_met(record),
             sum(map(len, record.runs.values())),
             sum(row.recoveries for row in record.rows.values()),
             len(caller.cancels),
@@ -93,7 +112,7 @@ def _open_site(stack, folder, lease):
     kinds = servers.Postgres, servers.Redis, servers.Redis
     postgres, redis, results = (stack.enter_context(closing(kind())).start() for kind in kinds)
     conf = {**served_conf(postgres.url, redis.url), "result_backend": results.url, "vega_lease_seconds": lease}
-    site = stack.enter_context(closing(Site(folder, [bodies.__name__], conf)))
+    site = stack.enter_context(closing(Site(folder, [bodies.__name__, workflow_bodies.__name__], conf)))
     site.postgres, site.redis = postgres, redis
     site.activate()
     site.vega.migrate()
@@ -103,9 +122,11 @@ def _open_site(stack, folder, lease):
 def _let_finish(caller, saboteur, quiet_limit):
     """Until all has ended and nothing is owed, or nothing has changed for `quiet_limit` seconds past any back-off."""
     last, changed_at = None, time.monotonic()
-    while (now := caller.look(OWING))[1] and time.monotonic() - changed_at < quiet_limit:
+    while time.monotonic() - changed_at < quiet_limit:
+        if not (now := caller.look(OWING))[1] and not caller.workflows.followed:
+            break
         if now != last or caller.is_backing_off():
             last, changed_at = now, time.monotonic()
-        caller.cancel_midway()
+        caller.attend()
         saboteur.supervise()
         time.sleep(0.5)

@@ -2,8 +2,7 @@
 
 from itertools import pairwise
 
-LOSSES = ("kill_worker", "kill_process", "freeze", "silence", "exit")
-INTERRUPTIONS = (*LOSSES, "cold_deploy", "soft_deploy")
+from tests.chaos.faults import INTERRUPTIONS, LOSSES
 
 
 def reruns(record):

@@ -28,7 +28,9 @@ def outcomes(record):
 
 
 def doubled(record):
-    tasks = Counter((record.rows[task_id].root_id, runs[0]["path"]) for task_id, runs in record.runs.items())
+    """A workflow's retry may start a task again, which `effects` judges."""
+    rows = (row for row in map(record.rows.get, record.runs) if not record.workflows.has(row))
+    tasks = Counter((row.root_id, record.runs[row.id][0]["path"]) for row in rows)
     yield from (f"{path} ran as {count} tasks in {root_id}" for (root_id, path), count in tasks.items() if count > 1)
     for task_id, runs in record.runs.items():
         if len({run["attempt"] for run in runs}) < len(runs):
@@ -47,7 +49,7 @@ def doubled(record):
 def stale(record):
     """A stored result comes from a run that really finished, and that still had its claim."""
     for row in record.rows.values():
-        if row.state == "success" and (value := record.value(row.id)):
+        if row.state == "success" and not record.workflows.has(row) and (value := record.value(row.id)):
             _, author, attempt = value
             run = record.run_of(author, attempt)
             if run is None or "ended" not in run or run["raised"]:
