@@ -256,10 +256,76 @@ def test_a_retry_restarts_a_failed_child_workflow_only_after_its_undos(site):
     handle = parent.delay(False)
     probe.noted("undoing")
     until(lambda: 2 in probe.notes("parent") and handle.snapshot().state == "parked:deps")
+    assert len(handle.tree().children) == 1
     mend("ship")
     probe.release("undo")
     handle.get(PATIENCE)
     assert effects() == ["look up", "charge", "undo charge 1", "charge", "ship"]
+
+
+@workflow(bind=True)
+def retries_when_told(self):
+    try:
+        return child.delay().get()
+    except ValueError:
+        probe.hold("retry")
+        raise self.retry(countdown=0)  # noqa: B904
+
+
+def test_a_retry_also_waits_for_an_undo_that_was_resumed(site):
+    break_("ship")
+    break_("undo charge 1")
+    probe.release("undo")
+    handle = retries_when_told.delay()
+    probe.noted("failures", 2)
+    (failed,) = until(lambda: vega.find(name=slow_undo.name, state="error"))
+    holder = gated.apply_async(["holder"], key="line")
+    site.sql("UPDATE vega_tasks SET key = 'line', key_policy = 'queue' WHERE id = :id", id=failed.id)
+    mend("ship")
+    mend("undo charge 1")
+    vega.handle(failed.id).resume()
+    probe.release("retry")
+    until(lambda: (now := handle.snapshot()).attempt == 2 and now.state not in ("queued", "running"))
+    probe.release("holder")
+    handle.get(PATIENCE)
+    assert (effects(), holder.get()) == (["look up", "charge", "undo charge 1", "charge", "ship"], "holder")
+
+
+@workflow
+def is_cancelled_before_it_hears(looks):
+    child = gated.delay("child")
+    probe.note("started")
+    probe.hold("gap", heed=False)
+    current_context().signal._ask = lambda: None  # the cancel is committed, and the worker has yet to hear of it
+    if looks and child.state == "REVOKED":
+        return current_context().step(do, "fallback")
+    return child.get()
+
+
+@pytest.mark.parametrize("looks", [False, True])
+def test_a_child_that_the_workflows_own_cancel_ended_is_no_failure_that_it_went_on_from(site, looks):
+    handle = is_cancelled_before_it_hears.delay(looks)
+    probe.noted("started")
+    handle.cancel()
+    until(lambda: handle.tree().children[0].snapshot.state == "cancelled")
+    probe.release("gap")
+    at_rest(site, handle)
+    probe.release("child")
+    assert (handle.resume().get(PATIENCE), effects()) == ("child", [])
+
+
+@workflow
+def sums_up(values):
+    current_context().step(do, "sum", undo=undo.s())
+    current_context().sleep(0.01)
+    return current_context().step(do, "report")
+
+
+def test_a_workflow_as_then_is_undone_and_resumed_apart_from_its_join(site):
+    break_("report")
+    join = vega.wait_all([work.s("branch")], then=sums_up.s())
+    assert fail_then_resume(site, join, "report") == ["sum", "report"]
+    assert [child.snapshot.name for child in join.tree().children] == [work.name, sums_up.name]
 
 
 def test_a_resume_from_above_reaches_into_a_workflow_that_is_a_branch(site):

@@ -1,5 +1,7 @@
 """A workflow's record: the calls that its body has made, each with its answer."""
 
+from collections.abc import Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from vega_celery.lifecycle.states import State, Word
@@ -30,6 +32,7 @@ class CallKind(Word):
 
 
 STARTS = (CallKind.START, CallKind.OPEN, CallKind.ADD, CallKind.BORROW)
+_WITHOUT_EFFECT = (CallKind.SLEEP, CallKind.NOW, CallKind.LOOK, CallKind.CLOSE)
 
 
 class Answer(Word):
@@ -94,3 +97,14 @@ class Call(NamedTuple):
 def lineage(stored: str | None, task_id: str, created_at: float) -> str:
     """What all runs of one workflow share. The time tells it from a workflow that once had the same id."""
     return stored or f"{task_id} {created_at!r}"
+
+
+def last_failures(calls: Sequence[Call]) -> set[int]:
+    """The failures after which nothing else was done, as when a loop of tries gives up, and the calls among them."""
+
+    def has_failed(call: Call) -> bool:
+        return call.has_error or (call.saw_failure and call.kind == CallKind.LOOK)
+
+    tail = list(takewhile(lambda call: has_failed(call) or call.kind in _WITHOUT_EFFECT, reversed(calls)))
+    first = min((call.number for call in tail if has_failed(call)), default=None)
+    return set() if first is None else {call.number for call in tail if call.number >= first}

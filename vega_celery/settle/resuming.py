@@ -60,7 +60,7 @@ def resume(work: UnitOfWork, task_id: str) -> str | None:
         if owing.blockers and owing.compensates:
             what = "undos wait for a resumed task" if owing.is_workflow else "compensation waits for a borrowed branch"
             raise NotResumable(f"task {task_id} has not stopped: its {what}")
-    undoing.require_undone(work, row, [found.id for found in unsuccessful if found.role == Role.UNDO])
+    undoing.require_undone(row, undoing.unsuccessful(work, below))
     if row.phase != Phase.DECIDED and row.takes_input and work.blob(row, "input") is None:
         raise NotResumable(f"task {task_id} never got its first argument: resume its join, {row.parent_id}")
     if row.kind == Kind.TASK and work.blob(row, "payload") is None:

@@ -58,7 +58,7 @@ def recorded(row: Any, number: Any, has_undo: Any, is_progress: Any) -> dict[str
     """What a workflow's row is set to when it records a call. Progress wipes out its losses so far."""
     return {
         "is_workflow": True,
-        "calls": number + 1,
+        "calls": _either(_exceeds(row.calls, number), row.calls, number + 1),
         "compensates": _either(has_undo, True, row.compensates),
         "recoveries": _either(is_progress, 0, row.recoveries),
         "shared_losses": _either(is_progress, None, row.shared_losses),
@@ -122,6 +122,11 @@ def _either(condition: Any, then: Any, otherwise: Any) -> Any:
     if _is_sql(condition):
         return case((condition, then), else_=otherwise)
     return then if condition else otherwise
+
+
+def _exceeds(value: Any, other: Any) -> Any:
+    """`value > other`. As in SQL, it does not hold if `value` is empty."""
+    return False if value is None else value > other
 
 
 def _after(at: Any, seconds: Any) -> Any:

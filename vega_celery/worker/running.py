@@ -27,7 +27,7 @@ from vega_celery.runtime.celery_results.backends import chord_reads_stored_resul
 from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.exits import ends_the_process
 from vega_celery.runtime.outages import through_outage
-from vega_celery.runtime.workflows.stops import Held
+from vega_celery.runtime.workflows.stops import Held, Parked
 from vega_celery.runtime.workflows.workflow import Workflow
 from vega_celery.settle import attempts
 from vega_celery.settle.attempts import Ending, How, Settled
@@ -94,8 +94,9 @@ class TracedAttempt(Attempt):
         for effects in self._held_effects:
             self.runtime.follow_up(effects)
         self._mark_reported()
-        if self._ending is not None and self._ending.how is How.REQUEUES:
-            # The row has been sent again, so the worker must not give this message back too.
+        if self._ending is not None and self._ending.how in (How.REQUEUES, How.PARKS):
+            # After a requeue the row has been sent again, so the worker must not give this message back too.
+            # After a park this only saves sending the main process a large traceback.
             return _ignored()
         return traced
 
@@ -138,6 +139,9 @@ class TracedAttempt(Attempt):
         return commit(self.runtime, self.claim, ending, self._held_effects if holds_messages else None)
 
     def _ending_for(self, error: BaseException) -> Ending:
+        if isinstance(error, Parked):
+            # Its frames refer to it. That circle would keep all the tracer's frames until a full collection.
+            error.__traceback__ = None
         if isinstance(error, Held):
             self.mismatch = error.error
             logger.error("Workflow %s[%s] is held: %s", self.task.name, self.id, error)

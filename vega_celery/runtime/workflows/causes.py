@@ -6,14 +6,11 @@ again could charge twice.
 
 import dis
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
 
 from celery.exceptions import MaxRetriesExceededError, Retry
 
 from vega_celery.lifecycle.errors import Aborted
-from vega_celery.lifecycle.workflows import Call, CallKind
-
-_WITHOUT_EFFECT = (CallKind.SLEEP, CallKind.NOW, CallKind.LOOK, CallKind.CLOSE)
+from vega_celery.lifecycle.workflows import Call, last_failures
 
 
 class Causes:
@@ -38,7 +35,7 @@ class Causes:
         }
         failed = {self._raised[key][1] for key in fatal if key in self._raised}
         if not failed and not isinstance(error, Aborted):
-            failed = _last_failures([call for call in calls if call.number not in clean_up])
+            failed = last_failures([call for call in calls if call.number not in clean_up])
         return tuple(sorted(failed | clean_up))
 
     def _reasons_for(self, error: BaseException | None) -> Iterator[BaseException]:
@@ -78,14 +75,3 @@ def _is_raised_by_handler(error: BaseException) -> bool:
         raised = raised.tb_next
     is_raise = dis.opname[raised.tb_frame.f_code.co_code[raised.tb_lasti]] == "RAISE_VARARGS"
     return is_raise and raised.tb_frame is caught.tb_frame
-
-
-def _last_failures(calls: Sequence[Call]) -> set[int]:
-    """The failures after which nothing else was done, as when a loop of tries gives up, and the calls among them."""
-
-    def has_failed(call: Call) -> bool:
-        return call.has_error or (call.saw_failure and call.kind == CallKind.LOOK)
-
-    tail = list(takewhile(lambda call: has_failed(call) or call.kind in _WITHOUT_EFFECT, reversed(calls)))
-    first = min((call.number for call in tail if has_failed(call)), default=None)
-    return set() if first is None else {call.number for call in tail if call.number >= first}

@@ -116,6 +116,8 @@ class Workflow:
                 if not isinstance(error, Parked | Held):
                     self.ended_run = self._causes.ended_run(error, self.record.calls)
             raise
+        finally:
+            self._causes = Causes()  # its exceptions hold the frames that hold this object
         self._end(None)
         return value
 

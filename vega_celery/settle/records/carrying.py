@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from vega_celery.lifecycle.drafts import Kind
 from vega_celery.lifecycle.states import State
 from vega_celery.lifecycle.waits import WaitKind
-from vega_celery.lifecycle.workflows import CARRIED, STARTS, Answer, Call, CallKind, lineage
+from vega_celery.lifecycle.workflows import CARRIED, STARTS, Answer, Call, CallKind, last_failures, lineage
 from vega_celery.settle import resuming, runs
 from vega_celery.store import pruning, waits, workflows
 from vega_celery.store.claims import Claim
@@ -28,6 +28,10 @@ def carry_over(work: UnitOfWork, claim: Claim) -> tuple[list[Call], str | None]:
     is_resume = earlier is not row
     if is_resume:
         row.lineage = lineage(earlier.lineage, earlier.id, earlier.created_at)
+        if earlier.calls is not None and (earlier.reason is not None or earlier.settled_epoch is None):
+            # The run was cancelled or lost, so its last failures may never have reached the body.
+            unseen = last_failures([call for call in calls if call.number < CARRIED and not call.ended_run])
+            calls = [call._replace(ended_run=True) if call.number in unseen else call for call in calls]
     carried = _Carrier(work, calls, is_resume).carried()
     calls = [call._replace(number=CARRIED + index, source=None, ended_run=False) for index, call in enumerate(carried)]
     workflows.replace_all(work, row, calls)

@@ -24,7 +24,10 @@ def record(work: UnitOfWork, claim: Claim, call: Call, change: Change | None) ->
     if stored is not None and stored.is_answered:
         call = stored
     else:
-        call = _write(work, row, call if change is None else change(work, row, stored or call))
+        call = call if change is None else change(work, row, stored or call)
+        # A wait that is asked again, and still has no answer, is no progress.
+        if stored is None or call.is_answered:
+            call = _write(work, row, call)
     return call, None if row.reason is None else CancelReason(row.reason)
 
 
@@ -34,6 +37,5 @@ def _write(work: UnitOfWork, row: Row, call: Call) -> Call:
     if target := work.find(call.target):
         waits.use(work, row, target)
     workflows.write(work, row, call)
-    if call.number >= (row.calls or 0) - 1:
-        row.set(rules.recorded(row, call.number, call.undo is not None, call.is_progress))
+    row.set(rules.recorded(row, call.number, call.undo is not None, call.is_progress))
     return call

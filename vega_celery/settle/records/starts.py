@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from vega_celery.lifecycle.drafts import Role
 from vega_celery.lifecycle.states import FINAL, State
 from vega_celery.lifecycle.waits import WaitKind
 from vega_celery.lifecycle.workflows import NO_CALL, Call, CallKind
@@ -52,6 +51,7 @@ def _require_stopped(work: UnitOfWork, earlier: Row) -> None:
     if unsettled is not None:
         stops = waits.of(work, work.row(unsettled.id), [WaitKind.STOP])
         raise NotYet(work, next((wait.target_id for wait in stops if wait.pending), None))
-    below = tree.descendants(work, earlier, spared=True)
-    undo_ids = [found.id for found in below if found.role == Role.UNDO and found.state != State.SUCCESS]
-    undoing.require_undone(work, earlier, undo_ids)
+    undos = undoing.unsuccessful(work, tree.descendants(work, earlier, spared=True))
+    if resumed := next((undo for undo in undos if not undo.is_final), None):
+        raise NotYet(work, resumed.id)
+    undoing.require_undone(earlier, undos)

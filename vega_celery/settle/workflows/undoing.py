@@ -1,5 +1,8 @@
 """Runs the undos of a workflow that has ended without success: one at a time, and the latest call's first."""
 
+from collections.abc import Iterable
+from typing import Any
+
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.drafts import Draft, Role, load_drafts
 from vega_celery.lifecycle.errors import NotResumable
@@ -45,13 +48,18 @@ def wait_for(work: UnitOfWork, row: Row, stragglers: list[Row]) -> None:
             cycles.refuse(work, straggler)  # it may need the key, which the workflow keeps until its undos have ended
 
 
-def require_undone(work: UnitOfWork, top: Row, undo_ids: list[str]) -> None:
-    """Raises unless each of these rows, if it is a workflow's undo, has succeeded by now."""
-    for undo in work.rows(undo_ids).values():
-        run = runs.latest(work, undo)
-        if work.row(undo.parent_id or "").is_workflow and run.state is not State.SUCCESS:
-            advice = "resume that first" if run.is_final else "wait for it"
-            raise NotResumable(f"task {top.id} is not undone yet: its undo {run!r} is {run.state}, so {advice}")
+def unsuccessful(work: UnitOfWork, below: Iterable[Any]) -> list[Row]:
+    """The latest runs of the workflows' undos among these rows, as `tree` gives them, that have not succeeded."""
+    undos = work.rows(found.id for found in below if found.role == Role.UNDO and found.state != State.SUCCESS)
+    latest = (runs.latest(work, undo) for undo in undos.values() if work.row(undo.parent_id or "").is_workflow)
+    return [run for run in latest if run.state is not State.SUCCESS]
+
+
+def require_undone(top: Row, undos: list[Row]) -> None:
+    """Raises for the first of these `unsuccessful` undos."""
+    for undo in undos:
+        advice = "resume that first" if undo.is_final else "wait for it"
+        raise NotResumable(f"task {top.id} is not undone yet: its undo {undo!r} is {undo.state}, so {advice}")
 
 
 def _is_owed(call: Call, started: Row | None, undo: Draft) -> bool:
