@@ -6,7 +6,7 @@ import click
 
 from benchmarks.bench import Bench
 from benchmarks.parts import PARTS
-from benchmarks.workflows import PARKED
+from benchmarks.workflows import PARK_SECONDS, PARKED
 from tests.support import servers
 
 # What is compared, with what, and the bound that it must keep.
@@ -77,11 +77,18 @@ RATIOS = [
     type=click.IntRange(0),
     help="How many workflows the part `workflows` parks. 0 leaves that out.",
 )
+@click.option(
+    "--park-seconds",
+    default=PARK_SECONDS,
+    show_default=True,
+    type=click.IntRange(0),
+    help="How long the workers get to park them. The rest are copied in SQL.",
+)
 @click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
-def main(rounds, parked, parts):
+def main(rounds, parked, park_seconds, parts):
     """Runs the named parts, or all. Rates are tasks a second, and times are milliseconds."""
     with closing(servers.Postgres(durable=True)) as postgres, closing(servers.Redis()) as redis:
-        bench = Bench(postgres.start(), redis.start(), rounds, parked)
+        bench = Bench(postgres.start(), redis.start(), rounds, parked, park_seconds)
         for name in parts or PARTS:
             PARTS[name](bench)
         version = postgres.execute("SHOW server_version")[0][0]

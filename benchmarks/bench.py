@@ -14,8 +14,9 @@ from tests.support.servers import Databases
 
 
 class Bench:
-    def __init__(self, postgres, redis, rounds, parked):
-        self.postgres, self.redis, self.rounds, self.parked = postgres, redis, rounds, parked
+    def __init__(self, postgres, redis, rounds, parked, park_seconds):
+        self.postgres, self.redis, self.rounds = postgres, redis, rounds
+        self.parked, self.park_seconds = parked, park_seconds
         self.samples = defaultdict(list)
 
     @contextmanager

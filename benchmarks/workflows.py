@@ -1,7 +1,7 @@
 """Workflows beside DBOS: steps, wake-ups, replays, and what waiting workflows cost."""
 
 STEPS, WAKE_UPS, REPLAYED = 2000, 200, 1000
-PARKED, WAITING_ON_DBOS, IDLE_SECONDS = 100_000, 2000, 15
+PARKED, PARK_SECONDS, WAITING_ON_DBOS, IDLE_SECONDS = 100_000, 300, 2000, 15
 
 
 def workflows(bench):
@@ -21,7 +21,7 @@ def workflows(bench):
 def _parked_on_vega(bench):
     with bench.trial("vega_workflows") as run:
         _add(bench, "vega, none parked:", run("wake_ups", WAKE_UPS) | run("at_rest", IDLE_SECONDS))
-        _add(bench, "vega, all parked:", {"workflows": bench.parked} | run("park", bench.parked))
+        _add(bench, "vega, all parked:", run("park", [bench.parked, bench.park_seconds]))
         _add(bench, "vega, all parked:", run("wake_ups", WAKE_UPS) | run("at_rest", IDLE_SECONDS))
 
 

@@ -5,14 +5,16 @@ import time
 import uuid
 from functools import partial
 
-from benchmarks import statements, systems
+from benchmarks import copies, statements, systems
 from benchmarks.systems import vega as base
 from benchmarks.systems import waiters
 from benchmarks.systems.vega import app, item, vega
 from benchmarks.systems.waiters import PATIENCE, REPLAYS, WARM_UPS
 from vega_celery import current_context
 
-__all__ = ["app"]
+__all__ = ["app"]  # for the worker
+
+_BACKLOG = 200
 
 prepare = base.prepare
 
@@ -92,13 +94,22 @@ def replay_statements(calls):
     return counts
 
 
-def park(size):
-    """Starts that many workflows, one `delay()` each, and waits until the workers have parked them all."""
-    began = systems.now()
-    for number in range(size):
-        sleeper.delay(f"sleeper {number}")
-    waiters.await_count(_count_parked(f"name = '{sleeper.name}'"), size)
-    return {"seconds to park them": systems.now() - began}
+def park(limits):
+    """Starts workflows, one `delay()` each, for the workers to park. What is left after `seconds` is copied in SQL."""
+    wanted, seconds = limits
+    began, started = systems.now(), 0
+    while started < wanted and (not started or systems.now() - began < seconds):
+        name = uuid.uuid4().hex
+        handle = sleeper.delay(name)
+        started += 1
+        while started % _BACKLOG == 0 and waiters.broker().llen("celery") > _BACKLOG:
+            time.sleep(0.1)
+    sleepers = _count_parked(f"name = '{sleeper.name}'")
+    waiters.await_count(sleepers, started)
+    rate = started / (systems.now() - began)
+    copies.add(systems.DATABASE, [handle.id, vega.promise(name).id], wanted - started)
+    waiters.await_count(sleepers, wanted)
+    return {"parked by the workers": started, "copied": wanted - started, "starts and parks a second": rate}
 
 
 def at_rest(seconds):

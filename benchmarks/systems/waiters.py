@@ -16,17 +16,17 @@ PATIENCE = 600
 
 
 @cache
-def _redis():
+def broker():
     return redis.Redis.from_url(systems.REDIS, socket_timeout=None)
 
 
 def tell(topic, number):
     """Passes a number through Redis, so that its reader need not poll the database that is being timed."""
-    _redis().rpush(f"bench {topic}", number)
+    broker().rpush(f"bench {topic}", number)
 
 
 def hear(topic):
-    heard = _redis().blpop(f"bench {topic}", PATIENCE)
+    heard = broker().blpop(f"bench {topic}", PATIENCE)
     assert heard, f"nothing was said on {topic!r}"
     return float(heard[1])
 
