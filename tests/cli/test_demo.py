@@ -3,6 +3,7 @@
 import re
 import signal
 from contextlib import suppress
+from functools import partial
 
 import httpx
 import psutil
@@ -22,7 +23,7 @@ def are_gone(processes):
     return not any(map(is_running, processes))
 
 
-def test_the_demo_runs_the_order_cancels_a_running_tree_and_serves_both(tmp_path):
+def test_the_demo_runs_the_order_cancels_a_running_tree_kills_a_workflow_and_serves_them(tmp_path):
     nowhere = f"127.0.0.1:{free_port()}"
     users_own = {"CELERY_BROKER_URL": f"redis://{nowhere}", "VEGA_DATABASE_URL": f"postgresql://{nowhere}/shop"}
     with child(*VEGA, "demo", "--keep", "kept", "--web", "--port", "0", cwd=tmp_path, **users_own) as demo:
@@ -30,18 +31,27 @@ def test_the_demo_runs_the_order_cancels_a_running_tree_and_serves_both(tmp_path
         processes = demo.descendants()
         assert any({"celery", "worker"} <= set(process.cmdline()) for process in processes)
         demo.says("until Ctrl-C")
-        runs = httpx.get(re.search(r"http://\S+", demo.said())[0], trust_env=False, timeout=PATIENCE).text
-        assert "order 42" in runs and "1 worker" in runs
+        until(lambda: are_gone(processes))
+        processes = demo.descendants()
+        runs = partial(httpx.get, re.search(r"http://\S+", demo.said())[0], trust_env=False, timeout=PATIENCE)
+        assert "order 42" in runs().text
+        until(lambda: "1 worker" in runs().text)  # on a busy machine, the demo's short lease may lapse
         demo.process.send_signal(signal.SIGINT)
-        order, running, cancelled = re.split(r"2\. A restock|One cancel\(\)", demo.ends())
+        order, running, cancelled, killed = re.split(r"2\. A restock|One cancel\(\)|3\. A workflow", demo.ends())
     until(lambda: are_gone(processes))
     assert order.count(" success ") == 5 and 'gave "12 items, $63.50"' in order
     assert running.count(" running ") == 3
     assert re.findall(r" cancelled .* (abort|parent)", cancelled) == ["abort"] + ["parent"] * 5
+    assert re.findall(r"pay_suppliers +(\w+)", killed) == ["running", "success"]
+    assert "The first worker paid mill and dairy. The second read that from the record, and paid farm and" in killed
 
     store = str(tmp_path / "kept" / "vega.sqlite3")
     roots = strict_json(invoke("--database", store, "ls", "--roots", "--json").stdout)
-    assert [(it["name"], it["state"]) for it in roots] == [("restock", "cancelled"), ("fulfil", "success")]
+    assert [(it["name"], it["state"]) for it in roots] == [
+        ("pay_suppliers", "success"),
+        ("restock", "cancelled"),
+        ("fulfil", "success"),
+    ]
     invoke("--database", store, "check")
 
 

@@ -1,4 +1,4 @@
-"""Runs every script in signals/ and joins/, and reads what it printed."""
+"""Runs every script in signals/, joins/ and workflows/, and reads what it printed. The slow ones are in faults/."""
 
 import os
 import re
@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.docs.faults import test_walkthroughs as slow
 from tests.support.commands import PIPE, child
 from tests.support.workers import processes
 
@@ -44,10 +45,10 @@ def drawn(output):
 
 
 def test_each_script_has_a_test():
-    scripts = {
-        f"test_{path.parent.name}_{path.stem}" for it in ("signals", "joins") for path in (ROOT / it).glob("*.py")
-    }
-    assert scripts == {name for name in globals() if name.startswith(("test_signals_", "test_joins_"))}
+    folders = ("signals", "joins", "workflows")
+    scripts = {f"test_{it}_{path.stem}" for it in folders for path in (ROOT / it).glob("*.py")}
+    prefixes = tuple(f"test_{it}_" for it in folders)
+    assert scripts == {name for name in [*globals(), *vars(slow)] if name.startswith(prefixes)}
 
 
 def test_signals_lifecycle(printed):
@@ -154,3 +155,21 @@ def test_joins_resume(printed):
     assert drawn(printed)[::4] == ["shop.fulfil: error", "shop.fulfil: success"]
     assert "Resumed: pay-42, parcel-42\n" in printed
     assert printed.endswith("Times the card was charged: 1\n")
+
+
+def test_workflows_order(printed):
+    late, doomed = (re.findall("^- (.+)", story, re.MULTILINE) for story in printed.split("\n\n"))
+    assert late == ["reserved", "reminded", "charged", "shipped"]
+    assert doomed == ["reserved", "charged", "refunded payment by Amex", "released shelf-43"]
+    assert [it for it in drawn(printed) if "shop.order" in it] == ["shop.order: success", "shop.order: error"]
+
+
+def test_workflows_approval(printed):
+    assert printed.splitlines()[:6] == [
+        "Waiting, on no worker: train, yacht",
+        "Ada's approval decides: True",
+        "Bob's, after hers, decides: False",
+        "train: paid $80, as Ada approved",
+        "yacht: refused: over the budget",
+        "lunch: lapsed, since nobody answered",
+    ]

@@ -37,13 +37,41 @@ class SandboxError(Exception):
     pass
 
 
+class Worker:
+    """The worker's processes, which are one process group."""
+
+    def __init__(self, app: Celery[Any], folder: Path, module: str | None) -> None:
+        self.folder = folder
+        self._arguments = (app, folder, module)
+        self._process: BaseProcess | None = None
+
+    def start(self) -> None:
+        """Starts a new worker in place of one that was killed, and waits until it is ready."""
+        log = self.folder / _LOG
+        offset = log.stat().st_size
+        process = multiprocessing.get_context("fork").Process(target=_serve, args=self._arguments)
+        process.start()
+        self._process = process
+        _await_ready(process, log, offset)
+
+    def kill(self) -> None:
+        """Sends SIGKILL to all its processes, as `kill -9` does."""
+        if self._process is not None:
+            _stop(self._process)
+            self._process = None
+
+
 @contextmanager
 def worker(
-    app: Celery[Any], concurrency: int = 5, folder: Path | None = None, module: str | None = None
-) -> Iterator[Path]:
+    app: Celery[Any],
+    concurrency: int = 5,
+    folder: Path | None = None,
+    module: str | None = None,
+    lease_seconds: float | None = None,
+) -> Iterator[Worker]:
     """Points an unused app at files in a temporary folder, and runs a worker for as long as the block lasts.
 
-    The worker is a fork of this process or, given the app's `module`, a `celery worker` command. Yields the folder.
+    The worker is a fork of this process or, given the app's `module`, a `celery worker` command.
     """
     # These variables would outrank the settings below, and send the examples to somebody's real broker.
     for name in [name for name in os.environ if name.startswith(("CELERY_", "VEGA_"))]:
@@ -59,21 +87,22 @@ def worker(
             "worker_proc_alive_timeout": _TIMEOUT_SECONDS,
             "worker_lost_wait": 0.2,
         }
+        if lease_seconds is not None:
+            conf["vega_lease_seconds"] = lease_seconds
         app.conf.update(conf)
         vega: Vega = app.vega  # type: ignore[attr-defined]
         vega.migrate()
         stack.callback(vega.runtime.database.close)
         if module is not None:
             (folder / f"{_CONFIG}.py").write_text("".join(f"{name} = {value!a}\n" for name, value in conf.items()))
-        process = multiprocessing.get_context("fork").Process(target=_serve, args=(app, folder, module))
-        process.start()
-        stack.callback(_stop, process)
+        running = Worker(app, folder, module)
+        stack.callback(running.kill)
         # These signals raise SystemExit, so that they too unwind this block and leave no temporary folder behind.
-        for number in (signal.SIGTERM, signal.SIGHUP):
+        for number in _ending_signals():
             original = signal.signal(number, lambda received, _: sys.exit(128 + received))
             stack.callback(signal.signal, number, original)
-        _await_ready(process, folder / _LOG)
-        yield folder
+        running.start()
+        yield running
 
 
 def until(condition: Callable[[], object]) -> None:
@@ -94,6 +123,10 @@ def show(handle: Handle[Any]) -> None:
     screen.lines(trees.draw(screen, trees.Frame([top], lookup.now(runtime))))
 
 
+def _ending_signals() -> tuple[int, ...]:
+    return signal.SIGTERM, signal.SIGHUP  # no constant, since Windows imports this file and has no SIGHUP
+
+
 def _prepare(folder: Path) -> Path:
     """Creates the folder, which must be new or empty, with an empty log. Returns its absolute path."""
     try:
@@ -109,6 +142,8 @@ def _prepare(folder: Path) -> Path:
 def _serve(app: Celery[Any], folder: Path, module: str | None) -> None:
     """Runs in the forked process, as the leader of a new process group, with its output in the log."""
     os.setsid()
+    for number in _ending_signals():
+        signal.signal(number, signal.SIG_DFL)
     log = os.open(folder / _LOG, os.O_WRONLY | os.O_APPEND)
     for stream in (1, 2):
         os.dup2(log, stream)
@@ -131,9 +166,9 @@ def _die_with_parent() -> None:
         os.killpg(os.getpid(), signal.SIGKILL)
 
 
-def _await_ready(process: BaseProcess, log: Path) -> None:
+def _await_ready(process: BaseProcess, log: Path, offset: int) -> None:
     deadline = time.monotonic() + _TIMEOUT_SECONDS
-    while " ready." not in (logged := log.read_text(errors="replace")):
+    while " ready." not in (logged := log.read_bytes()[offset:].decode(errors="replace")):
         if not process.is_alive() or time.monotonic() > deadline:
             raise SandboxError(f"the worker did not start. Its log ends:\n{logged[-2000:]}")
         time.sleep(0.02)

@@ -63,3 +63,20 @@ def count(place: str) -> int:
 @vega.task(name="reorder")
 def reorder(counts: dict[str, Any]) -> int:
     return int(sum(counts["north"]) + counts["south"])
+
+
+@vega.workflow(name="pay_suppliers")
+def pay_suppliers(suppliers: list[str], stalls_at: str | None = None) -> dict[str, int]:
+    """Gives, for each supplier, the attempt that paid it."""
+    ctx = current_context()
+    return {name: ctx.step(_pay, name, name == stalls_at, name=f"pay {name}") for name in suppliers}
+
+
+def _pay(supplier: str, stalls: bool) -> int:
+    """With `stalls`, the first attempt waits here to be killed."""
+    ctx = current_context()
+    ctx.signal.sleep(0.15)
+    if stalls and ctx.attempt == 1:
+        ctx.progress(0, 1, f"paying {supplier}")
+        ctx.signal.sleep(60)
+    return ctx.attempt

@@ -20,6 +20,8 @@ _FRAME_SECONDS = 0.08
 _TIMEOUT_SECONDS = 60
 _CANCEL_AT_SHARE = 0.1
 _RUNNING_AT_ONCE = 3
+_LEASE_SECONDS = 2
+_SUPPLIERS = ["mill", "dairy", "farm", "roastery"]
 
 
 @click.command()
@@ -32,15 +34,16 @@ _RUNNING_AT_ONCE = 3
 @click.option("--web", "with_web", is_flag=True, help="Then leave the dashboard up on these runs, until Ctrl-C.")
 @web.port_option
 def demo(keep: Path | None, with_web: bool, port: int) -> None:
-    """Run an order and cancel a tree, on a real worker with no server."""
+    """Run an order, cancel a tree and kill a workflow, with no server."""
     from vega_celery.cli import shop
 
     screen = session.screen()
     listener = web.listen(web.LOOPBACK, port) if with_web else None
     screen.say("Starting a Celery worker, with SQLite as the store and the broker.", "dim")
     try:
-        with sandbox.worker(shop.app, folder=keep, module=shop.__name__) as folder:
+        with sandbox.worker(shop.app, folder=keep, module=shop.__name__, lease_seconds=_LEASE_SECONDS) as worker:
             _play(screen)
+            _kill_a_workflow(screen, worker)
             if listener is not None:
                 screen.say()
                 screen.say("The worker is still up, so you can resume the restock there, and cancel it again.")
@@ -53,7 +56,7 @@ def demo(keep: Path | None, with_web: bool, port: int) -> None:
             "The worker is stopped. To explore these runs with the other commands: vega demo --keep FOLDER", "dim"
         )
     else:
-        database = shlex.quote(str(folder / sandbox.STORE))
+        database = shlex.quote(str(worker.folder / sandbox.STORE))
         screen.say(f"The worker is stopped. Try: vega --database {database} tree", "dim")
 
 
@@ -76,6 +79,26 @@ def _play(screen: Screen) -> None:
     stopped = _show(screen, runtime, restock, lambda top: folding.has_stopped(runtime, top))
     cancelled = sum(node.snapshot.state is State.CANCELLED for _, node in stopped.walk())
     screen.say(f"{phrases.counted(cancelled, 'task')} cancelled. Nothing was killed: each body saw its signal.")
+
+
+def _kill_a_workflow(screen: Screen, worker: sandbox.Worker) -> None:
+    from vega_celery.cli import shop
+
+    runtime = shop.vega.runtime
+    screen.say()
+    screen.say("3. A workflow that pays four suppliers, and loses its worker during the third.", "bold")
+    payments = shop.pay_suppliers.delay(_SUPPLIERS, stalls_at=_SUPPLIERS[2])
+    _show(screen, runtime, payments, lambda top: top.snapshot.state.is_final or top.snapshot.progress is not None)
+    worker.kill()
+    screen.say(
+        f"kill -9 of the whole worker. A new one takes over once the lease has run out, {_LEASE_SECONDS} s here:"
+    )
+    worker.start()
+    _show(screen, runtime, payments, lambda top: folding.has_stopped(runtime, top))
+    attempts = payments.get(_TIMEOUT_SECONDS)
+    before = " and ".join(name for name, attempt in attempts.items() if attempt == 1)
+    after = " and ".join(name for name, attempt in attempts.items() if attempt > 1)
+    screen.say(f"The first worker paid {before}. The second read that from the record, and paid {after}.")
 
 
 def _is_under_way(top: folding.FoldedNode) -> bool:
