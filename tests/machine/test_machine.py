@@ -1,12 +1,8 @@
 """Hypothesis drives the real store, as callers and workers would, and compares it with the model after each step."""
 
-import os
-
 import pytest
-from hypothesis import HealthCheck, Phase, settings
-from hypothesis.stateful import run_state_machine_as_test
 
-from tests.machine import base
+from tests.machine import base, searching
 from tests.machine.attempts import Attempts
 from tests.machine.calls import SHORTEST_PARCEL, Calls
 from tests.machine.parcels import Parcels
@@ -16,7 +12,6 @@ from vega_celery.calls.joins import series
 from vega_celery.store import floors, parcels, unit_of_work
 
 CONF = {"vega_lease_seconds": base.HOUR}
-EXAMPLES = os.environ.get("VEGA_MACHINE_EXAMPLES")
 
 
 class Machine(Calls, Attempts, Parcels, Reports):
@@ -33,16 +28,4 @@ def test_the_store_agrees_with_the_model(bare, monkeypatch, budget, examples):
     bare.modules.append(base.__name__)
     bare.configure()
     vega.runtime.has_broker = False
-    run_state_machine_as_test(
-        Machine,
-        settings=settings(
-            max_examples=int(EXAMPLES or examples),
-            stateful_step_count=40,
-            derandomize=EXAMPLES is None,
-            database=None,
-            report_multiple_bugs=False,
-            deadline=None,
-            phases=[Phase.generate, Phase.shrink] if "VEGA_MACHINE_SHRINK" in os.environ else [Phase.generate],
-            suppress_health_check=list(HealthCheck),
-        ),
-    )
+    searching.search(Machine, examples)

@@ -1,0 +1,1 @@
+"""A second machine, which runs real workflow bodies a call at a time."""
