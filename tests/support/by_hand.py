@@ -1,18 +1,25 @@
 """A worker's claim and settle, called by the test itself, so that it decides what meets what."""
 
 from contextlib import contextmanager
+from functools import partial
 
 from tests.support import current
+from vega_celery.calls.workflows import check_undo
 from vega_celery.lifecycle.drafts import new_id
+from vega_celery.lifecycle.errors import Aborted
 from vega_celery.runtime import ambient, codec
 from vega_celery.runtime.attempt import Attempt
 from vega_celery.runtime.broker.messages import VegaHeader
 from vega_celery.runtime.cancel_signal import CancelWatch
+from vega_celery.runtime.workflows.stops import Held, Parked
+from vega_celery.runtime.workflows.workflow import Workflow
+from vega_celery.settle import timers
 from vega_celery.settle.attempts import Ending, How
 from vega_celery.store import workers
 from vega_celery.store.claims import Claimant
+from vega_celery.store.database import stripe_of
 from vega_celery.store.reads import task_reads
-from vega_celery.worker import claiming, running
+from vega_celery.worker import claiming, endings, running
 
 WORKER_ID = "by-hand"
 
@@ -61,3 +68,30 @@ def body_of(claimed):
     attempt.in_body = True
     with ambient.within(ambient.Ambient(attempt, claimed.id)):
         yield
+
+
+def stretch(claimed, body):
+    """Runs `body` as the claimed task's workflow. Gives its ending, which `end` commits."""
+    with body_of(claimed):
+        attempt = ambient.current().attempt
+        attempt.workflow = Workflow(_runtime(), claimed, attempt.signal, "json", partial(check_undo, _runtime()))
+        try:
+            return endings.of_return(attempt, attempt.workflow.run(body))
+        except (Parked, Held, Aborted) as stop:
+            return endings.of_exception(attempt, stop)
+
+
+def end(claimed, ending):
+    return running.commit(_runtime(), claimed, ending)
+
+
+def claim_again(handle):
+    """Claims the task as its latest message would."""
+    [(epoch,)] = current.site.sql("SELECT epoch FROM vega_tasks WHERE id = :id", id=handle.id)
+    return claim(handle, epoch)
+
+
+def reach_timers(*handles):
+    """As upkeep does once their timers are due."""
+    ids = [handle.id for handle in handles]
+    _runtime().apply(lambda work: timers.wake(work, ids, early=True), [stripe_of(it) for it in ids])
