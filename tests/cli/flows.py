@@ -7,6 +7,7 @@ from tests.support import probe, until, vega
 from tests.support.commands import run
 from tests.support.current import workflow
 from tests.support.stock import echo, gated
+from tests.web.conftest import Page, client_of
 from tests.workflows.bodies import do, undo, work
 from vega_celery import WaitTimeout, current_context
 
@@ -124,3 +125,7 @@ def lines(site, *arguments):
 
 def why(site, task_id):
     return steady(run(site, "why", task_id)).strip()
+
+
+def page(site, address):
+    return Page(client_of(site).get(address))

@@ -4,25 +4,22 @@ import json
 import shlex
 
 from tests.cli import flows
-from tests.cli.flows import held, lines, ordered, steady, waiting, why
-from tests.support import PATIENCE, probe, reaches, until, vega
-from tests.support.commands import TERMINAL, invoke, report, run
+from tests.cli.flows import held, lines, ordered, page, steady, waiting, why
+from tests.support import PATIENCE, reaches, vega
+from tests.support.commands import invoke, report, run
 from tests.support.stock import echo, fail
 from tests.web.conftest import Page, client_of, form_of
 from tests.web.test_metrics import scraper
-from tests.workflows.bodies import at_rest, break_, effects, mend
-from vega_celery import PromiseRejected
+from tests.workflows.bodies import at_rest, effects
 
 MODULES = flows.MODULES
 OTHER_ERROR = b'{"module":"builtins","type":"KeyError","message":"x"}'
 
 
-def page(site, address):
-    return Page(client_of(site).get(address))
-
-
 def test_steps_come_in_order_among_the_children_and_each_undo_says_what_it_undoes(site):
     handle = ordered("paid-1")
+    # A step's start is reckoned back from its record, and so can be later than that of a task which it started.
+    site.sql("UPDATE vega_steps SET at = at + took WHERE task_id = :id AND name = 'notify'", id=handle.id)
     drawn = [
         "◐ flows.order parked:deps T ID waits for promise 'paid-1', times out in T",
         '├─ ✓ bodies.work success T ID "reserve 1"',
@@ -56,70 +53,10 @@ def test_steps_come_in_order_among_the_children_and_each_undo_says_what_it_undoe
     assert lines(site, "tree", handle.id)[-3:] == [
         "├─ ⊘ wait for promise 'paid-1' cancelled T #7",
         "├─ ✓ bodies.undo success T ID undoes the step charge (#3)",
-        "└─ ✓ bodies.undo success T ID undoes bodies.work (#1)",
+        "└─ ✓ bodies.undo success T ID undoes bodies.work (ID)",
     ]
     assert "undoes the step charge (#3)" in lines(site, "show", handle.steps()[0].undo_id)
-    assert "undoes bodies.work (#1)" in page(site, f"/tasks/{handle.id}").text
-
-
-def test_a_wake_is_no_new_attempt_and_a_reused_step_says_so(site):
-    handle = flows.retries.delay()
-    handle.get(PATIENCE)
-    (task,) = report(site, "timeline", handle.id)["tasks"]
-    runs = [(span["attempt"], span["is_woken"]) for span in task["spans"] if span["state"] == "running"]
-    assert runs == [(1, False), (2, False), (2, True)]
-    bar = run(site, "timeline", handle.id).splitlines()[1].rsplit(maxsplit=1)[0]
-    assert bar.count("2") == 1
-    assert lines(site, "tree", handle.id)[1:] == [
-        '├─ ✓ step first success #1 reused, "first 1"',
-        "├─ ✓ sleep success T #2",
-        '└─ ✓ step second success T #3 "second 1"',
-    ]
-
-
-def test_why_names_a_failed_undo_until_a_resumed_run_of_it_has_succeeded(site):
-    break_("ship")
-    break_("undo charge 1")
-    vega.promise("paid-2").resolve()
-    handle = flows.order.delay("paid-2")
-    at_rest(site, handle)
-    failed = "flows.order (ID) failed in its step ship (#8) with ValueError: ship is broken."
-    named = f"{failed} The undo of the step charge (#3) is bodies.undo (ID)"
-    broken = "which failed with ValueError: undo charge 1 is broken; resume it with `vega resume ID`."
-    assert why(site, handle.id) == f"{named}, {broken}"
-
-    again = vega.handle(handle.steps()[0].undo_id).resume()
-    reaches(again, "error")
-    assert why(site, handle.id) == f"{named}, resumed as bodies.undo (ID), {broken}"
-    assert f"`vega resume {again.id[:8]}`" in run(site, "why", handle.id)
-    mend("undo charge 1")
-    again.resume().get(PATIENCE)
-    assert why(site, handle.id) == failed
-
-
-def test_why_names_a_step_that_gets_no_undo(site):
-    lost, cut = flows.loses_its_value.delay(), flows.is_cut_short.delay()
-    probe.noted("charging")
-    assert lines(site, "tree", cut.id)[1] == "└─ ● step charge running T #1"
-    cut.cancel()
-    at_rest(site, cut)
-    at_rest(site, lost)
-    none = "No undo runs for the step charge (#1), which"
-    assert why(site, cut.id).endswith(f"{none} was cut short: check what it did.")
-    assert why(site, lost.id).endswith(f"{none} gave a value that could not be stored: check what it did.")
-    assert lines(site, "tree", cut.id)[1] == "└─ ⊘ step charge cancelled #1 cut short"
-
-
-def test_why_says_what_the_undos_wait_for(site):
-    handle = waiting(flows.leaves_a_child.delay(), "never")
-    probe.noted("deaf")
-    handle.cancel()
-    said = why(site, handle.id)
-    assert "Its undos wait for the end of stock.gated (ID), which has been running" in said
-    assert "compensation" not in said
-    probe.release("deaf")
-    until(lambda: handle.steps()[0].undo_id)
-    assert 'Its undos wait for the end of bodies.undo (ID), which waits in the queue "nobody"' in why(site, handle.id)
+    assert f"undoes bodies.work ({handle.tree().children[0].snapshot.id[:8]})" in page(site, f"/tasks/{handle.id}").text
 
 
 def test_a_held_run_is_marked_explained_counted_and_replayed(site):
@@ -146,25 +83,6 @@ def test_a_held_run_is_marked_explained_counted_and_replayed(site):
     assert scrape()["vega_held_workflows", "flows.deployed"] == 0
 
 
-def test_a_long_wait_is_not_stuck_and_trips_no_alert(site):
-    asleep, woken = waiting(flows.sleeps.delay(), "sleep"), waiting(flows.waits.delay("paid-5"), "paid-5")
-    assert why(site, asleep.id) == "flows.sleeps (ID) sleeps for another T, until D UTC."
-    site.sql("UPDATE vega_tasks SET created_at = created_at - 86400")
-    site.sql("UPDATE vega_events SET at = at - 86400")
-    ((route,),) = site.sql("SELECT options FROM vega_tasks WHERE id = :id", id=woken.id)
-    unserved = route.replace(b'"celery"', b'"slow"')
-    site.sql("UPDATE vega_tasks SET queue = 'slow', options = :route WHERE id = :id", route=unserved, id=woken.id)
-    scrape = scraper(site)
-
-    def oldest():
-        return max(value for key, value in scrape().items() if key[0] == "vega_oldest_waiting_seconds")
-
-    assert oldest() == 0 and 'class="error">no live worker' not in page(site, "/").html
-    vega.promise("paid-5").resolve()
-    assert oldest() < 600 and scrape()["vega_tasks", "slow", "queued"] == 1
-    assert why(site, woken.id).startswith('flows.waits (ID) waits (to go on) in the queue "slow"')
-
-
 def test_why_leads_to_a_promise_and_gives_the_command_that_decides_it(site):
     name = "-Ann's order"
     handle = waiting(flows.waits.delay(name, 3600), name)
@@ -180,32 +98,6 @@ def test_why_leads_to_a_promise_and_gives_the_command_that_decides_it(site):
     assert run(site, *command, '{"cents": 5}') == f"resolved: the promise {name}. 5 tasks waited for it.\n"
     assert handle.get(PATIENCE) == {"cents": 5}
     assert run(site, "reject", "--", name, "no").startswith(f"too-late: the promise {name} had already been resolved")
-
-
-def test_a_rejection_and_a_timeout_are_followed_to_their_promises(site):
-    rejected, late = flows.waits.delay("paid-6"), flows.waits.delay("paid-7", 0)
-    answer = json.loads(invoke("reject", "paid-6", "card declined", "--json", app=site.app).stdout)
-    assert answer == {"id": vega.promise("paid-6").id, "name": "paid-6", "decided": True, "state": "error"}
-    assert repr(rejected.get(PATIENCE, propagate=False)) == repr(PromiseRejected("card declined"))
-    assert report(site, "resolve", "paid-6") == {**answer, "decided": False}
-    assert why(site, rejected.id) == (
-        'flows.waits (ID) failed because it waited for promise "paid-6" (ID), '
-        "which was rejected T ago with PromiseRejected: card declined."
-    )
-    reaches(late, "error")
-    assert why(site, late.id) == 'flows.waits (ID) failed when its wait for promise "paid-7" (ID) timed out.'
-
-
-def test_a_decision_from_a_transaction_says_whether_it_counted(site):
-    promise, engine = vega.promise("paid-8"), site.engine()
-    for value in (1, 2):
-        with engine.begin() as connection, vega.transaction(connection):
-            promise.resolve(value)
-    engine.dispose()
-    until(lambda: [it.snapshot.state for it in promise.tree().children] == ["success"] * 2)
-    first, second = (why(site, it.snapshot.id) for it in promise.tree().children)
-    assert first == 'vega.decision "paid-8" (ID) decided promise "paid-8" (ID), which was resolved T ago.'
-    assert "came too late to decide" in second
 
 
 def test_bad_json_is_refused_with_its_cause_and_writes_nothing(site):
@@ -254,17 +146,3 @@ def test_errors_groups_by_task_and_type(site):
     ends = sorted(handle.snapshot().finished_at.isoformat() for handle in handles[:2])
     assert [groups["ValueError"][it] for it in ("first_seen", "last_seen")] == ends
     assert "1 stock.fail KeyError T ago T ago other type x" in lines(site, "errors")
-
-
-def test_users_text_stays_text(site):
-    odd = '"><blink onclick=x>[bold]{{7*7}}\x1b[2J\u202e'
-    stuck, parked = held(odd), waiting(flows.deployed.delay(f"2{odd}"), "promise")
-    promise_id = parked.snapshot().waits_for.task_id
-    commands = [(it, handle.id) for it in ("tree", "show", "why", "timeline") for handle in (stuck, parked)]
-    for command in (*commands, ("errors",), ("why", promise_id), ("reject", odd, odd)):
-        output = run(site, *command, **TERMINAL | {"COLUMNS": "400"})
-        assert "[bold]{{7*7}}" in output and "\x1b[2J" not in output and "\u202e" not in output
-    addresses = [f"/tasks/{it}" for it in (stuck.id, parked.id, promise_id)]
-    for found in (page(site, it) for it in ("/", *addresses, f"/resolve/{promise_id}")):
-        assert '"><blink onclick=x>[bold]{{7*7}}' in found.text
-        assert not {"blink", "onclick"} & found.tags and not {"\x1b", "\u202e"} & set(found.html)

@@ -61,10 +61,12 @@ class FoldedNode:
         places.sort(key=lambda place: place[0])
         numbers = [0, *(number for number, _ in places)]
         times = [line.started_at if isinstance(line, Entry) else line.snapshot.created_at for _, line in places]
-        # A task that a step started has no call of its own, so it goes after the call that was under way.
+        # A task that a step started has no call of its own. It goes after that step, or else by its time.
+        starters = {task_id: step.number for step in self.steps for task_id in step.started_ids}
         for child in sorted(self.children, key=lambda child: child.snapshot.created_at):
             if child.call_number is None:
-                after = _UNLIMITED if child.undoes else numbers[bisect_right(times, child.snapshot.created_at)]
+                by_time = numbers[bisect_right(times, child.snapshot.created_at)]
+                after = _UNLIMITED if child.undoes else starters.get(child.snapshot.id, by_time)
                 places.append((after + 0.5, child))
         return [line for _, line in sorted(places, key=lambda place: place[0])]
 

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+from vega_celery.lifecycle.drafts import Role
 from vega_celery.lifecycle.states import ACTIVE, FINAL, State
 from vega_celery.runtime.core import Runtime
-from vega_celery.store.reads import causes
+from vega_celery.store.reads import causes, step_reads
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,9 @@ class Resume:
     """Tasks that have ended with no result to reuse, and so may run again."""
     reused: int
     unfinished: int
+    failed_undo_id: str | None
+    """An undo of the task, a workflow, which must be resumed first."""
+    is_undo: bool
 
 
 def of_cancel(runtime: Runtime, task_id: str) -> Cancel:
@@ -44,4 +48,12 @@ def of_resume(runtime: Runtime, task_id: str) -> Resume:
     ended = [group for group in groups if group.state in FINAL and not group.is_undo_below]
     reused = sum(group.tasks for group in ended if group.state == State.SUCCESS and not group.spent)
     again = sum(group.tasks for group in ended) - reused
-    return Resume(again=again, reused=reused, unfinished=unfinished)
+    failed = step_reads.failed_undos(runtime.database, [task_id], most=1)
+    row = causes.internal_columns(runtime.database, [task_id]).get(task_id)
+    return Resume(
+        again=again,
+        reused=reused,
+        unfinished=unfinished,
+        failed_undo_id=failed[0].run_id if failed else None,
+        is_undo=row is not None and row.role == Role.UNDO,
+    )

@@ -62,6 +62,11 @@ def short_ids(runtime: Runtime, ids: Collection[str]) -> dict[str, str]:
     return {task_id: task_id[:_SHORT_ID_LENGTH] if task_id in unique else task_id for task_id in ids}
 
 
+def shortened(task_id: str) -> str:
+    """The start of a UUID, or any other id whole. It tells a tree's tasks apart, but may not be unique in the store."""
+    return task_id[:_SHORT_ID_LENGTH] if _UUID.fullmatch(task_id) else task_id
+
+
 def now(runtime: Runtime) -> datetime:
     """The time by the database's clock, which is also the clock of every stored time."""
     return datetime.fromtimestamp(overview.clock(runtime.database), timezone.utc)

@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from vega_celery.inspection.folding import FoldedNode
-from vega_celery.inspection.lookup import Large
+from vega_celery.inspection.lookup import Large, shortened
 from vega_celery.inspection.plain import message_of, plain
 from vega_celery.inspection.records import CallName, Entry
 from vega_celery.lifecycle.drafts import Kind
@@ -140,9 +140,10 @@ def waiting(awaited: Awaited, now: datetime) -> str:
 
 
 def call(named: CallName) -> str:
-    """A workflow's call, such as `the step charge (#3)`."""
-    what = f"the step {named.name}" if named.kind == CallKind.STEP else named.name
-    return what if named.number is None else f"{what} (#{named.number})"
+    """A workflow's call, such as `the step charge (#3)` or `shop.reserve (5821f67a)`."""
+    if named.task_id is not None:
+        return f"{named.name} ({shortened(named.task_id)})"
+    return f"the step {named.name}" + ("" if named.number is None else f" (#{named.number})")
 
 
 def folded_steps(node: FoldedNode) -> str:

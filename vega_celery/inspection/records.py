@@ -1,5 +1,6 @@
 """Workflows' records, cut down to the lines of a tree. A long record keeps its notable calls, and counts the rest."""
 
+import json
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -25,6 +26,8 @@ class Entry(Step):
     until: datetime | None
     """The end of a sleep, or the timeout of a wait."""
     timed_out: bool
+    started_ids: list[str]
+    """The tasks that a step started, unless they are more than about a hundred."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,7 @@ def entry(runtime: Runtime, row: Found, brief: bool) -> Entry:
         **vars(replace(step, value=value)),
         kind=row.kind,
         target_id=row.target,
+        started_ids=json.loads(row.started or b"[]"),
         until=None if row.until is None else views.to_datetime(row.until),
         timed_out=row.kind == CallKind.WAIT and row.answer == Answer.ERROR and row.saw is None and had_timeout,
     )

@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from itertools import islice
 from typing import NamedTuple
 
-from sqlalchemy import Integer, case, func, literal_column, null, or_, select
+from sqlalchemy import ColumnElement, Integer, case, func, literal_column, null, or_, select
 from sqlalchemy.exc import SQLAlchemyError
 
 from vega_celery.lifecycle.placeholders import Placeholder
@@ -27,16 +27,14 @@ _HIGHEST_SEQ = (1 << 63) - 1
 _QUICK_ROWS = 200_000  # a store with fewer rows is counted while the caller waits
 _task = tasks.c
 _SPAN = select(select(func.max(_task.seq)).scalar_subquery() - select(func.min(_task.seq)).scalar_subquery())
-_HELD_NAME = case((_task.is_held, _task.name)).label("held_name")
 # A promise or a parked workflow may rightly wait for days, and a workflow that was woken has waited only since then.
 _WAITS_SINCE = case(
-    (
-        one_of(_task.name, [Placeholder.PROMISE]) | (_task.is_workflow & one_of(_task.state, [State.PARKED_DEPS])),
-        null(),
-    ),
-    (_task.is_workflow & one_of(_task.state, WAITING), func.coalesce(_task.due_at, last_event_at(tasks))),
+    (_task.is_workflow | one_of(_task.name, [Placeholder.PROMISE]), null()),
     else_=func.coalesce(_task.due_at, _task.created_at),
 )
+_WOKEN_AT = case((_task.is_held, null()), else_=func.coalesce(_task.due_at, last_event_at(tasks)))
+_IS_HELD_OR_WOKEN = _task.is_workflow & (_task.is_held | one_of(_task.state, WAITING - {State.PARKED_DEPS}))
+_HELD_NAME = case((_task.is_held, _task.name)).label("held_name")
 
 
 class Count(NamedTuple):
@@ -58,7 +56,7 @@ class Census:
             self._refresh()
             groups = [group for block in self._blocks.values() for group in block]
         counts: dict[tuple[str, State], Count] = {}
-        for _, queue, state, number, oldest, _ in map(list, groups):
+        for _, queue, state, number, oldest, *_ in map(list, groups):
             key = (queue or "", State(state))
             before = counts.get(key, Count(0, math.inf))
             counts[key] = Count(before.tasks + number, before.oldest if oldest is None else min(before.oldest, oldest))
@@ -70,7 +68,7 @@ class Census:
         for block in self._blocks.values():
             for group in block:
                 if group.held_name is not None:
-                    held[group.held_name] += group.tasks
+                    held[group.held_name] += group.workflows
         return held
 
     def read_if_quick(self) -> dict[tuple[str, State], Count] | None:
@@ -89,13 +87,8 @@ class Census:
 
     def _refresh(self) -> None:
         ranges = self._stale_ranges()
-        block = _task.seq // literal_column(str(BLOCK), Integer)
-        tally = select(block, _task.queue, _task.state, func.count().label("tasks"), func.min(_WAITS_SINCE), _HELD_NAME)
-        tally = tally.group_by(block, _task.queue, _task.state, _HELD_NAME)
-        if ranges != [(0, _HIGHEST_SEQ)]:
-            tally = tally.where(or_(*(_task.seq.between(low, high) for low, high in ranges)))
         fresh = defaultdict(list)
-        for group in self._database.all(tally):
+        for group in self._groups(ranges):
             fresh[int(group[0])].append(group)
         kept = {
             block_number: groups
@@ -104,6 +97,23 @@ class Census:
         }
         self._blocks = kept | fresh
         self._has_counted = True
+
+    def _groups(self, ranges: list[tuple[int, int]]) -> list[Found]:
+        """Each has its block, queue and state, its number of tasks, their oldest time, `held_name` and `workflows`."""
+        keys = (_task.seq // literal_column(str(BLOCK), Integer), _task.queue, _task.state)
+        workflows = func.count(case((_IS_HELD_OR_WOKEN, literal_column("1")))).label("workflows")
+        tally = select(*keys, func.count(), func.min(_WAITS_SINCE), null().label("held_name"), workflows)
+        if ranges != [(0, _HIGHEST_SEQ)]:
+            tally = tally.where(_within(ranges))
+        groups = self._database.all(tally.group_by(*keys))
+        blocks = {int(group[0]) for group in groups if group.workflows}
+        if not blocks:
+            return groups
+        # These have been counted. They are read apart, since a subquery keeps PostgreSQL from counting in parallel.
+        again = [(block * BLOCK, (block + 1) * BLOCK - 1) for block in blocks]
+        details = select(*keys, literal_column("0", Integer), func.min(_WOKEN_AT), _HELD_NAME, workflows)
+        details = details.where(_IS_HELD_OR_WOKEN, _within(again if len(again) <= _MOST_RANGES else ranges))
+        return groups + self._database.all(details.group_by(*keys, _HELD_NAME))
 
     def _stale_ranges(self) -> list[tuple[int, int]]:
         """The ranges of `seq` to read again, with both ends included.
@@ -127,3 +137,7 @@ class Census:
             else:
                 ranges.append((low, beyond - 1))
         return ranges if 0 < len(ranges) <= _MOST_RANGES else [(0, _HIGHEST_SEQ)]
+
+
+def _within(ranges: list[tuple[int, int]]) -> ColumnElement[bool]:
+    return or_(*(_task.seq.between(low, high) for low, high in ranges))

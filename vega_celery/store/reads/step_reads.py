@@ -62,6 +62,7 @@ def _calls(brief: bool) -> Select[Any]:
             case((~_has_error, value)).label("result"),
             case((~_has_error, func.length(_step.value))).label("result_size"),
             case((_has_error, error)).label("error"),
+            case((_is_step & (func.length(_step.detail) <= BRIEF_BYTES), _step.detail)).label("started"),
             _workflow.state.label("workflow_state"),
             _workflow.finished_at.label("workflow_finished_at"),
         )
