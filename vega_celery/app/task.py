@@ -134,9 +134,23 @@ class BodyMixin(celery_private.Traced, _Task):  # type: ignore[misc]
         return rejecting_malformed(super().start_strategy(app, consumer, **given))
 
 
+class WorkflowMixin(_Task):  # type: ignore[misc]
+    def before_start(self, *args: Any, **kwargs: Any) -> None:
+        """An error here is raised in place of the body. Celery would report a failure, though the run may be held."""
+        try:
+            super().before_start(*args, **kwargs)
+        except Exception as error:
+            attempt = running.attempt_awaiting_body(self)
+            if attempt is None:
+                raise
+            attempt.obstacle = error
+
+
 def tracked_class(task_class: type[Any]) -> type[Any]:
     """A subclass with both mixins and the same name, unless the class has them already."""
     if issubclass(task_class, BodyMixin):
         return task_class
     kept = {"__module__": task_class.__module__, "__doc__": task_class.__doc__, "__qualname__": task_class.__qualname__}
-    return type(task_class.__name__, (BodyMixin, task_class, CallMixin), kept)
+    is_workflow = getattr(task_class, "vega_options", TaskOptions()).is_workflow
+    first = (BodyMixin, WorkflowMixin) if is_workflow else (BodyMixin,)
+    return type(task_class.__name__, (*first, task_class, CallMixin), kept)

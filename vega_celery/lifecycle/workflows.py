@@ -75,6 +75,11 @@ class Call(NamedTuple):
         return self.is_answered or self.kind != CallKind.STEP
 
     @property
+    def is_reused(self) -> bool:
+        """Whether its answer was carried over."""
+        return self.source is not None and self.took == 0
+
+    @property
     def has_error(self) -> bool:
         return self.answer in (Answer.ERROR, Answer.UNSTORED)
 
@@ -103,7 +108,8 @@ def last_failures(calls: Sequence[Call]) -> set[int]:
     """The failures after which nothing else was done, as when a loop of tries gives up, and the calls among them."""
 
     def has_failed(call: Call) -> bool:
-        return call.has_error or (call.saw_failure and call.kind == CallKind.LOOK)
+        # A failure that was carried over has been gone on from before, perhaps by a call that is yet to be reused.
+        return not call.is_reused and (call.has_error or (call.saw_failure and call.kind == CallKind.LOOK))
 
     tail = list(takewhile(lambda call: has_failed(call) or call.kind in _WITHOUT_EFFECT, reversed(calls)))
     first = min((call.number for call in tail if has_failed(call)), default=None)

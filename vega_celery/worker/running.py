@@ -85,10 +85,7 @@ class TracedAttempt(Attempt):
             traced = tracer(self.claim.id, args, kwargs, request)
             if self._ending is None and traced.info is not None:
                 # `before_start`, or Celery itself, raised before the body.
-                raised = traced.info.retval
-                if self.claim.calls:
-                    raised = Held(f"it raised {raised!r} before its body, and so short of its record")
-                self._settle(self._ending_for(raised))
+                self._settle(endings.of_exception(self, traced.info.retval))
             elif self._ending is not None and self._ending.how is How.RETURNED and _failed_in_tracer(traced):
                 self._is_reported = False  # the row has succeeded, so its report must still say so
         for effects in self._held_effects:

@@ -203,3 +203,32 @@ def test_a_patch_can_mend_the_step_that_failed(vega_runtime, log):
     resumed = handle.resume()
     vega_runtime.drain()
     assert (resumed.get(), log) == (1, ["first"])
+
+
+@vega.workflow(bind=True)
+def retries(self):
+    code["top"]()
+    current_context().step(int, 1, undo=note.s())
+    if not self.request.retries:
+        raise self.retry(countdown=60)
+
+
+def give_up():
+    raise ValueError("on purpose")
+
+
+def test_a_retry_is_held_by_a_slip_before_its_undos_and_may_give_up_on_purpose(vega_runtime, log):
+    code.update(top=int)
+    slips = retries.delay()
+    vega_runtime.drain()
+    code.update(top=None)
+    with pytest.raises(ReplayMismatch, match=r"earlier attempt was the step int.*not callable"):
+        vega_runtime.advance(60)
+    code.update(top=int)
+    gives_up = retries.delay()
+    slips.resume()
+    vega_runtime.drain()
+    assert (slips.state, log) == ("SUCCESS", [])
+    code.update(top=give_up)
+    vega_runtime.advance(60)
+    assert (gives_up.state, log) == ("FAILURE", [1])

@@ -6,6 +6,7 @@ again could charge twice.
 
 import dis
 from collections.abc import Iterator, Sequence
+from types import FrameType
 
 from celery.exceptions import MaxRetriesExceededError, Retry
 
@@ -67,11 +68,19 @@ def _reason_for(error: BaseException) -> BaseException | None:
 
 def _is_raised_by_handler(error: BaseException) -> bool:
     """Whether it comes from a `raise` in the function that caught the earlier exception, and not from a slip there."""
-    raised = error.__traceback__
     caught = None if error.__context__ is None else error.__context__.__traceback__
-    if raised is None or caught is None:
-        return False
-    while raised.tb_next is not None:
+    return caught is not None and _frame_of_raise(error) is caught.tb_frame
+
+
+def is_slip(error: BaseException) -> bool:
+    """Whether it comes from no `raise`, as a `NameError` or a call with the wrong arguments does."""
+    return _frame_of_raise(error) is None
+
+
+def _frame_of_raise(error: BaseException) -> FrameType | None:
+    raised = error.__traceback__
+    while raised is not None and raised.tb_next is not None:
         raised = raised.tb_next
-    is_raise = dis.opname[raised.tb_frame.f_code.co_code[raised.tb_lasti]] == "RAISE_VARARGS"
-    return is_raise and raised.tb_frame is caught.tb_frame
+    if raised is None or dis.opname[raised.tb_frame.f_code.co_code[raised.tb_lasti]] != "RAISE_VARARGS":
+        return None
+    return raised.tb_frame

@@ -6,7 +6,7 @@ from types import FrameType
 
 from celery.utils.saferepr import saferepr
 
-from vega_celery.lifecycle.workflows import Call, CallKind
+from vega_celery.lifecycle.workflows import CARRIED, Call, CallKind
 from vega_celery.runtime.workflows.record import Asked
 
 _NOT_THE_BODY = ("vega_celery", "celery", "asyncio", "contextlib", "vine")
@@ -39,7 +39,15 @@ def short_of(recorded: Call, error: BaseException | None) -> str:
     did = "returned"
     if error is not None:
         did = f"raised {saferepr(error, 500)}{_line(reversed(list(traceback.walk_tb(error.__traceback__))))}"
-    return f"call {recorded.number + 1} was {describe(recorded)}, and now the body has {did} before it. {_WAY_OUT}"
+    which = f"call {recorded.number + 1}" if recorded.number < CARRIED else "a call of an earlier attempt"
+    return f"{which} was {describe(recorded)}, and now the body has {did} before it. {_WAY_OUT}"
+
+
+def interrupted(call: Call, error: BaseException) -> str:
+    return (
+        f"{describe(call)} was interrupted by {type(error).__name__}, which a replay cannot repeat, "
+        "so the workflow cannot go on from there: put a timeout inside the step, and let it raise an ordinary exception"
+    )
 
 
 def too_long(what: str) -> str:

@@ -42,6 +42,11 @@ class Record:
     def passed(self) -> list[Call]:
         return self.calls[: self._position]
 
+    @property
+    def next_owing(self) -> Call | None:
+        """In a retry, the next call of the earlier attempts that owes an undo, and that the body has not come to."""
+        return next((call for call in self._to_come() if call.undo is not None), None)
+
     def replay(self, asked: Asked) -> Call | None:
         """The next call, which the body has now made again. None if the body has made another."""
         call = self.calls[self._position]

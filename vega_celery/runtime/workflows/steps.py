@@ -12,7 +12,7 @@ from kombu.exceptions import EncodeError
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.errors import PayloadTooLarge
 from vega_celery.lifecycle.states import CancelReason
-from vega_celery.lifecycle.workflows import Answer, Call, CallKind
+from vega_celery.lifecycle.workflows import Answer, Call, CallKind, last_failures
 from vega_celery.runtime import checks, codec
 from vega_celery.runtime.workflows import mismatches
 from vega_celery.runtime.workflows.record import Asked
@@ -60,8 +60,9 @@ def _running(opened: OpenCall) -> Iterator[None]:
     """Records the answer that the block has given the call, or notes how long it took to fail."""
     workflow = opened.workflow
     is_new = opened.call.number == workflow.record.length
-    # If the step is cut short, this tells that its undo is missing. It also stops an attempt that has lost its claim.
-    if is_new and (opened.call.undo is not None or workflow.signal.seen):
+    # If the step is cut short, its beginning tells that its undo is missing, or that the body went on from a failure.
+    # The write also stops the clean-up of an attempt that has lost its claim.
+    if is_new and (opened.call.undo is not None or workflow.signal.seen or last_failures(workflow.record.calls)):
         workflow.write(opened, opened.call, check=partial(_unless_cancelled, workflow))
     began = time.monotonic()
     try:

@@ -26,7 +26,7 @@ from vega_celery.runtime.exits import ends_the_process
 from vega_celery.runtime.outages import through_outage
 from vega_celery.runtime.workflows import mismatches
 from vega_celery.runtime.workflows.awaiting import Awaiting
-from vega_celery.runtime.workflows.causes import Causes, being_handled
+from vega_celery.runtime.workflows.causes import Causes, being_handled, is_slip
 from vega_celery.runtime.workflows.digests import Digests
 from vega_celery.runtime.workflows.record import Asked, Record
 from vega_celery.runtime.workflows.stops import Held, Parked
@@ -81,6 +81,7 @@ class Workflow:
         self._names: dict[str, str] = {}  # by a task's id
         self._turn = threading.Lock()
         self._stop: BaseException | None = None  # once this is set the stretch is over, and every call raises it
+        self._interrupted: tuple[Call, BaseException] | None = None  # a call that was left with no answer
         self._promises: dict[str, str] = {}  # by id, the names of those that may have no row yet
         self._atomic_depth = django_link.atomic_depth()
 
@@ -154,6 +155,10 @@ class Workflow:
                     yield opened
                 except Exception as error:
                     self._fail(opened, error)
+            except BaseException as error:
+                if opened.is_due and self._stop is None and not self.signal.seen:
+                    self._interrupted = (opened.call, error)
+                raise
             finally:
                 _inside.reset(token)
         finally:
@@ -217,7 +222,11 @@ class Workflow:
             self.stop(Held(f"its record cannot be read: {error!r}"))
 
     def _end(self, error: BaseException | None) -> None:
-        if self._stop is None and (recorded := self.record.next) is not None:
+        recorded = self.record.next
+        # A retry may take another path, or give up on purpose. But a bad deploy must not undo its earlier attempts.
+        if recorded is None and isinstance(error, Exception) and is_slip(error):
+            recorded = self.record.next_owing
+        if self._stop is None and recorded is not None:
             self._stop = Held(mismatches.short_of(recorded, error))
         stop = self._stop
         self._stop = stop or RuntimeError("the workflow's body has ended, so nothing more can be recorded")
@@ -228,6 +237,10 @@ class Workflow:
         self.require_going()
         if exiting := next(filter(ends_the_process, being_handled(sys.exc_info()[1])), None):
             self.stop(exiting)  # the run will be recovered, and its replay will not come to this call
+        if self._interrupted is not None:
+            call, error = self._interrupted
+            if not (isinstance(error, TaskPredicate) and error in being_handled(sys.exc_info()[1])):
+                self.stop(RuntimeError(mismatches.interrupted(call, error)))
         if (outer := self.inside) is not None:
             raise RuntimeError(
                 f"{mismatches.describe(asked)} is refused inside {mismatches.describe(outer.call)}: "
