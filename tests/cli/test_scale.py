@@ -27,15 +27,15 @@ def seed(site, parents, state_of=lambda task_id: "success"):
 @contextmanager
 def counting(monkeypatch):
     """The number of rows that each read brought back."""
-    sizes, real = [], Database.run
+    sizes, real = [], Database._run
 
-    def counted(database, work):
-        result = real(database, work)
+    def counted(database, work, *settings):
+        result = real(database, work, *settings)
         sizes.append(len(result))
         return result
 
     with monkeypatch.context() as patch:
-        patch.setattr(Database, "run", counted)
+        patch.setattr(Database, "_run", counted)
         yield sizes
 
 
