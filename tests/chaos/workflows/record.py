@@ -58,7 +58,7 @@ class WorkflowRecord:
         given = [line for it in self.stretches for line in it.answers if line["how"] in ("value", "error")]
         self._witnessed = {tuple(line["answer"]) for line in given}
         self._witnessed |= {tuple(it.details["given"] or ()) for it in self.of_kind("undo")}
-        self._caught = {tuple(line["answer"]) for line in given if line.get("is_caught")}
+        self._caught = {tuple(line["answer"]) for it in self.stretches for line in self._gone_on_from(it)}
 
     def _read_files(self):
         stretches = {}
@@ -84,6 +84,14 @@ class WorkflowRecord:
         act.claimed = moves[since].at
         act.was_hit = self._record.was_hit(INTERRUPTIONS, act.worker, act.claimed, until)
         return act
+
+    def _gone_on_from(self, stretch):
+        """The failures that the body caught. In a run that was cancelled, only those that it did some work after."""
+        steps = [it for it in self.by_id[stretch.id] if it.epoch == stretch.epoch and it.kind == "step"]
+        work = [it.at for it in steps if it.raised != "Broken" and not it.was_hit]
+        work += [line["at"] for line in stretch.answers if line["how"] == "value"]
+        last = max(work, default=0) if self._record.rows[stretch.id].reason else float("inf")
+        return [line for line in stretch.answers if line.get("is_caught") and line["at"] < last]
 
     def of_kind(self, *kinds):
         return [act for act in self.acts if act.kind in kinds]

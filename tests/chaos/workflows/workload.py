@@ -40,7 +40,7 @@ def undo(random, share):
 
 def effect(random, path, kind, undos=0.6):
     """Some are slow, so that faults and cancels meet them."""
-    spec = {"kind": kind, "path": path, "seconds": random.choice([0, 0, 0.01, 0.05, 0.3])}
+    spec = {"kind": kind, "path": path, "seconds": random.choices([0, 0.01, 0.05, 0.3, 2], [20, 10, 10, 8, 2])[0]}
     return spec | {"heeds": random.random() < 0.3, "fails": random.choice([0] * 12 + [1, 2])} | undo(random, undos)
 
 

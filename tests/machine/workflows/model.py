@@ -75,7 +75,8 @@ class Task:
             has_failed = entry.answer and (entry.answer[0] == "error" or (kind == "ready" and entry.saw in FAILED))
             if entry.ended_run:
                 continue
-            if (has_failed and entry.was_carried) or (not has_failed and kind not in ("sleep", "ready")):
+            has_failed = has_failed and not entry.was_carried
+            if not has_failed and kind not in ("sleep", "ready"):
                 break
             tail.append(index)
             failures = list(tail) if has_failed else failures

@@ -11,8 +11,9 @@ def _call(kind, **parts):
     return st.fixed_dictionaries({"kind": st.just(kind), **parts})
 
 
+_mostly = st.sampled_from([True, True, False])
 _timeouts = st.sampled_from([None, None, HOUR, HOUR, 0])
-_step = _call("step", has_undo=st.booleans(), is_caught=sometimes)
+_step = _call("step", has_undo=_mostly, is_caught=sometimes)
 _sleep = _call("sleep", timeout=st.sampled_from([HOUR, 0]))
 _promise = _call("promise", name=st.sampled_from(PROMISES), timeout=_timeouts, is_caught=st.booleans())
 _wait = _call("wait", start=picks, timeout=_timeouts, is_caught=sometimes)
@@ -36,5 +37,5 @@ def _aim_waits(calls):
 
 
 _children = _program([_step, _step, _step, _sleep, _promise], 1, 3)
-_start = _call("start", has_undo=st.booleans(), program=st.none() | _children)
-programs = _program([_step, _start, _wait] * 3 + [_promise, _promise, _sleep, _ready, _cancel], 2, 6)
+_start = _call("start", has_undo=_mostly, program=st.none() | _children)
+programs = _program([_step, _start, _wait] * 3 + [_promise, _promise, _sleep, _ready, _cancel], 3, 7)

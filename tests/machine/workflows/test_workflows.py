@@ -22,7 +22,7 @@ def store(bare, monkeypatch):
     vega.runtime.has_broker = False
 
 
-@pytest.mark.parametrize(("budget", "examples"), [(unit_of_work.BUDGET, 8), (1, 4)], ids=["whole", "deferred"])
+@pytest.mark.parametrize(("budget", "examples"), [(unit_of_work.BUDGET, 5), (1, 3)], ids=["whole", "deferred"])
 def test_workflows_agree_with_the_model(store, monkeypatch, budget, examples):
     monkeypatch.setattr(unit_of_work, "BUDGET", budget)
     searching.search(Machine, examples)

@@ -20,7 +20,7 @@ from vega_celery.worker import running
 
 ALL_THE_WAY = 100
 distances = st.sampled_from([ALL_THE_WAY, ALL_THE_WAY, 1, 2, 3, 5])
-failing_calls = st.sets(st.integers(0, 6), max_size=2)
+failing_calls = st.sampled_from([(), (), (0,), (1,), (2,), (1, 3), (2, 3, 4), (3, 4, 5, 6, 7), (0, 2, 4, 6)])
 deviations = st.sampled_from([None] * 15 + list(DEVIATIONS))
 
 
