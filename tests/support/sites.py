@@ -145,7 +145,9 @@ class Site:
         vega = Vega(app)
         for function, tracked, options in current.definitions:
             if function.__module__ in self.modules:
-                {True: vega.task, False: app.task, "workflow": vega.workflow}[tracked](shared=False, **options)(function)
+                {True: vega.task, False: app.task, "workflow": vega.workflow}[tracked](shared=False, **options)(
+                    function
+                )
         return app
 
 

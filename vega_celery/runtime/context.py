@@ -54,7 +54,7 @@ class Context:
     def step_id(self) -> str:
         """An idempotency key for the running step. It changes only once the step has been undone."""
         workflow = self._own_workflow("ctx.step_id")
-        if workflow.inside is None or workflow.inside.call.kind != CallKind.STEP:
+        if workflow.inside is None or not workflow.is_in_step:
             raise RuntimeError("ctx.step_id names the running step, so read it inside the function given to ctx.step")
         return workflow.key_of(workflow.inside.call)
 

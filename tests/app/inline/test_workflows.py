@@ -123,6 +123,21 @@ def test_what_a_worker_would_refuse_is_refused(drain, log, what):
 
 
 @vega.workflow
+def sends_a_chain():
+    current_context().step(lambda: (add.s(1, 2) | note.s()).delay() and None)
+    current_context().sleep(0)
+    return current_context().step(lambda: add.delay(1, 2).get())
+
+
+def test_inside_a_step_a_chain_runs_and_a_wait_is_refused(drain, log):
+    handle = sends_a_chain.delay()
+    drain()
+    with pytest.raises(RuntimeError, match="refused inside the step"):
+        handle.get()
+    assert log == [3]
+
+
+@vega.workflow
 def counts_to(number, name):
     ctx = current_context()
     for each in range(number):

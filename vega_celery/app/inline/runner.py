@@ -56,7 +56,8 @@ def run_eagerly(runtime: Runtime, task_id: str | None) -> None:
     found = next(iter(task_reads.tasks_by_id(database, [task_id] if task_id else [])), None)
     root_id = None if found is None else found.root_id
     since = 0
-    if _depth.get() > _MAX_NESTED_DRAINS or ambient.workflow() is not None:
+    workflow = ambient.workflow()
+    if _depth.get() > _MAX_NESTED_DRAINS or (workflow is not None and not workflow.is_in_step):
         # The enclosing drain will run the task. So a long line of calls does not exhaust the stack, and a workflow
         # parks and is replayed as it would be on a worker.
         runners.setdefault(root_id or "", None)

@@ -90,6 +90,10 @@ class Workflow:
         opened = _inside.get()
         return opened if opened is not None and opened.workflow is self else None
 
+    @property
+    def is_in_step(self) -> bool:
+        return self.inside is not None and self.inside.call.kind == CallKind.STEP
+
     def key_of(self, call: Call) -> str:
         """Names the call in all the world."""
         return call_id(lineage(self._lineage, self.claim.id, self.claim.created_at), 0, call.identity)
