@@ -256,7 +256,8 @@ class Handle(celery_private.Result, _Result[T]):
 
     @property
     def supports_native_join(self) -> bool:
-        return self._runtime.mode.uses_backend(self) and self.backend.supports_native_join
+        is_unrecorded = ambient.workflow() is None
+        return is_unrecorded and self._runtime.mode.uses_backend(self) and self.backend.supports_native_join
 
     def __json__(self) -> str:
         return self.id
@@ -269,7 +270,11 @@ class Handle(celery_private.Result, _Result[T]):
 
     def _waiting_workflow(self) -> Workflow | None:
         """The workflow that a wait here belongs to. Inside a step it refuses the wait."""
-        return ambient.recorder(self._runtime) or ambient.workflow()
+        if workflow := ambient.recorder(self._runtime):
+            return workflow
+        # In eager mode, Celery's own canvas reads the result of each task that it has run in place.
+        is_celerys_own = self._runtime.mode.runs_steps_in_place and not celery_private.is_in_worker_task()
+        return None if is_celerys_own else ambient.workflow()
 
     def _change(self, what: str, change: Callable[[UnitOfWork], R], stops: bool = False) -> R:
         """Commits a change to the task. A workflow records its answer, and does not repeat it."""
