@@ -125,7 +125,7 @@ def test_what_a_worker_would_refuse_is_refused(drain, log, what):
 @vega.workflow
 def sends_a_chain():
     current_context().step(lambda: (add.s(1, 2) | note.s()).delay() and None)
-    current_context().sleep(0)
+    add.delay(add.delay(0, 0).get(), 0).get()  # meanwhile the chain's two steps run
     return current_context().step(lambda: add.delay(1, 2).get())
 
 
