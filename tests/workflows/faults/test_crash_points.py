@@ -9,7 +9,9 @@ from tests.workflows.faults import mishaps, runs
 pytestmark = pytest.mark.timeout(10 * PATIENCE)  # the first test plays all the runs
 MODULES = ["tests.workflows.faults.runs"]
 CONF = {"vega_lease_seconds": 1}
-RUNS = runs.named(*runs.SENDING)
+EVERY_RUN = runs.named(*runs.SENDING)
+# A kill before a transaction leaves what a kill during it does.
+RUNS = [run for run in EVERY_RUN if ", before" not in run or run.replace(", before", ", during") not in EVERY_RUN]
 
 
 @pytest.fixture(scope="module", params=BACKENDS)

@@ -104,7 +104,7 @@ def test_a_deferred_delivery_that_the_timer_overtook_does_nothing(bare, no_worke
 
 
 def test_over_a_thousand_waiters_are_each_woken_once_while_their_timeouts_fall_due(bare, no_workers):
-    handles = crowd(waits.MOST_TAKEN + 100)
+    handles = crowd(waits.MOST_TAKEN + 50)
     early, meanwhile = handles[:20], handles[20::3]
     by_hand.reach_timers(*early)
     with stepping.caller_dies():

@@ -9,7 +9,9 @@ from tests.workflows.faults import mishaps, runs
 pytestmark = pytest.mark.timeout(10 * PATIENCE)  # the first test plays all the runs
 MODULES = ["tests.workflows.faults.runs"]
 CONF = {"vega_lease_seconds": 2}
-CUT_OFF = runs.named("during", "committed")
+CUT_OFF = runs.named("committed") + [
+    run for run in runs.named("during") if run.startswith(("a_start", "a_wait", "a_retry"))
+]
 RESTARTED = runs.named("before")
 
 

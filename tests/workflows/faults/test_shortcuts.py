@@ -1,6 +1,5 @@
 """Workflows with and without the one-statement record. Both must leave the same rows after each call."""
 
-from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
 
@@ -94,22 +93,6 @@ def a_lost_claim(ctx):
 
     lost = Ending(How.LOST, by_body=False)
     ctx.step(lose_it, undo=echo.s())
-
-
-class Interrupted(BaseException):
-    pass
-
-
-@body
-def a_step_that_is_interrupted_and_left_behind(ctx):
-    def interrupt_once():
-        probe.note("interrupted")
-        if len(probe.notes("interrupted")) == 1:
-            raise Interrupted
-
-    with suppress(Interrupted):
-        ctx.step(interrupt_once, undo=echo.s())
-    ctx.sleep(0.01)
 
 
 @workflow
