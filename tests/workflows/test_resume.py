@@ -7,7 +7,7 @@ from tests.support.current import task, vega, workflow
 from tests.support.stock import echo, gated
 from tests.support.waits import PATIENCE, until
 from tests.workflows.bodies import at_rest, break_, do, effects, keyed, mend, parked, undo, work
-from vega_celery import WaitTimeout, current_context
+from vega_celery import NotResumable, WaitTimeout, current_context
 
 MODULES = ["tests.workflows.bodies"]
 
@@ -344,3 +344,46 @@ def gives_ids(task_id):
 def test_an_undone_task_with_a_given_id_runs_again_and_a_shared_one_is_reused(site):
     break_("last")
     assert fail_then_resume(site, gives_ids.delay("given"), "last") == ["named", "last"]
+
+
+@task
+def charges():
+    probe.note("keys", current_context().idempotency_key)
+    return do("charge")
+
+
+@workflow(autoretry_for=(Exception,), default_retry_delay=0, max_retries=1)
+def charges_by_a_task(in_a_join):
+    if in_a_join:
+        vega.wait_all([charges.s()], undo=undo.s()).get()
+    else:
+        charges.apply_async(undo=undo.s()).get()
+    work.delay("ship").get()
+
+
+@pytest.mark.parametrize("in_a_join", [False, True])
+def test_a_restarted_task_keeps_its_idempotency_key_until_it_is_undone(site, in_a_join):
+    break_("charge")
+    break_("ship")
+    first = charges_by_a_task.delay(in_a_join)
+    at_rest(site, first)
+    mend("charge")
+    second = first.resume()
+    assert fail_then_resume(site, second, "ship") == ["charge", "ship"]
+    *before_the_undo, after = probe.notes("keys")
+    assert (len(before_the_undo), len(set(before_the_undo))) == (3, 1)
+    assert after not in before_the_undo
+
+
+def test_a_task_below_a_workflow_that_was_undone_is_not_resumed_by_itself(site):
+    break_("ship")
+    undone = charges_by_a_task.delay(False)
+    break_("1")
+    with_no_undo = ten.delay(True)
+    for handle in (undone, with_no_undo):
+        at_rest(site, handle)
+    mend("1")
+    ship = next(child.snapshot for child in undone.tree().children if child.snapshot.error)
+    with pytest.raises(NotResumable, match=f"{undone.id}.*resume that workflow"):
+        vega.handle(ship.id if ship.resumed_as is None else ship.resumed_as).resume()
+    assert vega.handle(with_no_undo.tree().children[0].snapshot.id).resume().get(PATIENCE) == "1 1"

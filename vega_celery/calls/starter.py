@@ -230,7 +230,7 @@ def _locate_in_workflow(
     """The task is the one that the body asked for, or else it belongs to the step or the start that it is inside."""
     opened = workflow.inside
     assert opened is not None, "each way to start a task in a workflow's body opens a call first"
-    key = workflow.key_of(opened.call)
+    key = attempt.claim.key_for(opened.call.identity)
     if opened.call.kind in STARTS and name in (opened.call.name, ANY_BRANCH) and not opened.is_placed:
         opened.is_placed = True
         origin = replace(origin, call=key, is_recorded=True, resumes=opened.call.target, pairs=opened.pairs)

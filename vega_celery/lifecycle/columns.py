@@ -58,6 +58,7 @@ class CallColumns:
 
     # Runs under one id, and resumed runs.
     origin_id: str | None = None  # the run that this one resumes
+    lineage: str | None = None  # of a resumed run: see `lineage` in `lifecycle/drafts.py`
     call: str | None = None  # tells a repeat of the call that wrote the row from another call with its id
     run: str | None = None  # the ids of the tasks that it starts are made from this; if empty, from its own id
     known_as: str | None = None  # the id that Celery knows it by, if that is not its own
@@ -147,7 +148,6 @@ class TaskColumns(CallColumns):
     parked_on: int | None = None  # the number of the call whose answer it waits for
     is_waking: bool | None = None  # its next claim goes on with the attempt that parked
     is_held: bool | None = None  # it cannot be replayed, and `error` says why
-    lineage: str | None = None  # of a resumed run: see `lifecycle/workflows.py`
     undone_from: int | None = None  # once its undos have begun: no call from this number on is owed one
 
     # As a promise.

@@ -201,6 +201,11 @@ def call_id(caller_id: str, retries: int, call: str) -> str:
     return str(uuid.uuid5(_CALL_NAMESPACE, f"{caller_id}\n{retries}\n{call}"))
 
 
+def lineage(stored: str | None, task_id: str, created_at: float) -> str:
+    """What a task shares with the runs that resume it. The time tells it from a task that once had the same id."""
+    return stored or f"{task_id} {created_at!r}"
+
+
 def retired_id(task_id: str, call: str | None) -> str:
     """The id under which the run that `call` started is kept, once `task_id` names a later run."""
     return call_id(task_id, 0, f"retired {call}")

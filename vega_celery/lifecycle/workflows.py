@@ -99,11 +99,6 @@ class Call(NamedTuple):
         return self._replace(answer=Answer.ERROR.value, value=error)
 
 
-def lineage(stored: str | None, task_id: str, created_at: float) -> str:
-    """What all runs of one workflow share. The time tells it from a workflow that once had the same id."""
-    return stored or f"{task_id} {created_at!r}"
-
-
 def last_failures(calls: Sequence[Call]) -> set[int]:
     """The failures after which nothing else was done, as when a loop of tries gives up, and the calls among them."""
 

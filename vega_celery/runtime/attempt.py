@@ -90,6 +90,10 @@ class Attempt(Context):
     def meta(self) -> Any:
         return None if self.claim.meta is None else loads(self.claim.meta)
 
+    @property
+    def idempotency_key(self) -> str:
+        return self.claim.key_for("")
+
     @cached_property
     def unwinding(self) -> Unwinding:
         return Unwinding()

@@ -4,7 +4,6 @@ from collections.abc import Awaitable, Callable, Coroutine
 from datetime import datetime, timedelta
 from typing import Any, TypeVar, overload
 
-from vega_celery.lifecycle.workflows import CallKind
 from vega_celery.runtime.cancel_signal import Signal
 from vega_celery.runtime.workflows import steps, waiting
 from vega_celery.runtime.workflows.workflow import Workflow
@@ -24,6 +23,11 @@ class Context:
 
     @property
     def meta(self) -> Any:
+        return None
+
+    @property
+    def idempotency_key(self) -> str | None:
+        """A key for the other system. Unlike `id` it is the same in a resumed run, unless the work has been undone."""
         return None
 
     def progress(
@@ -56,7 +60,7 @@ class Context:
         workflow = self._own_workflow("ctx.step_id")
         if workflow.inside is None or not workflow.is_in_step:
             raise RuntimeError("ctx.step_id names the running step, so read it inside the function given to ctx.step")
-        return workflow.key_of(workflow.inside.call)
+        return workflow.claim.key_for(workflow.inside.call.identity)
 
     def sleep(self, time: float | timedelta | datetime) -> Awaitable[None]:
         """Parks the workflow for that long, or until that aware datetime. Only an `async def` workflow awaits it."""

@@ -18,6 +18,7 @@ from vega_celery.lifecycle.drafts import (
     Role,
     Series,
     call_id,
+    lineage,
     new_id,
 )
 from vega_celery.lifecycle.errors import NotResumable
@@ -31,7 +32,7 @@ from vega_celery.store import branches, deferred, tree, waits
 from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import UnitOfWork
 
-_NOT_CARRIED_OVER = ("id", "origin_id", "retries", "due_at", "is_open", "call", "run", "known_as", "epoch")
+_NOT_CARRIED_OVER = ("id", "origin_id", "lineage", "retries", "due_at", "is_open", "call", "run", "known_as", "epoch")
 
 
 def resume(work: UnitOfWork, task_id: str) -> str | None:
@@ -61,6 +62,8 @@ def resume(work: UnitOfWork, task_id: str) -> str | None:
             what = "undos wait for a resumed task" if owing.is_workflow else "compensation waits for a borrowed branch"
             raise NotResumable(f"task {task_id} has not stopped: its {what}")
     undoing.require_undone(row, undoing.unsuccessful(work, below))
+    if undone := undoing.undone_above(work, row):
+        raise NotResumable(f"task {task_id} is part of {undone!r}, which has been undone: resume that workflow")
     if row.phase != Phase.DECIDED and row.takes_input and work.blob(row, "input") is None:
         raise NotResumable(f"task {task_id} never got its first argument: resume its join, {row.parent_id}")
     if row.kind == Kind.TASK and work.blob(row, "payload") is None:
@@ -142,6 +145,7 @@ def inherit(work: UnitOfWork, draft: Draft, earlier: Row) -> Draft:
         )
     _require_unpruned(earlier)
     draft = replace(draft, id=task_id, origin_id=earlier.id)
+    draft.lineage = lineage(earlier.lineage, earlier.id, earlier.created_at)
     if draft.kind != Kind.TASK:
         draft.then = [_without_used_ids(work, step) for step in draft.then]
     if draft.kind != Kind.TASK and not draft.is_open:

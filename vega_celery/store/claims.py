@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from sqlalchemy import bindparam, select, update
 
+from vega_celery.lifecycle.drafts import call_id, lineage
 from vega_celery.lifecycle.states import CancelReason
 from vega_celery.store.database import Database
 from vega_celery.store.schema import tasks
@@ -46,6 +47,10 @@ class Claim(NamedTuple):
     parks: int | None
     lineage: str | None
     created_at: float
+
+    def key_for(self, what: str) -> str:
+        """An idempotency key for something that the task does, which is the same in the runs that resume it."""
+        return call_id(lineage(self.lineage, self.id, self.created_at), 0, what)
 
 
 CLAIMED = tuple(tasks.c[name] for name in Claim._fields)

@@ -93,7 +93,9 @@ class TracedAttempt(Attempt):
         self._mark_reported()
         if self._ending is not None and self._ending.how in (How.REQUEUES, How.PARKS):
             # After a requeue the row has been sent again, so the worker must not give this message back too.
-            # After a park this only saves sending the main process a large traceback.
+            # After a park, the tracer's answer has a large copy of its frames, which must not wait for a collection.
+            if traced.info is not None:
+                traced.info.retval.__traceback__ = None
             return _ignored()
         return traced
 
@@ -275,7 +277,8 @@ def _ignored() -> Any:
     try:
         raise Ignore("the task's row has the last word")
     except Ignore as ignore:
-        return trace_ok_t(ExceptionInfo(internal=True), TraceInfo(states.IGNORED, ignore), 0.0, None)
+        info = ExceptionInfo(internal=True)
+        return trace_ok_t(info, TraceInfo(states.IGNORED, ignore.with_traceback(None)), 0.0, None)
 
 
 def _failed_in_tracer(traced: Any) -> bool:

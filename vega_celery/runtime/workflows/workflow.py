@@ -15,10 +15,9 @@ from celery.exceptions import TaskPredicate
 from kombu import Producer
 
 from vega_celery.lifecycle import promises as promise_rows
-from vega_celery.lifecycle.drafts import call_id
 from vega_celery.lifecycle.errors import Aborted, ClaimLost
 from vega_celery.lifecycle.states import CancelReason
-from vega_celery.lifecycle.workflows import MOST_CALLS, Call, CallKind, lineage
+from vega_celery.lifecycle.workflows import MOST_CALLS, Call, CallKind
 from vega_celery.runtime import codec, django_link
 from vega_celery.runtime.cancel_signal import Signal
 from vega_celery.runtime.core import Runtime
@@ -76,7 +75,6 @@ class Workflow:
         self.record = Record(())
         self.open_blocks: set[str] = set()  # the ids of the scopes and open joins whose blocks the body is in
         self.ended_run: tuple[int, ...] = ()
-        self._lineage = claim.lineage
         self._causes = Causes()
         self._names: dict[str, str] = {}  # by a task's id
         self._turn = threading.Lock()
@@ -93,10 +91,6 @@ class Workflow:
     @property
     def is_in_step(self) -> bool:
         return self.inside is not None and self.inside.call.kind == CallKind.STEP
-
-    def key_of(self, call: Call) -> str:
-        """Names the call in all the world."""
-        return call_id(lineage(self._lineage, self.claim.id, self.claim.created_at), 0, call.identity)
 
     def name_of(self, task_id: str) -> str:
         """What the record, and a message, call a task."""
@@ -220,8 +214,7 @@ class Workflow:
             if claim.calls is not None:
                 self.record = Record(through_outage(lambda: workflows.read(self.runtime.database, claim.id)))
             elif claim.retries or claim.origin_id is not None:
-                calls, self._lineage = self._commit(lambda work: carrying.carry_over(work, claim))
-                self.record = Record(calls)
+                self.record = Record(self._commit(lambda work: carrying.carry_over(work, claim)))
         except Exception as error:
             self.stop(Held(f"its record cannot be read: {error!r}"))
 

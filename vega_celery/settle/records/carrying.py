@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from vega_celery.lifecycle.drafts import Kind
 from vega_celery.lifecycle.states import State
 from vega_celery.lifecycle.waits import WaitKind
-from vega_celery.lifecycle.workflows import CARRIED, STARTS, Answer, Call, CallKind, last_failures, lineage
+from vega_celery.lifecycle.workflows import CARRIED, STARTS, Answer, Call, CallKind, last_failures
 from vega_celery.settle import resuming, runs
 from vega_celery.store import pruning, waits, workflows
 from vega_celery.store.claims import Claim
@@ -14,24 +14,22 @@ from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import UnitOfWork
 
 
-def carry_over(work: UnitOfWork, claim: Claim) -> tuple[list[Call], str | None]:
-    """Begins the record of a retry or a resumed run. Returns the record, and the row's `lineage`."""
+def carry_over(work: UnitOfWork, claim: Claim) -> list[Call]:
+    """Begins the record of a retry or a resumed run, and returns it."""
     row = runs.claimed(work, claim)
     calls = workflows.of(work, row)
     if row.calls is not None:
-        return calls, row.lineage  # this was committed before, and the reply was lost
+        return calls  # this was committed before, and the reply was lost
     earlier = row
     # A run that was cancelled before it began has no record, and passes on that of the run before it.
     while not calls and (origin := work.find(earlier.origin_id)):
         earlier = origin
         calls = workflows.of(work, earlier)
     is_resume = earlier is not row
-    if is_resume:
-        row.lineage = lineage(earlier.lineage, earlier.id, earlier.created_at)
-        if earlier.calls is not None and (earlier.reason is not None or earlier.settled_epoch is None):
-            # The run was cancelled or lost, so its last failures may never have reached the body.
-            unseen = last_failures([call for call in calls if call.number < CARRIED and not call.ended_run])
-            calls = [call._replace(ended_run=True) if call.number in unseen else call for call in calls]
+    if is_resume and earlier.calls is not None and (earlier.reason is not None or earlier.settled_epoch is None):
+        # The run was cancelled or lost, so its last failures may never have reached the body.
+        unseen = last_failures([call for call in calls if call.number < CARRIED and not call.ended_run])
+        calls = [call._replace(ended_run=True) if call.number in unseen else call for call in calls]
     carried = _Carrier(work, calls, is_resume).carried()
     calls = [call._replace(number=CARRIED + index, source=None, ended_run=False) for index, call in enumerate(carried)]
     workflows.replace_all(work, row, calls)
@@ -42,7 +40,7 @@ def carry_over(work: UnitOfWork, claim: Claim) -> tuple[list[Call], str | None]:
             resuming.restart_cut_short(work, json.loads(call.detail or b"[]"), row)
         elif target := work.find(call.target):
             waits.use(work, row, target)
-    return calls, row.lineage
+    return calls
 
 
 class _Carrier:

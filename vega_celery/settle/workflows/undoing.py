@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from vega_celery.lifecycle import values
-from vega_celery.lifecycle.drafts import Draft, Role, load_drafts
+from vega_celery.lifecycle.drafts import Draft, Kind, Role, load_drafts
 from vega_celery.lifecycle.errors import NotResumable
 from vega_celery.lifecycle.jobs import Job
 from vega_celery.lifecycle.states import State
@@ -46,6 +46,21 @@ def wait_for(work: UnitOfWork, row: Row, stragglers: list[Row]) -> None:
     if row.is_workflow and row.key_slot is not None:
         for straggler in stragglers:
             cycles.refuse(work, straggler)  # it may need the key, which the workflow keeps until its undos have ended
+
+
+def undone_above(work: UnitOfWork, row: Row) -> Row | None:
+    """The nearest workflow whose work the row is part of, and which has ended with undos.
+
+    Run by itself, the row would ship what was refunded, or charge with nothing left to undo it.
+    """
+    while not row.spared and (parent := work.find(row.parent_id)):
+        if parent.kind == Kind.TASK and parent.state is State.SUCCESS:
+            break
+        has_undos = parent.compensates or parent.undone_from is not None
+        if parent.is_workflow and parent.is_final and has_undos:
+            return parent
+        row = parent
+    return None
 
 
 def unsuccessful(work: UnitOfWork, below: Iterable[Any]) -> list[Row]:
