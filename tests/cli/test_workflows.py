@@ -100,6 +100,21 @@ def test_why_leads_to_a_promise_and_gives_the_command_that_decides_it(site):
     assert run(site, "reject", "--", name, "no").startswith(f"too-late: the promise {name} had already been resolved")
 
 
+def test_a_promise_is_also_decided_by_the_id_that_commands_print(site):
+    promise = vega.promise("by id")
+    assert run(site, "resolve", promise.id[:8], "5").startswith("resolved: the promise by id.")
+    assert promise.get(PATIENCE) == 5
+
+
+def test_why_names_the_run_that_resumes_a_workflow(site):
+    handle = waiting(flows.waits.delay("resumed"), "resumed")
+    handle.cancel()
+    later = waiting(handle.resume(), "resumed")
+    assert f"It was resumed as flows.waits ({later.id[:8]}), which waits" in " ".join(
+        run(site, "why", handle.id).split()
+    )
+
+
 def test_bad_json_is_refused_with_its_cause_and_writes_nothing(site):
     causes = {"paid": "double quotes", '{"a": 1,}': "column 9", "[NaN]": "NaN is not", "1e999": "not a finite"}
     for text, cause in (causes | {"[" * 100_000: "nested too deeply"}).items():

@@ -57,7 +57,7 @@ def test_a_charge_is_refunded_under_its_key_even_if_its_reply_was_lost(page, veg
     page.broken.add(broken)
     vega_runtime.advance(2 * HOUR)
     key = page.calls[1][2]
-    assert page.calls[-2:] == [("refund_if_charged", key), ("release", "reserve")]
+    assert page.calls[-2:] == [("refund_or_void", key), ("release", "reserve")]
 
     page.broken.clear()
     page.calls.clear()

@@ -3,9 +3,12 @@
 import threading
 from datetime import datetime, timezone
 from decimal import Decimal
+from enum import Enum
+from uuid import UUID, uuid4
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
+from sqlalchemy.orm import DeclarativeBase, Mapped, make_transient_to_detached, mapped_column
 
 from vega_celery.lifecycle import promises
 from vega_celery.runtime.workflows.digests import Digests
@@ -13,6 +16,25 @@ from vega_celery.runtime.workflows.digests import Digests
 
 class Order(BaseModel):
     number: int
+    id: UUID = Field(default_factory=uuid4)
+
+
+class Base(DeclarativeBase):
+    pass
+
+
+class Customer(Base):
+    __tablename__ = "customers"
+    id: Mapped[int] = mapped_column(primary_key=True)
+    visits: Mapped[int]
+
+
+def loaded(customer):
+    make_transient_to_detached(customer)
+    return customer
+
+
+Colour = Enum("Colour", ["RED", "GREEN"])
 
 
 class Plain:
@@ -44,6 +66,8 @@ def test_the_stored_forms():
         ({0, 8, 16}, {16, 8, 0}, {0, 8}),
         (Order(number=1), Order(number=1), Order(number=2)),
         ([threading.Lock(), 1], [threading.Lock(), 1], [threading.Lock(), 2]),
+        (loaded(Customer(id=1, visits=1)), loaded(Customer(id=1, visits=2)), loaded(Customer(id=2, visits=1))),
+        (Colour.RED, Colour.RED, Colour.GREEN),
         (circle(1), circle(1), circle(2)),
     ],
 )

@@ -387,3 +387,11 @@ def test_a_task_below_a_workflow_that_was_undone_is_not_resumed_by_itself(site):
     with pytest.raises(NotResumable, match=f"{undone.id}.*resume that workflow"):
         vega.handle(ship.id if ship.resumed_as is None else ship.resumed_as).resume()
     assert vega.handle(with_no_undo.tree().children[0].snapshot.id).resume().get(PATIENCE) == "1 1"
+
+
+def test_a_chain_goes_on_from_a_workflow_that_was_resumed(site):
+    break_("report")
+    last = (sums_up.s(None) | echo.s()).delay()
+    assert fail_then_resume(site, vega.handle(last.parent.id), "report") == ["sum", "report"]
+    until(last.exists)
+    assert vega.handle(last.id).get(PATIENCE) == "report 1"

@@ -279,3 +279,16 @@ def test_a_step_with_an_undo_does_not_begin_after_a_cancel_and_is_not_taken_for_
     probe.release("come")
     reaches(handle, "cancelled")
     assert (effects(), site.sql("SELECT name FROM vega_steps WHERE task_id = :id", id=handle.id)) == ([], [])
+
+
+@pytest.mark.parametrize("way_out", ["resume", "forget"])
+def test_an_undo_that_has_failed_is_not_pruned_until_it_is_made_good_or_forgotten(site, way_out):
+    break_("undo first 1")
+    handle = follows_a_failure.delay()
+    at_rest(site, handle)
+    failed = vega.handle(handle.tree().children[-1].snapshot.id)
+    vega.prune(0)
+    assert (handle.state, failed.state) == ("FAILURE", "FAILURE")
+    mend("undo first 1")
+    failed.resume().get(PATIENCE) if way_out == "resume" else failed.forget()
+    until(lambda: vega.prune(0) == 0 and not handle.exists())

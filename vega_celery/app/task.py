@@ -107,6 +107,10 @@ class BodyMixin(celery_private.Traced, _Task):  # type: ignore[misc]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         attempt = running.attempt_awaiting_body(self)
         if attempt is None:
+            if not self.vega_options.is_workflow:
+                ambient.refuse_in_workflow(
+                    f"a plain call of {self.name}", "start it with delay(), or give it to ctx.step"
+                )
             return super().__call__(*args, **kwargs)
         call = super().__call__
         return attempt.body(lambda: call(*args, **kwargs))

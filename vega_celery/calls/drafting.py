@@ -50,8 +50,8 @@ def node_columns(runtime: Runtime, given: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of a draft that tasks and joins have in common, except for the key and the canvas."""
     if given.get("undo") is not None:
         raise TypeError(
-            "undo= is for a step or a start that the body of a @vega.workflow makes itself: "
-            "for the branches of a join, give the join compensate="
+            "undo= is for a step or a start that the body of a running @vega.workflow, started with delay(), makes "
+            "itself. For the branches of a join, give the join compensate="
         )
     columns: dict[str, Any] = {}
     if (task_id := given.get("task_id")) is not None:

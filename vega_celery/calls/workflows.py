@@ -10,7 +10,7 @@ from celery.result import AsyncResult
 
 from vega_celery.calls import starter
 from vega_celery.calls.drafting import Drafter
-from vega_celery.calls.parts import Part
+from vega_celery.calls.parts import Answered, Part
 from vega_celery.handles.handle import Handle
 from vega_celery.lifecycle.drafts import Policy, dump_drafts
 from vega_celery.lifecycle.errors import KeyHeld
@@ -29,6 +29,8 @@ def check_undo(runtime: Runtime, given: Any) -> Undo:
     task = None
     if type(signature) is Signature:
         task = celery_private.task_of(signature) or runtime.app.tasks.get(signature.task)  # type: ignore[arg-type]
+    if task is not None and not is_tracked(task):
+        raise TypeError(f"undo must be a tracked task, and {signature.task} is not: decorate it with @vega.task")
     if not is_tracked(task):
         raise TypeError(f"undo must be the signature of one tracked task, as in refund.s(), not {checks.brief(given)}")
     if misplaced := [name for name in ("after", "task_id", "parent") if name in signature.options]:
@@ -38,7 +40,16 @@ def check_undo(runtime: Runtime, given: Any) -> Undo:
 
 def _draft_undo(runtime: Runtime, task: Tracked, signature: Any) -> bytes:
     drafter = Drafter(runtime, task, dict(signature.options), is_part=True, is_fed=not signature.immutable)
-    draft = Part(drafter).call(signature.args, signature.kwargs)
+    try:
+        draft = Part(drafter).call(signature.args, signature.kwargs)
+    except Answered:
+        raise ValueError(
+            f"an override of apply_async has locked the undo {task.name}: use key= in place of the lock"
+        ) from None
+    except TypeError as error:
+        raise TypeError(
+            f"{error}. An undo gets the call's value as its first argument, unless it is made with .si()"
+        ) from None
     # Any other policy could drop the undo.
     return dump_drafts([draft if draft.key is None else replace(draft, key_policy=Policy.QUEUE.value)])
 

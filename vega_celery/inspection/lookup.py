@@ -11,6 +11,7 @@ from typing import Any
 from vega_celery.handles import views
 from vega_celery.lifecycle import promises, values
 from vega_celery.lifecycle.errors import UnknownTask, VegaError
+from vega_celery.lifecycle.placeholders import Placeholder
 from vega_celery.lifecycle.snapshots import Snapshot
 from vega_celery.runtime import checks
 from vega_celery.runtime.core import Runtime
@@ -50,6 +51,17 @@ def full_id(runtime: Runtime, typed: str) -> str:
         more = " and more" if len(found) > _MOST_CANDIDATES else ""
         raise AmbiguousId(f"ambiguous id {typed!r}: it matches {', '.join(found[:_MOST_CANDIDATES])}{more}")
     return found[0]
+
+
+def promise_name(runtime: Runtime, typed: str) -> str:
+    """`typed`, unless no promise has that name and it is a promise's id, whole or as commands print it."""
+    database = runtime.database
+    if len(typed) < _SHORT_ID_LENGTH or task_reads.standing(database, promises.id_of(typed)) is not None:
+        return typed
+    found = task_reads.tasks_by_id(database, task_reads.ids_with_prefix(database, typed, 2))
+    if len(found) == 1 and found[0].name == Placeholder.PROMISE:
+        return values.to_text(found[0].label) or typed
+    return typed
 
 
 def short_ids(runtime: Runtime, ids: Collection[str]) -> dict[str, str]:

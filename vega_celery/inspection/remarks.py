@@ -33,6 +33,9 @@ class Remarks:
 
     def __iter__(self) -> Iterator[Remark]:
         last = self._subjects[-1]
+        first = self._subjects[0].task
+        if first.is_workflow and first.resumed_as and (later := self._reader.subject(first.resumed_as)):
+            yield [Clause("It was resumed as ", later.task.id), self._which(later)]
         if last.task.is_held:
             resume, cancel = (self._command(action, last.task.id) for action in ("resume", "cancel"))
             yield [Clause(f"{resume} replays this same run, and {cancel} ends it and runs its undos")]

@@ -150,8 +150,8 @@ class TaskColumns(CallColumns):
     is_held: bool | None = None  # it cannot be replayed, and `error` says why
     undone_from: int | None = None  # once its undos have begun: no call from this number on is owed one
 
-    # As a promise.
-    is_received: bool | None = None  # a waiter has had its outcome, or it was forgotten
+    # As a promise, or an undo that failed: until this is set, it is not pruned.
+    is_received: bool | None = None  # a waiter has had the promise's outcome, or `forget()` was called
 
 
 TYPES: dict[str, Any] = get_type_hints(TaskColumns)

@@ -3,7 +3,7 @@
 import json
 
 from vega_celery.lifecycle import values
-from vega_celery.lifecycle.drafts import Kind
+from vega_celery.lifecycle.drafts import Kind, Role
 from vega_celery.lifecycle.states import State
 from vega_celery.lifecycle.waits import WaitKind
 from vega_celery.settle import promises
@@ -15,6 +15,8 @@ from vega_celery.store.unit_of_work import UnitOfWork
 def forget(work: UnitOfWork, task_id: str) -> None:
     """Erases the task's value now, or leaves the request for upkeep to look at again."""
     row = work.find(task_id)
+    if row is not None and row.role == Role.UNDO:
+        row.is_received = True
     if row is not None and not _erase(work, row):
         forgotten.add(work, row.id)
 

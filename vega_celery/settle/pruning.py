@@ -12,6 +12,7 @@ from vega_celery.lifecycle.placeholders import Placeholder
 from vega_celery.lifecycle.states import State
 from vega_celery.lifecycle.waits import WaitKind
 from vega_celery.settle.joins import compensation
+from vega_celery.settle.workflows import undoing
 from vega_celery.store import deferred, floors, pruning, rules
 from vega_celery.store.database import Database, Transaction
 from vega_celery.store.rows import Row
@@ -123,6 +124,8 @@ class _Batch:
         if not self._is_old(row) or row.report_at is not None or row.key_turn is not None or compensation.is_owed(row):
             return False
         if row.is_promise and row.state in (State.SUCCESS, State.ERROR) and not row.is_received:
+            return False
+        if undoing.is_still_owing(self._work, row):
             return False
         if (resumed := self._find(row.resumed_id)) and resumed.state is not State.SUCCESS:
             return False

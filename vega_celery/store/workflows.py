@@ -7,11 +7,12 @@ from typing import Any
 from sqlalchemy import Executable, bindparam, delete, select, update
 from sqlalchemy.dialects import postgresql, sqlite
 
+from vega_celery.lifecycle.states import State
 from vega_celery.lifecycle.workflows import Answer, Call, CallKind
 from vega_celery.store import sql
 from vega_celery.store.database import Database
 from vega_celery.store.rows import Row
-from vega_celery.store.schema import steps
+from vega_celery.store.schema import steps, tasks
 from vega_celery.store.sql import insert_many
 from vega_celery.store.unit_of_work import BYTES_PER_UNIT, UnitOfWork
 
@@ -26,6 +27,9 @@ _WITH_UNDOS = (
     _calls.where(_of_task, _step.number < bindparam("below"), _step.undo.is_not(None))
     .order_by(_step.number.desc())
     .limit(bindparam("most"))
+)
+_UNSUCCESSFUL_UNDOS = select(tasks.c.id).where(
+    _of_task, tasks.c.id == _step.undo_id, tasks.c.state != State.SUCCESS.value
 )
 _CHANGE = update(steps).where(_is_call)
 _ANSWER = _CHANGE.where(_step.answer == Answer.NONE.value).values(took=bindparam("now") - _step.at)
@@ -71,6 +75,11 @@ def one(work: UnitOfWork, row: Row, number: int) -> Call:
 def with_undos(work: UnitOfWork, row: Row, below: int, most: int) -> list[Call]:
     """The latest calls below that number which were given an undo, the latest first."""
     return list(map(Call._make, work.execute(_WITH_UNDOS, task=row.id, below=below, most=most)))
+
+
+def unsuccessful_undos(work: UnitOfWork, row: Row) -> list[Row]:
+    """The workflow's undos whose first run has not succeeded."""
+    return list(work.rows(work.execute(_UNSUCCESSFUL_UNDOS, task=row.id).scalars()).values())
 
 
 def write(work: UnitOfWork, row: Row, call: Call) -> None:

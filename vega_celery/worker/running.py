@@ -156,7 +156,8 @@ class TracedAttempt(Attempt):
         check_undo = partial(workflows.check_undo, self.runtime)
         workflow = self.workflow = Workflow(self.runtime, self.claim, self.signal, self.serializer, check_undo)
         try:
-            return workflow.run(lambda: self._call_body(call))
+            module = self.task.__module__ if self.obstacle is None else None
+            return workflow.run(lambda: self._call_body(call), module)
         finally:
             self.workflow = None
             self._ended_run = workflow.ended_run

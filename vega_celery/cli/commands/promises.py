@@ -41,6 +41,7 @@ def reject(name: str, message: str, as_json: bool) -> None:
 def _decide(name: str, wanted: State, decide: Callable[[Promise], bool | None], as_json: bool) -> None:
     screen = session.screen()
     with session.store(acts=True) as vega:
+        name = lookup.promise_name(vega.runtime, name)
         promise = vega.promise(name)
         waiters = causes.count_waiters(vega.runtime.database, promise.id)
         try:

@@ -8,7 +8,7 @@ import dis
 from collections.abc import Iterator, Sequence
 from types import FrameType
 
-from celery.exceptions import MaxRetriesExceededError, Retry
+from celery.exceptions import CeleryError, MaxRetriesExceededError, Retry
 
 from vega_celery.lifecycle.errors import Aborted
 from vega_celery.lifecycle.workflows import Call, last_failures
@@ -25,6 +25,13 @@ class Causes:
     def note_handling(self, number: int, error: BaseException | None) -> None:
         if error is not None:
             self._handling[number] = error
+
+    def is_slip(self, error: Exception, module: str | None) -> bool:
+        """Whether the error is neither a call's, nor Celery's, nor from a `raise` in the body's own `module`."""
+        if id(error) in self._raised or isinstance(error, CeleryError):
+            return False
+        frame = _frame_of_raise(error)
+        return frame is None or frame.f_globals.get("__name__") != module
 
     def ended_run(self, error: BaseException, calls: Sequence[Call]) -> tuple[int, ...]:
         """The numbers of the calls to make again, given that `error` has ended the body."""
@@ -70,11 +77,6 @@ def _is_raised_by_handler(error: BaseException) -> bool:
     """Whether it comes from a `raise` in the function that caught the earlier exception, and not from a slip there."""
     caught = None if error.__context__ is None else error.__context__.__traceback__
     return caught is not None and _frame_of_raise(error) is caught.tb_frame
-
-
-def is_slip(error: BaseException) -> bool:
-    """Whether it comes from no `raise`, as a `NameError` or a call with the wrong arguments does."""
-    return _frame_of_raise(error) is None
 
 
 def _frame_of_raise(error: BaseException) -> FrameType | None:

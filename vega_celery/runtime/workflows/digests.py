@@ -5,6 +5,7 @@ Parked runs outlive deploys. So what goes into a digest, and how, must never cha
 
 import hashlib
 from collections.abc import Mapping
+from enum import Enum
 from typing import Any
 
 from celery.result import AsyncResult
@@ -53,7 +54,9 @@ class Digests:
             return sorted(map(self._text, value))
         try:
             if hasattr(type(value), "model_dump"):
-                return value.model_dump(mode="json")
+                return value.model_dump(mode="json", exclude_unset=True)  # a default may be made anew in each replay
+            if (identity := _identity(value)) is not None:
+                return [type(value).__name__, identity]
             try:
                 return self._kombu.default(value)
             except TypeError:
@@ -61,3 +64,12 @@ class Digests:
         except Exception as error:
             time_limits.reraise(error)
             return None
+
+
+def _identity(value: Any) -> Any:
+    """What tells a row of Django or SQLAlchemy, or an enum's member, from the others of its class."""
+    if isinstance(value, Enum):
+        return value.name
+    if hasattr(type(value), "_meta") and hasattr(type(value), "pk"):
+        return value.pk
+    return getattr(getattr(value, "_sa_instance_state", None), "identity", None)

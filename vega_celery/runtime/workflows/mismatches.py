@@ -10,7 +10,10 @@ from vega_celery.lifecycle.workflows import CARRIED, Call, CallKind
 from vega_celery.runtime.workflows.record import Asked
 
 _NOT_THE_BODY = ("vega_celery", "celery", "asyncio", "contextlib", "vine")
-_WAY_OUT = "Deploy the code that it ran with, or guard the change with ctx.patched, and then resume it"
+_WAY_OUT = (
+    "If the code has changed, roll it back or guard the change with ctx.patched, and then resume the run. "
+    "If not, the body uses a time, a random value or a query outside a step"
+)
 _FORMS: dict[str, str] = {
     CallKind.STEP: "the step {}",
     CallKind.START: "the start of {}",

@@ -25,7 +25,7 @@ from vega_celery.runtime.exits import ends_the_process
 from vega_celery.runtime.outages import through_outage
 from vega_celery.runtime.workflows import mismatches
 from vega_celery.runtime.workflows.awaiting import Awaiting
-from vega_celery.runtime.workflows.causes import Causes, being_handled, is_slip
+from vega_celery.runtime.workflows.causes import Causes, being_handled
 from vega_celery.runtime.workflows.digests import Digests
 from vega_celery.runtime.workflows.record import Asked, Record
 from vega_celery.runtime.workflows.stops import Held, Parked
@@ -76,6 +76,7 @@ class Workflow:
         self.open_blocks: set[str] = set()  # the ids of the scopes and open joins whose blocks the body is in
         self.ended_run: tuple[int, ...] = ()
         self._causes = Causes()
+        self._module: str | None = None
         self._names: dict[str, str] = {}  # by a task's id
         self._turn = threading.Lock()
         self._stop: BaseException | None = None  # once this is set the stretch is over, and every call raises it
@@ -101,8 +102,12 @@ class Workflow:
         if call.target is not None:
             self._names.setdefault(call.target, call.name)
 
-    def run(self, body: Callable[[], T]) -> T:
-        """Runs the body from the top. Raises `Parked` or `Held` in place of whatever the body did after that."""
+    def run(self, body: Callable[[], T], module: str | None) -> T:
+        """Runs the body from the top. Raises `Parked` or `Held` in place of whatever the body did after that.
+
+        `module` is the body's, or None if `body` only raises an obstacle.
+        """
+        self._module = module
         try:
             self._read_record()
             value = body()
@@ -221,7 +226,7 @@ class Workflow:
     def _end(self, error: BaseException | None) -> None:
         recorded = self.record.next
         # A retry may take another path, or give up on purpose. But a bad deploy must not undo its earlier attempts.
-        if recorded is None and isinstance(error, Exception) and is_slip(error):
+        if recorded is None and isinstance(error, Exception) and self._causes.is_slip(error, self._module):
             recorded = self.record.next_owing
         if self._stop is None and recorded is not None:
             self._stop = Held(mismatches.short_of(recorded, error))

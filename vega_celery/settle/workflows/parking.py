@@ -27,7 +27,8 @@ def look(work: UnitOfWork, call: Call, is_time_up: bool = False) -> Call:
         return call
     if target is None:
         return call.answered()
-    return call.failed(values.stored_error(WaitTimeout, f"{_named(work, target)} had not ended in time"))
+    ended = "been decided" if target.is_promise else "ended"
+    return call.failed(values.stored_error(WaitTimeout, f"{_named(work, target)} had not {ended} in time"))
 
 
 def park(work: UnitOfWork, row: Row, call: Call) -> None:

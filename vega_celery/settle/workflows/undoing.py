@@ -48,6 +48,12 @@ def wait_for(work: UnitOfWork, row: Row, stragglers: list[Row]) -> None:
             cycles.refuse(work, straggler)  # it may need the key, which the workflow keeps until its undos have ended
 
 
+def is_still_owing(work: UnitOfWork, row: Row) -> bool:
+    """Whether an undo of the workflow has failed, and has been neither made good nor forgotten."""
+    undos = [] if row.undone_from is None else workflows.unsuccessful_undos(work, row)
+    return any(not undo.is_received and runs.latest(work, undo).state is not State.SUCCESS for undo in undos)
+
+
 def undone_above(work: UnitOfWork, row: Row) -> Row | None:
     """The nearest workflow whose work the row is part of, and which has ended with undos.
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, exc
 
 from vega_celery.lifecycle.errors import SetupError
+from vega_celery.store.connections import cursors
 from vega_celery.store.connections.contact import Contact
 from vega_celery.store.connections.raw import last_result, script_result
 from vega_celery.store.connections.silence import ServerProcess, WatchedConnection, Watcher
@@ -45,7 +46,9 @@ def start(raw: Any, role: str | None, watcher: Watcher, contact: Contact) -> Ses
     if is_psycopg:
         raw.prepare_threshold = None
     watched = watcher.watch(raw)
-    plain_cursor = type(raw.cursor())
+    plain_cursor: Any = type(raw.cursor())
+    if is_psycopg:
+        plain_cursor = cursors.describing_lazily(plain_cursor)
     raw.cursor_factory = _tagging(plain_cursor, watched.tag)
     if raw.info.parameter_status("client_encoding") != "UTF8":
         # Poolers keep this setting for each client.

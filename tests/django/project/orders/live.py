@@ -13,6 +13,7 @@ from orders.models import Order
 from orders.tasks import awaits_payment, charge, legacy, meet, place
 from tests.support.waits import PATIENCE, path, until
 from vega_celery import PayloadTooLarge, SetupError, UnknownTask
+from vega_celery.runtime.workflows.digests import Digests
 
 
 def is_written(handle):
@@ -144,6 +145,8 @@ def another_database():
 
 
 def workflow():
+    digest = Digests("json").of
+    assert digest(Order(id=1)) == digest(Order(id=1, is_paid=True)) != digest(Order(id=2))
     handle = awaits_payment.delay("paid")
     until(lambda: handle.snapshot().state == "parked:deps")
     for value, is_undone in (("rolled back", True), ("committed", False)):
