@@ -48,6 +48,7 @@ class Task:
     carries: str | None = None  # "retry" or "resume", until the next stretch begins
     retries: int = 0
     recoveries: int = 0
+    has_had_undos: bool = False
     is_waking: bool = False
     is_held: bool = False
     parked_on: "int | Task | None" = None  # a call, or a task that must end before a start can be made again
@@ -199,6 +200,9 @@ class Model:
         return all(it.latest.state == "success" for it in self.below(task) if it.undoes)
 
     def is_resumable(self, task):
+        """A child of a workflow that has ended with undos is resumed only with that workflow."""
+        if task.parent and not task.undoes and task.parent.has_failed and task.parent.has_had_undos:
+            return False
         return task.has_failed and self.is_at_rest(task) and self.is_undone(task)
 
     def run_again(self, task, parent=None):

@@ -73,6 +73,7 @@ class Replay:
         self.run.entries[index] = entry
         self.run.made.add(index)
         entry.has_undo = self.run.call(index).get("has_undo")
+        self.run.has_had_undos |= bool(entry.has_undo) and not (entry.was_carried and entry.answer[0] == "error")
         self.run.recoveries *= not is_progress
         self._knows = self.run.is_cancelled
 
