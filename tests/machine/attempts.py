@@ -7,6 +7,7 @@ from tests.machine.model import Node
 from tests.machine.moves import move
 from tests.support import by_hand
 from vega_celery.lifecycle.drafts import Draft
+from vega_celery.lifecycle.errors import ClaimLost
 from vega_celery.runtime import codec
 from vega_celery.settle import attempts, cancelling, recovery, starting, timers
 from vega_celery.settle.attempts import Ending, How
@@ -104,7 +105,7 @@ class Attempts(Base):
             self.runtime.apply(
                 lambda step: starting.start(step, Draft(work.name, "late"), starting.Origin(claim.id, claim))
             )
-        except starting.ClaimLost:
+        except ClaimLost:
             return
         raise AssertionError("an attempt with no claim started a child")
 
