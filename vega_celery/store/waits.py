@@ -12,6 +12,7 @@ from sqlalchemy import bindparam, delete, select, true, update
 from vega_celery.lifecycle.placeholders import Placeholder
 from vega_celery.lifecycle.states import FINAL, State
 from vega_celery.lifecycle.waits import Wait, WaitKind
+from vega_celery.store.database import Database
 from vega_celery.store.rows import Row
 from vega_celery.store.schema import tasks, waits
 from vega_celery.store.sql import among, one_of
@@ -29,6 +30,7 @@ _BORROWERS = select(waits.c.waiter_id).where(
 )
 _USERS = select(waits.c.waiter_id).where(waits.c.target_id == bindparam("target"), waits.c.kind == WaitKind.USES.value)
 _USES = _USERS.where(waits.c.waiter_id == bindparam("waiter"))
+_USED = select(waits.c.target_id).where(_of_waiter, among(waits.c.target_id))
 _REMOVE = delete(waits).where(_of_waiter, waits.c.target_id == bindparam("target"))
 _ARM = update(waits).where(_of_waiter, among(waits.c.target_id)).values(pending=True)
 _ARM_ONE = _ARM.where(waits.c.branch == bindparam("of_branch"))
@@ -76,6 +78,11 @@ def use(work: UnitOfWork, workflow: Row, target: Row) -> None:
     """Keeps `target` for as long as the workflow may run. Its children need no such wait."""
     if target.parent_id != workflow.id and work.execute(_USES, waiter=workflow.id, target=target.id).first() is None:
         add(work, workflow, WaitKind.USES, target.id)
+
+
+def used(database: Database, workflow_id: str, ids: list[str]) -> set[str]:
+    """Those of the tasks that the workflow keeps already."""
+    return {found.target_id for found in database.all(_USED, waiter=workflow_id, kinds=[WaitKind.USES.value], ids=ids)}
 
 
 def users(work: UnitOfWork, target: Row) -> list[Row]:

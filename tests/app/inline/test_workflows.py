@@ -145,9 +145,10 @@ def counts_to(number, name):
         child = add.delay(each, 1)
         child.ready()
         vega.promise(f"{name} {each}").resolve()
+        add.apply_async([1, 1], after=vega.promise(f"{name} {each} after"))
         with vega.scope():
             ctx.now()
-    return vega.promise(name).get()
+    return ctx.step(int, vega.promise(name).get())
 
 
 def test_a_replay_reads_its_record_in_a_fixed_number_of_statements(vega_runtime):

@@ -1,43 +1,17 @@
 """`map`, and the rules of joins where many alike branches travel together."""
 
-import os
-import signal
 import time
 
 import pytest
 
+from tests.settle.joins.items import ITEMS, ODD, but_odd, item
 from tests.support import PATIENCE, path, probe, reaches, task, until, vega
 from tests.support.joined import WIDE, child, children, counted, counts, failure_of, plain, states, stopped
 from tests.support.stock import add, echo, fail, gated
 from vega_celery import current_context
 
+MODULES = ["tests.settle.joins.items"]
 CONF = {"accept_content": ["json", "msgpack"], "vega_max_recoveries": 1}
-ITEMS = list(range(300))
-ODD = 250  # far enough in to be claimed with its neighbours
-
-
-def act(self, number, odd, how):
-    probe.note("ran", number)
-    context = current_context()
-    if number != odd:
-        return number
-    probe.note("odd", context.attempt)
-    if how == "fails":
-        raise ValueError("odd")
-    if how == "retries" and not self.request.retries:
-        raise self.retry(countdown=0)
-    if how == "dies always" or (how == "dies once" and len(probe.notes("odd")) == 1):
-        os.kill(os.getpid(), signal.SIGKILL)
-    if how in ("is slow", "is deaf") or (how == "straggles" and len(probe.notes("odd")) == 1):
-        context.progress(1, 2)
-        probe.hold("odd", heed=how != "is deaf")
-    if how == "delegates":
-        return echo.delay(number)
-    return object() if how == "is unstorable" else number
-
-
-item = task(act, bind=True, name="item")
-once = task(act, bind=True, name="once", max_recoveries=0)
 
 
 @task(bind=True)
@@ -53,10 +27,6 @@ def overlaps(number):
     if number % 10 == 0:
         raise ValueError
     return number
-
-
-def but_odd(value):
-    return [value if number == ODD else number for number in ITEMS]
 
 
 def test_map_takes_any_iterable_a_dict_a_partial_signature_or_a_chain(site):
@@ -119,47 +89,12 @@ def test_slow_item_holds_up_no_other_and_has_its_own_progress_and_signal(site):
     assert sorted(probe.notes("ran")) == ITEMS
 
 
-def test_terminating_an_item_kills_it(site):
-    if not site.is_postgres:
-        pytest.skip("the embedded broker has no remote control")
-    join = vega.map(item.s(ODD, "is deaf"), ITEMS, tolerate=1)
-    counted(join, len(ITEMS) - 1, 0, 1)
-    probe.noted("odd")
-    child(join, ODD).revoke(terminate=True)
-    assert child(join, ODD).when_cancelled(15) == "abort"
-
-
 def test_slow_items_spread_over_all_processes(site):
     join = vega.map(gated, ["slow"] * WIDE)
     probe.noted("slow", 8)
     join.cancel()
     assert {it.reason for it in children(stopped(join))} == {"parent"}
     assert (counts(join), len(probe.notes("slow"))) == ((0, WIDE, 0), 8)
-
-
-def test_item_that_kills_its_process_once_is_run_again(site):
-    assert vega.map(item.s(ODD, "dies once"), ITEMS).get(PATIENCE) == ITEMS
-
-
-def test_item_that_always_kills_its_process_costs_its_neighbours_only_a_re_run(site):
-    value = vega.map(item.s(ODD, "dies always"), ITEMS, tolerate=1).get(PATIENCE)
-    assert type(value[ODD].error).__name__ == "WorkerLostError"
-    assert value == but_odd(value[ODD])
-
-
-def test_items_that_run_at_most_once_never_run_twice(site):
-    join = vega.map(once.s(70, "dies always"), range(WIDE))
-    assert [it.branch for it in failure_of(join).failures] == [70]
-    assert sorted(probe.notes("ran")) == list(range(WIDE))
-
-
-@pytest.mark.parametrize(
-    ("limit", "error"), [("soft_time_limit", "SoftTimeLimitExceeded"), ("time_limit", "TimeLimitExceeded")]
-)
-def test_time_limit_ends_only_the_item_that_passed_it(site, limit, error):
-    value = vega.map(item.s(ODD, "is deaf").set(**{limit: 4}), ITEMS, tolerate=1).get(PATIENCE)
-    assert (type(value[ODD].error).__name__, len(probe.notes("odd"))) == (error, 1)
-    assert value == but_odd(value[ODD])
 
 
 def test_backup_beats_a_straggling_item(site):

@@ -6,9 +6,9 @@ from itertools import cycle, islice
 
 from sqlalchemy.orm import Session
 
-from tests.settle.faults.test_races import race as race
 from tests.support import by_hand, path
 from tests.support.current import vega, workflow
+from tests.support.races import race as race
 from tests.support.stock import echo
 from vega_celery import TaskCancelled, WaitTimeout, current_context
 from vega_celery.runtime import codec

@@ -34,7 +34,7 @@ from vega_celery.settle.records import carrying, recording
 from vega_celery.store import shortcuts, waits, workflows
 from vega_celery.store.claims import Claim
 from vega_celery.store.database import stripe_of
-from vega_celery.store.unit_of_work import UnitOfWork
+from vega_celery.store.unit_of_work import FEW, UnitOfWork
 
 T = TypeVar("T")
 
@@ -238,7 +238,7 @@ class Workflow:
     def _require_turn(self, asked: Asked) -> None:
         self.require_going()
         if exiting := next(filter(ends_the_process, being_handled(sys.exc_info()[1])), None):
-            self.stop(exiting)  # the run will be recovered, and its replay will not come to this call
+            raise exiting  # the run will be recovered, and its replay will not come to this call
         if self._interrupted is not None:
             call, error = self._interrupted
             if not (isinstance(error, TaskPredicate) and error in being_handled(sys.exc_info()[1])):
@@ -293,15 +293,20 @@ class Workflow:
         self.write(opened, opened.call.failed(codec.encode_error(error, self.serializer)))
 
     def _write_promises(self) -> None:
-        def write(work: UnitOfWork) -> None:
-            work.rows([self.claim.id, *self._promises])
+        def write(work: UnitOfWork, ids: list[str]) -> None:
+            work.rows([self.claim.id, *ids])
             row = runs.claimed(work, self.claim)
-            for promise_id, name in self._promises.items():
-                waits.use(work, row, promises.ensure(work, promise_id, name))
+            for promise_id in ids:
+                waits.use(work, row, promises.ensure(work, promise_id, self._promises[promise_id]))
 
-        if self._promises:
-            self._commit(write, map(stripe_of, self._promises))
-            self._promises = {}
+        unwritten = list(self._promises)
+        if unwritten and self.claim.calls:
+            used = through_outage(lambda: waits.used(self.runtime.database, self.claim.id, list(self._promises)))
+            unwritten = [promise_id for promise_id in unwritten if promise_id not in used]
+        for start in range(0, len(unwritten), FEW):
+            batch = unwritten[start : start + FEW]
+            self._commit(partial(write, ids=batch), map(stripe_of, batch))
+        self._promises = {}
 
     def _commit(
         self, change: Callable[[UnitOfWork], T], stripes: Iterable[int] = (), producer: Producer | None = None

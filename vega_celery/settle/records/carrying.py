@@ -35,11 +35,14 @@ def carry_over(work: UnitOfWork, claim: Claim) -> list[Call]:
     workflows.replace_all(work, row, calls)
     row.calls = 0
     row.is_workflow = True
-    for call in calls if is_resume else ():
-        if call.kind == CallKind.STEP and call.answer != Answer.AGAIN:
-            resuming.restart_cut_short(work, json.loads(call.detail or b"[]"), row)
-        elif target := work.find(call.target):
-            waits.use(work, row, target)
+    if is_resume:
+        for call in calls:
+            if call.kind == CallKind.STEP and call.answer != Answer.AGAIN:
+                resuming.restart_cut_short(work, json.loads(call.detail or b"[]"), row)
+        # No lock is needed, since the earlier run keeps these tasks meanwhile.
+        targets = {call.target for call in calls if call.target is not None}
+        for target_id in targets - {wait.target_id for wait in waits.of(work, row, [WaitKind.USES])}:
+            waits.add(work, row, WaitKind.USES, target_id)
     return calls
 
 

@@ -3,15 +3,11 @@
 import os
 import signal
 
-import pytest
-
 from tests.support import probe
 from tests.support.current import vega, workflow
 from tests.support.waits import PATIENCE
 from tests.workflows.bodies import do, effects, parked
 from vega_celery import current_context
-
-pytestmark = pytest.mark.faults
 
 
 @workflow
