@@ -145,9 +145,8 @@ class Site:
         vega = Vega(app)
         for function, tracked, options in current.definitions:
             if function.__module__ in self.modules:
-                {True: vega.task, False: app.task, "workflow": vega.workflow}[tracked](shared=False, **options)(
-                    function
-                )
+                decorator = vega.workflow if tracked == "workflow" else vega.task if tracked else app.task
+                decorator(shared=False, **options)(function)
         return app
 
 
