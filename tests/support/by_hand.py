@@ -76,7 +76,7 @@ def stretch(claimed, body):
         attempt = ambient.current().attempt
         attempt.workflow = Workflow(_runtime(), claimed, attempt.signal, "json", partial(check_undo, _runtime()))
         try:
-            return endings.of_return(attempt, attempt.workflow.run(body))
+            return endings.of_return(attempt, attempt.workflow.run(body, body.__module__))
         except (Parked, Held, Aborted) as stop:
             return endings.of_exception(attempt, stop)
 
