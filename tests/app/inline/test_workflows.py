@@ -18,7 +18,7 @@ DAY = timedelta(days=1)
 
 @pytest.fixture
 def eager():
-    app.conf.task_always_eager = True
+    app.conf.update(task_always_eager=True, task_eager_propagates=False)
     yield
     app.conf.task_always_eager = False
 
