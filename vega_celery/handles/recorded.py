@@ -1,6 +1,5 @@
 """What a handle does in a workflow's body, where each of its answers is recorded."""
 
-import base64
 import json
 from collections.abc import Callable
 from datetime import timedelta
@@ -44,7 +43,7 @@ def look(workflow: Workflow, task_id: str) -> Any:
     with workflow.calling(_asked(workflow, CallKind.LOOK, "a look at", task_id)) as opened:
         if opened.is_due:
             row = through_outage(read)
-            call = opened.call.answered(_dump(row))
+            call = opened.call.answered(json.dumps(row, default=values.to_json_field).encode())
             if row is not None:
                 opened.call = call._replace(target=task_id, saw=row["state"] if row["state"] in FINAL else None)
                 workflow.change(opened, None)  # which also keeps the task from being pruned
@@ -54,7 +53,7 @@ def look(workflow: Workflow, task_id: str) -> Any:
     if stored is None:
         return None
     # A column that a later release has added has its default.
-    return SimpleNamespace(**DEFAULTS | {name: _loaded(value) for name, value in stored.items()})
+    return SimpleNamespace(**DEFAULTS | {name: values.from_json_field(value) for name, value in stored.items()})
 
 
 def act(workflow: Workflow, what: str, task_id: str, change: Callable[[UnitOfWork], Any], stops: bool = False) -> Any:
@@ -80,11 +79,3 @@ def _value(workflow: Workflow, call: Call) -> Any:
     if call.has_error:
         raise workflow.error_of(call)
     return json.loads(call.value or b"null")
-
-
-def _dump(row: dict[str, Any] | None) -> bytes:
-    return json.dumps(row, default=lambda blob: [base64.b64encode(blob).decode()]).encode()
-
-
-def _loaded(value: Any) -> Any:
-    return base64.b64decode(value[0]) if isinstance(value, list) else value

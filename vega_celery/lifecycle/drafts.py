@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import base64
 import json
 import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
-from typing import Any
 
 from vega_celery.lifecycle.columns import DEFAULTS, SET_BY_A_CALL, CallColumns
 from vega_celery.lifecycle.states import Word
-from vega_celery.lifecycle.values import to_json
+from vega_celery.lifecycle.values import from_json_field, to_json, to_json_field
 
 
 class Kind(Word):
@@ -176,19 +174,13 @@ RERUNS = "rerun:"
 
 def dump_drafts(drafts: Iterable[Draft]) -> bytes:
     """The stored form of a compensation or an undo. It gets rows only when it is needed, so success leaves no trace."""
-
-    def stored(value: object) -> object:
-        return [base64.b64encode(value).decode()] if isinstance(value, bytes) else value
-
-    return to_json([{name: stored(value) for name, value in draft.columns().items()} for draft in drafts])
+    return to_json([{name: to_json_field(value) for name, value in draft.columns().items()} for draft in drafts])
 
 
 def load_drafts(stored: bytes) -> list[Draft]:
-    def loaded(value: Any) -> Any:
-        return base64.b64decode(value[0]) if isinstance(value, list) else value
-
     return [
-        Draft(**{name: loaded(draft[name]) for name in SET_BY_A_CALL if name in draft}) for draft in json.loads(stored)
+        Draft(**{name: from_json_field(draft[name]) for name in SET_BY_A_CALL if name in draft})
+        for draft in json.loads(stored)
     ]
 
 

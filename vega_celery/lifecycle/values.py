@@ -4,6 +4,7 @@ A value is one shape byte and a body. Joins merge values by framing them, so the
 deserialiser, and works in a process that has none of the app's code.
 """
 
+import base64
 import json
 import struct
 from collections.abc import Iterable, Iterator
@@ -71,6 +72,15 @@ def unpack(value: bytes) -> Iterator[tuple[bytes, bytes]]:
 
 def to_json(value: Any) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()
+
+
+def to_json_field(value: object) -> object:
+    """A column's value as JSON can hold it: bytes become a list of their base64."""
+    return [base64.b64encode(value).decode()] if isinstance(value, bytes) else value
+
+
+def from_json_field(value: Any) -> Any:
+    return base64.b64decode(value[0]) if isinstance(value, list) else value
 
 
 def error_record(kind: type[BaseException], message: str, **more: Any) -> Record:

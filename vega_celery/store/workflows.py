@@ -9,7 +9,6 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from vega_celery.lifecycle.states import State
 from vega_celery.lifecycle.workflows import Answer, Call, CallKind
-from vega_celery.store import sql
 from vega_celery.store.database import Database
 from vega_celery.store.rows import Row
 from vega_celery.store.schema import steps, tasks
@@ -21,7 +20,6 @@ _of_task = _step.task_id == bindparam("task")
 _is_call = _of_task & (_step.number == bindparam("of_number"))
 _calls = select(*(_step[name] for name in Call._fields))
 _ALL = _calls.where(_of_task).order_by(_step.number)
-_NOW = select(sql.now())
 _ONE = _calls.where(_is_call)
 _WITH_UNDOS = (
     _calls.where(_of_task, _step.number < bindparam("below"), _step.undo.is_not(None))
@@ -58,10 +56,6 @@ def _upsert(is_postgres: bool) -> Executable:
 def read(database: Database, task_id: str) -> list[Call]:
     """The whole record, in order, with one statement."""
     return list(map(Call._make, database.all(_ALL, task=task_id)))
-
-
-def now(database: Database) -> float:
-    return float(database.all(_NOW)[0][0])
 
 
 def of(work: UnitOfWork, row: Row) -> list[Call]:

@@ -13,7 +13,7 @@ from vega_celery.runtime.workflows.record import Asked
 from vega_celery.runtime.workflows.stops import Held, Parked
 from vega_celery.runtime.workflows.workflow import Workflow
 from vega_celery.settle.workflows import parking
-from vega_celery.store import workflows
+from vega_celery.store.reads import overview
 from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import UnitOfWork
 
@@ -53,7 +53,7 @@ def sleep(workflow: Workflow, time: float | timedelta | datetime) -> Any:
 
 def now(workflow: Workflow) -> datetime:
     def read() -> float:
-        return workflows.now(workflow.runtime.database) + _skipped(workflow)
+        return overview.clock(workflow.runtime.database) + _skipped(workflow)
 
     if workflow.inside is not None:
         return datetime.fromtimestamp(read(), timezone.utc)
