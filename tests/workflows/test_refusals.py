@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import sys
 import threading
 from contextvars import copy_context
 from datetime import datetime
@@ -206,6 +207,19 @@ def test_a_second_await_at_once_is_refused_and_joins_are_named(site):
         with pytest.raises(RuntimeError, match=r"one call at a time.*join"):
             at_once.delay(case).get(PATIENCE)
     assert effects() == []
+
+
+@workflow
+async def waits_under_a_timer(case):
+    async with asyncio.timeout(3600):
+        await (vega.promise("never") if case == "wait" else current_context().sleep(3600))
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="needs asyncio.timeout")
+@pytest.mark.parametrize("case", ["wait", "sleep"])
+def test_a_park_under_asyncio_timeout_is_refused_since_that_would_never_fire(site, case):
+    handle = waits_under_a_timer.delay(case)
+    assert "handle.get(timeout=...)" in str(reaches(handle, "error", "parked:deps").error)
 
 
 @workflow

@@ -40,6 +40,13 @@ class Awaiting:
             coroutine.close()
             raise RuntimeError(f"{what} has not been awaited, and a workflow awaits one call at a time. {_USE_A_JOIN}")
 
+    def require_no_timeout(self, what: str) -> None:
+        """Raises inside `asyncio.timeout()`, whose timer would not outlive a park. Only the loop knows of one."""
+        timers = getattr(asyncio._get_running_loop(), "_scheduled", ()) if self.is_async else ()
+        owners = (getattr(timer._callback, "__self__", None) for timer in timers if not timer.cancelled())
+        if any(type(owner).__name__ == "Timeout" and getattr(owner, "_task", None) is self.body for owner in owners):
+            raise RuntimeError(f"asyncio.timeout() would never fire on {what}: call handle.get(timeout=...)")
+
     def refuse_second(self) -> NoReturn:
         raise RuntimeError(f"a workflow makes one call at a time. {_USE_A_JOIN}")
 

@@ -83,6 +83,7 @@ def _wait(workflow: Workflow, asked: Asked, target: str | None, until: Callable[
             workflow.stop(Held(mismatches.too_long(f"parked {MOST_PARKS:,} times")))
         return call
 
+    workflow.awaiting.require_no_timeout(mismatches.describe(asked))
     with workflow.calling(asked, target) as opened:
         if was_due := opened.is_due:
             workflow.change(opened, ask)
