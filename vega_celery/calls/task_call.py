@@ -91,6 +91,8 @@ def _retry(attempt: Attempt, send: Send, args: Any, kwargs: Any, given: dict[str
     is_fed = bool(attempt.fed and args and args[0] is attempt.fed[0])
     retry_options = {"serializer": attempt.serializer, **given, "key": None}
     has_same_arguments = tuple(args) == tuple(request.args or ()) and (kwargs or {}) == (request.kwargs or {})
+    if attempt.workflow is not None:
+        attempt.workflow.has_new_arguments = not has_same_arguments
     if has_same_arguments and not is_fed:
         # Celery would show the arguments that the first call had hidden with its own `argsrepr` or `kwargsrepr`.
         defaults = {"argsrepr": [saferepr(tuple(args)), saferepr(list(args))], "kwargsrepr": [saferepr(kwargs or {})]}

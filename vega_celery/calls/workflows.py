@@ -59,7 +59,8 @@ def start_task(
 ) -> Any:
     """`send` is the task's `apply_async`, with its overrides."""
     undo = undo_of(workflow, options, task.vega_options.on_conflict)
-    asked = Asked(CallKind.START.value, task.name, workflow.digests.of("start", task.name, args or (), kwargs or {}))
+    arguments = (args or (), kwargs or {})
+    asked = Asked(CallKind.START.value, task.name, workflow.digests.of("start", task.name, *arguments), arguments)
     task_id = start(workflow, asked, undo, lambda _: send(args, kwargs, **options))
     if task_id is None:
         return None  # an override did not send it

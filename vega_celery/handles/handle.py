@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from datetime import timedelta
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -241,12 +241,14 @@ class Handle(celery_private.Result, _Result[T]):
         self._is_expected = False
         self._had_a_row = ambient.current().transaction is None  # in a transaction, the row is not committed yet
 
-    def resume(self) -> Handle[T]:
+    def resume(self, *, repeat: str | Iterable[str] = (), reuse: str | Iterable[str] = ()) -> Handle[T]:
         """Starts a new run that reuses what succeeded in this run. Resuming again returns that same new run.
 
-        A workflow that is held gets no new run, and is replayed.
+        A workflow that is held gets no new run, and is replayed. If it is held over a call in doubt, name that call
+        in `repeat` to have it made, or in `reuse` to keep what the earlier attempt did.
         """
-        resume = partial(self._change, "resume", lambda work: resuming.resume(work, self.id))
+        rulings = checks.rulings(repeat, reuse)
+        resume = partial(self._change, "resume", lambda work: resuming.resume(work, self.id, rulings))
         # A try gives None while the tree has deferred jobs. `apply` then does those jobs, so a second try can succeed.
         new_id = resume() or resume()
         if new_id is None:

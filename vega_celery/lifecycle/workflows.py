@@ -32,6 +32,10 @@ class CallKind(Word):
 
 
 STARTS = (CallKind.START, CallKind.OPEN, CallKind.ADD, CallKind.BORROW)
+WORK = (CallKind.STEP, CallKind.START, CallKind.OPEN, CallKind.ADD)
+"""The calls that run the user's code."""
+BRANCH_DIGEST = 8
+"""The bytes of each branch's digest, in the record of a join's start."""
 _WITHOUT_EFFECT = (CallKind.SLEEP, CallKind.NOW, CallKind.LOOK, CallKind.CLOSE)
 
 
@@ -43,6 +47,14 @@ class Answer(Word):
     AGAIN = "again"  # only of a carried call: it is to be made again
 
 
+class Ruling(Word):
+    """What is to become of a carried call, should it be in doubt."""
+
+    REPEAT = "repeat"
+    REUSE = "reuse"
+    PASSED = "passed"  # the body is not expected to make it again, so a call that differs from it is no surprise
+
+
 class Call(NamedTuple):
     """A row of `vega_steps`, without its task's id."""
 
@@ -52,7 +64,8 @@ class Call(NamedTuple):
     digest: str  # of its kind, name and arguments; then "#", and how often the body has made that same call
     generation: int = 0  # how often it has been undone in earlier runs
     answer: str = Answer.NONE.value
-    value: bytes | None = None  # the value or the error
+    # The value or the error. Of a start that is to be made again: the digests of those parts of it that succeeded.
+    value: bytes | None = None
     target: str | None = None  # the task that it started, waited for, read or changed
     saw: str | None = None  # the final state in which it found or left its target
     # A step: the ids that it started, as JSON. A join: its branches' digests. An added branch: its join's id.
@@ -64,6 +77,11 @@ class Call(NamedTuple):
     ended_run: bool = False  # its error ended the run, or it was clean-up for that error
     at: float | None = None  # when the body first came to it
     took: float | None = None  # seconds until its answer
+    inputs: bytes | None = None  # as JSON, the numbers of the calls whose values it was given
+    closure: str | None = None  # a digest of what a step is given apart from its arguments
+    replaces: int | None = None  # the carried call that it was made instead of, which stays in the record
+    doubt: str | None = None  # of a carried call: why its effect may be gone
+    ruling: str | None = None  # of a carried call: a `Ruling`
 
     @property
     def is_answered(self) -> bool:
@@ -76,8 +94,18 @@ class Call(NamedTuple):
 
     @property
     def is_reused(self) -> bool:
-        """Whether its answer was carried over."""
+        """Whether its answer, or the success of its task, was carried over."""
         return self.source is not None and self.took == 0
+
+    @property
+    def has_succeeded(self) -> bool:
+        """Of a carried call. A task that is still under way counts."""
+        return self.answer == Answer.VALUE or self.saw == State.SUCCESS
+
+    @property
+    def is_kept(self) -> bool:
+        """Of a carried call: whether all or part of it is not to happen again."""
+        return self.answer != Answer.AGAIN or self.has_succeeded or self.value is not None
 
     @property
     def has_error(self) -> bool:
@@ -97,6 +125,10 @@ class Call(NamedTuple):
 
     def failed(self, error: bytes | None) -> "Call":
         return self._replace(answer=Answer.ERROR.value, value=error)
+
+
+def branch_digests(joined: bytes | None) -> list[bytes]:
+    return [joined[at : at + BRANCH_DIGEST] for at in range(0, len(joined), BRANCH_DIGEST)] if joined else []
 
 
 def last_failures(calls: Sequence[Call]) -> set[int]:

@@ -8,6 +8,7 @@ from numbers import Real
 from typing import Any
 
 from vega_celery.lifecycle.errors import PayloadTooLarge
+from vega_celery.lifecycle.workflows import Ruling
 
 MAX_ID_LENGTH = 512
 _MAX_COUNT = 1 << 62
@@ -75,3 +76,13 @@ def size(what: str, stored: bytes, limit: int) -> bytes:
     if len(stored) > limit:
         raise PayloadTooLarge(f"{what} came to {len(stored)} bytes, and vega_max_payload_bytes is {limit}")
     return stored
+
+
+def rulings(repeat: str | Iterable[str], reuse: str | Iterable[str]) -> dict[str, Ruling]:
+    """By a call's name. Each argument is one name or several."""
+    found: dict[str, Ruling] = {}
+    for ruling, names in ((Ruling.REPEAT, repeat), (Ruling.REUSE, reuse)):
+        for name in names if isinstance(names, Iterable) and not isinstance(names, str) else [names]:
+            if found.setdefault(identifier(ruling.value, name), ruling) is not ruling:
+                raise ValueError(f"{name!r} cannot be both repeated and reused")
+    return found

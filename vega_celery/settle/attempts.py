@@ -60,6 +60,7 @@ class Ending:
     clean_up: tuple[str, ...] = ()  # the ids of the tasks that the body started as clean-up
     parks_on: Call | None = None
     ended_run: tuple[int, ...] = ()  # the numbers of a workflow's calls that a retry or a resume makes again
+    has_new_arguments: bool = False  # of a workflow's retry, whose calls may therefore differ
     progress: bytes | None = None
     by_body: bool = True  # False: a worker's main process or upkeep records the end for the attempt
     celery_reports: bool = False  # Celery itself goes on to tell the result backend
@@ -163,6 +164,8 @@ def settle(work: UnitOfWork, task_id: str, epoch: int, ending: Ending) -> Settle
     if ending.progress is not None:
         row.progress = ending.progress
     workflows.mark_ended_run(work, row, ending.ended_run)
+    if ending.has_new_arguments and ending.how is How.RETRIES:
+        workflows.pass_all(work, row)
     _end_attempt(work, row, ending)
     if row.is_workflow and not row.is_final and (row.parks or 0) <= 1:
         # An expiry says when it is too late to begin. Only a retry can bring a new one.

@@ -25,6 +25,7 @@ from vega_celery.lifecycle.errors import NotResumable
 from vega_celery.lifecycle.placeholders import Placeholder
 from vega_celery.lifecycle.states import FINAL, CancelReason, State
 from vega_celery.lifecycle.waits import WaitKind
+from vega_celery.lifecycle.workflows import Ruling
 from vega_celery.settle import building, cascade, writing
 from vega_celery.settle.runs import latest
 from vega_celery.settle.workflows import parking, undoing
@@ -35,12 +36,15 @@ from vega_celery.store.unit_of_work import UnitOfWork
 _NOT_CARRIED_OVER = ("id", "origin_id", "lineage", "retries", "due_at", "is_open", "call", "run", "known_as", "epoch")
 
 
-def resume(work: UnitOfWork, task_id: str) -> str | None:
+def resume(work: UnitOfWork, task_id: str, rulings: Mapping[str, Ruling] | None = None) -> str | None:
     """Returns the id of the new run, or None if the tree has deferred jobs, which must be done first.
 
-    A workflow that is held gets no new run: that same run is replayed.
+    A workflow that is held gets no new run: that same run is replayed, with the `rulings` on its calls in doubt.
     """
     row = work.row(task_id)
+    if rulings:
+        row = latest(work, row)
+        parking.rule(work, row, rulings)
     if row.resumed_id is not None and work.find(row.resumed_id):
         return row.resumed_id
     if row.is_held:

@@ -94,9 +94,9 @@ steps = Table(
     Column("number", Integer, primary_key=True),
     *(Column(name, Name, nullable=False) for name in ("kind", "name", "digest", "answer")),
     Column("generation", Integer, nullable=False),
-    *(Column(name, Name) for name in ("target", "saw", "undo_id")),
-    *(Column(name, LargeBinary) for name in ("value", "detail", "undo")),
-    Column("source", Integer),
+    *(Column(name, Name) for name in ("target", "saw", "undo_id", "closure", "doubt", "ruling")),
+    *(Column(name, LargeBinary) for name in ("value", "detail", "undo", "inputs")),
+    *(Column(name, Integer) for name in ("source", "replaces")),
     Column("ended_run", Boolean, nullable=False),
     *(Column(name, Double) for name in ("until", "at", "took")),
 )

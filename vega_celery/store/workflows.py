@@ -8,7 +8,7 @@ from sqlalchemy import Executable, bindparam, delete, select, update
 from sqlalchemy.dialects import postgresql, sqlite
 
 from vega_celery.lifecycle.states import State
-from vega_celery.lifecycle.workflows import Answer, Call, CallKind
+from vega_celery.lifecycle.workflows import CARRIED, Answer, Call, CallKind, Ruling
 from vega_celery.store.database import Database
 from vega_celery.store.rows import Row
 from vega_celery.store.schema import steps, tasks
@@ -34,6 +34,8 @@ _ANSWER = _CHANGE.where(_step.answer == Answer.NONE.value).values(took=bindparam
 _REMOVE = delete(steps).where(_is_call)
 _REMOVE_ALL = delete(steps).where(_of_task)
 _MARK = update(steps).where(_of_task, _step.number.in_(bindparam("numbers", expanding=True))).values(ended_run=True)
+_RULE = update(steps).where(_of_task, _step.number >= CARRIED, _step.name == bindparam("of_name"))
+_PASS = update(steps).where(_of_task, _step.ruling.is_(None)).values(ruling=Ruling.PASSED.value)
 _ERASE = update(steps).where(_of_task).values(value=None, undo=None, detail=None)
 _ERASE_COPIES = _ERASE.where(_step.kind != CallKind.STEP.value)
 _ERASE_UNDOS = update(steps).where(_of_task, _step.undo.is_not(None)).values(undo=None)
@@ -97,6 +99,15 @@ def set_undo_id(work: UnitOfWork, row: Row, call: Call, undo_id: str) -> None:
 def mark_ended_run(work: UnitOfWork, row: Row, numbers: Collection[int]) -> None:
     if numbers:
         work.execute(_MARK, task=row.id, numbers=list(numbers))
+
+
+def rule(work: UnitOfWork, row: Row, name: str, ruling: Ruling) -> bool:
+    """Rules on the carried calls of that name. False if there is none."""
+    return work.execute(_RULE, task=row.id, of_name=name, ruling=ruling.value).rowcount > 0
+
+
+def pass_all(work: UnitOfWork, row: Row) -> None:
+    work.execute(_PASS, task=row.id)
 
 
 def replace_all(work: UnitOfWork, row: Row, calls: Sequence[Call]) -> None:

@@ -57,6 +57,7 @@ class TracedAttempt(Attempt):
         self.has_entered = False  # whether `body` has been called
         self._ending: Ending | None = None
         self._ended_run: tuple[int, ...] = ()
+        self._has_new_arguments = False
         self.mismatch: BaseException | None = None  # set if the workflow is held
         self._settled: Settled | None = None
         self.obstacle: Exception | None = None  # raised in place of the body
@@ -144,7 +145,8 @@ class TracedAttempt(Attempt):
         if isinstance(error, Held):
             self.mismatch = error.error
             logger.error("Workflow %s[%s] is held: %s", self.task.name, self.id, error)
-        return replace(endings.of_exception(self, error), ended_run=self._ended_run)
+        ending = endings.of_exception(self, error)
+        return replace(ending, ended_run=self._ended_run, has_new_arguments=self._has_new_arguments)
 
     def _call_body(self, call: Callable[[], Any]) -> Any:
         if self.obstacle is not None:
@@ -160,7 +162,7 @@ class TracedAttempt(Attempt):
             return workflow.run(lambda: self._call_body(call), module)
         finally:
             self.workflow = None
-            self._ended_run = workflow.ended_run
+            self._ended_run, self._has_new_arguments = workflow.ended_run, workflow.has_new_arguments
 
     def _celery_reports(self, ending: Ending, settled: Settled) -> bool:
         """Whether Celery is to store this final outcome, and run the hooks for it."""

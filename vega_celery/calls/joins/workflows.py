@@ -11,15 +11,13 @@ from celery.result import AsyncResult
 from vega_celery.calls.joins.call import JoinCall, JoinSignature
 from vega_celery.calls.workflows import start, undo_of
 from vega_celery.lifecycle.states import State
-from vega_celery.lifecycle.workflows import Call, CallKind
+from vega_celery.lifecycle.workflows import BRANCH_DIGEST, Call, CallKind, branch_digests
 from vega_celery.runtime import celery_private
 from vega_celery.runtime.tracked import is_tracked
 from vega_celery.runtime.workflows.record import Asked
 from vega_celery.runtime.workflows.workflow import OpenCall, Workflow
 from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import UnitOfWork
-
-_PART = 8  # the bytes of a branch's digest
 
 
 def start_join(
@@ -32,7 +30,7 @@ def start_join(
     undo = undo_of(workflow, call.options, None)
     digests = workflow.digests
     name = f"vega.{call.kind}"
-    parts = [bytes.fromhex(digests.of(fed, shape))[:_PART] for shape in _branch_shapes(workflow, call)]
+    parts = [bytes.fromhex(digests.of(fed, shape))[:BRANCH_DIGEST] for shape in _branch_shapes(workflow, call)]
     whole = digests.of("start", _own_shape(workflow, call), b"".join(parts).hex())
 
     def make_join(opened: OpenCall) -> Any:
@@ -42,7 +40,8 @@ def start_join(
         return make(call)
 
     kind = CallKind.OPEN if is_open else CallKind.START
-    return start(workflow, Asked(kind.value, name, whole), undo, make_join) or ""
+    arguments = (fed, call.task, call.branches, call.then)
+    return start(workflow, Asked(kind.value, name, whole, arguments, branches=parts), undo, make_join) or ""
 
 
 def add_branch(workflow: Workflow, join_id: str, branch: Any, name: Any, add: Callable[[], str]) -> str:
@@ -55,7 +54,7 @@ def add_branch(workflow: Workflow, join_id: str, branch: Any, name: Any, add: Ca
         add()
 
     kind = CallKind.BORROW if is_borrowed else CallKind.ADD
-    return start(workflow, Asked(kind.value, branch_name, digest), None, make) or ""
+    return start(workflow, Asked(kind.value, branch_name, digest, (name, branch)), None, make) or ""
 
 
 def close_block(workflow: Workflow, block_id: str, close: Callable[[UnitOfWork], None], failed: bool) -> None:
@@ -73,11 +72,10 @@ def close_block(workflow: Workflow, block_id: str, close: Callable[[UnitOfWork],
 
 def _pair_with_carried_join(opened: OpenCall, parts: list[bytes]) -> None:
     """In a retry or a resumed run a join may differ from the earlier run's. The branches that are alike are reused."""
-    for carried in opened.workflow.record.joins_to_come(opened.call.name):
-        detail = carried.detail or b""
+    for carried in opened.workflow.record.carried.joins_to_come(opened.call.name):
         numbers: dict[bytes, deque[int]] = defaultdict(deque)
-        for offset in range(0, len(detail), _PART):
-            numbers[detail[offset : offset + _PART]].append(offset // _PART)
+        for number, digest in enumerate(branch_digests(carried.detail)):
+            numbers[digest].append(number)
         if pairs := {number: numbers[part].popleft() for number, part in enumerate(parts) if numbers.get(part)}:
             opened.call = opened.call._replace(target=carried.target, source=carried.number)
             opened.pairs = pairs

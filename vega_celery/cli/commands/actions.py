@@ -50,8 +50,10 @@ def clear(queue: str, as_json: bool) -> None:
 
 @click.command()
 @click.argument("task", metavar="ID")
+@click.option("--repeat", metavar="CALL", multiple=True, help="Make this call of a held workflow, which is in doubt.")
+@click.option("--reuse", metavar="CALL", multiple=True, help="Keep what an earlier attempt did for this call in doubt.")
 @session.json_option
-def resume(task: str, as_json: bool) -> None:
+def resume(task: str, repeat: tuple[str, ...], reuse: tuple[str, ...], as_json: bool) -> None:
     """Run a failed or cancelled task again, reusing what succeeded.
 
     A workflow that is held gets no new run, and is replayed.
@@ -59,10 +61,11 @@ def resume(task: str, as_json: bool) -> None:
     screen = session.screen()
     with session.store(acts=True) as vega:
         earlier = vega.handle(lookup.full_id(vega.runtime, task))
-        run = earlier.resume()
+        run = earlier.resume(repeat=repeat, reuse=reuse)
     if as_json:
         screen.json({"id": run.id, "resumed_from": earlier.id})
         return
-    screen.say(f"Replaying {run.id}, which was held." if run.id == earlier.id else f"Resumed as {run.id}")
+    was_held = run.id == earlier.id or repeat or reuse
+    screen.say(f"Replaying {run.id}, which was held." if was_held else f"Resumed as {run.id}")
     if not vega.runtime.has_broker:
         screen.note("With no app there is no broker: a worker will take the run from the database.")

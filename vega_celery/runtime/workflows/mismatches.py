@@ -1,5 +1,6 @@
 """Says why a workflow is held."""
 
+import shlex
 import traceback
 from collections.abc import Iterable
 from types import FrameType
@@ -44,6 +45,15 @@ def short_of(recorded: Call, error: BaseException | None) -> str:
         did = f"raised {saferepr(error, 500)}{_line(reversed(list(traceback.walk_tb(error.__traceback__))))}"
     which = f"call {recorded.number + 1}" if recorded.number < CARRIED else "a call of an earlier attempt"
     return f"{which} was {describe(recorded)}, and now the body has {did} before it. {_WAY_OUT}"
+
+
+def in_doubt(earlier: Call, why: str) -> str:
+    name = shlex.quote(earlier.name)
+    return (
+        f"an earlier attempt made {describe(earlier)}, and {why}{_line(traceback.walk_stack(None))}. "
+        f"Resume the run with --reuse {name} to keep what was done then, or with --repeat {name} to make this call as "
+        "well (in Python, reuse= and repeat=). Or mend the code, and resume it with neither"
+    )
 
 
 def interrupted(call: Call, error: BaseException) -> str:

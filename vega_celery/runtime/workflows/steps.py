@@ -29,10 +29,14 @@ def step(workflow: Workflow, function: Callable[..., Any], args: Any, kwargs: An
     while isinstance(function, partial):
         args, kwargs = (*function.args, *args), {**function.keywords, **kwargs}
         function = function.func
-    name = _name_of(function) if name is None else checks.identifier("name", name)
-    asked = Asked(CallKind.STEP.value, name, workflow.digests.of("step", name, args, kwargs))
-    checked_undo = None if undo is None else workflow.check_undo(undo)
     call = partial(function, *args, **kwargs)
+    if name is None:
+        name = _name_of(function)
+    else:
+        name = checks.identifier("name", name)
+        call = partial(_unless_it_takes_the_name, call)
+    asked = Asked(CallKind.STEP.value, name, workflow.digests.of("step", name, args, kwargs), (args, kwargs), function)
+    checked_undo = None if undo is None else workflow.check_undo(undo)
     if workflow.awaiting.is_async and workflow.inside is None:
         return workflow.awaiting.later(
             mismatches.describe(asked), lambda: _run_async(workflow, asked, checked_undo, call)
@@ -98,6 +102,22 @@ def _outcome(opened: OpenCall, was_due: bool) -> Any:
     if was_due:
         opened.workflow.raise_if_aborted(CallKind.STEP)
     return opened.workflow.answer(opened.call)
+
+
+def _unless_it_takes_the_name(call: "partial[Any]") -> Any:
+    """`name=` names the step. Whoever meant it for the function would have the function run without it."""
+    try:
+        parameters = inspect.signature(call).parameters
+    except (TypeError, ValueError):
+        return call()
+    kinds = {parameter.kind for parameter in parameters.values()}
+    takes_any = inspect.Parameter.VAR_KEYWORD in kinds and inspect.Parameter.VAR_POSITIONAL not in kinds
+    if ("name" in parameters or takes_any) and "name" not in call.keywords:
+        raise TypeError(
+            f"name= names the step, and {_name_of(call.func)} takes a name too. To give it to the function, write "
+            "ctx.step(functools.partial(function, name=...)). To name the step, call the function from one of your own"
+        )
+    return call()
 
 
 def _name_of(function: Any) -> str:

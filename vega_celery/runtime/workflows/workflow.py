@@ -23,10 +23,11 @@ from vega_celery.runtime.cancel_signal import Signal
 from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.exits import ends_the_process
 from vega_celery.runtime.outages import through_outage
-from vega_celery.runtime.workflows import mismatches
+from vega_celery.runtime.workflows import matching, mismatches
 from vega_celery.runtime.workflows.awaiting import Awaiting
 from vega_celery.runtime.workflows.causes import Causes, being_handled
 from vega_celery.runtime.workflows.digests import Digests
+from vega_celery.runtime.workflows.flow import Flow
 from vega_celery.runtime.workflows.record import Asked, Record
 from vega_celery.runtime.workflows.stops import Held, Parked
 from vega_celery.settle import promises, runs
@@ -75,7 +76,9 @@ class Workflow:
         self.record = Record(())
         self.open_blocks: set[str] = set()  # the ids of the scopes and open joins whose blocks the body is in
         self.ended_run: tuple[int, ...] = ()
+        self.has_new_arguments = False  # the body has asked for a retry with other arguments
         self._causes = Causes()
+        self._flow = Flow()
         self._module: str | None = None
         self._names: dict[str, str] = {}  # by a task's id
         self._turn = threading.Lock()
@@ -100,6 +103,7 @@ class Workflow:
     def note_start(self, call: Call) -> None:
         self.digests.note_start(call)
         if call.target is not None:
+            self._flow.note_start(call)
             self._names.setdefault(call.target, call.name)
 
     def run(self, body: Callable[[], T], module: str | None) -> T:
@@ -197,9 +201,11 @@ class Workflow:
         if call.has_error:
             raise self.error_of(call)
         try:
-            return codec.decode(call.value, self.runtime.accept)
+            value = codec.decode(call.value, self.runtime.accept)
         except Exception as error:
             self.stop(Held(f"the recorded value of {mismatches.describe(call)} cannot be read: {error}"))
+        self._flow.note_value(call, value)
+        return value
 
     def error_of(self, call: Call) -> BaseException:
         error = codec.decode_error(call.value or b"", self.runtime.accept)
@@ -227,7 +233,7 @@ class Workflow:
         recorded = self.record.next
         # A retry may take another path, or give up on purpose. But a bad deploy must not undo its earlier attempts.
         if recorded is None and isinstance(error, Exception) and self._causes.is_slip(error, self._module):
-            recorded = self.record.next_owing
+            recorded = self.record.carried.next_owing
         if self._stop is None and recorded is not None:
             self._stop = Held(mismatches.short_of(recorded, error))
         stop = self._stop
@@ -272,7 +278,10 @@ class Workflow:
         if self.record.length >= MOST_CALLS:
             self.stop(Held(mismatches.too_long(f"recorded {MOST_CALLS:,} calls")))
         self._write_promises()
-        call = self.record.new(asked)
+        try:
+            call = matching.new_call(asked, self.record, self._flow, self.digests)
+        except Held as held:
+            self.stop(held)
         return call if target is None else call._replace(target=target)
 
     def _begin(self, opened: OpenCall, undo: Undo | None) -> None:

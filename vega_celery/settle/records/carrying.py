@@ -6,12 +6,15 @@ from collections.abc import Iterator
 from vega_celery.lifecycle.drafts import Kind
 from vega_celery.lifecycle.states import State
 from vega_celery.lifecycle.waits import WaitKind
-from vega_celery.lifecycle.workflows import CARRIED, STARTS, Answer, Call, CallKind, last_failures
+from vega_celery.lifecycle.workflows import CARRIED, STARTS, Answer, Call, CallKind, branch_digests, last_failures
 from vega_celery.settle import resuming, runs
-from vega_celery.store import pruning, waits, workflows
+from vega_celery.settle.records import doubts
+from vega_celery.store import branches, pruning, waits, workflows
 from vega_celery.store.claims import Claim
 from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import UnitOfWork
+
+_SOME_PART = b"*"
 
 
 def carry_over(work: UnitOfWork, claim: Claim) -> list[Call]:
@@ -30,7 +33,7 @@ def carry_over(work: UnitOfWork, claim: Claim) -> list[Call]:
         # The run was cancelled or lost, so its last failures may never have reached the body.
         unseen = last_failures([call for call in calls if call.number < CARRIED and not call.ended_run])
         calls = [call._replace(ended_run=True) if call.number in unseen else call for call in calls]
-    carried = _Carrier(work, calls, is_resume).carried()
+    carried = _Carrier(work, list(doubts.noted(calls)), is_resume).carried()
     calls = [call._replace(number=CARRIED + index, source=None, ended_run=False) for index, call in enumerate(carried)]
     workflows.replace_all(work, row, calls)
     row.calls = 0
@@ -57,6 +60,7 @@ class _Carrier:
         self._started = work.rows(call.target for call in calls if call.kind in STARTS and call.target)
         self._accepted = self._accepted_failures()
         self._restarted: set[str] = set()
+        self._undone_joins = {call.target for call in calls if call.kind == CallKind.OPEN and call.undo_id is not None}
 
     def carried(self) -> Iterator[Call]:
         for call in self._calls:
@@ -103,21 +107,33 @@ class _Carrier:
     def _start(self, call: Call) -> Call:
         """A start that is made again keeps its target, so that the new task takes over from the earlier one."""
         row = self._started.get(call.target or "")
-        if call.undo_id is not None:
+        join_id = (call.detail or b"").decode() if call.kind == CallKind.ADD else ""
+        if call.undo_id is not None or join_id in self._undone_joins:
             return _undone(call)
         if call.answer == Answer.AGAIN or call.has_error:
             return _again(call) if call.ended_run else call
         if call.ended_run and call.undo is None:
             return _again(call)._replace(target=None)  # each run that fails needs its own clean-up
         if call.kind == CallKind.ADD:
-            is_made_again = (call.detail or b"").decode() in self._restarted
+            is_made_again = join_id in self._restarted
         else:
             is_made_again = row is not None and row.id not in self._accepted and self._is_made_again(call, row)
         if not is_made_again:
             return call
         if call.kind == CallKind.OPEN:
             return _again(call)._replace(target=None)  # what the block holds is carried over call by call
-        return _again(call)._replace(saw=row.state.value if row is not None and row.is_final else None)
+        if row is None or row.spent:
+            return _again(call)
+        if row.state is State.SUCCESS:
+            return _again(call)._replace(saw=State.SUCCESS.value)
+        return _again(call)._replace(value=self._parts_that_succeeded(call, row))
+
+    def _parts_that_succeeded(self, call: Call, failed: Row) -> bytes | None:
+        if call.kind == CallKind.START and failed.kind == Kind.JOIN:
+            digests = branch_digests(call.detail)
+            numbers = branches.with_a_success(self._work, failed)
+            return b"".join(digests[number] for number in numbers if number < len(digests)) or None
+        return _SOME_PART if failed.calls or failed.has_children else None
 
     def _is_made_again(self, call: Call, row: Row) -> bool:
         if row.verdict not in (None, State.SUCCESS):

@@ -4,12 +4,14 @@ A wait gets its answer under the locks of both the workflow and the target. So i
 never both, and a wait that is armed cannot miss that end.
 """
 
+from collections.abc import Mapping
+
 from vega_celery.lifecycle import values
-from vega_celery.lifecycle.errors import TaskCancelled, WaitTimeout
+from vega_celery.lifecycle.errors import NotResumable, TaskCancelled, WaitTimeout
 from vega_celery.lifecycle.states import State
 from vega_celery.lifecycle.timers import Timer
 from vega_celery.lifecycle.waits import Wait, WaitKind
-from vega_celery.lifecycle.workflows import NO_CALL, Call, CallKind
+from vega_celery.lifecycle.workflows import NO_CALL, Call, CallKind, Ruling
 from vega_celery.settle import cycles, promises
 from vega_celery.store import waits, workflows
 from vega_celery.store.rows import Row
@@ -72,6 +74,15 @@ def hold(work: UnitOfWork, row: Row, error: bytes | None) -> None:
     _leave(work, row)
     row.is_held = True
     row.error = error
+
+
+def rule(work: UnitOfWork, row: Row, rulings: Mapping[str, Ruling]) -> None:
+    """Stores a ruling on the calls in doubt that have each name."""
+    if rulings and not row.is_held:
+        raise NotResumable(f"repeat and reuse are for a workflow that is held, and task {row.id} is {row.state}")
+    for name, ruling in rulings.items():
+        if not workflows.rule(work, row, name, ruling):
+            raise NotResumable(f"no call named {name!r} is in doubt in task {row.id}: its error gives the name")
 
 
 def wake(work: UnitOfWork, row: Row) -> None:

@@ -1,0 +1,282 @@
+"""A retry or a resumed run is held where it would have to guess whether to reuse a call or to make it again."""
+
+from dataclasses import dataclass
+from functools import partial
+from uuid import uuid4
+
+import pytest
+
+from tests.support import probe
+from tests.support.current import vega, workflow
+from tests.support.waits import PATIENCE, until
+from tests.workflows.bodies import at_rest, break_, do, effects, held, keyed, mend, undo, work
+from vega_celery import NotResumable, ReplayMismatch, current_context
+
+MODULES = ["tests.workflows.bodies"]
+
+
+def deployed():
+    """What the code of the moment gives a call."""
+    return [None, *probe.notes("deploy")][-1]
+
+
+def failed_at_ship(site, start):
+    break_("ship")
+    handle = start()
+    at_rest(site, handle)
+    assert "ship is broken" in str(handle.snapshot().error)
+    mend("ship")
+    return handle
+
+
+def outcome(run, **rulings):
+    """The further effects of a held run, which must succeed under the rulings."""
+    before = len(effects())
+    run.resume(**rulings).get(PATIENCE)
+    return effects()[before:]
+
+
+@workflow
+def child(given):
+    current_context().step(do, "charge")
+    current_context().step(do, "ship")
+
+
+@workflow
+def changes(how):
+    ctx = current_context()
+    ctx.step(do, "reserve", undo=undo.s())
+    stock = work.delay("count").get()
+    given = [stock, deployed()]
+    if how == "step":
+        ctx.step(do, "charge", *given)
+    elif how == "name":
+        ctx.step(do, "charge", name=deployed() or "do")
+    elif how == "closure":
+        currency = deployed() or "EUR"
+        ctx.step(lambda: do("charge", currency), name="do")
+    elif how == "task":
+        work.delay("charge", *given).get()
+    elif how == "join":
+        vega.wait_all([work.s("charge", *given), work.s("same")]).get()
+    elif how == "failed join":
+        charge = work.s("charge", *given)
+        vega.wait_all([charge, work.si("ship")], cancel_rest=False).get()
+        return
+    elif how == "open join":
+        with vega.open_join() as join:
+            join.add(work.s("charge", *given))
+        join.get()
+    else:
+        child.delay(given).get()
+        return
+    ctx.step(do, "ship")
+
+
+NAMES = {
+    "step": "do",
+    "name": "do",
+    "closure": "do",
+    "task": "bodies.work",
+    "join": "vega.wait_all",
+    "failed join": "vega.wait_all",
+    "open join": "bodies.work",
+    "failed child": "test_doubts.child",
+}
+
+
+@pytest.mark.parametrize("ruling", ["reuse", "repeat"])
+@pytest.mark.parametrize("how", NAMES)
+def test_a_success_that_a_deploy_has_changed_is_not_made_again_until_somebody_says_so(site, how, ruling):
+    first = failed_at_ship(site, lambda: changes.delay(how))
+    probe.note("deploy", "USD")
+    before = len(effects())
+    error = held(first.resume())
+    assert isinstance(error, ReplayMismatch)
+    assert f"--{ruling} {NAMES[how]} " in str(error) and "test_doubts.py:" in str(error)
+    assert effects()[before:] == ["reserve"]
+    # The id that the order began with will do.
+    assert outcome(first, **{ruling: NAMES[how]}) == (["ship"] if ruling == "reuse" else ["charge", "ship"])
+
+
+def test_a_plain_resume_holds_it_again_until_the_deploy_is_rolled_back(site):
+    first = failed_at_ship(site, lambda: changes.delay("step"))
+    with pytest.raises(NotResumable, match="for a workflow that is held"):
+        first.resume(repeat="do")
+    probe.note("deploy", "USD")
+    run = first.resume()
+    held(run)
+    with pytest.raises(NotResumable, match="no call named 'charge'"):
+        run.resume(repeat="charge")
+    with pytest.raises(ValueError, match="both"):
+        run.resume(repeat="do", reuse=["do"])
+    held(run.resume())
+    probe.note("deploy", None)
+    assert outcome(run) == ["ship"]
+
+
+@workflow(autoretry_for=(ValueError,), default_retry_delay=0, max_retries=1)
+def random_reference():
+    ctx = current_context()
+    ctx.step(do, "charge", str(uuid4()), undo=undo.s())
+    ctx.step(keyed, "ship")
+
+
+@pytest.mark.parametrize(
+    ("ruling", "expected"), [("reuse", ["undo charge 1"]), ("repeat", ["charge", "undo charge 1", "undo charge 2"])]
+)
+def test_a_retry_does_not_charge_again_for_a_random_argument_and_every_charge_keeps_its_undo(site, ruling, expected):
+    break_("ship")
+    run = random_reference.delay()
+    held(run)
+    assert effects() == ["charge"]
+    run.resume(**{ruling: "do"})
+    at_rest(site, run)
+    assert sorted(effects()[1:]) == expected
+
+
+@workflow
+def falls_back():
+    ctx = current_context()
+    try:
+        ctx.step(do, "primary", deployed())
+    except ValueError:
+        ctx.step(keyed, "backup")
+    ctx.step(keyed, "ship")
+
+
+def test_a_changed_call_whose_failure_led_to_a_fallback_is_in_doubt_too(site):
+    break_("primary")
+    first = failed_at_ship(site, falls_back.delay)
+    mend("primary")
+    probe.note("deploy", "USD")
+    held(first.resume())
+    assert outcome(first, reuse="do") == ["ship"]
+
+
+@workflow
+def takes_new_values():
+    ctx = current_context()
+    reservation = ctx.step(lambda: {"id": ctx.step_id}, name="reserve", undo=undo.si("reserve"))
+    label = work.apply_async(["label"], undo=undo.si("label"))
+    ctx.step(do, "mail", f"Reserved as {reservation['id']}.")
+    ctx.step(lambda task_id: do("log"), label.id)
+    with vega.open_join(undo=undo.si("join")) as join:
+        join.add(work.s("branch"))
+    join.get()
+    label.get()
+    vega.wait_all([work.s("same"), work.s("ship", deployed())], cancel_rest=False).get()
+    ctx.step(do, "mail", "Shipped.")
+
+
+def test_a_call_that_takes_a_new_value_or_that_failed_may_change_however_often_it_is_resumed(site):
+    break_("ship")
+    run = takes_new_values.delay()
+    for _ in range(2):
+        at_rest(site, run)
+        probe.note("deploy", str(uuid4()))
+        run = run.resume()
+        until(lambda run=run: run.snapshot().error)
+        assert str(run.snapshot().error).count("ship is broken") == 1
+    at_rest(site, run)
+    mend("ship")
+    assert sorted(outcome(run)) == ["branch", "label", "log", "mail", "mail", "ship"]
+
+
+@workflow(bind=True)
+def pages(self, page):
+    current_context().step(do, f"page {page}")
+    current_context().step(lambda: do(f"closed over {page}"))
+    current_context().step(do, "once")
+    if page < 2:
+        raise self.retry(args=[page + 1], countdown=0)
+
+
+def test_a_retry_with_other_arguments_may_make_other_calls(site):
+    pages.delay(1).get(PATIENCE)
+    assert effects() == ["page 1", "closed over 1", "once", "page 2", "closed over 2"]
+
+
+@workflow(autoretry_for=(KeyError,), default_retry_delay=0, max_retries=1)
+def refunds_by_hand(as_tasks, error):
+    ctx = current_context()
+    customer = ctx.step(do, "look up")
+    payment = work.delay("charge", customer).get() if as_tasks else ctx.step(keyed, "charge")
+    try:
+        ctx.step(do, "ship", customer)
+    except ValueError:
+        ctx.step(do, "apologise", customer)
+        work.delay("refund", {"payment": payment}).get() if as_tasks else ctx.step(do, "refund", payment)
+        if error == "retry":
+            mend("ship")
+            raise KeyError from None
+        raise
+
+
+@pytest.mark.parametrize("as_tasks", [False, True])
+@pytest.mark.parametrize("by", ["resume", "retry"])
+def test_a_charge_that_the_clean_up_was_handed_is_not_taken_for_paid(site, as_tasks, by):
+    break_("ship")
+    run = refunds_by_hand.delay(as_tasks, by)
+    if by == "resume":
+        at_rest(site, run)
+        mend("ship")
+        run = run.resume()
+    assert "clean-up" in str(held(run))
+    assert effects() == ["look up", "charge", "apologise", "refund"]
+    assert outcome(run, repeat=work.name if as_tasks else "keyed") == ["charge", "ship"]
+    assert len(set(probe.notes("charge"))) == (0 if as_tasks else 2)
+
+
+@dataclass(slots=True)
+class Payment:
+    key: str
+
+    def charge(self):
+        do("charge")
+
+
+@workflow
+def pays_under_a_key(how):
+    ctx = current_context()
+    key = ctx.step(lambda: "order-42" if how == "fixed key" else ctx.step_id, undo=undo.si("charge"))
+    if how == "fixed key":
+        ctx.step(do, "charge", key, name="charge")
+    elif how == "closure":
+        ctx.step(lambda: do("charge", key), name="charge")
+    elif how == "method":
+        ctx.step(Payment(key).charge, name="charge")
+    else:
+        ctx.step(lambda payment: payment.charge(), Payment(key), name="charge")
+    ctx.step(do, "ship")
+
+
+@pytest.mark.parametrize("how", ["fixed key", "closure", "method", "object"])
+def test_a_call_that_looks_the_same_and_took_the_value_of_an_undone_call_is_not_taken_for_done(site, how):
+    run = failed_at_ship(site, lambda: pays_under_a_key.delay(how)).resume()
+    held(run)
+    # The doubt outlives the run that was held over it.
+    run.cancel()
+    at_rest(site, run)
+    run = run.resume()
+    held(run)
+    assert outcome(run, repeat="charge") == ["charge", "ship"]
+
+
+def create(name=None):
+    return name
+
+
+@workflow
+def names_a_customer(how):
+    ctx = current_context()
+    if how == "works":
+        return [ctx.step(create, "Ann", name="first"), ctx.step(partial(create, name="Bob"), name="second")]
+    return ctx.step(create if how == "parameter" else lambda **fields: fields, name="Ann")
+
+
+def test_a_name_that_may_be_meant_for_the_steps_function_is_refused(site):
+    assert names_a_customer.delay("works").get(PATIENCE) == ["Ann", "Bob"]
+    for how in ("parameter", "keywords"):
+        with pytest.raises(TypeError, match="names the step"):
+            names_a_customer.delay(how).get(PATIENCE)
