@@ -6,7 +6,7 @@ from uuid import uuid4
 
 import pytest
 
-from tests.support import probe
+from tests.support import commands, probe
 from tests.support.current import vega, workflow
 from tests.support.waits import PATIENCE, until
 from tests.workflows.bodies import at_rest, break_, do, effects, held, keyed, mend, undo, work
@@ -280,3 +280,15 @@ def test_a_name_that_may_be_meant_for_the_steps_function_is_refused(site):
     for how in ("parameter", "keywords"):
         with pytest.raises(TypeError, match="names the step"):
             names_a_customer.delay(how).get(PATIENCE)
+
+
+@pytest.mark.parametrize(("option", "expected"), [("--reuse", ["ship"]), ("--repeat", ["charge", "ship"])])
+def test_the_command_that_the_error_gives_settles_the_doubt(site, option, expected):
+    first = failed_at_ship(site, lambda: changes.delay("step"))
+    probe.note("deploy", "USD")
+    resumed = first.resume()
+    assert f"{option} do" in str(held(resumed))
+    before = len(effects())
+    assert commands.run(site, "resume", first.id, option, "do") == f"Replaying {resumed.id}, which was held.\n"
+    resumed.get(PATIENCE)
+    assert effects()[before:] == expected

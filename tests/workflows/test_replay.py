@@ -7,6 +7,7 @@ from datetime import datetime, timedelta, timezone
 import pytest
 from celery import Task, exceptions, signals
 from kombu.exceptions import EncodeError
+from sqlalchemy import event
 
 from tests.support import probe
 from tests.support.current import task, vega, workflow
@@ -442,3 +443,51 @@ def test_nothing_that_a_live_run_needs_is_pruned_or_forgotten(site):
 
     until(lambda: vega.prune(0) == 0 and not handle.exists())
     assert site.sql("SELECT * FROM vega_steps WHERE task_id = :id", id=handle.id) == []
+
+
+@task
+def nothing():
+    pass
+
+
+class Counted(Task):
+    """Counts statements from before the record is read."""
+
+    def before_start(self, *_):
+        self.request.statements = made = []
+        thread = threading.get_ident()
+
+        def note(*_):
+            if threading.get_ident() == thread:
+                made.append(None)
+
+        self.request.listener = note
+        event.listen(vega.runtime.database.engine, "before_cursor_execute", note)
+
+
+@workflow(base=Counted, bind=True)
+def counts_to(self, number, name):
+    ctx = current_context()
+    for each in range(number):
+        ctx.step(int, each)
+        nothing.delay().ready()
+        vega.promise(f"{name} {each}").resolve()
+        nothing.apply_async(after=vega.promise(f"{name} {each} after"))
+        with vega.scope():
+            ctx.now()
+    try:
+        return vega.promise(name).get()
+    finally:
+        event.remove(vega.runtime.database.engine, "before_cursor_execute", self.request.listener)
+        probe.note("statements", len(self.request.statements))
+
+
+def test_a_replay_reads_its_record_in_a_fixed_number_of_statements(site):
+    def statements_of_a_replay(number):
+        handle = counts_to.delay(number, f"go {number}")
+        parked(handle)
+        vega.promise(f"go {number}").resolve(number)
+        assert handle.get(PATIENCE) == number
+        return probe.notes("statements")[-1]
+
+    assert 0 < statements_of_a_replay(1) == statements_of_a_replay(12)

@@ -395,3 +395,41 @@ def test_a_chain_goes_on_from_a_workflow_that_was_resumed(site):
     assert fail_then_resume(site, vega.handle(last.parent.id), "report") == ["sum", "report"]
     until(last.exists)
     assert vega.handle(last.id).get(PATIENCE) == "report 1"
+
+
+def is_patched(name):
+    return bool(probe.notes("deploy")) and current_context().patched(name)
+
+
+@workflow
+def patches():
+    ctx = current_context()
+    ctx.step(do, "first")
+    ctx.step(do, "new" if is_patched("v2") else "old")
+    ctx.step(do, "last")
+
+
+@pytest.mark.parametrize(("had_patch", "path"), [(False, "old"), (True, "new")])
+def test_a_resumed_run_keeps_to_the_side_of_a_patch_whose_work_is_done(site, had_patch, path):
+    break_("last")
+    if had_patch:
+        probe.note("deploy")
+    handle = patches.delay()
+    at_rest(site, handle)
+    probe.note("deploy")
+    fail_then_resume(site, handle, "last")
+    assert effects() == ["first", path, "last"]
+
+
+@workflow
+def is_mended():
+    current_context().step(do, "first")
+    current_context().step(do, "mended" if is_patched("mend") else "faulty")
+
+
+def test_a_patch_can_mend_the_step_that_failed(site):
+    break_("faulty")
+    handle = is_mended.delay()
+    at_rest(site, handle)
+    probe.note("deploy")
+    assert fail_then_resume(site, handle) == ["mended"]

@@ -5,7 +5,6 @@ from itertools import count
 
 import pytest
 from celery import group
-from sqlalchemy import event
 
 from tests.app.inline.bakery import add, app, note, vega
 from tests.app.inline.bakery import log as noted
@@ -138,36 +137,6 @@ def test_inside_a_step_a_chain_runs_and_a_wait_is_refused(drain, log):
 
 
 @vega.workflow
-def counts_to(number, name):
-    ctx = current_context()
-    for each in range(number):
-        ctx.step(int, each)
-        child = add.delay(each, 1)
-        child.ready()
-        vega.promise(f"{name} {each}").resolve()
-        add.apply_async([1, 1], after=vega.promise(f"{name} {each} after"))
-        with vega.scope():
-            ctx.now()
-    return ctx.step(int, vega.promise(name).get())
-
-
-def test_a_replay_reads_its_record_in_a_fixed_number_of_statements(vega_runtime):
-    def statements_of_a_replay(number):
-        handle = counts_to.delay(number, f"go {number}")
-        vega_runtime.drain()
-        vega.promise(f"go {number}").resolve(number)
-        made = []
-        engine = vega.runtime.database.engine
-        event.listen(engine, "before_cursor_execute", listener := lambda *given: made.append(given[2]))
-        vega_runtime.drain()
-        event.remove(engine, "before_cursor_execute", listener)
-        assert handle.get() == number
-        return len(made)
-
-    assert 0 < statements_of_a_replay(1) == statements_of_a_replay(12)
-
-
-@vega.workflow
 def steps(number):
     for each in range(number):
         current_context().step(noted.append, each)
@@ -182,43 +151,6 @@ def test_a_run_records_only_so_many_calls(vega_runtime, log, monkeypatch):
 
 
 code = {}
-
-
-@vega.workflow
-def patches(name):
-    ctx = current_context()
-    ctx.step(noted.append, "first")
-    is_new = code["has_patch"] and ctx.patched("v2")
-    ctx.step(noted.append, "new" if is_new else "old")
-    ctx.step(lambda: 1 / code["divisor"])
-
-
-@pytest.mark.parametrize(("had_patch", "path"), [(False, "old"), (True, "new")])
-def test_a_resumed_run_keeps_to_the_side_of_a_patch_whose_work_is_done(vega_runtime, log, had_patch, path):
-    code.update(has_patch=had_patch, divisor=0)
-    handle = patches.delay("resumed")
-    vega_runtime.drain()
-    code.update(has_patch=True, divisor=1)
-    resumed = handle.resume()
-    vega_runtime.drain()
-    assert (resumed.state, log) == ("SUCCESS", ["first", path])
-
-
-@vega.workflow
-def is_mended():
-    ctx = current_context()
-    ctx.step(noted.append, "first")
-    return ctx.step(int, "1") if code["has_patch"] and ctx.patched("mend") else ctx.step(int, "one")
-
-
-def test_a_patch_can_mend_the_step_that_failed(vega_runtime, log):
-    code.update(has_patch=False)
-    handle = is_mended.delay()
-    vega_runtime.drain()
-    code.update(has_patch=True)
-    resumed = handle.resume()
-    vega_runtime.drain()
-    assert (resumed.get(), log) == (1, ["first"])
 
 
 @vega.workflow(bind=True)
