@@ -27,6 +27,7 @@ from vega_celery.store.connections.errors import is_outage
 from vega_celery.store.reads import task_reads
 from vega_celery.worker import adopting
 from vega_celery.worker.deliveries import Deliveries
+from vega_celery.worker.turns import Turns
 
 if TYPE_CHECKING:
     from celery.worker.request import Request
@@ -45,6 +46,7 @@ class DeferredWrites:
         self._on_added = on_added
         # Each write, with the token of the delivery that it settles, if any.
         self._queue: deque[tuple[str | None, Callable[[], object]]] = deque()
+        self._turns = Turns()
 
     def tokens(self) -> set[str | None]:
         """The tokens of the deliveries that a queued write will settle."""
@@ -52,6 +54,9 @@ class DeferredWrites:
 
     def run(self) -> None:
         """Makes the queued writes. Each leaves the queue only afterwards, so an outage does not lose it."""
+        self._turns.run(self._run)
+
+    def _run(self) -> None:
         while self._queue:
             try:
                 _, write = self._queue[0]

@@ -25,7 +25,7 @@ def watch(worker: WorkController, main: MainProcess, stop_upkeep: Callable[[], N
     original_close, original_terminate = pool.close, pool.terminate
 
     def on_signal(sender: Any = None, **_: Any) -> None:
-        # This runs in a signal handler, so it takes no lock. Upkeep tells the store that the worker is stopping.
+        # This runs in a signal handler, so it takes no lock. The heartbeat tells the store of the shutdown.
         if sender == worker.hostname:  # type: ignore[attr-defined]
             main.deliveries.is_stopping = True
             leases.stop_waiting(main.id)

@@ -1,10 +1,14 @@
-"""The heartbeat job: renews the worker's lease, and tracks whether this worker may judge the leases of others."""
+"""The heartbeat job: renews the worker's lease, and tracks whether this worker may judge the leases of others.
+
+It also tells the store of a shutdown, since no lock on a task can hold it up.
+"""
 
 import time
 from typing import NamedTuple
 
 from vega_celery.runtime.presence import warn
-from vega_celery.store import workers
+from vega_celery.store import losses, workers
+from vega_celery.store.database import Database
 from vega_celery.worker import leases
 from vega_celery.worker.main_process import MainProcess
 
@@ -22,9 +26,27 @@ class Heartbeat:
         self._lease, self._interval = main.lease, main.beat_interval
         self._has_tried = False
         self._last: _Beat | None = None  # replaced whole, since other threads read it with no lock
+        self._next_beat = 0.0
+        self._has_said_stopping = False
 
-    def beat(self) -> float:
-        """Renews the lease, and returns the seconds until the next beat."""
+    def keep_up(self) -> float:
+        """Beats if that is due, and returns the seconds until the next look.
+
+        It looks every tick, since a signal handler cannot wake it, and a supervisor may soon kill a stopping worker.
+        """
+        main = self._main
+        if time.monotonic() >= self._next_beat or (main.deliveries.is_stopping and not self._has_said_stopping):
+            self._beat()
+            self.note_stopping(main.runtime.database.reserved())  # after each beat, which may have made the row anew
+        return max(0.0, min(main.tick, self._next_beat - time.monotonic()))
+
+    def note_stopping(self, database: Database) -> None:
+        """If the worker was told to shut down, stores that. What is recovered from it then uses no recovery."""
+        if self._main.deliveries.is_stopping:
+            losses.note_stopping(database, self._main.id)
+            self._has_said_stopping = True
+
+    def _beat(self) -> None:
         began = time.monotonic()
         main, database = self._main, self._main.runtime.database
         had_tried = self._has_tried
@@ -43,7 +65,7 @@ class Heartbeat:
             if silence > self._lease:
                 warn("This worker's lease had run out: it was silent for %.1f s, so its tasks may run twice", silence)
         self._last = _Beat(at, steady_since)
-        return max(0.0, began + self._interval - time.monotonic())
+        self._next_beat = began + self._interval
 
     def is_steady(self, now: float) -> bool:
         """Whether a beat has succeeded within the last half lease."""

@@ -8,7 +8,7 @@ from vega_celery.lifecycle import values
 from vega_celery.runtime import rescues, setbacks
 from vega_celery.settle import recovery
 from vega_celery.settle.attempts import Ending, How
-from vega_celery.store import losses, outbox, workers
+from vega_celery.store import outbox, workers
 from vega_celery.store.agenda import RECOVERY, Agenda
 from vega_celery.store.workers import Held
 from vega_celery.worker.main_process import MainProcess
@@ -22,14 +22,9 @@ class Reconciler:
     def __init__(self, main: MainProcess) -> None:
         self._main = main
         self._next_look = 0.0
-        self._has_said_stopping = False
 
     def reconcile(self, agenda: Agenda) -> None:
         main = self._main
-        if main.deliveries.is_stopping and not self._has_said_stopping:
-            # Stored now, in case a supervisor loses patience and kills the worker.
-            losses.note_stopping(main.runtime.database, main.id)
-            self._has_said_stopping = True
         if agenda.now < self._next_look:
             return
         self._next_look = agenda.now + main.beat_interval

@@ -23,12 +23,15 @@ from vega_celery.worker.upkeep.timers import Timers
 from vega_celery.worker.upkeep.unknown_tasks import UnknownTasks
 
 _SHORTEST_REST = 0.005
+_STOP_SECONDS = 4
+_LAST_BEAT_SECONDS = 1
 
 
 class Upkeep:
     def __init__(self, main: MainProcess) -> None:
         self._main = main
         self._threads = Threads(rest_after_error=main.tick)
+        self._heartbeat_thread = Threads(rest_after_error=main.tick)  # apart, since it outlasts the others
         self._heartbeat = Heartbeat(main)
         self.roster = Roster(main)
         self.unknown_tasks = UnknownTasks(main, self._heartbeat, self.roster)
@@ -44,7 +47,7 @@ class Upkeep:
 
     def start(self) -> None:
         main, start = self._main, self._threads.start
-        start("vega-heartbeat", self._beat, gate=HEARTBEAT_GATE)
+        self._heartbeat_thread.start("vega-heartbeat", self._beat, gate=HEARTBEAT_GATE)
         start("vega-cancels", self._tell_of_cancels)
         start(UPKEEP_THREAD, self._round, main.upkeep_wanted)
         start(UPKEEP_THREAD, self._timers.retry_failed, self._retries_wanted)
@@ -56,8 +59,8 @@ class Upkeep:
             start("vega-retention", partial(retention.prune, main, self.roster, age), gate=None)
 
     def stop(self) -> None:
-        """Call once the pool has drained."""
-        self._threads.stop()
+        """Call once the pool has drained. The lease is renewed until the last writes are made, or have failed."""
+        self._threads.stop(_STOP_SECONDS)
         self._threads.guarded(self._leave)
 
     def _round(self) -> float:
@@ -100,7 +103,7 @@ class Upkeep:
 
     def _beat(self) -> float:
         try:
-            return self._heartbeat.beat()
+            return self._heartbeat.keep_up()
         except Exception as error:
             # The heartbeat must not wait for a log's handler.
             background.call_later(0, partial(self._threads.complain, error, may_halt=True))
@@ -111,10 +114,17 @@ class Upkeep:
         return self._main.tick
 
     def _leave(self) -> None:
-        """Makes the last writes, gives back what the worker still holds, and ends its lease."""
+        """Makes the last writes, gives back what the worker still holds, and ends its lease.
+
+        A round that was blocked may still be running. It takes turns at the two queues, and the rest is fenced.
+        """
         main = self._main
-        main.deliveries.drop_waiting()
-        main.deferred_writes.run()
-        self.unknown_tasks.record()
-        self._reconciler.let_go_of_all()
+        try:
+            self._heartbeat.note_stopping(main.runtime.database)  # a quick shutdown is over before the heartbeat looks
+            main.deliveries.drop_waiting()
+            main.deferred_writes.run()
+            self.unknown_tasks.record()
+            self._reconciler.let_go_of_all()
+        finally:
+            self._heartbeat_thread.stop(_LAST_BEAT_SECONDS)  # or a beat would renew the lease that ends below
         workers.leave(main.runtime.database, main.id)

@@ -22,7 +22,6 @@ T = TypeVar("T")
 logger = logging.getLogger("vega_celery")
 
 _COMPLAIN_EVERY = 30
-_STOP_SECONDS = 5
 
 # A pool process that is forked while upkeep holds a library's lock would wait for that lock for ever, so a fork waits
 # for running jobs. A job that takes longer than `patience` is waiting for a server, and holds no such lock. Gates shut
@@ -61,10 +60,11 @@ class Threads:
         thread.start()
         self._threads.append(_Thread(thread, wanted, is_waited_for=gate is not None))
 
-    def stop(self) -> None:
+    def stop(self, patience: float) -> None:
+        """Ends the threads. A job that is blocked for more than `patience` seconds is still running afterwards."""
         self._stopping.set()
         threads = list(self._threads)
-        until = time.monotonic() + _STOP_SECONDS
+        until = time.monotonic() + patience
         for entry in threads:
             entry.wanted.set()
         for entry in threads:

@@ -22,6 +22,7 @@ from vega_celery.store import outbox
 from vega_celery.store.agenda import Agenda
 from vega_celery.store.sql import BATCH
 from vega_celery.worker.main_process import MainProcess
+from vega_celery.worker.turns import Turns
 from vega_celery.worker.upkeep.heartbeat import Heartbeat
 from vega_celery.worker.upkeep.roster import Roster
 
@@ -48,6 +49,7 @@ class UnknownTasks:
     def __init__(self, main: MainProcess, heartbeat: Heartbeat, roster: Roster) -> None:
         self._main, self._heartbeat, self._roster = main, heartbeat, roster
         self._unrecorded: deque[tuple[str, VegaHeader]] = deque()
+        self._turns = Turns()
         self._held: deque[_HeldMessage] = deque()
         self._unknown_since: dict[tuple[str, str], float] = {}  # by queue and task
         self._warned_of: set[str] = set()
@@ -92,6 +94,9 @@ class UnknownTasks:
 
         During an outage the marks wait here. If the worker dies first, the messages are lost messages like any other.
         """
+        self._turns.run(self._record)
+
+    def _record(self) -> None:
         database = self._main.runtime.database
         # Read by index, since the consumer may append meanwhile, and a deque cannot be iterated while it changes.
         while batch := [self._unrecorded[index] for index in range(min(len(self._unrecorded), BATCH))]:
