@@ -14,7 +14,7 @@ from celery import Celery, Signature, Task
 from kombu import Producer
 
 from vega_celery.app.inline import composing
-from vega_celery.calls import options, replacing, task_call, workflows
+from vega_celery.calls import addon_locks, options, replacing, task_call, workflows
 from vega_celery.handles import handle
 from vega_celery.runtime import ambient, celery_private
 from vega_celery.runtime.attempt import Attempt
@@ -157,4 +157,5 @@ def tracked_class(task_class: type[Any]) -> type[Any]:
     kept = {"__module__": task_class.__module__, "__doc__": task_class.__doc__, "__qualname__": task_class.__qualname__}
     is_workflow = getattr(task_class, "vega_options", TaskOptions()).is_workflow
     first = (BodyMixin, WorkflowMixin) if is_workflow else (BodyMixin,)
-    return type(task_class.__name__, (*first, task_class, CallMixin), kept)
+    locking = (addon_locks.LockingMixin,) if addon_locks.takes_locks(task_class) else ()
+    return type(task_class.__name__, (*first, *locking, task_class, CallMixin), kept)

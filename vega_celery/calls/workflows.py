@@ -9,8 +9,9 @@ from celery.canvas import Signature
 from celery.result import AsyncResult
 
 from vega_celery.calls import starter
+from vega_celery.calls.addon_locks import UndoPart
 from vega_celery.calls.drafting import Drafter
-from vega_celery.calls.parts import Answered, Part
+from vega_celery.calls.parts import Answered
 from vega_celery.handles.handle import Handle
 from vega_celery.lifecycle.drafts import Policy, dump_drafts
 from vega_celery.lifecycle.errors import KeyHeld
@@ -41,7 +42,7 @@ def check_undo(runtime: Runtime, given: Any) -> Undo:
 def _draft_undo(runtime: Runtime, task: Tracked, signature: Any) -> bytes:
     drafter = Drafter(runtime, task, dict(signature.options), is_part=True, is_fed=not signature.immutable)
     try:
-        draft = Part(drafter).call(signature.args, signature.kwargs)
+        draft = UndoPart(drafter).call(signature.args, signature.kwargs)
     except Answered:
         raise ValueError(
             f"an override of apply_async has locked the undo {task.name}: use key= in place of the lock"
