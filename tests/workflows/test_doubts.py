@@ -167,6 +167,7 @@ def takes_new_values():
     label.get()
     vega.wait_all([work.s("same"), work.s("ship", deployed())], cancel_rest=False).get()
     ctx.step(do, "mail", "Shipped.")
+    ctx.step(do, "mail", "Delivered.")
 
 
 def test_a_call_that_takes_a_new_value_or_that_failed_may_change_however_often_it_is_resumed(site):
@@ -180,7 +181,7 @@ def test_a_call_that_takes_a_new_value_or_that_failed_may_change_however_often_i
         assert str(run.snapshot().error).count("ship is broken") == 1
     at_rest(site, run)
     mend("ship")
-    assert sorted(outcome(run)) == ["branch", "label", "log", "mail", "mail", "ship"]
+    assert sorted(outcome(run)) == ["branch", "label", "log", "mail", "mail", "mail", "ship"]
 
 
 @workflow(bind=True)
@@ -226,6 +227,39 @@ def test_a_charge_that_the_clean_up_was_handed_is_not_taken_for_paid(site, as_ta
     assert effects() == ["look up", "charge", "apologise", "refund"]
     assert outcome(run, repeat=work.name if as_tasks else "keyed") == ["charge", "ship"]
     assert len(set(probe.notes("charge"))) == (0 if as_tasks else 2)
+
+
+@workflow(bind=True)
+def charges_by_attempt(self):
+    ctx = current_context()
+    attempt = ctx.attempt
+    ctx.step(lambda: do("charge", attempt), name="charge", undo=undo.s())
+    raise self.retry(countdown=0, max_retries=1)
+
+
+def test_a_call_that_is_repeated_leaves_the_earlier_one_its_undo(site):
+    run = charges_by_attempt.delay()
+    held(run)
+    at_rest(site, run.resume(repeat="charge"))
+    assert sorted(effects()) == ["charge", "charge", "undo charge 1", "undo charge 2"]
+
+
+@workflow(autoretry_for=(ValueError,), default_retry_delay=0, max_retries=1)
+def cleans_up_with_an_undo():
+    ctx = current_context()
+    try:
+        ctx.step(keyed, "ship")
+    except ValueError:
+        ctx.step(do, "pause the account", undo=undo.s())
+        mend("ship")
+        raise
+    ctx.step(do, "thank")
+
+
+def test_clean_up_that_is_kept_for_its_undo_is_not_taken_for_a_later_call(site):
+    break_("ship")
+    cleans_up_with_an_undo.delay().get(PATIENCE)
+    assert effects() == ["pause the account", "ship", "thank"]
 
 
 @dataclass(slots=True)
