@@ -3,14 +3,13 @@
 import base64
 import copyreg
 import json
-import sys
 import traceback
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from kombu import serialization
 from kombu.exceptions import EncodeError, SerializationError
@@ -20,7 +19,9 @@ from kombu.utils.json import register_type
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.errors import Failure, JoinFailed
 from vega_celery.lifecycle.states import CancelReason
-from vega_celery.runtime import time_limits
+from vega_celery.runtime import error_classes, error_parts, time_limits
+from vega_celery.runtime.error_classes import MAX_TEXT
+from vega_celery.runtime.error_classes import RemoteError as RemoteError
 from vega_celery.settle.joins import failures
 from vega_celery.store import database
 
@@ -28,7 +29,6 @@ Accept = Collection[str] | None
 """The content types that may be decoded, as kombu's `loads` takes them."""
 
 _FAILURE_KEY = "__vega_failure__"
-_MAX_TEXT = 64 << 10
 _MAX_STATE = 1 << 20
 _MAX_MEMBERS = 1000
 # A plain value is stored as the shape byte, two flag bytes, "CONTENT_TYPE ENCODING", a newline, and the data.
@@ -44,10 +44,6 @@ _just_encoded: ContextVar[tuple[bytes | None, ...]] = ContextVar("vega_just_enco
 
 class RemoteTraceback(Exception):
     """The `__cause__` of an exception that was raised in a worker."""
-
-
-class RemoteError(Exception):
-    """The base of the substitutes for exception classes that this process has not loaded."""
 
 
 @dataclass
@@ -210,7 +206,7 @@ def encode_error(error: BaseException, serializer: str, raised: BaseException | 
     It never fails: whatever the serialiser refuses is stored as its `repr`.
     """
     remote = "".join(traceback.format_exception(raised or error))
-    return values.to_json({**_error_record(error, serializer), "traceback": remote[-_MAX_TEXT:]})
+    return values.to_json({**_error_record(error, serializer), "traceback": remote[-MAX_TEXT:]})
 
 
 def decode_error(stored: bytes, accept: Accept) -> BaseException:
@@ -221,39 +217,37 @@ def traceback_of(stored: bytes | None) -> str | None:
     return None if stored is None else json.loads(stored).get("traceback")
 
 
-def _error_message(error: BaseException) -> str:
-    try:
-        return str(error)[:_MAX_TEXT]
-    except Exception:
-        return safe_repr(error.args)[:_MAX_TEXT]
-
-
 def _error_record(error: BaseException, serializer: str, max_members: int = _MAX_MEMBERS) -> values.Record:
     """The exception as a dict for JSON. `max_members` limits an exception group, and nested groups share it."""
-    record = values.error_record(type(error), _error_message(error))
+    record = error_parts.header(error, error_classes.message_of(error))
     if isinstance(error, JoinFailed):
-        if isinstance(error.read_failures, _Referred):
-            referred = error.read_failures.record
+        if isinstance(read := getattr(error, "read_failures", None), _Referred):
+            referred = read.record
             return {**record, "failures": referred["failures"], "refers": referred["refers"]}
         return {**record, "failures": [json.loads(_dump_failure(failure)) for failure in error.failures]}
     if members := _group_members(error)[:max_members]:
         max_each = max_members // max(len(members), 2)
         record["members"] = [_error_record(member, serializer, max_each) for member in members]
 
-    def storable(value: Any) -> Any:
+    refused: dict[int | str, Any] = {}
+
+    def storable(key: int | str, value: Any) -> Any:
         with suppress(Exception):
             if len(encode(value, serializer)) <= _MAX_STATE:
+                with suppress(RecursionError):
+                    if error_parts.holds_remnant(value):
+                        refused[key] = value
                 return value
-        return safe_repr(value)[:_MAX_TEXT]
+        refused[key] = value
+        return safe_repr(value)[:MAX_TEXT]
 
     with suppress(Exception):
-        # OSError keeps its file name outside `args`, and gives the name only through `__reduce__`.
-        arguments = error.__reduce__()[1] if isinstance(error, OSError) else error.args
-        if members:
-            arguments = [error.message]  # type: ignore[attr-defined]
-        attributes = {name: storable(value) for name, value in vars(error).items()}
-        state = encode([[storable(argument) for argument in arguments], attributes], serializer)
-        record["state"] = base64.b64encode(state).decode()
+        arguments = [error.message] if members else error_parts.arguments_of(error)  # type: ignore[attr-defined]
+        arguments = [storable(index, argument) for index, argument in enumerate(arguments)]
+        attributes = {name: storable(name, value) for name, value in vars(error).items()}
+        record["state"] = base64.b64encode(encode([arguments, attributes], serializer)).decode()
+        if (parts := error_parts.describe(error, refused, record["message"])) and len(parts) <= _MAX_STATE:
+            record["parts"] = parts
     return record
 
 
@@ -264,79 +258,27 @@ def _group_members(error: BaseException) -> list[BaseException]:
 
 
 def _rebuild_error(record: values.Record, accept: Accept) -> BaseException:
-    kind = _loaded_class(record["module"], record["type"])
+    kind = error_parts.class_of(record)
     arguments = record.get("arguments") or [record["message"]]
     attributes: dict[str, Any] = {}
-    if kind is not None and "state" in record:
+    if "state" in record and (kind is not None or "lineage" in record):
         with suppress(Exception):
             arguments, attributes = decode(base64.b64decode(record["state"]), accept)
     if "members" in record:
-        error = _rebuild_group(
-            kind, str(arguments[0]), [_rebuild_error(member, accept) for member in record["members"]]
+        arguments = [str(arguments[0]), [_rebuild_error(member, accept) for member in record["members"]]]
+    error = error_parts.rebuild(record, kind, arguments, attributes)
+    # A group whose own class cannot be made is still a group, so that `except*` finds its members.
+    if "members" in record and not _group_members(error):
+        error = error_parts.rebuild(
+            record, error_classes.loaded("builtins", "BaseExceptionGroup"), arguments, attributes
         )
-    else:
-        error = None if kind is None else _instantiate(kind, arguments)
-    if error is None:
-        error = _substitute_error(record, kind)
-    vars(error).update(attributes)
     if isinstance(error, JoinFailed) and "refers" in record:
         error.read_failures = _Referred(record, accept)
     elif isinstance(error, JoinFailed):
         error.failures = [_rebuild_failure(failure, accept) for failure in record.get("failures", ())]
     if record.get("traceback"):
-        error.__cause__ = RemoteTraceback(f"\n{record['traceback']}".rstrip())
+        object.__setattr__(error, "__cause__", RemoteTraceback(f"\n{record['traceback']}".rstrip()))
     return error
-
-
-def _substitute_error(record: values.Record, kind: type[BaseException] | None) -> BaseException:
-    """An exception in place of one whose class is not loaded, or cannot be instantiated from Python.
-
-    Its class has the name of the original class, and any built-in base.
-    """
-    name = record["type"].rpartition(".")[2]
-    namespace = {"__module__": record["module"], "__qualname__": record["type"]}
-    bases = kind.__mro__ if kind else ()
-    for base in bases:
-        if base.__module__ == "builtins":
-            with suppress(Exception):
-                return cast(BaseException, type(name, (RemoteError, base), namespace)(record["message"]))
-    return cast(BaseException, type(name, (RemoteError,), namespace)(record["message"]))
-
-
-def _rebuild_group(
-    kind: type[BaseException] | None, message: str, members: list[BaseException]
-) -> BaseException | None:
-    """A group whose own class cannot be made is still a group, so that `except*` finds its members."""
-    for candidate in filter(None, (kind, _loaded_class("builtins", "BaseExceptionGroup"))):
-        if (group := _instantiate(candidate, [message, members])) is not None:
-            return group
-    return None
-
-
-def _instantiate(kind: type[BaseException], arguments: list[Any]) -> BaseException | None:
-    """An instance of the exception class with these `args`, or None if none can be made.
-
-    An `__init__` need not accept the `args` that it leaves on the instance. So `args` is set again afterwards, and an
-    `__init__` that raises is bypassed.
-    """
-    try:
-        error = kind(*arguments)
-    except Exception:
-        try:
-            error = kind.__new__(kind)
-        except Exception:
-            return None
-    if not isinstance(error, OSError) or error.errno is None:
-        error.args = tuple(arguments)
-    return error
-
-
-def _loaded_class(module: str, name: str) -> type[BaseException] | None:
-    """The exception class with this name, if it is loaded. A stored name never causes an import."""
-    found: object = sys.modules.get(module)
-    for part in name.split("."):
-        found = getattr(found, part, None)
-    return found if isinstance(found, type) and issubclass(found, BaseException) else None
 
 
 def _dump_failure(failure: Failure) -> str:
