@@ -125,6 +125,14 @@ def test_a_class_that_is_gone_leaves_its_bases_and_attributes():
         error.explain()
 
 
+def test_a_class_that_is_made_after_the_copy_matches_it_too():
+    error = copy_of(type("NoSuchKey", (ClientError,), {})({}, "get"))
+    ClientError.registered.clear()
+    late, other = type("NoSuchKey", (ClientError,), {}), type("NoSuchBucket", (ClientError,), {})
+    assert (isinstance(error, late), isinstance(error, other)) == (True, False)
+    assert ClientError.registered == ["NoSuchKey", "NoSuchBucket"]
+
+
 def test_a_process_that_lacks_a_module_imports_nothing_and_passes_the_bases_on(monkeypatch):
     module = types.ModuleType("shop")
     module.Base = type("Base", (OSError,), {"__module__": "shop"})

@@ -58,7 +58,7 @@ def tells_failures_apart():
         seen.append(error.response.status_code)
     try:
         ctx.step(download)
-    except ClientError as error:
+    except made_on_first_use("NoSuchKey") as error:
         seen.append(str(error))
     probe.note("seen", [os.getpid(), seen])
     try:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from types import ModuleType
 from typing import Any, NoReturn
+from weakref import WeakSet
 
 from kombu.utils.encoding import safe_repr
 
@@ -19,6 +20,8 @@ _MOST_NAMESAKES = 32
 # A label is "MODULE:PATH" if that path leads to the class, and otherwise "MODULE~QUALNAME".
 _NAMED = ":"
 _UNNAMED = "~"
+
+_watched: WeakSet[Kind] = WeakSet()
 
 
 class RemoteError(Exception):
@@ -148,6 +151,8 @@ def _classes(labels: Sequence[str]) -> list[Kind]:
     nearest: Kind = BaseException
     for label in reversed(labels):
         if _NAMED not in label:
+            if "<locals>" not in label:
+                _watch(nearest)
             found[:0] = _namesakes(label, nearest)
         elif (kind := by_label(label)) is not None and kind not in (RemoteError, *found):
             found.insert(0, nearest := kind)
@@ -165,6 +170,29 @@ def _namesakes(label: str, base: Kind) -> list[Kind]:
     frames = traceback.walk_stack(sys._getframe(1))
     held = {id(value) for frame, _ in frames for value in list(frame.f_locals.values())}
     return sorted(found, key=lambda kind: id(kind) in held)[::-1][:_MOST_NAMESAKES]
+
+
+def _watch(base: Any) -> None:
+    """Makes each later subclass of `base` a base of the substitutes that stand for it.
+
+    A library may make a class on first use, as botocore does. In a replay by a fresh process, that is in the `except`
+    clause itself, after the substitute was raised. The clause must match there as it did in the first run.
+    """
+    if base in _watched:
+        return
+    own = vars(base).get("__init_subclass__")
+
+    def init_subclass(kind: Any, /, **options: Any) -> None:
+        (own.__get__(None, kind) if own else super(base, kind).__init_subclass__)(**options)
+        label = _unnamed_label(kind)
+        for waiting in _Substitute.__subclasses__():
+            if label in waiting._vega_lineage and len(waiting.__bases__) < 2 * _MOST_NAMESAKES:
+                with suppress(TypeError):
+                    waiting.__bases__ = (_Substitute, kind, *waiting.__bases__[1:])
+
+    with suppress(TypeError, AttributeError):  # a built-in class cannot be changed
+        base.__init_subclass__ = classmethod(init_subclass)
+    _watched.add(base)
 
 
 def _descendants(base: Kind) -> Iterator[Kind]:
