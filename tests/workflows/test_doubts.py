@@ -45,9 +45,9 @@ def child(given):
 @workflow
 def changes(how):
     ctx = current_context()
-    ctx.step(do, "reserve", undo=undo.s())
-    stock = work.delay("count").get()
-    given = [stock, deployed()]
+    # The order's number is in the new reservation, and was in the old one too.
+    ctx.step(lambda: {"id": do("reserve"), "order": 4200}, undo=undo.si("reserve"))
+    given = [4200, work.delay("count").get(), deployed()]
     if how == "step":
         ctx.step(do, "charge", *given)
     elif how == "name":

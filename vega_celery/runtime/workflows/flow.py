@@ -1,6 +1,7 @@
 """Follows the values that calls give the body into the arguments of its later calls."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
 from datetime import date
@@ -18,21 +19,26 @@ _SCALARS = (str, bytes, int, float, Decimal, UUID, date, Enum)
 _COLLECTIONS = (list, tuple, set, frozenset)
 _WORD = re.compile(r"\w+")
 
+Words = tuple[str, ...]
+
 
 class Flow:
     """Values are taken apart only when a new call needs that, so a replay pays for a list alone."""
 
-    def __init__(self) -> None:
+    def __init__(self, earlier_values: Callable[[], Iterable[tuple[str, Any]]]) -> None:
+        """`earlier_values` gives what the calls of earlier runs answered, each with its call's name."""
+        self._earlier_values = earlier_values
         self._starts: dict[str | None, Call] = {}  # by their tasks' ids
         self._untraced: list[tuple[Any, int]] = []
         self._sources: dict[int, tuple[Any, int]] = {}  # by `id`: a value or a part of one, and its call's number
-        self._unread: list[Any] = []
-        self._new_words: set[str] = set()
+        self._unread: list[tuple[str, Any]] = []  # answers that were not taken over, each with its call's name
+        self._earlier: set[tuple[str, Words]] | None = None
+        self._new: dict[str, set[Words]] = defaultdict(set)  # by the longest word
 
     def note_start(self, call: Call) -> None:
         self._starts.setdefault(call.target, call)
         if not call.is_reused:
-            self._unread.append(call.target)
+            self._unread.append((call.name, call.target))
 
     def note_value(self, call: Call, value: Any) -> None:
         """The value of a wait counts as that of the start of its task."""
@@ -40,7 +46,7 @@ class Flow:
         if source is not None:
             self._untraced.append((value, source.number))
         if not call.is_reused and not (source and source.is_reused):
-            self._unread.append(value)
+            self._unread.append((call.name, value))
 
     def inputs(self, arguments: Any, function: Callable[..., Any] | None) -> tuple[list[int], list[Any]]:
         """The numbers of the calls whose very values a call is given, and what it is given that no serialiser sees.
@@ -55,10 +61,14 @@ class Flow:
         return sorted({self._sources[id(it)][1] for it in (*parts, *held) if id(it) in self._sources}), unseen
 
     def has_new_value(self, arguments: Any) -> bool:
-        """Whether the arguments hold part of an answer that this attempt did not take over, also inside a text."""
-        self._new_words.update(max(words, key=len) for words in _words(self._unread) if words)
+        """Whether the arguments hold, also inside a text, a part of an answer that its call has not given before."""
+        if self._earlier is None:
+            self._earlier = set(_named_words(self._earlier_values()))
+        for _, words in set(_named_words(self._unread)) - self._earlier:
+            self._new[max(words, key=len)].add(words)
         self._unread = []
-        return any(not self._new_words.isdisjoint(words) for words in _words([arguments]))
+        texts = map(set, _words(arguments))
+        return any(text.issuperset(new) for text in texts for word in text for new in self._new.get(word, ()))
 
     def _trace(self) -> None:
         for value, number in self._untraced:
@@ -80,13 +90,19 @@ def _parts(values: Iterable[Any], stop_at: Container[int] = ()) -> Iterator[Any]
             stack.extend(value.values() if _is(value, dict) else value)
 
 
-def _words(values: Iterable[Any]) -> Iterator[list[str]]:
-    for part in _parts(values):
+def _words(value: Any) -> Iterator[Words]:
+    """Those of each number, text and handle in the value. A dict's key counts unless it may be a field's name."""
+    for part in _parts([value]):
         if _is(part, dict):
-            yield from (_WORD.findall(key) for key in part if _is(key, str) and not key.isidentifier())
-        for it in (part.id,) if _is(part, AsyncResult) else (part, *_attributes(part)):
-            if _is(it, _SCALARS) and not _is(it, bool):
-                yield _WORD.findall(str(it))
+            found = [key for key in part if not (_is(key, str) and key.isidentifier())]
+        else:
+            found = [part.id] if _is(part, AsyncResult) else [part, *_attributes(part)]
+        texts = (str(it) for it in found if _is(it, _SCALARS) and not _is(it, bool))
+        yield from filter(None, map(tuple, map(_WORD.findall, texts)))
+
+
+def _named_words(values: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Words]]:
+    return ((name, words) for name, value in values for words in _words(value))
 
 
 def _attributes(value: Any) -> Iterable[Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,11 +13,12 @@ from typing import Any, NoReturn, TypeVar
 
 from celery.exceptions import TaskPredicate
 from kombu import Producer
+from kombu.exceptions import SerializationError
 
 from vega_celery.lifecycle import promises as promise_rows
 from vega_celery.lifecycle.errors import Aborted, ClaimLost
 from vega_celery.lifecycle.states import CancelReason
-from vega_celery.lifecycle.workflows import MOST_CALLS, Call, CallKind
+from vega_celery.lifecycle.workflows import MOST_CALLS, Answer, Call, CallKind
 from vega_celery.runtime import codec, django_link
 from vega_celery.runtime.cancel_signal import Signal
 from vega_celery.runtime.core import Runtime
@@ -78,7 +79,7 @@ class Workflow:
         self.ended_run: tuple[int, ...] = ()
         self.has_new_arguments = False  # the body has asked for a retry with other arguments
         self._causes = Causes()
-        self._flow = Flow()
+        self._flow = Flow(partial(_earlier_values, runtime, claim))
         self._module: str | None = None
         self._names: dict[str, str] = {}  # by a task's id
         self._turn = threading.Lock()
@@ -327,3 +328,10 @@ class Workflow:
         except ClaimLost:
             self.signal.seen = self.signal.seen or CancelReason.DEDUPE
             self.stop(Aborted(CancelReason.DEDUPE))
+
+
+def _earlier_values(runtime: Runtime, claim: Claim) -> Iterator[tuple[str, Any]]:
+    for call in through_outage(lambda: runtime.apply(partial(carrying.of_earlier_runs, claim=claim), [claim.stripe])):
+        if call.answer == Answer.VALUE and call.kind in (CallKind.STEP, CallKind.WAIT):
+            with suppress(SerializationError):  # a deploy may have removed its class
+                yield call.name, codec.decode(call.value, runtime.accept)

@@ -49,6 +49,16 @@ def carry_over(work: UnitOfWork, claim: Claim) -> list[Call]:
     return calls
 
 
+def of_earlier_runs(work: UnitOfWork, claim: Claim) -> list[Call]:
+    """The calls of all the runs that this one resumes."""
+    calls = []
+    run = work.find(claim.origin_id)
+    while run is not None:
+        calls += workflows.of(work, run)
+        run = work.find(run.origin_id)
+    return calls
+
+
 class _Carrier:
     """Decides, for each call, whether its answer stands, it is made again, or it is dropped."""
 
