@@ -207,6 +207,7 @@ def httpx_error():
 def test_an_http_error_keeps_its_status_and_explains_the_rest(original):
     error = copy_of(original)
     assert (type(error), str(error), error.response.status_code) == (type(original), str(original), 404)
+    assert bool(error.response) is bool(original.response)
     with pytest.raises(AttributeError, match=f"'json'.*{ADVICE}"):
         error.response.json()
     assert pickle.loads(pickle.dumps(error.response)) == repr(original.response)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 from uuid import uuid4
 
 import pytest
@@ -10,7 +11,7 @@ from tests.support import commands, probe
 from tests.support.current import vega, workflow
 from tests.support.waits import PATIENCE, until
 from tests.workflows.bodies import at_rest, break_, do, effects, held, keyed, mend, undo, work
-from vega_celery import NotResumable, ReplayMismatch, current_context
+from vega_celery import Aborted, NotResumable, ReplayMismatch, current_context
 
 MODULES = ["tests.workflows.bodies"]
 
@@ -45,13 +46,10 @@ def child(given):
 @workflow
 def changes(how):
     ctx = current_context()
-    # The order's number is in the new reservation, and was in the old one too.
-    ctx.step(lambda: {"id": do("reserve"), "order": 4200}, undo=undo.si("reserve"))
-    given = [4200, work.delay("count").get(), deployed()]
+    ctx.step(do, "reserve", undo=undo.s())
+    given = [work.delay("count").get(), deployed()]
     if how == "step":
         ctx.step(do, "charge", *given)
-    elif how == "name":
-        ctx.step(do, "charge", name=deployed() or "do")
     elif how == "closure":
         currency = deployed() or "EUR"
         ctx.step(lambda: do("charge", currency), name="do")
@@ -75,7 +73,6 @@ def changes(how):
 
 NAMES = {
     "step": "do",
-    "name": "do",
     "closure": "do",
     "task": "bodies.work",
     "join": "vega.wait_all",
@@ -93,15 +90,99 @@ def test_a_success_that_a_deploy_has_changed_is_not_made_again_until_somebody_sa
     before = len(effects())
     error = held(first.resume())
     assert isinstance(error, ReplayMismatch)
-    assert f"--{ruling} {NAMES[how]} " in str(error) and "test_doubts.py:" in str(error)
+    assert f"--{ruling} {NAMES[how]}`" in str(error) and "test_doubts.py:" in str(error)
     assert effects()[before:] == ["reserve"]
     # The id that the order began with will do.
-    assert outcome(first, **{ruling: NAMES[how]}) == (["ship"] if ruling == "reuse" else ["charge", "ship"])
+    assert sorted(outcome(first, **{ruling: NAMES[how]})) == (["ship"] if ruling == "reuse" else ["charge", "ship"])
+
+
+def pay(*given):
+    return do("charge")
+
+
+def charge(ctx):
+    ctx.step(lambda: do("charge"))
+
+
+REFACTORS = {
+    "rename": (lambda ctx: ctx.step(pay, "EUR"), "pay", ["charge"]),
+    "task": (lambda ctx: work.delay("charge").get(), "bodies.work", ["charge"]),
+    "join": (lambda ctx: vega.wait_all([work.s("charge")]).get(), "vega.wait_all", ["charge"]),
+    "insert": (lambda ctx: [ctx.step(keyed, "check"), charge(ctx)], "keyed", ["check"]),
+    "lambda": (lambda ctx: [ctx.step(lambda: keyed("check")), charge(ctx)], "lambda: keyed", ["check"]),
+}
+
+
+@workflow
+def is_refactored():
+    ctx = current_context()
+    if ctx.step(do, "reserve", undo=undo.s()) == "reserve 1":
+        ctx.step(do, "welcome")  # a new answer leaves this out, which does not excuse the deploy
+    REFACTORS[deployed()][0](ctx) if deployed() else charge(ctx)
+    ctx.step(do, "ship")
+
+
+@pytest.mark.parametrize("how", REFACTORS)
+def test_other_work_in_the_place_of_a_success_is_never_given_its_outcome(site, how):
+    _, name, expected = REFACTORS[how]
+    first = failed_at_ship(site, is_refactored.delay)
+    probe.note("deploy", how)
+    run = first.resume()
+    assert "--reuse" not in str(held(run))
+    assert "--repeat" in str(held(run.resume(reuse=name)))
+    assert outcome(run, repeat=name) == [*expected, "ship"]
+
+
+def reserve():
+    if probe.notes("slow"):
+        probe.note("reserving")
+        probe.hold("reserve", heed=False)
+    return do("reserve")
+
+
+@workflow
+def cleans_up():
+    ctx = current_context()
+    try:
+        reservation = ctx.step(reserve, undo=undo.s())
+    except (ValueError, Aborted):
+        ctx.step(keyed, "clean up")
+        raise
+    ctx.step(do, "receipt", reservation.upper())
+    ctx.step(pay, deployed())
+    ctx.step(do, "ship")
+
+
+@pytest.mark.parametrize("is_deployed", [False, True])
+def test_a_run_that_failed_early_passes_on_what_the_next_needs_to_tell_a_new_value_from_a_deploy(site, is_deployed):
+    first = failed_at_ship(site, cleans_up.delay)
+    break_("reserve")
+    second = first.resume()
+    at_rest(site, second)
+    assert effects()[-1] == "clean up"
+    mend("reserve")
+    if is_deployed:
+        probe.note("deploy", "USD")
+        assert "the step pay with other arguments" in str(held(second.resume()))
+        assert effects()[-2:] == ["reserve", "receipt"]
+    else:
+        assert outcome(second) == ["reserve", "receipt", "ship"]
+
+
+def test_the_clean_up_after_a_cancel_is_never_in_doubt(site):
+    first = failed_at_ship(site, cleans_up.delay)
+    probe.note("slow")
+    second = first.resume()
+    probe.noted("reserving")
+    second.cancel()
+    probe.release("reserve")
+    at_rest(site, second)
+    assert effects()[-3:] == ["reserve", "clean up", "undo reserve 2"]
 
 
 def test_a_plain_resume_holds_it_again_until_the_deploy_is_rolled_back(site):
     first = failed_at_ship(site, lambda: changes.delay("step"))
-    with pytest.raises(NotResumable, match="for a workflow that is held"):
+    with pytest.raises(NotResumable, match="is not held"):
         first.resume(repeat="do")
     probe.note("deploy", "USD")
     run = first.resume()
@@ -154,12 +235,31 @@ def test_a_changed_call_whose_failure_led_to_a_fallback_is_in_doubt_too(site):
     assert outcome(first, reuse="do") == ["ship"]
 
 
+class Mailer:
+    """Outlives each stretch, and remembers."""
+
+    def __init__(self):
+        self.sent = []
+
+    def send(self, *given):
+        self.sent.append(do("send"))
+
+
+mailer = Mailer()
+
+
 @workflow
 def takes_new_values():
     ctx = current_context()
     reservation = ctx.step(lambda: {"id": ctx.step_id}, name="reserve", undo=undo.si("reserve"))
     label = work.apply_async(["label"], undo=undo.si("label"))
-    ctx.step(do, "mail", f"Reserved as {reservation['id']}.")
+    ctx.step(do, "mail", f"Reserved as ...{reservation['id'][-9:].upper()}.")
+    ctx.step(mailer.send, "Thank you.", ctx)
+    ctx.step(lambda: mailer.send(ctx.step_id))
+    if ctx.step(do, "choose", undo=undo.si("choose")) == "choose 1":
+        ctx.step(keyed, "one way")
+    else:
+        work.delay("another way").get()
     ctx.step(lambda task_id: do("log"), label.id)
     with vega.open_join(undo=undo.si("join")) as join:
         join.add(work.s("branch"))
@@ -173,15 +273,15 @@ def takes_new_values():
 def test_a_call_that_takes_a_new_value_or_that_failed_may_change_however_often_it_is_resumed(site):
     break_("ship")
     run = takes_new_values.delay()
-    for _ in range(2):
+    for deploy in (None, "express"):
         at_rest(site, run)
-        probe.note("deploy", str(uuid4()))
+        probe.note("deploy", deploy)
         run = run.resume()
         until(lambda run=run: run.snapshot().error)
         assert str(run.snapshot().error).count("ship is broken") == 1
     at_rest(site, run)
     mend("ship")
-    assert sorted(outcome(run)) == ["branch", "label", "log", "mail", "mail", "mail", "ship"]
+    assert sorted(outcome(run)) == ["branch", "choose", "label", "log", "mail", "mail", "mail", "ship"]
 
 
 @workflow(bind=True)
@@ -262,6 +362,16 @@ def test_clean_up_that_is_kept_for_its_undo_is_not_taken_for_a_later_call(site):
     assert effects() == ["pause the account", "ship", "thank"]
 
 
+@workflow
+def has_a_client():
+    current_context().step(lambda client: do("charge"), SimpleNamespace(token=str(uuid4())))
+    current_context().step(do, "ship")
+
+
+def test_objects_are_not_compared_before_any_call_has_answered_anew(site):
+    assert outcome(failed_at_ship(site, has_a_client.delay)) == ["ship"]
+
+
 @dataclass(slots=True)
 class Payment:
     key: str
@@ -280,12 +390,15 @@ def pays_under_a_key(how):
         ctx.step(lambda: do("charge", key), name="charge")
     elif how == "method":
         ctx.step(Payment(key).charge, name="charge")
+    elif how == "deep":
+        request = SimpleNamespace(headers={"key": Payment(f"pay-{key}")})
+        ctx.step(lambda: request.headers["key"].charge(), name="charge")
     else:
         ctx.step(lambda payment: payment.charge(), Payment(key), name="charge")
     ctx.step(do, "ship")
 
 
-@pytest.mark.parametrize("how", ["fixed key", "closure", "method", "object"])
+@pytest.mark.parametrize("how", ["fixed key", "closure", "method", "deep", "object"])
 def test_a_call_that_looks_the_same_and_took_the_value_of_an_undone_call_is_not_taken_for_done(site, how):
     run = failed_at_ship(site, lambda: pays_under_a_key.delay(how)).resume()
     held(run)

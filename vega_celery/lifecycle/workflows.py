@@ -12,6 +12,12 @@ MOST_PARKS = 1_000
 CARRIED = 1_000_000
 """Calls that a retry or a resume has carried over are numbered from here, until the body makes them again."""
 
+DOUBTS = 2 * CARRIED
+"""The doubts of an attempt are numbered from here."""
+
+EARLIER = 3 * CARRIED
+"""From here on lies a copy of the earlier attempt's record, for a check. A replay does not read it."""
+
 NO_CALL = -1
 """The `parked_on` of a workflow that waits for something which its record does not show."""
 
@@ -29,6 +35,7 @@ class CallKind(Word):
     PATCH = "patch"
     LOOK = "look"  # reads a task, as `ready()` does
     ACT = "act"  # changes a task, as `cancel()` does
+    DOUBT = "doubt"  # no call, but the question whether to make one. While it has no answer, a check is due.
 
 
 STARTS = (CallKind.START, CallKind.OPEN, CallKind.ADD, CallKind.BORROW)
@@ -48,10 +55,11 @@ class Answer(Word):
 
 
 class Ruling(Word):
-    """What is to become of a carried call, should it be in doubt."""
-
+    # Of a doubt:
     REPEAT = "repeat"
     REUSE = "reuse"
+    # Of a carried call:
+    CHECKED = "checked"  # given the earlier answers the body still makes it, so any difference comes from new ones
     PASSED = "passed"  # the body is not expected to make it again, so a call that differs from it is no surprise
 
 
@@ -78,10 +86,11 @@ class Call(NamedTuple):
     at: float | None = None  # when the body first came to it
     took: float | None = None  # seconds until its answer
     inputs: bytes | None = None  # as JSON, the numbers of the calls whose values it was given
-    closure: str | None = None  # a digest of what a step is given apart from its arguments
+    # Of a step: a digest of its function's plain variables; then ".", and one of what its objects hold.
+    closure: str | None = None
     replaces: int | None = None  # the carried call that it was made instead of, which stays in the record
-    doubt: str | None = None  # of a carried call: why its effect may be gone
-    ruling: str | None = None  # of a carried call: a `Ruling`
+    doubt: str | None = None  # of a carried call: why its effect may be gone. Of a doubt: the message.
+    ruling: str | None = None  # a `Ruling`
 
     @property
     def is_answered(self) -> bool:
@@ -94,7 +103,7 @@ class Call(NamedTuple):
 
     @property
     def is_reused(self) -> bool:
-        """Whether its answer, or the success of its task, was carried over."""
+        """Whether its answer was carried over."""
         return self.source is not None and self.took == 0
 
     @property
@@ -106,6 +115,11 @@ class Call(NamedTuple):
     def is_kept(self) -> bool:
         """Of a carried call: whether all or part of it is not to happen again."""
         return self.answer != Answer.AGAIN or self.has_succeeded or self.value is not None
+
+    @property
+    def is_expected(self) -> bool:
+        """Of a carried call: whether it is work that the body should come to again."""
+        return self.kind in WORK and self.ruling != Ruling.PASSED
 
     @property
     def has_error(self) -> bool:

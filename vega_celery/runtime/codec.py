@@ -238,7 +238,7 @@ def _error_record(error: BaseException, serializer: str, max_members: int = _MAX
                     if error_parts.holds_remnant(value):
                         refused[key] = value
                 return value
-        if not (isinstance(key, int) and isinstance(value, BaseException)):  # that stays text, as in Celery's backends
+        if not (isinstance(key, int) and issubclass(type(value), BaseException)):  # that stays text, as in Celery
             refused[key] = value
         return safe_repr(value)[:MAX_TEXT]
 

@@ -31,6 +31,9 @@ class Remnant(str):
     def __getattr__(self, name: str) -> NoReturn:
         refuse(f"{name!r} of {self[:80]}")
 
+    def __bool__(self) -> bool:
+        return bool(vars(self).get("ok", len(self)))
+
     def __repr__(self) -> str:
         return str(self)
 
@@ -148,6 +151,8 @@ class _Writer:
         text = safe_repr(value)[:MAX_TEXT]
         statuses = {it: inspect.getattr_static(value, it, None) for it in _STATUSES}
         statuses = {it: int(status) for it, status in statuses.items() if isinstance(status, int)}
+        if statuses and not value:  # requests makes a response false for an error's status
+            statuses["ok"] = False
         if text in self._shown and type(value) is not _Withheld:
             return ["remnant", text, statuses]
         return ["remnant", f"<{type(value).__name__}>", statuses] if statuses else ["withheld"]

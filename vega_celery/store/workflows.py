@@ -8,7 +8,7 @@ from sqlalchemy import Executable, bindparam, delete, select, update
 from sqlalchemy.dialects import postgresql, sqlite
 
 from vega_celery.lifecycle.states import State
-from vega_celery.lifecycle.workflows import CARRIED, Answer, Call, CallKind, Ruling
+from vega_celery.lifecycle.workflows import CARRIED, DOUBTS, EARLIER, Answer, Call, CallKind, Ruling
 from vega_celery.store.database import Database
 from vega_celery.store.rows import Row
 from vega_celery.store.schema import steps, tasks
@@ -19,7 +19,10 @@ _step = steps.c
 _of_task = _step.task_id == bindparam("task")
 _is_call = _of_task & (_step.number == bindparam("of_number"))
 _calls = select(*(_step[name] for name in Call._fields))
-_ALL = _calls.where(_of_task).order_by(_step.number)
+_is_earlier = _step.number >= EARLIER
+_is_doubt = _step.kind == CallKind.DOUBT.value
+_ALL = _calls.where(_of_task, ~_is_earlier).order_by(_step.number)
+_EARLIER = _calls.where(_of_task, _is_earlier).order_by(_step.number)
 _ONE = _calls.where(_is_call)
 _WITH_UNDOS = (
     _calls.where(_of_task, _step.number < bindparam("below"), _step.undo.is_not(None))
@@ -34,8 +37,17 @@ _ANSWER = _CHANGE.where(_step.answer == Answer.NONE.value).values(took=bindparam
 _REMOVE = delete(steps).where(_is_call)
 _REMOVE_ALL = delete(steps).where(_of_task)
 _MARK = update(steps).where(_of_task, _step.number.in_(bindparam("numbers", expanding=True))).values(ended_run=True)
-_RULE = update(steps).where(_of_task, _step.number >= CARRIED, _step.name == bindparam("of_name"))
-_PASS = update(steps).where(_of_task, _step.ruling.is_(None)).values(ruling=Ruling.PASSED.value)
+_RULE = update(steps).where(_of_task, _is_doubt, _step.name == bindparam("of_name"))
+_PASS = update(steps).where(_of_task, _step.number < DOUBTS).values(ruling=Ruling.PASSED.value)
+_copy = steps.alias("earlier").c
+_reached = select(_copy.digest).where(
+    _copy.task_id == bindparam("task"), _copy.number >= EARLIER, _copy.number < bindparam("below")
+)
+_CHECKED = (
+    update(steps)
+    .where(_of_task, _step.number >= CARRIED, _step.number < DOUBTS, _step.ruling.is_(None), _step.digest.in_(_reached))
+    .values(ruling=Ruling.CHECKED.value)
+)
 _ERASE = update(steps).where(_of_task).values(value=None, undo=None, detail=None)
 _ERASE_COPIES = _ERASE.where(_step.kind != CallKind.STEP.value)
 _ERASE_UNDOS = update(steps).where(_of_task, _step.undo.is_not(None)).values(undo=None)
@@ -64,6 +76,12 @@ def of(work: UnitOfWork, row: Row) -> list[Call]:
     return list(map(Call._make, work.execute(_ALL, task=row.id)))
 
 
+def earlier(work: UnitOfWork, row: Row) -> list[Call]:
+    """The copy of the earlier attempt's record, numbered from 0."""
+    calls = map(Call._make, work.execute(_EARLIER, task=row.id))
+    return [call._replace(number=call.number - EARLIER) for call in calls]
+
+
 def one(work: UnitOfWork, row: Row, number: int) -> Call:
     return Call._make(work.execute(_ONE, task=row.id, of_number=number).one())
 
@@ -82,7 +100,7 @@ def write(work: UnitOfWork, row: Row, call: Call) -> None:
     """Adds the call, or gives it its answer. The carried call that it takes the place of is removed."""
     work.execute(_upsert(work.transaction.database.is_postgres), task_id=row.id, **call._asdict())
     if call.source is not None:
-        work.execute(_REMOVE, task=row.id, of_number=call.source)
+        remove(work, row, call.source)
 
 
 def answer(work: UnitOfWork, row: Row, call: Call) -> None:
@@ -102,12 +120,21 @@ def mark_ended_run(work: UnitOfWork, row: Row, numbers: Collection[int]) -> None
 
 
 def rule(work: UnitOfWork, row: Row, name: str, ruling: Ruling) -> bool:
-    """Rules on the carried calls of that name. False if there is none."""
+    """Rules on the doubt about the calls of that name. False if there is none."""
     return work.execute(_RULE, task=row.id, of_name=name, ruling=ruling.value).rowcount > 0
 
 
 def pass_all(work: UnitOfWork, row: Row) -> None:
     work.execute(_PASS, task=row.id)
+
+
+def mark_checked(work: UnitOfWork, row: Row, below: int) -> None:
+    """Marks the carried calls that the earlier attempt's record has below that number."""
+    work.execute(_CHECKED, task=row.id, below=EARLIER + below)
+
+
+def remove(work: UnitOfWork, row: Row, number: int) -> None:
+    work.execute(_REMOVE, task=row.id, of_number=number)
 
 
 def replace_all(work: UnitOfWork, row: Row, calls: Sequence[Call]) -> None:

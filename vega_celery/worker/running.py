@@ -158,8 +158,8 @@ class TracedAttempt(Attempt):
         check_undo = partial(workflows.check_undo, self.runtime)
         workflow = self.workflow = Workflow(self.runtime, self.claim, self.signal, self.serializer, check_undo)
         try:
-            module = self.task.__module__ if self.obstacle is None else None
-            return workflow.run(lambda: self._call_body(call), module)
+            function = getattr(self.task, "__wrapped__", self.task.run) if self.obstacle is None else None
+            return workflow.run(lambda: self._call_body(call), function)
         finally:
             self.workflow = None
             self._ended_run, self._has_new_arguments = workflow.ended_run, workflow.has_new_arguments

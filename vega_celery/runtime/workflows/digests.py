@@ -55,7 +55,7 @@ class Digests:
         try:
             if hasattr(type(value), "model_dump"):
                 return value.model_dump(mode="json", exclude_unset=True)  # a default may be made anew in each replay
-            if (identity := _identity(value)) is not None:
+            if (identity := identity_of(value)) is not None:
                 return [type(value).__name__, identity]
             try:
                 return self._kombu.default(value)
@@ -66,10 +66,10 @@ class Digests:
             return None
 
 
-def _identity(value: Any) -> Any:
+def identity_of(value: Any) -> Any:
     """What tells a row of Django or SQLAlchemy, or an enum's member, from the others of its class."""
-    if isinstance(value, Enum):
+    if issubclass(type(value), Enum):
         return value.name
     if hasattr(type(value), "_meta") and hasattr(type(value), "pk"):
         return value.pk
-    return getattr(getattr(value, "_sa_instance_state", None), "identity", None)
+    return value._sa_instance_state.identity if hasattr(type(value), "_sa_class_manager") else None

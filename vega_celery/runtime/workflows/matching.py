@@ -1,45 +1,52 @@
-"""Finds the carried call that a new call stands for, or holds the run if a guess could double or drop its effect."""
+"""Finds the carried call that a new call stands for, unless a guess could double an effect or drop one."""
 
-from vega_celery.lifecycle import values
-from vega_celery.lifecycle.workflows import WORK, Answer, Call, CallKind, Ruling, branch_digests
-from vega_celery.runtime.workflows import mismatches
-from vega_celery.runtime.workflows.digests import Digests
-from vega_celery.runtime.workflows.flow import Flow
-from vega_celery.runtime.workflows.record import Asked, Record
-from vega_celery.runtime.workflows.stops import Held
+from vega_celery.lifecycle.workflows import WORK, Answer, Call, Ruling, branch_digests
+from vega_celery.runtime.workflows.carried import Carried
+from vega_celery.runtime.workflows.mismatches import describe
+from vega_celery.runtime.workflows.record import Asked
 
 
-def new_call(asked: Asked, record: Record, flow: Flow, digests: Digests) -> Call:
-    """The call to add to the record. It has its answer already if that was carried over. Raises `Held`."""
-    call = record.new(asked)
-    if asked.kind in WORK:
-        sources, unseen = flow.inputs(asked.arguments, asked.function)
-        closure = digests.of(unseen) if unseen and asked.kind == CallKind.STEP else None
-        call = call._replace(inputs=values.to_json(sources) if sources else None, closure=closure)
-    if (same := record.carried.with_digest(call.digest)) is not None:
-        return _as_before(call, same)
-    earlier = record.carried.expected_as(asked.kind, asked.name) or _renamed(asked, record, digests)
-    if earlier is None:
+class InDoubt(Exception):
+    def __init__(self, why: str, may_reuse: bool = True, left_out: str = "") -> None:
+        self.why = why
+        self.may_reuse = may_reuse
+        self.left_out = left_out  # the digest of the kept call that the body seems to have left out, if that is why
+
+
+def matched(call: Call, asked: Asked, carried: Carried) -> Call:
+    """The new call, with the answer or the task of the carried call that it stands for. Raises `InDoubt`."""
+    ruling = doubt.ruling if (doubt := carried.doubts.get(call.name)) else None
+    if (same := carried.with_digest(call.digest)) is not None:
+        return _as_before(call, same, ruling)
+    if call.kind not in WORK:
         return call
-    if not _drops_work(asked, earlier) or earlier.ruling == Ruling.REPEAT or flow.has_new_value(asked.arguments):
-        return call._replace(replaces=earlier.number)
-    if earlier.ruling == Ruling.REUSE:
-        return _taken_over(call, earlier)
-    now = "it with other arguments" if earlier.name == asked.name else f"{mismatches.describe(asked)} in its place"
-    raise Held(mismatches.in_doubt(earlier, f"the body now makes {now}"))
+    namesake = carried.expected_as(call.kind, call.name)
+    left_out = carried.next_kept
+    if namesake is not None and _drops_work(asked, namesake):
+        left_out = namesake
+    elif namesake is not None and left_out is not None and left_out.number >= namesake.number:
+        left_out = None  # a call that failed or was undone may change
+    if left_out is None or left_out.ruling == Ruling.CHECKED or ruling == Ruling.REPEAT:
+        return call if namesake is None else call._replace(replaces=namesake.number)
+    if left_out is not namesake:
+        why = f"{describe(call)} comes where an earlier attempt made {describe(left_out)}"
+        raise InDoubt(why, may_reuse=False, left_out=left_out.digest)
+    if ruling == Ruling.REUSE:
+        return _taken_over(call, namesake)
+    raise InDoubt(f"an earlier attempt made {describe(call)} with other arguments", left_out=namesake.digest)
 
 
-def _as_before(call: Call, same: Call) -> Call:
+def _as_before(call: Call, same: Call, ruling: str | None) -> Call:
     doubt = same.doubt
-    if same.closure != call.closure:
-        doubt = "the variables that its function closes over, or the values in its objects, have changed since"
-    if doubt is None or not same.is_kept or same.ruling == Ruling.REUSE:
+    if not (call.closure or "").startswith(same.closure or ""):
+        doubt = "what it takes from variables or objects, and not from plain arguments, has changed since"
+    if doubt is None or not same.is_kept or ruling == Ruling.REUSE:
         return _taken_over(call, same)
-    if same.ruling == Ruling.REPEAT or (same.ruling == Ruling.PASSED and same.doubt is None):
+    if ruling == Ruling.REPEAT or (same.ruling == Ruling.PASSED and same.doubt is None):
         # It gets a new key, as if it had been undone. A call that owes an undo stays in the record for that.
-        place = {"source" if same.undo is None else "replaces": same.number}
-        return call._replace(generation=same.generation + 1, **place)  # type: ignore[arg-type]
-    raise Held(mismatches.in_doubt(same, doubt))
+        call = call._replace(generation=same.generation + 1)
+        return call._replace(source=same.number) if same.undo is None else call._replace(replaces=same.number)
+    raise InDoubt(f"an earlier attempt made {describe(call)}, and {doubt}")
 
 
 def _taken_over(call: Call, carried: Call) -> Call:
@@ -51,16 +58,8 @@ def _taken_over(call: Call, carried: Call) -> Call:
         source=carried.number,
     )
     if carried.answer == Answer.AGAIN:
-        return call._replace(took=0.0) if carried.has_succeeded else call
+        return call
     return call._replace(answer=carried.answer, value=carried.value, saw=carried.saw, took=0.0)
-
-
-def _renamed(asked: Asked, record: Record, digests: Digests) -> Call | None:
-    """The carried call that is next in turn, if it differs from this step or task in its name alone."""
-    earlier = record.carried.next_expected
-    if earlier is None or earlier.kind != asked.kind or asked.branches is not None:
-        return None
-    return earlier if earlier.digest.startswith(digests.of(asked.kind, earlier.name, *asked.arguments)) else None
 
 
 def _drops_work(asked: Asked, earlier: Call) -> bool:

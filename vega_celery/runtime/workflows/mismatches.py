@@ -47,12 +47,14 @@ def short_of(recorded: Call, error: BaseException | None) -> str:
     return f"{which} was {describe(recorded)}, and now the body has {did} before it. {_WAY_OUT}"
 
 
-def in_doubt(earlier: Call, why: str) -> str:
-    name = shlex.quote(earlier.name)
+def in_doubt(task_id: str, name: str, why: str, may_reuse: bool) -> str:
+    def command(option: str) -> str:
+        return f"`{shlex.join(['vega', 'resume', task_id, option, name])}`"
+
+    reuse = f", and {command('--reuse')} gives it the earlier outcome instead" if may_reuse else ""
     return (
-        f"an earlier attempt made {describe(earlier)}, and {why}{_line(traceback.walk_stack(None))}. "
-        f"Resume the run with --reuse {name} to keep what was done then, or with --repeat {name} to make this call as "
-        "well (in Python, reuse= and repeat=). Or mend the code, and resume it with neither"
+        f"{why}{_line(traceback.walk_stack(None))}. {command('--repeat')} makes the call{reuse}. "
+        "Or mend the code, and then resume the run"
     )
 
 

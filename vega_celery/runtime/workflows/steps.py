@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from types import CodeType
 from typing import Any
 
 from kombu.exceptions import EncodeError
@@ -121,6 +122,16 @@ def _unless_it_takes_the_name(call: "partial[Any]") -> Any:
 
 
 def _name_of(function: Any) -> str:
-    """Without the module or an enclosing function, so that moving the function changes nothing."""
+    """Without the module or an enclosing function, so that moving the function changes nothing.
+
+    A lambda is named for what it uses, or one that a deploy adds would be taken for the next.
+    """
+    if getattr(function, "__name__", None) == "<lambda>" and (names := sorted(_names_in(function.__code__))):
+        return f"lambda: {', '.join(names)}"[: checks.MAX_ID_LENGTH]
     name = getattr(function, "__qualname__", None) or getattr(function, "__name__", None) or type(function).__name__
     return str(name).rpartition("<locals>.")[2]
+
+
+def _names_in(code: CodeType) -> set[str]:
+    """The globals and attributes that the code names. Comprehensions have code of their own only up to Python 3.11."""
+    return set(code.co_names).union(*(_names_in(it) for it in code.co_consts if isinstance(it, CodeType)))

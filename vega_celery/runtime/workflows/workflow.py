@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,22 +13,21 @@ from typing import Any, NoReturn, TypeVar
 
 from celery.exceptions import TaskPredicate
 from kombu import Producer
-from kombu.exceptions import SerializationError
 
 from vega_celery.lifecycle import promises as promise_rows
 from vega_celery.lifecycle.errors import Aborted, ClaimLost
 from vega_celery.lifecycle.states import CancelReason
-from vega_celery.lifecycle.workflows import MOST_CALLS, Answer, Call, CallKind
+from vega_celery.lifecycle.workflows import MOST_CALLS, WORK, Call, CallKind
 from vega_celery.runtime import codec, django_link
 from vega_celery.runtime.cancel_signal import Signal
 from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.exits import ends_the_process
 from vega_celery.runtime.outages import through_outage
-from vega_celery.runtime.workflows import matching, mismatches
+from vega_celery.runtime.workflows import doubts, matching, mismatches
 from vega_celery.runtime.workflows.awaiting import Awaiting
 from vega_celery.runtime.workflows.causes import Causes, being_handled
 from vega_celery.runtime.workflows.digests import Digests
-from vega_celery.runtime.workflows.flow import Flow
+from vega_celery.runtime.workflows.inputs import Inputs
 from vega_celery.runtime.workflows.record import Asked, Record
 from vega_celery.runtime.workflows.stops import Held, Parked
 from vega_celery.settle import promises, runs
@@ -79,7 +78,8 @@ class Workflow:
         self.ended_run: tuple[int, ...] = ()
         self.has_new_arguments = False  # the body has asked for a retry with other arguments
         self._causes = Causes()
-        self._flow = Flow(partial(_earlier_values, runtime, claim))
+        self._inputs = Inputs(self.digests)
+        self._checked: Call | None = None  # the doubt for which this stretch is a check
         self._module: str | None = None
         self._names: dict[str, str] = {}  # by a task's id
         self._turn = threading.Lock()
@@ -104,19 +104,20 @@ class Workflow:
     def note_start(self, call: Call) -> None:
         self.digests.note_start(call)
         if call.target is not None:
-            self._flow.note_start(call)
+            self._inputs.note_start(call)
             self._names.setdefault(call.target, call.name)
 
-    def run(self, body: Callable[[], T], module: str | None) -> T:
+    def run(self, body: Callable[[], T], function: Callable[..., Any] | None) -> T:
         """Runs the body from the top. Raises `Parked` or `Held` in place of whatever the body did after that.
 
-        `module` is the body's, or None if `body` only raises an obstacle.
+        `function` is the one that the user wrote, or None if `body` only raises an obstacle.
         """
-        self._module = module
+        self._module = getattr(function, "__module__", None)
+        self._inputs = Inputs(self.digests, function)
         try:
             self._read_record()
             value = body()
-            if self._stop is None and self.record.next is None:
+            if self._stop is None and self.record.next is None and self._checked is None:
                 self.awaiting.require_none()
                 self._write_promises()  # the body may have returned one
         except BaseException as error:
@@ -205,7 +206,7 @@ class Workflow:
             value = codec.decode(call.value, self.runtime.accept)
         except Exception as error:
             self.stop(Held(f"the recorded value of {mismatches.describe(call)} cannot be read: {error}"))
-        self._flow.note_value(call, value)
+        self._inputs.note_answer(call, value)
         return value
 
     def error_of(self, call: Call) -> BaseException:
@@ -227,10 +228,16 @@ class Workflow:
                 self.record = Record(through_outage(lambda: workflows.read(self.runtime.database, claim.id)))
             elif claim.retries or claim.origin_id is not None:
                 self.record = Record(self._commit(lambda work: carrying.carry_over(work, claim)))
+            self._checked = doubts.to_check(self.record)
+            if self._checked is not None:
+                self.record = doubts.record_for_check(self._commit, claim)
         except Exception as error:
             self.stop(Held(f"its record cannot be read: {error!r}"))
 
     def _end(self, error: BaseException | None) -> None:
+        if self._checked is not None:
+            doubt, self._checked = self._checked, None
+            self._stop = doubts.end_check(self._commit, self.claim, self.record, doubt)
         recorded = self.record.next
         # A retry may take another path, or give up on purpose. But a bad deploy must not undo its earlier attempts.
         if recorded is None and isinstance(error, Exception) and self._causes.is_slip(error, self._module):
@@ -275,14 +282,21 @@ class Workflow:
         return call
 
     def _new(self, asked: Asked, target: str | None) -> Call:
+        if self._checked is not None:
+            self.stop(Parked(doubts.AT_ONCE))
         self.raise_if_aborted(asked.kind)
         if self.record.length >= MOST_CALLS:
             self.stop(Held(mismatches.too_long(f"recorded {MOST_CALLS:,} calls")))
         self._write_promises()
+        call = self.record.new(asked)
+        if asked.kind in WORK:
+            call = self._inputs.described(call, asked)
         try:
-            call = matching.new_call(asked, self.record, self._flow, self.digests)
-        except Held as held:
-            self.stop(held)
+            call = matching.matched(call, asked, self.record.carried)
+        except matching.InDoubt as in_doubt:
+            # Clean-up after a cancel is new work, and a cancelled run cannot be held.
+            if not self.signal.aborted:
+                self.stop(doubts.ask(self._commit, self.claim, self.record, call.name, in_doubt))
         return call if target is None else call._replace(target=target)
 
     def _begin(self, opened: OpenCall, undo: Undo | None) -> None:
@@ -328,10 +342,3 @@ class Workflow:
         except ClaimLost:
             self.signal.seen = self.signal.seen or CancelReason.DEDUPE
             self.stop(Aborted(CancelReason.DEDUPE))
-
-
-def _earlier_values(runtime: Runtime, claim: Claim) -> Iterator[tuple[str, Any]]:
-    for call in through_outage(lambda: runtime.apply(partial(carrying.of_earlier_runs, claim=claim), [claim.stripe])):
-        if call.answer == Answer.VALUE and call.kind in (CallKind.STEP, CallKind.WAIT):
-            with suppress(SerializationError):  # a deploy may have removed its class
-                yield call.name, codec.decode(call.value, runtime.accept)

@@ -28,14 +28,19 @@ def carry_over(work: UnitOfWork, claim: Claim) -> list[Call]:
     while not calls and (origin := work.find(earlier.origin_id)):
         earlier = origin
         calls = workflows.of(work, earlier)
+    calls = [call for call in calls if call.kind != CallKind.DOUBT]
     is_resume = earlier is not row
     if is_resume and earlier.calls is not None and (earlier.reason is not None or earlier.settled_epoch is None):
         # The run was cancelled or lost, so its last failures may never have reached the body.
         unseen = last_failures([call for call in calls if call.number < CARRIED and not call.ended_run])
         calls = [call._replace(ended_run=True) if call.number in unseen else call for call in calls]
-    carried = _Carrier(work, list(doubts.noted(calls)), is_resume).carried()
-    calls = [call._replace(number=CARRIED + index, source=None, ended_run=False) for index, call in enumerate(carried)]
+    carried = [
+        call._replace(number=CARRIED + index, source=None, ended_run=False)
+        for index, call in enumerate(_Carrier(work, list(doubts.noted(calls)), is_resume).carried())
+    ]
+    calls = doubts.prepared(work, earlier, calls, carried)
     workflows.replace_all(work, row, calls)
+    calls = calls[: len(carried)]
     row.calls = 0
     row.is_workflow = True
     if is_resume:
@@ -46,16 +51,6 @@ def carry_over(work: UnitOfWork, claim: Claim) -> list[Call]:
         targets = {call.target for call in calls if call.target is not None}
         for target_id in targets - {wait.target_id for wait in waits.of(work, row, [WaitKind.USES])}:
             waits.add(work, row, WaitKind.USES, target_id)
-    return calls
-
-
-def of_earlier_runs(work: UnitOfWork, claim: Claim) -> list[Call]:
-    """The calls of all the runs that this one resumes."""
-    calls = []
-    run = work.find(claim.origin_id)
-    while run is not None:
-        calls += workflows.of(work, run)
-        run = work.find(run.origin_id)
     return calls
 
 

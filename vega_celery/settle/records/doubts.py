@@ -1,10 +1,20 @@
-"""Finds the calls whose effect may have been reversed without an undo of their own, as a record is carried over."""
+"""Calls that a retry or a resumed run can neither reuse nor make again without a guess.
+
+A call that differs from the earlier attempt's may do so for a new answer, or for a deploy. A check tells which: one
+stretch replays the earlier attempt's record, and does nothing.
+"""
 
 import json
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import takewhile
 
-from vega_celery.lifecycle.workflows import Call, Ruling
+from vega_celery.lifecycle.workflows import CARRIED, EARLIER, Answer, Call, Ruling
+from vega_celery.settle import runs
+from vega_celery.store import workflows
+from vega_celery.store.claims import Claim
+from vega_celery.store.rows import Row
+from vega_celery.store.unit_of_work import UnitOfWork
 
 
 def noted(calls: list[Call]) -> Iterator[Call]:
@@ -16,6 +26,7 @@ def noted(calls: list[Call]) -> Iterator[Call]:
         for source in sources:
             takers[source].append(by_number[number])
     replaced = {call.replaces for call in calls}
+    last_reached = max((call.source or call.replaces or 0 for call in calls), default=0)
     for call in calls:
         doubt = call.doubt
         undone = (by_number[source] for source in inputs.get(call.number, ()) if by_number[source].undo_id is not None)
@@ -25,5 +36,49 @@ def noted(calls: list[Call]) -> Iterator[Call]:
         given_to = takers[call.number]
         if given_to and not call.ended_run and all(taker.ended_run and not taker.has_error for taker in given_to):
             doubt = f"its value went to the clean-up {given_to[0].name}, which may have reversed it"
-        ruling = Ruling.PASSED.value if call.ended_run or call.number in replaced else call.ruling
-        yield call._replace(doubt=doubt, ruling=ruling, inputs=None, replaces=None)
+        was_skipped = call.ruling == Ruling.CHECKED and call.number < last_reached
+        is_passed = call.ruling == Ruling.PASSED or call.ended_run or call.number in replaced or was_skipped
+        yield call._replace(doubt=doubt, ruling=Ruling.PASSED.value if is_passed else None, inputs=None, replaces=None)
+
+
+def prepared(work: UnitOfWork, earlier: Row, calls: list[Call], carried: list[Call]) -> list[Call]:
+    """The `carried` calls and, if one that is kept comes after one that will answer anew, the record for a check."""
+    answers_anew = (call for call in carried if call.answer == Answer.AGAIN and not call.has_succeeded)
+    first_anew = next((call.number for call in answers_anew), EARLIER)
+    # Until then the objects that a step is given cannot have changed in a way that matters.
+    carried = [
+        call._replace(closure=call.closure.partition(".")[0])
+        if call.closure and call.number < first_anew and call.ruling != Ruling.PASSED
+        else call
+        for call in carried
+    ]
+    kept = {call.digest: call.number for call in carried if call.is_expected and call.is_kept}
+    if max(kept.values(), default=0) < first_anew:
+        return carried
+    made = list(takewhile(lambda call: call.number < CARRIED and call.is_answered, calls))
+    if not kept.keys() <= {call.digest for call in made}:
+        made = workflows.earlier(work, earlier) or made  # that attempt did not come as far as the one before it
+    length = max((call.number + 1 for call in made if call.digest in kept), default=0)
+    return carried + [
+        call._replace(number=EARLIER + call.number, undo=None, undo_id=None, source=None, replaces=None, ruling=None)
+        for call in made[:length]
+    ]
+
+
+def ask(work: UnitOfWork, claim: Claim, doubt: Call) -> bool:
+    """Stores the doubt. True if a check may dispel it, since a check would come to the call that has its digest."""
+    row = runs.claimed(work, claim)
+    is_checked = any(call.digest == doubt.digest for call in workflows.earlier(work, row))
+    workflows.remove(work, row, doubt.number)
+    workflows.write(work, row, (doubt if is_checked else doubt.answered())._replace(at=work.now))
+    return is_checked
+
+
+def record_to_check(work: UnitOfWork, claim: Claim) -> list[Call]:
+    return workflows.earlier(work, runs.claimed(work, claim))
+
+
+def end_check(work: UnitOfWork, claim: Claim, doubt: Call, reached: int) -> None:
+    row = runs.claimed(work, claim)
+    workflows.answer(work, row, doubt.answered())
+    workflows.mark_checked(work, row, reached)

@@ -9,7 +9,7 @@ from vega_celery.lifecycle.errors import NotResumable
 from vega_celery.lifecycle.jobs import Job
 from vega_celery.lifecycle.states import State
 from vega_celery.lifecycle.waits import WaitKind
-from vega_celery.lifecycle.workflows import CARRIED, Answer, Call, CallKind
+from vega_celery.lifecycle.workflows import DOUBTS, Answer, Call, CallKind
 from vega_celery.settle import cycles, runs, writing
 from vega_celery.store import waits, workflows
 from vega_celery.store.rows import Row
@@ -19,7 +19,7 @@ from vega_celery.store.unit_of_work import UnitOfWork
 def go_on(work: UnitOfWork, row: Row) -> None:
     """Starts the next undo that is owed, and waits for it. After the last, the row no longer `compensates`."""
     if row.undone_from is None:
-        row.undone_from = 2 * CARRIED
+        row.undone_from = DOUBTS
     while found := workflows.with_undos(work, row, row.undone_from, most=1):
         (call,) = found
         started = work.find(call.target) if call.kind != CallKind.STEP else None

@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, LargeBinary, Select, bindparam, case, exists, func, or_, select
 
 from vega_celery.lifecycle.states import State
-from vega_celery.lifecycle.workflows import CARRIED, STARTS, Answer, CallKind
+from vega_celery.lifecycle.workflows import CARRIED, DOUBTS, STARTS, Answer, CallKind
 from vega_celery.store.database import Database
 from vega_celery.store.reads.overview import BRIEF_BYTES
 from vega_celery.store.reads.task_reads import Found
@@ -43,6 +43,7 @@ _TALLY = (
 )
 _PLACES = select(*_step["task_id", "number", "kind", "name", "target", "undo_id"]).where(
     among(_step.task_id),
+    _step.number < DOUBTS,
     or_(one_of(_step.kind, STARTS) & among(_step.target, "children"), among(_step.undo_id, "undos")),
 )
 
