@@ -363,6 +363,45 @@ def test_clean_up_that_is_kept_for_its_undo_is_not_taken_for_a_later_call(site):
 
 
 @workflow
+async def pays_and_thanks():
+    ctx = current_context()
+    await ctx.step(do, "receipt", await ctx.step(keyed, "reserve", undo=undo.s()))
+    await ctx.step(pay, deployed())
+    await ctx.step(keyed, "ship")
+    await ctx.step(pay, "for the postage")
+
+
+def test_a_call_that_was_repeated_is_not_in_doubt_again_in_a_later_run(site):
+    first = failed_at_ship(site, pays_and_thanks.delay)
+    probe.note("deploy", "USD")
+    break_("ship")
+    second = first.resume()
+    assert "the step pay" in str(held(second))
+    at_rest(site, second.resume(repeat="pay"))
+    mend("ship")
+    assert outcome(second) == ["reserve", "receipt", "ship", "charge"]
+
+
+@workflow(autoretry_for=(ValueError,), default_retry_delay=0, max_retries=1)
+def notes_a_task():
+    shipping = work.delay("ship")
+    current_context().step(do, "note", shipping.id)
+    try:
+        shipping.get()
+    except ValueError:
+        mend("ship")
+        raise
+
+
+def test_a_retry_tells_a_new_answer_from_a_deploy_too_and_counts_no_attempt_for_that(site):
+    break_("ship")
+    handle = notes_a_task.delay()
+    handle.get(PATIENCE)
+    assert (sorted(effects()), handle.snapshot().attempt) == (["note", "note", "ship"], 2)
+    assert [step.name for step in handle.steps()] == ["do"]
+
+
+@workflow
 def has_a_client():
     current_context().step(lambda client: do("charge"), SimpleNamespace(token=str(uuid4())))
     current_context().step(do, "ship")
