@@ -401,9 +401,15 @@ def test_a_retry_tells_a_new_answer_from_a_deploy_too_and_counts_no_attempt_for_
     assert [step.name for step in handle.steps()] == ["do"]
 
 
+class Unbound:
+    """As a proxy may be."""
+
+    __module__ = __dict__ = property(lambda self: 1 / 0)
+
+
 @workflow
 def has_a_client():
-    current_context().step(lambda client: do("charge"), SimpleNamespace(token=str(uuid4())))
+    current_context().step(lambda client: do("charge"), SimpleNamespace(token=str(uuid4()), request=Unbound()))
     current_context().step(do, "ship")
 
 

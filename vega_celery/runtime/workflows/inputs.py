@@ -15,6 +15,7 @@ from uuid import UUID
 
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.workflows import Call, CallKind
+from vega_celery.runtime import time_limits
 from vega_celery.runtime.workflows.digests import Digests, identity_of
 from vega_celery.runtime.workflows.record import Asked
 
@@ -70,7 +71,7 @@ class Inputs:
         return self._sources
 
     def _held_by(self, objects: list[Any]) -> Iterator[Any]:
-        """The objects and what they hold, the nearest first. It runs none of their code."""
+        """The objects and what they hold, the nearest first."""
         queue, seen = deque(objects), set()
         while queue:
             value = queue.popleft()
@@ -78,8 +79,12 @@ class Inputs:
                 yield value
             elif id(value) not in seen and not self._outlives_the_stretch(value):
                 seen.add(id(value))
-                yield value
-                queue.extend(islice(_members(value), max(0, _MOST_HELD - len(queue))))
+                try:
+                    queue.extend(islice(_members(value), max(0, _MOST_HELD - len(queue))))
+                except Exception as error:  # a proxy with nothing behind it, say
+                    time_limits.reraise(error)
+                else:
+                    yield value
 
     def _outlives_the_stretch(self, value: Any) -> bool:
         """A client, or a test's fake, keeps what earlier steps gave it, so it differs in each attempt."""
@@ -91,7 +96,7 @@ class Inputs:
             return id(value) in self._outliving
         if _is(value, (type, ModuleType, FunctionType, MethodType)):
             return True
-        if any(kind.__module__.partition(".")[0] in _HOLD_NO_DATA for kind in type(value).__mro__):
+        if any(str(kind.__module__).partition(".")[0] in _HOLD_NO_DATA for kind in type(value).__mro__):
             return True
         return id(value) in map(id, list(getattr(sys.modules.get(type(value).__module__), "__dict__", {}).values()))
 

@@ -2,8 +2,8 @@
 
 import inspect
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from types import CodeType
 from typing import Any
@@ -107,10 +107,9 @@ def _outcome(opened: OpenCall, was_due: bool) -> Any:
 
 def _unless_it_takes_the_name(call: "partial[Any]") -> Any:
     """`name=` names the step. Whoever meant it for the function would have the function run without it."""
-    try:
+    parameters: Mapping[str, inspect.Parameter] = {}
+    with suppress(TypeError, ValueError):  # a built-in may have no signature
         parameters = inspect.signature(call).parameters
-    except (TypeError, ValueError):
-        return call()
     kinds = {parameter.kind for parameter in parameters.values()}
     takes_any = inspect.Parameter.VAR_KEYWORD in kinds and inspect.Parameter.VAR_POSITIONAL not in kinds
     if ("name" in parameters or takes_any) and "name" not in call.keywords:

@@ -78,7 +78,7 @@ def hold(work: UnitOfWork, row: Row, error: bytes | None) -> None:
 
 def rule(work: UnitOfWork, row: Row, rulings: Mapping[str, Ruling]) -> None:
     """Stores a ruling on the calls in doubt that have each name."""
-    if rulings and not row.is_held:
+    if not row.is_held:
         raise NotResumable(f"task {row.id} is not held: give repeat or reuse to the run that `vega why` names as held")
     for name, ruling in rulings.items():
         if not workflows.rule(work, row, name, ruling):
