@@ -401,6 +401,71 @@ def test_a_retry_tells_a_new_answer_from_a_deploy_too_and_counts_no_attempt_for_
     assert [step.name for step in handle.steps()] == ["do"]
 
 
+def allocate():
+    do("allocate")
+    return [f"parcel {number}" for number in range(probe.notes("parcels")[-1])]
+
+
+def new_key():
+    return current_context().step_id
+
+
+@workflow
+def loops(how):
+    ctx = current_context()
+    parcels = ctx.step(allocate, undo=undo.si("allocate"))
+    for parcel in parcels:
+        if how == "keys":
+            ctx.step(lambda *given: probe.note("keys", given), parcel[-1], ctx.step(new_key), name="label")
+        elif how == "joins":
+            vega.wait_all([work.s("label", parcel[-1]), work.s("log")]).get()
+        else:
+            ctx.step(do, "postage", parcel[-1])
+    if how == "keys":
+        ctx.step(do, "charge", key := ctx.step(new_key))
+        probe.note("keys", ["charge", key])
+    elif how == "joins":
+        vega.wait_all([work.s("charge"), work.s("manifest", len(parcels)), work.s("log")]).get()
+    elif deployed() and ctx.patched("currency"):
+        ctx.step(do, "charge", "EUR")
+    else:
+        ctx.step(do, "charge")
+    ctx.step(keyed, "ship")
+
+
+@pytest.mark.parametrize("how", ["keys", "joins", "patch"])
+@pytest.mark.parametrize("lengths", [(1, 2, 3), (3, 1, 4)], ids=["grows", "shrinks"])
+def test_a_loop_whose_length_changes_takes_nothing_from_the_calls_after_it(site, how, lengths):
+    break_("ship")
+    run = None
+    for length in lengths:
+        probe.note("parcels", length)
+        run = run.resume() if run else loops.delay(how)
+        assert str(until(lambda run=run: run.snapshot().error)) == "ship is broken"
+        at_rest(site, run)
+        probe.note("deploy", "guarded")
+    assert effects().count("charge") == 1
+    if how == "keys":
+        uses = set(map(tuple, probe.notes("keys")))
+        assert len(uses) == len({key for _, key in uses}) == max(lengths) + 1
+
+
+@workflow
+def captures_in_a_join():
+    ctx = current_context()
+    account = ctx.step(lambda: "account 7", undo=undo.si("capture"))
+    slot = ctx.step(do, "slot", undo=undo.s())
+    vega.wait_all([work.s("capture", account), work.s("label", slot), work.s("invoice")]).get()
+    ctx.step(do, "ship")
+
+
+@pytest.mark.parametrize(("ruling", "expected"), [("reuse", []), ("repeat", ["capture"])])
+def test_a_branch_that_took_the_value_of_an_undone_call_is_in_doubt_when_its_join_has_changed(site, ruling, expected):
+    run = failed_at_ship(site, captures_in_a_join.delay).resume()
+    assert "undo may have reversed" in str(held(run))
+    assert sorted(outcome(run, **{ruling: "vega.wait_all"})) == [*expected, "label", "ship"]
+
+
 class Unbound:
     """As a proxy may be."""
 

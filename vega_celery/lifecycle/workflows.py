@@ -85,6 +85,8 @@ class Call(NamedTuple):
     ended_run: bool = False  # its error ended the run, or it was clean-up for that error
     at: float | None = None  # when the body first came to it
     took: float | None = None  # seconds until its answer
+    site: str | None = None  # a digest of the code and the lines from which the body made it
+    key: str | None = None  # stands for the digest in its identity, since its count among like calls may change
     inputs: bytes | None = None  # as JSON, the numbers of the calls whose values it was given
     # Of a step: a digest of its function's plain variables; then ".", and one of what its objects hold.
     closure: str | None = None
@@ -95,6 +97,11 @@ class Call(NamedTuple):
     @property
     def is_answered(self) -> bool:
         return self.answer != Answer.NONE
+
+    @property
+    def likeness(self) -> str:
+        """The same for all calls of one kind, name and arguments."""
+        return self.digest.partition("#")[0]
 
     @property
     def is_progress(self) -> bool:
@@ -132,7 +139,7 @@ class Call(NamedTuple):
     @property
     def identity(self) -> str:
         """The same in every run of a workflow, until the call is undone."""
-        return f"{self.digest}/{self.generation}"
+        return f"{self.key or self.digest}/{self.generation}"
 
     def answered(self, value: bytes | None = None) -> "Call":
         return self._replace(answer=Answer.VALUE.value, value=value)

@@ -94,7 +94,7 @@ steps = Table(
     Column("number", Integer, primary_key=True),
     *(Column(name, Name, nullable=False) for name in ("kind", "name", "digest", "answer")),
     Column("generation", Integer, nullable=False),
-    *(Column(name, Name) for name in ("target", "saw", "undo_id", "closure", "doubt", "ruling")),
+    *(Column(name, Name) for name in ("target", "saw", "undo_id", "site", "key", "closure", "doubt", "ruling")),
     *(Column(name, LargeBinary) for name in ("value", "detail", "undo", "inputs")),
     *(Column(name, Integer) for name in ("source", "replaces")),
     Column("ended_run", Boolean, nullable=False),

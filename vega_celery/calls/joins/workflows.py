@@ -1,7 +1,7 @@
 """A workflow's joins and blocks. They are matched with its record by what they run, before anything is composed."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,9 +11,10 @@ from celery.result import AsyncResult
 from vega_celery.calls.joins.call import JoinCall, JoinSignature
 from vega_celery.calls.workflows import start, undo_of
 from vega_celery.lifecycle.states import State
-from vega_celery.lifecycle.workflows import BRANCH_DIGEST, Call, CallKind, branch_digests
+from vega_celery.lifecycle.workflows import BRANCH_DIGEST, Call, CallKind, Ruling, branch_digests
 from vega_celery.runtime import celery_private
 from vega_celery.runtime.tracked import is_tracked
+from vega_celery.runtime.workflows.matching import InDoubt
 from vega_celery.runtime.workflows.record import Asked
 from vega_celery.runtime.workflows.workflow import OpenCall, Workflow
 from vega_celery.store.rows import Row
@@ -36,7 +37,7 @@ def start_join(
     def make_join(opened: OpenCall) -> Any:
         opened.call = opened.call._replace(detail=b"".join(parts))
         if opened.call.source is None:
-            _pair_with_carried_join(opened, parts)
+            _pair_with_carried_join(opened, parts, ((fed, it) for it in _branch_shapes(workflow, call)))
         return make(call)
 
     kind = CallKind.OPEN if is_open else CallKind.START
@@ -70,16 +71,34 @@ def close_block(workflow: Workflow, block_id: str, close: Callable[[UnitOfWork],
     workflow.answer(opened.call)
 
 
-def _pair_with_carried_join(opened: OpenCall, parts: list[bytes]) -> None:
+def _pair_with_carried_join(opened: OpenCall, parts: list[bytes], shapes: Iterable[Any]) -> None:
     """In a retry or a resumed run a join may differ from the earlier run's. The branches that are alike are reused."""
-    for carried in opened.workflow.record.carried.joins_to_come(opened.call.name):
+    for carried in opened.workflow.record.carried.joins_to_come(opened.call):
         numbers: dict[bytes, deque[int]] = defaultdict(deque)
         for number, digest in enumerate(branch_digests(carried.detail)):
             numbers[digest].append(number)
         if pairs := {number: numbers[part].popleft() for number, part in enumerate(parts) if numbers.get(part)}:
+            for number in _to_repeat(opened, carried, pairs, shapes) if carried.doubt else ():
+                del pairs[number]
             opened.call = opened.call._replace(target=carried.target, source=carried.number)
             opened.pairs = pairs
             return
+
+
+def _to_repeat(opened: OpenCall, carried: Call, pairs: dict[int, int], shapes: Iterable[Any]) -> list[int]:
+    """Of a join that is in doubt, the branches that look the same and succeeded with the value of an undone call."""
+    workflow, earlier = opened.workflow, branch_digests(carried.detail)
+    succeeded = set(earlier if carried.has_succeeded else branch_digests(carried.value))
+    in_doubt = [
+        number
+        for number, shape in enumerate(shapes)
+        if number in pairs and earlier[pairs[number]] in succeeded and workflow.inputs.is_from_undone_call(shape)
+    ]
+    ruling = workflow.record.carried.ruling_on(carried.name)
+    if in_doubt and ruling is None:
+        why = f"an earlier attempt ran branch {in_doubt[0]} of {carried.name}, and {carried.doubt}"
+        workflow.stop_in_doubt(opened.call, InDoubt(why))
+    return [] if ruling == Ruling.REUSE else in_doubt
 
 
 def _shape(workflow: Workflow, part: Any) -> Any:

@@ -1,9 +1,34 @@
 """The calls that a retry or a resumed run has carried over, and that its body has yet to make."""
 
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 from vega_celery.lifecycle.workflows import DOUBTS, WORK, Answer, Call, CallKind
+
+
+class _Lines:
+    """Calls in order, by a trait, and by the site that made them. A loop that has grown takes no other site's calls."""
+
+    def __init__(self) -> None:
+        self._calls: dict[Hashable, OrderedDict[int, Call]] = defaultdict(OrderedDict)
+
+    def add(self, trait: Hashable, call: Call) -> None:
+        self._calls[trait, None][call.number] = self._calls[trait, call.site][call.number] = call
+
+    def remove(self, trait: Hashable, call: Call) -> None:
+        for site in (None, call.site):
+            self._calls[trait, site].pop(call.number, None)
+
+    def add_site(self, trait: Hashable, site: str | None) -> None:
+        self._calls.setdefault((trait, site), OrderedDict())
+
+    def has_site(self, trait: Hashable, site: str | None) -> bool:
+        return (trait, site) in self._calls
+
+    def first(self, trait: Hashable, site: str | None) -> Call | None:
+        """After a deploy no site is known, and any will do."""
+        calls = self._calls.get((trait, site if self.has_site(trait, site) else None))
+        return next(iter(calls.values())) if calls else None
 
 
 class Carried:
@@ -13,17 +38,20 @@ class Carried:
         self._calls = {call.number: call for call in calls}
         # A call that was repeated and owes an undo stays behind the repeat, which has the same digest.
         self._numbers = {call.digest: call.number for call in reversed(calls)}
-        self._last_taken = 0  # the highest number among those that the body has made again, or replaced
-        self._expected = {call.number: call for call in calls if call.is_expected}
-        self._kept = deque(call for call in self._expected.values() if call.is_kept and call.ruling is None)
-        self._expected_by_name: dict[tuple[str, str], OrderedDict[int, Call]] = defaultdict(OrderedDict)
-        for call in self._expected.values():
-            self._expected_by_name[call.kind, call.name][call.number] = call
+        self._keys = {call.key or call.digest for call in calls}
+        self._last_taken = 0  # the highest number among those that the body has made again
+        self._last_passed = 0  # likewise, with those that it has replaced
+        self._kept = deque(call for call in calls if call.is_expected and call.is_kept and call.ruling is None)
+        self._alike, self._namesakes = _Lines(), _Lines()
+        for call in calls:
+            self._alike.add(call.likeness, call)
+            if call.is_expected:
+                self._namesakes.add((call.kind, call.name), call)
 
     @property
     def next_kept(self) -> Call | None:
         """The next piece of work that is not to happen again, and that neither the body nor a check has come to."""
-        while self._kept and self._kept[0].number <= self._last_taken:
+        while self._kept and self._kept[0].number <= self._last_passed:
             self._kept.popleft()
         return self._kept[0] if self._kept else None
 
@@ -32,17 +60,33 @@ class Carried:
         """In a retry, the next call of the earlier attempts that owes an undo, and that the body has not come to."""
         return next((call for call in self._to_come() if call.undo is not None), None)
 
-    def with_digest(self, digest: str) -> Call | None:
-        return self._calls.get(self._numbers.get(digest, -1))
+    def ruling_on(self, name: str) -> str | None:
+        return self.doubts[name].ruling if name in self.doubts else None
 
-    def expected_as(self, kind: str, name: str) -> Call | None:
-        """The first piece of work of that name that the body has neither made again nor replaced."""
-        return next(iter(self._expected_by_name.get((kind, name), {}).values()), None)
+    def same_as(self, call: Call) -> Call | None:
+        """Calls that are alike go by their count, unless that would cross from one site to another."""
+        counted = self._calls.get(self._numbers.get(call.digest, -1))
+        if not self._alike.has_site(call.likeness, call.site) or (counted is not None and counted.site == call.site):
+            return counted
+        return self._alike.first(call.likeness, call.site)
 
-    def joins_to_come(self, name: str) -> Iterator[Call]:
-        """The joins of this kind, beyond the last call that was made again, that owe no undo."""
+    def namesake_of(self, call: Call) -> Call | None:
+        """The first piece of work of its name that the body has neither made again nor replaced."""
+        return self._namesakes.first((call.kind, call.name), call.site)
+
+    def with_own_key(self, call: Call) -> Call:
+        """The new call, with an identity that no earlier call has had."""
+        key = call.digest
+        while key in self._keys:
+            key += "+"
+        return call if key == call.digest else call._replace(key=key)
+
+    def joins_to_come(self, new: Call) -> Iterator[Call]:
+        """The joins of its kind, beyond the last call that was made again, that owe no undo."""
+        is_known = self._namesakes.has_site((new.kind, new.name), new.site)
         for call in self._to_come():
-            if call.name == name and call.target is not None and (call.undo is None or call.answer == Answer.AGAIN):
+            is_alike = call.name == new.name and call.target is not None and (call.site == new.site or not is_known)
+            if is_alike and (call.undo is None or call.answer == Answer.AGAIN):
                 yield call
 
     def predates(self, patch: str) -> bool:
@@ -52,13 +96,18 @@ class Carried:
         return any(call.kind in (*WORK, CallKind.BORROW) and call.has_succeeded for call in self._to_come())
 
     def note(self, made: Call) -> None:
-        """Takes out the call that `made` has taken the place of."""
+        """Takes out the call that `made` has taken the place of. A replay no longer finds that in the record."""
+        self._keys.add(made.key or made.digest)
         for number in filter(None, (made.source, made.replaces)):
-            self._last_taken = max(self._last_taken, number)
-            if (call := self._expected.pop(number, None)) is not None:
-                del self._expected_by_name[call.kind, call.name][number]
+            self._last_passed = max(self._last_passed, number)
+            if (call := self._calls.get(number)) is not None:
+                self._namesakes.remove((call.kind, call.name), call)
         if made.source is not None:
-            self._calls.pop(made.source, None)
+            self._last_taken = max(self._last_taken, made.source)
+            if (call := self._calls.pop(made.source, None)) is not None:
+                self._alike.remove(call.likeness, call)
+            self._alike.add_site(made.likeness, made.site)
+            self._namesakes.add_site((made.kind, made.name), made.site)
 
     def _to_come(self) -> Iterator[Call]:
         return (call for call in self._calls.values() if call.number > self._last_taken)

@@ -34,16 +34,26 @@ class Inputs:
         self._starts: dict[str | None, int] = {}  # by a task's id, the number of its start
         self._answers: list[tuple[Any, int]] = []
         self._sources: dict[int, tuple[Any, int]] = {}  # by `id`: an answer or a part of one, and its call's number
+        self._once_undone: set[int] = set()  # the numbers of the calls that an earlier run has undone
         self._outliving: set[int] | None = None
 
     def note_start(self, call: Call) -> None:
         self._starts.setdefault(call.target, call.number)
+        if call.generation:
+            self._once_undone.add(call.number)
 
     def note_answer(self, call: Call, value: Any) -> None:
         """The value of a wait counts as that of the start of its task."""
         number = self._starts.get(call.target) if call.kind == CallKind.WAIT else call.number
         if number is not None and value is not None:
             self._answers.append((value, number))
+        if call.generation:
+            self._once_undone.add(call.number)
+
+    def is_from_undone_call(self, arguments: Any) -> bool:
+        sources = self._traced()
+        parts = _parts([arguments], lambda value: id(value) not in sources)
+        return any(id(it) in sources and sources[id(it)][1] in self._once_undone for it in parts)
 
     def described(self, call: Call, asked: Asked) -> Call:
         """The call with its `inputs` and its `closure`."""

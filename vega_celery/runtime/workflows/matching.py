@@ -15,12 +15,13 @@ class InDoubt(Exception):
 
 def matched(call: Call, asked: Asked, carried: Carried) -> Call:
     """The new call, with the answer or the task of the carried call that it stands for. Raises `InDoubt`."""
-    ruling = doubt.ruling if (doubt := carried.doubts.get(call.name)) else None
-    if (same := carried.with_digest(call.digest)) is not None:
+    ruling = carried.ruling_on(call.name)
+    if (same := carried.same_as(call)) is not None:
         return _as_before(call, same, ruling)
+    call = carried.with_own_key(call)
     if call.kind not in WORK:
         return call
-    namesake = carried.expected_as(call.kind, call.name)
+    namesake = carried.namesake_of(call)
     left_out = carried.next_kept
     if namesake is not None and _drops_work(asked, namesake):
         left_out = namesake
@@ -44,13 +45,14 @@ def _as_before(call: Call, same: Call, ruling: str | None) -> Call:
         return _taken_over(call, same)
     if ruling == Ruling.REPEAT or (same.ruling == Ruling.PASSED and same.doubt is None):
         # It gets a new key, as if it had been undone. A call that owes an undo stays in the record for that.
-        call = call._replace(generation=same.generation + 1)
+        call = call._replace(key=same.key or same.digest, generation=same.generation + 1)
         return call._replace(source=same.number) if same.undo is None else call._replace(replaces=same.number)
     raise InDoubt(f"an earlier attempt made {describe(call)}, and {doubt}")
 
 
 def _taken_over(call: Call, carried: Call) -> Call:
     call = call._replace(
+        key=carried.key or carried.digest,
         generation=carried.generation,
         target=carried.target,
         detail=carried.detail,

@@ -8,9 +8,9 @@ from types import FrameType
 from celery.utils.saferepr import saferepr
 
 from vega_celery.lifecycle.workflows import CARRIED, Call, CallKind
+from vega_celery.runtime.workflows import sites
 from vega_celery.runtime.workflows.record import Asked
 
-_NOT_THE_BODY = ("vega_celery", "celery", "asyncio", "contextlib", "vine")
 _WAY_OUT = (
     "If the code has changed, roll it back or guard the change with ctx.patched, and then resume the run. "
     "If not, the body uses a time, a random value or a query outside a step"
@@ -73,7 +73,6 @@ def too_long(what: str) -> str:
 
 
 def _line(innermost_first: Iterable[tuple[FrameType, int]]) -> str:
-    for frame, number in innermost_first:
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in _NOT_THE_BODY:
-            return f", at {frame.f_code.co_filename}:{number}"
+    for frame, number in sites.of_the_user(innermost_first):
+        return f", at {frame.f_code.co_filename}:{number}"
     return ""

@@ -57,7 +57,7 @@ class Record:
         if call.number == self.length:
             self._append(call)
             if call.kind != CallKind.PATCH:
-                self._pass(call.digest.partition("#")[0])
+                self._pass(call.likeness)
         elif self.calls[self._position - 1].number == call.number:
             self.calls[self._position - 1] = call
 

@@ -23,7 +23,7 @@ from vega_celery.runtime.cancel_signal import Signal
 from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.exits import ends_the_process
 from vega_celery.runtime.outages import through_outage
-from vega_celery.runtime.workflows import doubts, matching, mismatches
+from vega_celery.runtime.workflows import doubts, matching, mismatches, sites
 from vega_celery.runtime.workflows.awaiting import Awaiting
 from vega_celery.runtime.workflows.causes import Causes, being_handled
 from vega_celery.runtime.workflows.digests import Digests
@@ -77,8 +77,8 @@ class Workflow:
         self.open_blocks: set[str] = set()  # the ids of the scopes and open joins whose blocks the body is in
         self.ended_run: tuple[int, ...] = ()
         self.has_new_arguments = False  # the body has asked for a retry with other arguments
+        self.inputs = Inputs(self.digests)
         self._causes = Causes()
-        self._inputs = Inputs(self.digests)
         self._checked: Call | None = None  # the doubt for which this stretch is a check
         self._module: str | None = None
         self._names: dict[str, str] = {}  # by a task's id
@@ -104,7 +104,7 @@ class Workflow:
     def note_start(self, call: Call) -> None:
         self.digests.note_start(call)
         if call.target is not None:
-            self._inputs.note_start(call)
+            self.inputs.note_start(call)
             self._names.setdefault(call.target, call.name)
 
     def run(self, body: Callable[[], T], function: Callable[..., Any] | None) -> T:
@@ -113,7 +113,7 @@ class Workflow:
         `function` is the one that the user wrote, or None if `body` only raises an obstacle.
         """
         self._module = getattr(function, "__module__", None)
-        self._inputs = Inputs(self.digests, function)
+        self.inputs = Inputs(self.digests, function)
         try:
             self._read_record()
             value = body()
@@ -134,6 +134,11 @@ class Workflow:
     def stop(self, why: BaseException) -> NoReturn:
         self._stop = self._stop or why
         raise self._stop
+
+    def stop_in_doubt(self, call: Call, in_doubt: matching.InDoubt) -> None:
+        """Returns only in a cancelled run, which cannot be held. Its clean-up is new work."""
+        if not self.signal.aborted:
+            self.stop(doubts.ask(self._commit, self.claim, self.record, call.name, in_doubt))
 
     def require_going(self) -> None:
         if self._stop is not None:
@@ -206,7 +211,7 @@ class Workflow:
             value = codec.decode(call.value, self.runtime.accept)
         except Exception as error:
             self.stop(Held(f"the recorded value of {mismatches.describe(call)} cannot be read: {error}"))
-        self._inputs.note_answer(call, value)
+        self.inputs.note_answer(call, value)
         return value
 
     def error_of(self, call: Call) -> BaseException:
@@ -288,15 +293,14 @@ class Workflow:
         if self.record.length >= MOST_CALLS:
             self.stop(Held(mismatches.too_long(f"recorded {MOST_CALLS:,} calls")))
         self._write_promises()
-        call = self.record.new(asked)
+        call = self.record.new(asked)._replace(site=sites.current(below=Workflow.run.__code__))
         if asked.kind in WORK:
-            call = self._inputs.described(call, asked)
+            call = self.inputs.described(call, asked)
         try:
             call = matching.matched(call, asked, self.record.carried)
         except matching.InDoubt as in_doubt:
-            # Clean-up after a cancel is new work, and a cancelled run cannot be held.
-            if not self.signal.aborted:
-                self.stop(doubts.ask(self._commit, self.claim, self.record, call.name, in_doubt))
+            self.stop_in_doubt(call, in_doubt)
+            call = self.record.carried.with_own_key(call)
         return call if target is None else call._replace(target=target)
 
     def _begin(self, opened: OpenCall, undo: Undo | None) -> None:

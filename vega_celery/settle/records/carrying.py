@@ -1,6 +1,7 @@
 """Carries a workflow's record over to a retry or a resumed run, which takes calls from it by their digests."""
 
 import json
+from collections import deque
 from collections.abc import Iterator
 
 from vega_celery.lifecycle.drafts import Kind
@@ -36,7 +37,7 @@ def carry_over(work: UnitOfWork, claim: Claim) -> list[Call]:
         calls = [call._replace(ended_run=True) if call.number in unseen else call for call in calls]
     carried = [
         call._replace(number=CARRIED + index, source=None, ended_run=False)
-        for index, call in enumerate(_Carrier(work, list(doubts.noted(calls)), is_resume).carried())
+        for index, call in enumerate(_Carrier(work, list(doubts.noted(_in_order(calls))), is_resume).carried())
     ]
     calls = doubts.prepared(work, earlier, calls, carried)
     workflows.replace_all(work, row, calls)
@@ -52,6 +53,17 @@ def carry_over(work: UnitOfWork, claim: Claim) -> list[Call]:
         for target_id in targets - {wait.target_id for wait in waits.of(work, row, [WaitKind.USES])}:
             waits.add(work, row, WaitKind.USES, target_id)
     return calls
+
+
+def _in_order(calls: list[Call]) -> list[Call]:
+    """Puts each carried call that the attempt went past back in its place among those that it made."""
+    left = deque(call for call in calls if call.number >= CARRIED)
+    ordered = []
+    for call in calls[: len(calls) - len(left)]:
+        while left and left[0].number < (call.source or 0):
+            ordered.append(left.popleft())
+        ordered.append(call)
+    return [*ordered, *left]
 
 
 class _Carrier:

@@ -106,7 +106,7 @@ def upgrade() -> None:
         sa.Column("number", sa.Integer, primary_key=True),
         *(sa.Column(name, Name, nullable=False) for name in ("kind", "name", "digest", "answer")),
         sa.Column("generation", sa.Integer, nullable=False),
-        *(sa.Column(name, Name) for name in ("target", "saw", "undo_id", "closure", "doubt", "ruling")),
+        *(sa.Column(name, Name) for name in ("target", "saw", "undo_id", "site", "key", "closure", "doubt", "ruling")),
         *(sa.Column(name, sa.LargeBinary) for name in ("value", "detail", "undo", "inputs")),
         *(sa.Column(name, sa.Integer) for name in ("source", "replaces")),
         sa.Column("ended_run", sa.Boolean, nullable=False),
