@@ -63,8 +63,17 @@ def serving(app):
 
 
 @pytest.fixture
-def tab():
-    """A page of the installed Chromium. A script's error, or anything the content policy blocks, fails the test."""
+def address(site):
+    with serving(server.standalone(site.vega)) as address:
+        yield address
+
+
+@pytest.fixture
+def tab(address):
+    """A page of the installed Chromium. A script's error, or anything the content policy blocks, fails the test.
+
+    A page polls until it is closed, so the server at `address` must outlive it.
+    """
     require("chromium")
     expect.set_options(timeout=PATIENCE * 1000)
     with sync_playwright() as playwright:

@@ -1,13 +1,10 @@
 """The dashboard in Chromium, on a run that a real worker carries out."""
 
-import pytest
 from playwright.sync_api import expect
 
 from tests.support import PATIENCE, probe, task, vega
 from tests.support.stock import echo, gated
-from tests.web.conftest import serving
 from vega_celery import current_context
-from vega_celery.web import server
 
 
 @task
@@ -21,12 +18,6 @@ def stock():
 @task
 def fulfil():
     return vega.wait_all({"charge": gated.s("charge"), "stock": stock.s()}, then=echo.s())
-
-
-@pytest.fixture
-def address(site):
-    with serving(server.standalone(site.vega)) as address:
-        yield address
 
 
 def test_an_operator_finds_a_live_run_watches_it_cancels_it_and_resumes_it(site, address, tab):
