@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 from vega_celery.calls import drafting, starter
-from vega_celery.calls.joins import workflows
 from vega_celery.calls.joins.call import JoinCall
 from vega_celery.calls.joins.drafter import JoinDrafter, branch_name
+from vega_celery.calls.joins.recorded_blocks import Add, RecordedBlock
 from vega_celery.handles.handle import Handle
 from vega_celery.lifecycle.drafts import Branch
 from vega_celery.runtime import ambient, presence
@@ -17,14 +17,15 @@ from vega_celery.runtime.attempt import Unwinding
 from vega_celery.runtime.core import Runtime
 from vega_celery.settle import starting
 from vega_celery.settle.starting import Origin
+from vega_celery.store.unit_of_work import UnitOfWork
 
 
 class Block(Handle[Any]):
     """The handle that a `with` block gives. It is pickled as a plain `Handle`."""
 
     unwinding: Unwinding
-    _call: JoinCall
-    _digest: bytes
+    _add: Add
+    _recorded: RecordedBlock | None = None
 
     def __reduce__(self) -> Any:
         return Handle, self.__reduce_args__()
@@ -47,31 +48,32 @@ class OpenJoin(Block):
             raise ValueError("a branch cannot be added inside vega.transaction: add its handle after the commit")
         if stored_name in self._names:
             raise ValueError(f"the join already has a branch named {name!r}")
-        add = partial(self._add, branch, name, stored_name)
-        workflow = ambient.recorder(runtime)
-        task_id = add() if workflow is None else workflows.add_branch(workflow, self.id, branch, name, add)
+        if self._recorded is not None and ambient.workflow() is self._recorded.workflow:
+            task_id = self._recorded.add(branch, name)
+            self.id = self._recorded.id
+        else:
+            ambient.refuse_in_workflow("a branch of a join that was opened in a step", "add it in that step")
+            task_id = self._add(self.id, branch, name)
         if stored_name is not None:
             self._names.add(stored_name)
         runtime.mode.after_call(task_id)
         return Handle(task_id, app=self.app)
 
-    def _add(self, branch: Any, name: str | int | None, stored_name: str | None) -> str:
-        runtime = self._runtime
-        drafter = JoinDrafter(runtime, self._call)
-        placer = starter.Placer(
-            runtime, starter.ANY_BRANCH, {}, lambda: (self._digest, repr(name).encode(), drafter.digest)
-        )
-        entry = drafter.single(stored_name, branch, placer)
-        origin = placer.place.origin
-        add_id = origin.call if origin.is_recorded and origin.call else placer.place.task_id
-        add = partial(starting.add_branch, join_id=self.id, entry=entry, origin=origin, add_id=add_id)
-        if origin.is_recorded:
-            return starter.commit_recorded(add)
-        stripes = starter.stripes_for(self.id, replace(origin, parent_id=None))
-        task_id = starter.write_as_caller(runtime, lambda: runtime.apply(add, stripes))
-        if isinstance(entry, Branch):
-            starter.note_call(runtime, origin, task_id)
-        return task_id
+
+def _add(runtime: Runtime, call: JoinCall, digest: bytes, join_id: str, branch: Any, name: str | int | None) -> str:
+    drafter = JoinDrafter(runtime, call)
+    placer = starter.Placer(runtime, starter.ANY_BRANCH, {}, lambda: (digest, repr(name).encode(), drafter.digest))
+    entry = drafter.single(None if name is None else branch_name(name), branch, placer)
+    origin = placer.place.origin
+    add_id = origin.call if origin.is_recorded and origin.call else placer.place.task_id
+    add = partial(starting.add_branch, join_id=join_id, entry=entry, origin=origin, add_id=add_id)
+    if origin.is_recorded:
+        return starter.commit_recorded(add)
+    stripes = starter.stripes_for(join_id, replace(origin, parent_id=None))
+    task_id = starter.write_as_caller(runtime, lambda: runtime.apply(add, stripes))
+    if isinstance(entry, Branch):
+        starter.note_call(runtime, origin, task_id)
+    return task_id
 
 
 B = TypeVar("B", bound=Block)
@@ -112,24 +114,30 @@ def _block(runtime: Runtime, handle_class: type[B], call: JoinCall) -> Iterator[
     with ExitStack() as stack:
         # Inside a body, the caller's row owns the block. Elsewhere this process must show that it is still alive.
         process_id = None if origin.claim else stack.enter_context(presence.present(runtime.database))
+        for_branches = replace(call, options={name: value for name, value in call.options.items() if name != "undo"})
+        recorded = None
         if workflow is None:
             block_id, digest = _open(runtime, call, process_id)
         else:
-            block_id = workflows.start_join(workflow, call, (), lambda call: _open(runtime, call, None), is_open=True)
-            digest = workflow.digests.of_task(block_id).encode()
-            workflow.open_blocks.add(block_id)
+            add = partial(_add, runtime, for_branches, b"")
+            recorded = RecordedBlock(workflow, call, lambda call: _open(runtime, call, None), add)
+            block_id, digest = recorded.id, workflow.digests.of_task(recorded.id).encode()
         block = handle_class(block_id, app=runtime.app)
         block.unwinding = Unwinding()
-        block._call = replace(call, options={name: value for name, value in call.options.items() if name != "undo"})
-        block._digest = digest
+        block._add = partial(_add, runtime, for_branches, digest)
+        block._recorded = recorded
 
         def close(error: BaseException | None) -> None:
             clean_up = list(block.unwinding.clean_up_for(error))
-            end = partial(starting.close, join_id=block.id, origin=origin, failed=error is not None, clean_up=clean_up)
-            if workflow is None:
+
+            def end(work: UnitOfWork, block_id: str = block.id) -> None:
+                starting.close(work, block_id, origin, failed=error is not None, clean_up=clean_up)
+
+            if recorded is None:
                 starter.write_as_caller(runtime, lambda: runtime.apply(end, starter.stripes_for(block.id, origin)))
             else:
-                workflows.close_block(workflow, block.id, end, failed=error is not None)  # not while it parks
+                recorded.close(end, failed=error is not None)  # not while it parks
+                block.id = recorded.id
             runtime.mode.after_call(block.id)
 
         try:

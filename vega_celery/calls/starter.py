@@ -132,10 +132,12 @@ def commit_recorded(
     workflow = ambient.workflow()
     assert workflow is not None and workflow.inside is not None
     opened = workflow.inside
+    joins = [] if opened.pairs is None else opened.pairs.joins
     try:
-        workflow.change(opened, partial(starts.start, write=write), stripes, producer)
+        workflow.change(opened, partial(starts.start, write=write, joins=joins), stripes, producer)
     except starts.NotYet as not_yet:
         workflow.stop(Parked(not_yet.wait))
+    workflow.record.carried.update(joins)
     workflow.runtime.mode.after_call(opened.call.target)
     return opened.call.target or ""
 
@@ -233,7 +235,8 @@ def _locate_in_workflow(
     key = attempt.claim.key_for(opened.call.identity)
     if opened.call.kind in STARTS and name in (opened.call.name, ANY_BRANCH) and not opened.is_placed:
         opened.is_placed = True
-        origin = replace(origin, call=key, is_recorded=True, resumes=opened.call.target, pairs=opened.pairs)
+        pairs = None if opened.pairs is None else opened.pairs.origins
+        origin = replace(origin, call=key, is_recorded=True, resumes=opened.call.target, pairs=pairs)
         return origin, given_id or call_id(attempt.run, attempt.claim.retries, key)
     # A retry that runs the step again finds the tasks that it has started, as a recovery does.
     call = f"id {given_id}" if given_id else attempt.name_call(key.encode(), *call_parts())

@@ -1,17 +1,17 @@
 """A workflow's starts. A replay gives the recorded task, and composes nothing, so no override or signal sees it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from uuid import UUID
 
 from celery.canvas import Signature
 from celery.result import AsyncResult
 
 from vega_celery.calls import starter
-from vega_celery.calls.addon_locks import UndoPart
 from vega_celery.calls.drafting import Drafter
-from vega_celery.calls.parts import Answered
+from vega_celery.calls.parts import Answered, Part
 from vega_celery.handles.handle import Handle
 from vega_celery.lifecycle.drafts import Policy, dump_drafts
 from vega_celery.lifecycle.errors import KeyHeld
@@ -42,7 +42,7 @@ def check_undo(runtime: Runtime, given: Any) -> Undo:
 def _draft_undo(runtime: Runtime, task: Tracked, signature: Any) -> bytes:
     drafter = Drafter(runtime, task, dict(signature.options), is_part=True, is_fed=not signature.immutable)
     try:
-        draft = UndoPart(drafter).call(signature.args, signature.kwargs)
+        draft = Part(drafter).call(signature.args, signature.kwargs)
     except Answered:
         raise ValueError(
             f"an override of apply_async has locked the undo {task.name}: use key= in place of the lock"
@@ -61,8 +61,9 @@ def start_task(
     """`send` is the task's `apply_async`, with its overrides."""
     undo = undo_of(workflow, options, task.vega_options.on_conflict)
     arguments = (args or (), kwargs or {})
-    asked = Asked(CallKind.START.value, task.name, workflow.digests.of("start", task.name, *arguments), arguments)
-    task_id = start(workflow, asked, undo, lambda _: send(args, kwargs, **options))
+    digest = workflow.digests.of("start", task.name, *arguments)
+    asked = Asked(CallKind.START.value, task.name, digest, arguments, given_id=given_id_in(options))
+    task_id = start(workflow, asked, undo, lambda opened: send(args, kwargs, **without_used_id(opened, options)))
     if task_id is None:
         return None  # an override did not send it
     result = task.AsyncResult(task_id)
@@ -87,6 +88,18 @@ def start(workflow: Workflow, asked: Asked, undo: Undo | None, make: Callable[[O
     if opened.call.target is not None and asked.kind in (CallKind.START, CallKind.OPEN):
         starter.note_unwinding(workflow.runtime, opened.call.target)
     return opened.call.target
+
+
+def given_id_in(options: Mapping[str, Any]) -> str | None:
+    """None also for an id that cannot be stored, which the start itself refuses."""
+    given = options.get("task_id")
+    return str(given) if isinstance(given, str | UUID) and checks.is_storable(str(given)) else None
+
+
+def without_used_id(opened: OpenCall, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options, without a `task_id` that belongs to another call of an earlier attempt."""
+    is_used = opened.call.given_id is None and given_id_in(options) is not None
+    return {**options, "task_id": None} if is_used else dict(options)
 
 
 def _record_unsent(opened: OpenCall, result: Any) -> None:

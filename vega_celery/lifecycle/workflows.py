@@ -1,5 +1,6 @@
 """A workflow's record: the calls that its body has made, each with its answer."""
 
+import hashlib
 from collections.abc import Sequence
 from itertools import takewhile
 from typing import NamedTuple
@@ -43,6 +44,8 @@ WORK = (CallKind.STEP, CallKind.START, CallKind.OPEN, CallKind.ADD)
 """The calls that run the user's code."""
 BRANCH_DIGEST = 8
 """The bytes of each branch's digest, in the record of a join's start."""
+TAKEN = bytes(BRANCH_DIGEST)
+"""In a carried join, stands for the digest of a branch that another join has taken."""
 _WITHOUT_EFFECT = (CallKind.SLEEP, CallKind.NOW, CallKind.LOOK, CallKind.CLOSE)
 
 
@@ -59,6 +62,7 @@ class Ruling(Word):
     REPEAT = "repeat"
     REUSE = "reuse"
     # Of a carried call:
+    UNCHECKED = "unchecked"  # it comes after a call that answers anew, and no check has come to it
     CHECKED = "checked"  # given the earlier answers the body still makes it, so any difference comes from new ones
     PASSED = "passed"  # the body is not expected to make it again, so a call that differs from it is no surprise
 
@@ -77,6 +81,7 @@ class Call(NamedTuple):
     target: str | None = None  # the task that it started, waited for, read or changed
     saw: str | None = None  # the final state in which it found or left its target
     # A step: the ids that it started, as JSON. A join: its branches' digests. An added branch: its join's id.
+    # An open join that an earlier attempt has closed: the digests of its branches' ids.
     detail: bytes | None = None
     undo: bytes | None = None  # a draft
     undo_id: str | None = None  # set when the undo starts
@@ -85,7 +90,8 @@ class Call(NamedTuple):
     ended_run: bool = False  # its error ended the run, or it was clean-up for that error
     at: float | None = None  # when the body first came to it
     took: float | None = None  # seconds until its answer
-    site: str | None = None  # a digest of the code and the lines from which the body made it
+    given_id: str | None = None  # the `task_id` of a start, unless an earlier attempt's task has that
+    site: str | None = None  # the code and the lines from which the body made it
     key: str | None = None  # stands for the digest in its identity, since its count among like calls may change
     inputs: bytes | None = None  # as JSON, the numbers of the calls whose values it was given
     # Of a step: a digest of its function's plain variables; then ".", and one of what its objects hold.
@@ -137,9 +143,23 @@ class Call(NamedTuple):
         return self.saw in (State.ERROR, State.CANCELLED)
 
     @property
+    def is_of_its_line(self) -> bool:
+        """Of a carried call: whether its answer, such as a key or a time, may be wrong for a like call elsewhere."""
+        if self.kind in (CallKind.NOW, CallKind.SLEEP):
+            return True
+        if self.kind == CallKind.STEP:
+            return self.value is not None
+        return self.kind in (CallKind.START, CallKind.ADD) and self.is_kept
+
+    @property
+    def own_key(self) -> str:
+        """Tells it from the workflow's other calls, also from those of other attempts."""
+        return self.key or self.digest
+
+    @property
     def identity(self) -> str:
         """The same in every run of a workflow, until the call is undone."""
-        return f"{self.key or self.digest}/{self.generation}"
+        return f"{self.own_key}/{self.generation}"
 
     def answered(self, value: bytes | None = None) -> "Call":
         return self._replace(answer=Answer.VALUE.value, value=value)
@@ -150,6 +170,10 @@ class Call(NamedTuple):
 
 def branch_digests(joined: bytes | None) -> list[bytes]:
     return [joined[at : at + BRANCH_DIGEST] for at in range(0, len(joined), BRANCH_DIGEST)] if joined else []
+
+
+def digest_of_id(task_id: str) -> bytes:
+    return hashlib.blake2b(task_id.encode(), digest_size=BRANCH_DIGEST).digest()
 
 
 def last_failures(calls: Sequence[Call]) -> set[int]:

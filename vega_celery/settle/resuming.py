@@ -1,6 +1,6 @@
 """Resumes a failed or cancelled task: writes a new run of it, which reuses the results that succeeded."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
@@ -153,7 +153,7 @@ def inherit(work: UnitOfWork, draft: Draft, earlier: Row) -> Draft:
     if draft.kind != Kind.TASK:
         draft.then = [_without_used_ids(work, step) for step in draft.then]
     if draft.kind != Kind.TASK and not draft.is_open:
-        draft.branches = _inherit_branches(work, earlier, draft.branches)
+        draft.branches = _inherit_branches(work, draft.branches, lambda: _rows_by_branch(work, earlier))
         steps = [latest(work, step) for step in branches.then_steps(work, earlier)]
         if busy := next((step for step in steps if not step.is_final), None):
             raise NotResumable(f"a step of join {earlier.id} was resumed as {busy.id}, which is {busy.state}")
@@ -164,12 +164,17 @@ def inherit(work: UnitOfWork, draft: Draft, earlier: Row) -> Draft:
     return draft
 
 
-def inherit_alike(work: UnitOfWork, draft: Draft, earlier: Row, pairs: Mapping[int, int]) -> Draft:
-    """Returns a new join, some of whose branches resume those of `earlier`. `pairs` has their numbers, new to old."""
-    while earlier.phase is None and (origin := work.find(earlier.origin_id)):
-        earlier = origin  # a reused join has no branches of its own
-    _require_unpruned(earlier)
-    return replace(draft, branches=_inherit_branches(work, earlier, draft.branches, pairs))
+def inherit_alike(work: UnitOfWork, draft: Draft, pairs: Mapping[int, tuple[str, int]]) -> Draft:
+    """Returns a new join, some of whose branches resume those of other joins. See `Origin.pairs`."""
+    rows = {}
+    for join_id in {join_id for join_id, _ in pairs.values()}:
+        earlier = latest(work, work.row(join_id))
+        while earlier.phase is None and (origin := work.find(earlier.origin_id)):
+            earlier = origin  # a reused join has no branches of its own
+        _require_unpruned(earlier)
+        rows[join_id] = _rows_by_branch(work, earlier)
+    earlier_rows = {new: rows[join_id].get(old, []) for new, (join_id, old) in pairs.items()}
+    return replace(draft, branches=_inherit_branches(work, draft.branches, lambda: earlier_rows))
 
 
 def _inherit_steps(work: UnitOfWork, steps: list[Draft], earlier: list[Row]) -> list[Draft]:
@@ -218,12 +223,11 @@ def inherit_branch(work: UnitOfWork, branch: Branch, earlier: list[Row]) -> Entr
 
 
 def _inherit_branches(
-    work: UnitOfWork, earlier: Row, entries: Iterable[Entry], pairs: Mapping[int, int] | None = None
+    work: UnitOfWork, entries: Iterable[Entry], read_earlier: Callable[[], Mapping[Any, list[Row]]]
 ) -> Iterator[Entry]:
-    earlier_rows = _rows_by_branch(work, earlier)
+    earlier = read_earlier()
     for number, entry in enumerate(_singly(entries)):
-        rows = earlier_rows.get(number if pairs is None else pairs.get(number, -1), [])
-        yield inherit_branch(work, entry, rows) if isinstance(entry, Branch) else entry
+        yield inherit_branch(work, entry, earlier.get(number, [])) if isinstance(entry, Branch) else entry
 
 
 def _rows_by_branch(work: UnitOfWork, join: Row) -> dict[int | None, list[Row]]:

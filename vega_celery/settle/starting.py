@@ -42,7 +42,9 @@ class Origin:
     is_wanted: bool = False  # what the body returns goes to a join, or to the next step of a chain
     is_recorded: bool = False  # a workflow's body makes the call, and knows itself which task it takes over from
     resumes: str | None = None  # that task
-    pairs: Mapping[int, int] | None = None  # if that is a join with other branches: those that are alike, new to old
+    pairs: Mapping[int, tuple[str, int]] | None = (
+        None  # or, by a branch's number, the join and the branch that it resumes
+    )
 
 
 def start(work: UnitOfWork, draft: Draft, origin: Origin) -> str:
@@ -210,8 +212,8 @@ def _look_up(work: UnitOfWork, draft: Draft, origin: Origin) -> Row | tuple[Draf
         # The task may end before its handle is returned, so it keeps its value in case.
         hides_result = None if draft.keeps_result else True
         draft = replace(draft, is_wanted=True, keeps_result=True, hides_result=hides_result)
-    if earlier is not None and origin.pairs is not None:
-        draft = resuming.inherit_alike(work, draft, runs.latest(work, earlier), origin.pairs)
+    if origin.pairs:
+        draft = resuming.inherit_alike(work, draft, origin.pairs)
     elif earlier is not None and not (origin.is_recorded and draft.key_policy == Policy.SHARE):
         earlier = runs.latest(work, earlier)
         # The body goes on to add to an open join, so an open join that succeeded is itself the answer.

@@ -1,10 +1,11 @@
 """The statements on workflows' records. A record changes only under its workflow's stripe."""
 
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
-from sqlalchemy import Executable, bindparam, delete, select, update
+from sqlalchemy import Executable, bindparam, delete, func, select, update
 from sqlalchemy.dialects import postgresql, sqlite
 
 from vega_celery.lifecycle.states import State
@@ -20,7 +21,6 @@ _of_task = _step.task_id == bindparam("task")
 _is_call = _of_task & (_step.number == bindparam("of_number"))
 _calls = select(*(_step[name] for name in Call._fields))
 _is_earlier = _step.number >= EARLIER
-_is_doubt = _step.kind == CallKind.DOUBT.value
 _ALL = _calls.where(_of_task, ~_is_earlier).order_by(_step.number)
 _EARLIER = _calls.where(_of_task, _is_earlier).order_by(_step.number)
 _ONE = _calls.where(_is_call)
@@ -36,18 +36,18 @@ _CHANGE = update(steps).where(_is_call)
 _ANSWER = _CHANGE.where(_step.answer == Answer.NONE.value).values(took=bindparam("now") - _step.at)
 _REMOVE = delete(steps).where(_is_call)
 _REMOVE_ALL = delete(steps).where(_of_task)
-_MARK = update(steps).where(_of_task, _step.number.in_(bindparam("numbers", expanding=True))).values(ended_run=True)
-_RULE = update(steps).where(_of_task, _is_doubt, _step.name == bindparam("of_name"))
+_is_among = _step.number.in_(bindparam("numbers", expanding=True))
+_MARK = update(steps).where(_of_task, _is_among).values(ended_run=True)
+_doubt = steps.alias("doubt").c
+_last_doubt = select(func.max(_doubt.number)).where(
+    _doubt.task_id == bindparam("task"), _doubt.kind == CallKind.DOUBT.value, _doubt.name == bindparam("of_name")
+)
+_RULE = update(steps).where(_of_task, _step.number == _last_doubt.scalar_subquery())
 _PASS = update(steps).where(_of_task, _step.number < DOUBTS).values(ruling=Ruling.PASSED.value)
-_copy = steps.alias("earlier").c
-_reached = select(_copy.digest).where(
-    _copy.task_id == bindparam("task"), _copy.number >= EARLIER, _copy.number < bindparam("below")
+_EXPECTED = select(_step.number, func.coalesce(_step.key, _step.digest).label("own_key")).where(
+    _of_task, _step.number >= CARRIED, _step.number < DOUBTS, _step.ruling.is_distinct_from(Ruling.PASSED.value)
 )
-_CHECKED = (
-    update(steps)
-    .where(_of_task, _step.number >= CARRIED, _step.number < DOUBTS, _step.ruling.is_(None), _step.digest.in_(_reached))
-    .values(ruling=Ruling.CHECKED.value)
-)
+_CHECKED = update(steps).where(_of_task, _is_among).values(ruling=Ruling.CHECKED.value)
 _ERASE = update(steps).where(_of_task).values(value=None, undo=None, detail=None)
 _ERASE_COPIES = _ERASE.where(_step.kind != CallKind.STEP.value)
 _ERASE_UNDOS = update(steps).where(_of_task, _step.undo.is_not(None)).values(undo=None)
@@ -120,7 +120,7 @@ def mark_ended_run(work: UnitOfWork, row: Row, numbers: Collection[int]) -> None
 
 
 def rule(work: UnitOfWork, row: Row, name: str, ruling: Ruling) -> bool:
-    """Rules on the doubt about the calls of that name. False if there is none."""
+    """Rules on the latest doubt about a call of that name. False if there is none."""
     return work.execute(_RULE, task=row.id, of_name=name, ruling=ruling.value).rowcount > 0
 
 
@@ -128,9 +128,19 @@ def pass_all(work: UnitOfWork, row: Row) -> None:
     work.execute(_PASS, task=row.id)
 
 
-def mark_checked(work: UnitOfWork, row: Row, below: int) -> None:
-    """Marks the carried calls that the earlier attempt's record has below that number."""
-    work.execute(_CHECKED, task=row.id, below=EARLIER + below)
+def mark_checked(work: UnitOfWork, row: Row, sites: Mapping[str, str]) -> None:
+    """Marks the carried calls that have these keys, and gives each its site."""
+    numbers = defaultdict(list)
+    for call in work.execute(_EXPECTED, task=row.id):
+        if call.own_key in sites:
+            numbers[sites[call.own_key]].append(call.number)
+    for site, of_site in numbers.items():
+        work.execute(_CHECKED, task=row.id, numbers=of_site, site=site)
+
+
+def set_details(work: UnitOfWork, row: Row, calls: Iterable[Call]) -> None:
+    for call in calls:
+        work.execute(_CHANGE, task=row.id, of_number=call.number, detail=call.detail)
 
 
 def remove(work: UnitOfWork, row: Row, number: int) -> None:

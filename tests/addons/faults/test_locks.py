@@ -1,5 +1,6 @@
-"""An undo or a compensation neither takes, waits for nor frees a lock of celery-singleton or celery-once."""
+"""A part of a join, or an undo, neither takes, waits for nor frees a lock of celery-singleton or celery-once."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from contextvars import ContextVar
 from unittest import mock
@@ -91,6 +92,25 @@ def with_compensation(name, order, fails):
         tenant.reset(token)
 
 
+def part(name, order, fails):
+    """It runs only if `fails`, as an undo does."""
+    return app.tasks[name].si(order=order).set(headers={"tenant": "ash"}, countdown=None if fails else 3600)
+
+
+@task
+def with_branch(name, order, fails):
+    if fails:
+        return vega.wait_all([part(name, order, fails)], then=fail.si())
+    return vega.wait_one([part(name, order, fails), echo.s(1)])
+
+
+@task
+def with_then(name, order, fails):
+    if fails:
+        return vega.wait_all([echo.s(1)], then=part(name, order, fails) | fail.si())
+    return vega.wait_one([vega.wait_all.s([echo.s(1).set(countdown=3600)], then=part(name, order, True)), echo.s(1)])
+
+
 @task
 def call_directly(name, order):
     return hold_lock(app.tasks[name], order).id
@@ -132,7 +152,7 @@ def locking(request, site):
     return site.app.tasks[f"test_locks.{request.param}"]
 
 
-@pytest.fixture(params=["with_undo", "with_compensation"])
+@pytest.fixture(params=["with_undo", "with_compensation", "with_branch", "with_then"])
 def start(request, site, locking):
     return lambda order, fails=False: site.app.tasks[f"test_locks.{request.param}"].delay(locking.name, order, fails)
 
@@ -162,9 +182,9 @@ def test_one_that_is_owed_runs_with_its_headers_and_leaves_the_lock_as_it_was(lo
     assert is_locked(locking, order) == is_held
 
 
-def test_a_call_that_is_made_while_one_is_composed_takes_its_lock(locking, start):
+def test_a_call_that_is_made_while_one_is_composed_takes_its_lock(locking):
     order = new_order("pause")
-    started = start(order)
+    started = with_undo.delay(locking.name, order, False)
     probe.noted(f"composing {order}")
     holder = call_directly.delay(locking.name, order).get(PATIENCE)
     probe.release(order)
@@ -182,10 +202,19 @@ def test_a_call_that_its_override_makes_takes_its_lock():
 def test_other_calls_take_and_free_their_locks():
     order = new_order()
     assert hold_lock(singleton, order).id == hold_lock(singleton, order).id
-    vega.wait_all([once.s(order=order).set(countdown=3600)])
+    hold_lock(once, order)
     with pytest.raises(AlreadyQueued):
         hold_lock(once, order)
     order = new_order()
     for locking in (app.tasks[singleton.name], app.tasks[once.name]):
         locking.delay(order=order).get(PATIENCE)
         until(lambda locking=locking: not is_locked(locking, order), "the lock to be freed")
+
+
+def test_a_task_that_was_cancelled_does_not_keep_its_singleton_lock(site):
+    order = new_order()
+    cancelled = hold_lock(singleton, order)
+    cancelled.cancel()
+    with ThreadPoolExecutor(8) as pool:
+        (holder,) = set(pool.map(lambda _: hold_lock(site.app.tasks[singleton.name], order).id, range(8)))
+    assert holder != cancelled.id

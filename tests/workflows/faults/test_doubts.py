@@ -11,30 +11,10 @@ from tests.support import commands, probe
 from tests.support.current import vega, workflow
 from tests.support.waits import PATIENCE, until
 from tests.workflows.bodies import at_rest, break_, do, effects, held, keyed, mend, undo, work
+from tests.workflows.faults.resumes import allocated, deployed, failed_at_ship, outcome
 from vega_celery import Aborted, NotResumable, ReplayMismatch, current_context
 
 MODULES = ["tests.workflows.bodies"]
-
-
-def deployed():
-    """What the code of the moment gives a call."""
-    return [None, *probe.notes("deploy")][-1]
-
-
-def failed_at_ship(site, start):
-    break_("ship")
-    handle = start()
-    at_rest(site, handle)
-    assert "ship is broken" in str(handle.snapshot().error)
-    mend("ship")
-    return handle
-
-
-def outcome(run, **rulings):
-    """The further effects of a held run, which must succeed under the rulings."""
-    before = len(effects())
-    run.resume(**rulings).get(PATIENCE)
-    return effects()[before:]
 
 
 @workflow
@@ -401,55 +381,6 @@ def test_a_retry_tells_a_new_answer_from_a_deploy_too_and_counts_no_attempt_for_
     assert [step.name for step in handle.steps()] == ["do"]
 
 
-def allocate():
-    do("allocate")
-    return [f"parcel {number}" for number in range(probe.notes("parcels")[-1])]
-
-
-def new_key():
-    return current_context().step_id
-
-
-@workflow
-def loops(how):
-    ctx = current_context()
-    parcels = ctx.step(allocate, undo=undo.si("allocate"))
-    for parcel in parcels:
-        if how == "keys":
-            ctx.step(lambda *given: probe.note("keys", given), parcel[-1], ctx.step(new_key), name="label")
-        elif how == "joins":
-            vega.wait_all([work.s("label", parcel[-1]), work.s("log")]).get()
-        else:
-            ctx.step(do, "postage", parcel[-1])
-    if how == "keys":
-        ctx.step(do, "charge", key := ctx.step(new_key))
-        probe.note("keys", ["charge", key])
-    elif how == "joins":
-        vega.wait_all([work.s("charge"), work.s("manifest", len(parcels)), work.s("log")]).get()
-    elif deployed() and ctx.patched("currency"):
-        ctx.step(do, "charge", "EUR")
-    else:
-        ctx.step(do, "charge")
-    ctx.step(keyed, "ship")
-
-
-@pytest.mark.parametrize("how", ["keys", "joins", "patch"])
-@pytest.mark.parametrize("lengths", [(1, 2, 3), (3, 1, 4)], ids=["grows", "shrinks"])
-def test_a_loop_whose_length_changes_takes_nothing_from_the_calls_after_it(site, how, lengths):
-    break_("ship")
-    run = None
-    for length in lengths:
-        probe.note("parcels", length)
-        run = run.resume() if run else loops.delay(how)
-        assert str(until(lambda run=run: run.snapshot().error)) == "ship is broken"
-        at_rest(site, run)
-        probe.note("deploy", "guarded")
-    assert effects().count("charge") == 1
-    if how == "keys":
-        uses = set(map(tuple, probe.notes("keys")))
-        assert len(uses) == len({key for _, key in uses}) == max(lengths) + 1
-
-
 @workflow
 def captures_in_a_join():
     ctx = current_context()
@@ -549,3 +480,110 @@ def test_the_command_that_the_error_gives_settles_the_doubt(site, option, expect
     assert commands.run(site, "resume", first.id, option, "do") == f"Replaying {resumed.id}, which was held.\n"
     resumed.get(PATIENCE)
     assert effects()[before:] == expected
+
+
+@workflow
+def falls_back_for_a_parcel(as_task, has_undo):
+    ctx = current_context()
+    (parcel,) = allocated()
+    try:
+        work.delay("primary", parcel).get() if as_task else ctx.step(do, "primary", parcel)
+    except ValueError:
+        ctx.step(keyed, "backup", undo=undo.s() if has_undo else None)
+    ctx.step(keyed, "ship")
+
+
+@pytest.mark.parametrize("as_task", [False, True])
+@pytest.mark.parametrize("has_undo", [False, True])
+def test_a_failure_that_a_new_answer_has_changed_runs_again_only_if_its_fallback_was_undone(site, as_task, has_undo):
+    break_("primary")
+    probe.note("parcels", "a")
+    run = failed_at_ship(site, lambda: falls_back_for_a_parcel.delay(as_task, has_undo))
+    mend("primary")
+    probe.note("parcels", "b")
+    if has_undo:
+        assert outcome(run) == ["allocate", "primary", "ship"]
+    else:
+        assert "went on from its failure" in str(held(run.resume()))
+        assert outcome(run, reuse=work.name if as_task else "do") == ["ship"]
+
+
+@workflow
+def charges_under_an_id(whose):
+    ctx = current_context()
+    allocated()
+    started = work.delay("invoice")
+    with vega.open_join() as join:
+        branch = join.add(work.s("branch"))
+    ctx.step(pay, "for " + {"task": started, "join": join, "branch": branch}[whose].id)
+    started.get(), join.get()
+    ctx.step(do, "ship")
+
+
+@pytest.mark.parametrize("whose", ["task", "join", "branch"])
+def test_the_new_id_of_a_task_that_is_reused_is_no_new_answer(site, whose):
+    probe.note("parcels", "a")
+    run = failed_at_ship(site, lambda: charges_under_an_id.delay(whose))
+    assert "the step pay with other arguments" in str(held(run.resume()))
+    assert outcome(run, reuse="pay") == ["ship"]
+
+
+@workflow
+def labels_under_an_id(how, task_id):
+    (parcel,) = allocated()
+    if how == "task":
+        value = work.apply_async([f"label {parcel}"], task_id=task_id).get()
+    elif how == "join":
+        (value,) = vega.wait_all([work.s(f"label {parcel}")], task_id=task_id).get()
+    else:
+        with vega.open_join() as join:
+            join.add(work.s(f"label {parcel}").set(task_id=task_id))
+        (value,) = join.get()
+    probe.note("labels", value)
+    current_context().step(do, "ship")
+
+
+@pytest.mark.parametrize(("ruling", "label"), [("reuse", "label a 1"), ("repeat", "label b 1")])
+@pytest.mark.parametrize("how", ["task", "join", "branch"])
+def test_a_task_id_that_is_given_to_other_arguments_is_in_doubt(site, how, ruling, label):
+    probe.note("parcels", "a")
+    run = failed_at_ship(site, lambda: labels_under_an_id.delay(how, str(uuid4())))
+    break_("ship")
+    probe.note("parcels", "b")
+    run = run.resume()
+    assert "task_id" in str(held(run))
+    at_rest(site, run.resume(**{ruling: "vega.wait_all" if how == "join" else work.name}))
+    mend("ship")
+    assert outcome(run) == ["allocate", "ship"]
+    assert probe.notes("labels") == ["label a 1", label, label]
+
+
+@workflow(bind=True)
+def retries_under_an_id(self, what, task_id):
+    try:
+        return work.apply_async([what], task_id=task_id).get()
+    except ValueError:
+        raise self.retry(args=["second", task_id], countdown=0, max_retries=1)  # noqa: B904
+
+
+def test_the_task_id_of_a_failure_does_not_keep_other_arguments_from_running(site):
+    break_("first")
+    assert retries_under_an_id.delay("first", str(uuid4())).get(PATIENCE) == "second 1"
+
+
+@workflow
+def has_two_lines():
+    ctx = current_context()
+    for parcel in "ab":
+        ctx.step(do, f"postage {parcel}", deployed())
+    ctx.step(do, "charge", deployed())
+    ctx.step(keyed, "ship")
+
+
+def test_a_decision_covers_the_calls_of_one_line(site):
+    run = failed_at_ship(site, has_two_lines.delay)
+    probe.note("deploy", "USD")
+    first = held(run.resume())
+    assert str(held(run.resume(repeat="do"))) != str(first)
+    assert outcome(run, reuse="do") == ["ship"]
+    assert effects() == [*("postage a", "postage b", "charge"), *("postage a", "postage b"), "ship"]

@@ -16,7 +16,6 @@ from celery import Signature
 from celery.result import AsyncResult
 
 from vega_celery.calls import drafting, keys, parts, starter
-from vega_celery.calls.addon_locks import UndoPart
 from vega_celery.calls.drafting import Drafter
 from vega_celery.calls.joins.call import JoinCall, JoinSignature
 from vega_celery.calls.joins.series import SeriesBuilder
@@ -116,7 +115,7 @@ class JoinDrafter:
         join_id = choose_id(given_id)
         join_row, steps, headers = self._own_row(join_id, then_task, steps)
         undo = [
-            UndoPart(drafter, compensation_id(join_id, index)).call(args, kwargs)
+            Part(drafter, compensation_id(join_id, index)).call(args, kwargs)
             for index, (drafter, args, kwargs) in enumerate(undo_tasks)
         ]
         for step in (*steps, *undo):

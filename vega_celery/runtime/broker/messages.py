@@ -28,6 +28,8 @@ SENDER = "app"
 CALL_HEADER = "vega_call"
 """On a message that has no row: what tells its call from other calls with the same task id, or `BROADCAST`."""
 BROADCAST = "broadcast"
+UNLOCKED_HEADER = "vega_unlocked"
+"""True if the call has taken no lock of an add-on. See `calls.addon_locks`."""
 SERIALIZER = "vega_serializer"
 """A property that a worker's main process adds to a request, for its pool."""
 CARRIER = "vega.carry"
@@ -63,7 +65,9 @@ _DEFAULT_HEADERS: dict[str, Any] = {
     "stamps": {},
 }
 _NEVER_STORED = ("id", "task", "retries", "compression", "redelivered", HEADER, CALL_HEADER, *X_DEATH_HEADERS)
-_STANDARD_HEADERS = frozenset({*_DEFAULT_HEADERS, *_NEVER_STORED, "root_id", "origin", "argsrepr", "kwargsrepr"})
+_STANDARD_HEADERS = frozenset(
+    {*_DEFAULT_HEADERS, *_NEVER_STORED, "root_id", "origin", "argsrepr", "kwargsrepr", UNLOCKED_HEADER}
+)
 _PER_SEND_OPTIONS = ("retry", "retry_policy", "declare")
 # Maps a name in the stored canvas to the header that has the same value.
 _CANVAS_HEADERS = {

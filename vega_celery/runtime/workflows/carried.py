@@ -1,9 +1,9 @@
 """The calls that a retry or a resumed run has carried over, and that its body has yet to make."""
 
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
-from vega_celery.lifecycle.workflows import DOUBTS, WORK, Answer, Call, CallKind
+from vega_celery.lifecycle.workflows import DOUBTS, WORK, Call, CallKind, Ruling
 
 
 class _Lines:
@@ -26,25 +26,31 @@ class _Lines:
         return (trait, site) in self._calls
 
     def first(self, trait: Hashable, site: str | None) -> Call | None:
-        """After a deploy no site is known, and any will do."""
+        """If the site has made no such call, the first of any site."""
         calls = self._calls.get((trait, site if self.has_site(trait, site) else None))
         return next(iter(calls.values())) if calls else None
 
 
 class Carried:
     def __init__(self, calls: list[Call]) -> None:
-        self.doubts = {call.name: call for call in calls if call.number >= DOUBTS}
+        self.doubts = {(call.name, call.site): call for call in calls if call.number >= DOUBTS}
         calls = [call for call in calls if call.number < DOUBTS]
         self._calls = {call.number: call for call in calls}
         # A call that was repeated and owes an undo stays behind the repeat, which has the same digest.
         self._numbers = {call.digest: call.number for call in reversed(calls)}
-        self._keys = {call.key or call.digest for call in calls}
+        self._keys = {call.own_key for call in calls}
+        self._given_ids = {call.given_id: call.number for call in calls if call.given_id is not None}
         self._last_taken = 0  # the highest number among those that the body has made again
         self._last_passed = 0  # likewise, with those that it has replaced
-        self._kept = deque(call for call in calls if call.is_expected and call.is_kept and call.ruling is None)
+        self._kept = deque(
+            call for call in calls if call.is_expected and call.is_kept and call.ruling != Ruling.CHECKED
+        )
+        self._last_kept = max((call.number for call in calls if call.is_expected and call.has_succeeded), default=0)
+        self._sites: dict[str, set[str | None]] = defaultdict(set)
         self._alike, self._namesakes = _Lines(), _Lines()
         for call in calls:
             self._alike.add(call.likeness, call)
+            self._sites[call.likeness].add(call.site)
             if call.is_expected:
                 self._namesakes.add((call.kind, call.name), call)
 
@@ -60,13 +66,29 @@ class Carried:
         """In a retry, the next call of the earlier attempts that owes an undo, and that the body has not come to."""
         return next((call for call in self._to_come() if call.undo is not None), None)
 
-    def ruling_on(self, name: str) -> str | None:
-        return self.doubts[name].ruling if name in self.doubts else None
+    @property
+    def joins(self) -> dict[int, Call]:
+        """By number, the joins that have branches, and have not been undone."""
+        starts = (call for call in self._calls.values() if call.kind == CallKind.START)
+        return {call.number: call for call in starts if call.detail and call.target is not None}
+
+    def ruling_on(self, call: Call) -> str | None:
+        doubt = self.doubts.get((call.name, call.site))
+        return None if doubt is None else doubt.ruling
+
+    def is_at_several_sites(self, call: Call) -> bool:
+        return len(self._sites[call.likeness]) > 1
+
+    def has_success_after(self, call: Call) -> bool:
+        return call.number < self._last_kept
+
+    def with_given_id(self, task_id: str | None) -> Call | None:
+        return self._calls.get(self._given_ids.get(task_id or "", -1))
 
     def same_as(self, call: Call) -> Call | None:
         """Calls that are alike go by their count, unless that would cross from one site to another."""
         counted = self._calls.get(self._numbers.get(call.digest, -1))
-        if not self._alike.has_site(call.likeness, call.site) or (counted is not None and counted.site == call.site):
+        if counted is not None and (counted.site == call.site or not self._alike.has_site(call.likeness, call.site)):
             return counted
         return self._alike.first(call.likeness, call.site)
 
@@ -81,14 +103,6 @@ class Carried:
             key += "+"
         return call if key == call.digest else call._replace(key=key)
 
-    def joins_to_come(self, new: Call) -> Iterator[Call]:
-        """The joins of its kind, beyond the last call that was made again, that owe no undo."""
-        is_known = self._namesakes.has_site((new.kind, new.name), new.site)
-        for call in self._to_come():
-            is_alike = call.name == new.name and call.target is not None and (call.site == new.site or not is_known)
-            if is_alike and (call.undo is None or call.answer == Answer.AGAIN):
-                yield call
-
     def predates(self, patch: str) -> bool:
         """Whether an earlier attempt did work beyond this point, and knew nothing of the patch."""
         if any(call.kind == CallKind.PATCH and call.name == patch for call in self._calls.values()):
@@ -97,7 +111,7 @@ class Carried:
 
     def note(self, made: Call) -> None:
         """Takes out the call that `made` has taken the place of. A replay no longer finds that in the record."""
-        self._keys.add(made.key or made.digest)
+        self._keys.add(made.own_key)
         for number in filter(None, (made.source, made.replaces)):
             self._last_passed = max(self._last_passed, number)
             if (call := self._calls.get(number)) is not None:
@@ -108,6 +122,12 @@ class Carried:
                 self._alike.remove(call.likeness, call)
             self._alike.add_site(made.likeness, made.site)
             self._namesakes.add_site((made.kind, made.name), made.site)
+
+    def update(self, changed: Iterable[Call]) -> None:
+        """Takes carried calls that have been changed in the store."""
+        for call in changed:
+            self._calls[call.number] = call
+            self._alike.add(call.likeness, call)
 
     def _to_come(self) -> Iterator[Call]:
         return (call for call in self._calls.values() if call.number > self._last_taken)

@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any
 
 from vega_celery.lifecycle.workflows import DOUBTS, NO_CALL, Call, CallKind
-from vega_celery.runtime.workflows import mismatches
-from vega_celery.runtime.workflows.matching import InDoubt
+from vega_celery.runtime.workflows import mismatches, sites
+from vega_celery.runtime.workflows.matching import SITES, InDoubt, SitesUnknown
 from vega_celery.runtime.workflows.record import Record
 from vega_celery.runtime.workflows.stops import Held, Parked
 from vega_celery.settle.records import doubts
@@ -19,25 +19,36 @@ AT_ONCE = Call(NO_CALL, CallKind.WAIT.value, "", "", until=0.0)
 """A park on this is over as soon as it is committed."""
 
 
-def ask(commit: Commit, claim: Claim, record: Record, name: str, in_doubt: InDoubt) -> Parked | Held:
+def ask(commit: Commit, claim: Claim, record: Record, call: Call, why: InDoubt | SitesUnknown) -> Parked | Held:
     """Stores the doubt. The run parks for a check if that may dispel it, and is held otherwise."""
-    asked = record.carried.doubts
-    message = mismatches.in_doubt(claim.id, name, in_doubt.why, in_doubt.may_reuse)
-    number = asked[name].number if name in asked else DOUBTS + len(asked)
-    doubt = Call(number, CallKind.DOUBT.value, name, in_doubt.left_out, doubt=message)
-    return Parked(AT_ONCE) if commit(partial(doubts.ask, claim=claim, doubt=doubt)) else Held(message)
+    number = max((asked.number + 1 for asked in record.carried.doubts.values()), default=DOUBTS)
+    if isinstance(why, SitesUnknown):
+        doubt = Call(number, CallKind.DOUBT.value, SITES, why.carried.own_key, site=sites.body_of(call.site))
+    else:
+        message = mismatches.in_doubt(claim.id, call.name, why.why, why.may_reuse)
+        doubt = Call(number, CallKind.DOUBT.value, call.name, why.left_out, site=call.site, doubt=message)
+    return _stop(doubt, commit(partial(doubts.ask, claim=claim, doubt=doubt)))
 
 
-def to_check(record: Record) -> Call | None:
-    return next((doubt for doubt in record.carried.doubts.values() if not doubt.is_answered), None)
+class Check:
+    """A stretch that replays the earlier attempt's record, and does nothing."""
+
+    def __init__(self, commit: Commit, claim: Claim, doubt: Call) -> None:
+        self._commit = commit
+        self._claim = claim
+        self._doubt = doubt
+        self.record = Record(commit(partial(doubts.record_to_check, claim=claim)))
+        self.sites: dict[str, str] = {}  # by its key, from where the body has made each call
+
+    def end(self) -> Parked | Held:
+        """Whatever has ended the body, the earlier calls that it has made again are checked."""
+        self._commit(partial(doubts.end_check, claim=self._claim, doubt=self._doubt, sites=self.sites))
+        return _stop(self._doubt, self._doubt.digest in self.sites)
 
 
-def record_for_check(commit: Commit, claim: Claim) -> Record:
-    return Record(commit(partial(doubts.record_to_check, claim=claim)))
+def check_if_due(commit: Commit, claim: Claim, record: Record) -> Check | None:
+    return next((Check(commit, claim, it) for it in record.carried.doubts.values() if not it.is_answered), None)
 
 
-def end_check(commit: Commit, claim: Claim, record: Record, doubt: Call) -> Parked | Held:
-    """Whatever has ended the body, the earlier calls that it has made again are checked."""
-    passed = record.passed
-    commit(partial(doubts.end_check, claim=claim, doubt=doubt, reached=passed[-1].number + 1 if passed else 0))
-    return Parked(AT_ONCE) if any(call.digest == doubt.digest for call in passed) else Held(doubt.doubt or "")
+def _stop(doubt: Call, goes_on: bool) -> Parked | Held:
+    return Parked(AT_ONCE) if goes_on or doubt.doubt is None else Held(doubt.doubt)

@@ -1,43 +1,78 @@
 """Finds the carried call that a new call stands for, unless a guess could double an effect or drop one."""
 
-from vega_celery.lifecycle.workflows import WORK, Answer, Call, Ruling, branch_digests
+from vega_celery.lifecycle.workflows import TAKEN, WORK, Answer, Call, CallKind, Ruling, branch_digests
+from vega_celery.runtime.workflows import sites
 from vega_celery.runtime.workflows.carried import Carried
 from vega_celery.runtime.workflows.mismatches import describe
 from vega_celery.runtime.workflows.record import Asked
+
+SITES = ""
+"""The name of the doubt whose check gives the carried calls the sites that they have in today's code."""
 
 
 class InDoubt(Exception):
     def __init__(self, why: str, may_reuse: bool = True, left_out: str = "") -> None:
         self.why = why
         self.may_reuse = may_reuse
-        self.left_out = left_out  # the digest of the kept call that the body seems to have left out, if that is why
+        self.left_out = left_out  # the key of the kept call that the body seems to have left out, if that is why
+
+
+class SitesUnknown(Exception):
+    """A deploy may have moved the line that made `carried`. A check tells."""
+
+    def __init__(self, carried: Call) -> None:
+        self.carried = carried
 
 
 def matched(call: Call, asked: Asked, carried: Carried) -> Call:
-    """The new call, with the answer or the task of the carried call that it stands for. Raises `InDoubt`."""
-    ruling = carried.ruling_on(call.name)
-    if (same := carried.same_as(call)) is not None:
-        return _as_before(call, same, ruling)
-    call = carried.with_own_key(call)
-    if call.kind not in WORK:
-        return call
-    namesake = carried.namesake_of(call)
+    """The new call, with the answer or the task of the carried call that it stands for. Raises either exception."""
+    same = carried.same_as(call)
+    holder = carried.with_given_id(call.given_id)
+    if holder is not None and (same is None or same.number != holder.number):
+        call = call._replace(given_id=None)  # with the id, the start would get that task
+    if same is not None and not _is_of_another_line(call, same, carried):
+        call = _as_before(call, asked, same, carried)
+    elif same is not None or call.kind not in WORK or asked.is_reopening:
+        call = carried.with_own_key(call)
+    else:
+        call = _as_changed(carried.with_own_key(call), asked, holder, carried)
+    if call.kind in (CallKind.ADD, CallKind.BORROW) and call.answer == Answer.VALUE and not asked.is_for_closed_join:
+        call = call._replace(answer=Answer.NONE.value)  # the branch is in another join, and this one must borrow it
+    return call
+
+
+def require_no_branch_left_out(join_id: str, call: Call, carried: Carried) -> None:
+    """`call` is to end a block that has fewer branches than an earlier attempt gave that join."""
     left_out = carried.next_kept
-    if namesake is not None and _drops_work(asked, namesake):
-        left_out = namesake
-    elif namesake is not None and left_out is not None and left_out.number >= namesake.number:
-        left_out = None  # a call that failed or was undone may change
-    if left_out is None or left_out.ruling == Ruling.CHECKED or ruling == Ruling.REPEAT:
-        return call if namesake is None else call._replace(replaces=namesake.number)
-    if left_out is not namesake:
-        why = f"{describe(call)} comes where an earlier attempt made {describe(left_out)}"
-        raise InDoubt(why, may_reuse=False, left_out=left_out.digest)
-    if ruling == Ruling.REUSE:
-        return _taken_over(call, namesake)
-    raise InDoubt(f"an earlier attempt made {describe(call)} with other arguments", left_out=namesake.digest)
+    is_branch = left_out is not None and left_out.kind == CallKind.ADD and left_out.detail == join_id.encode()
+    if left_out is not None and is_branch and carried.ruling_on(call) != Ruling.REPEAT:
+        raise _out_of_place(call, left_out)
 
 
-def _as_before(call: Call, same: Call, ruling: str | None) -> Call:
+def _is_of_another_line(call: Call, same: Call, carried: Carried) -> bool:
+    """After a new answer, a line may run that did not run before. It must not take the key of a later one."""
+    if same.site == call.site or same.ruling is None or not same.is_of_its_line:
+        return False
+    if same.ruling != Ruling.PASSED and (SITES, sites.body_of(call.site)) not in carried.doubts:
+        raise SitesUnknown(same)
+    is_apart = sites.are_apart(call.site, same.site)
+    if call.kind not in WORK:
+        return is_apart
+    if not is_apart and not (same.ruling == Ruling.UNCHECKED and carried.is_at_several_sites(same)):
+        return False
+    if (ruling := carried.ruling_on(call)) is None:
+        raise InDoubt(f"an earlier attempt made {describe(call)} from what may be another line")
+    return ruling == Ruling.REPEAT
+
+
+def _as_before(call: Call, asked: Asked, same: Call, carried: Carried) -> Call:
+    ruling = carried.ruling_on(call)
+    if asked.branches and TAKEN in branch_digests(same.detail):
+        if not asked.has_then or not same.has_succeeded or ruling == Ruling.REPEAT:
+            return carried.with_own_key(call)._replace(replaces=same.number)
+        if ruling is None:
+            raise InDoubt(f"an earlier attempt made {describe(call)}, and a new join has taken one of its branches")
+        return _taken_over(call, same)._replace(detail=b"".join(asked.branches))
     doubt = same.doubt
     if not (call.closure or "").startswith(same.closure or ""):
         doubt = "what it takes from variables or objects, and not from plain arguments, has changed since"
@@ -45,14 +80,56 @@ def _as_before(call: Call, same: Call, ruling: str | None) -> Call:
         return _taken_over(call, same)
     if ruling == Ruling.REPEAT or (same.ruling == Ruling.PASSED and same.doubt is None):
         # It gets a new key, as if it had been undone. A call that owes an undo stays in the record for that.
-        call = call._replace(key=same.key or same.digest, generation=same.generation + 1)
-        return call._replace(source=same.number) if same.undo is None else call._replace(replaces=same.number)
+        call = call._replace(key=same.own_key, generation=same.generation + 1, given_id=None)
+        return (
+            call._replace(source=same.number)
+            if same.undo is None and same.given_id is None
+            else call._replace(replaces=same.number)
+        )
     raise InDoubt(f"an earlier attempt made {describe(call)}, and {doubt}")
+
+
+def _as_changed(call: Call, asked: Asked, holder: Call | None, carried: Carried) -> Call:
+    """No carried call is the same. `holder` is the one whose task has the id that this one asks for."""
+    ruling = carried.ruling_on(call)
+    namesake = carried.namesake_of(call)
+    if holder is not None and holder.is_kept:
+        is_namesake = (holder.kind, holder.name) == (call.kind, call.name)
+        if ruling == Ruling.REPEAT:
+            return call._replace(replaces=holder.number)
+        if ruling == Ruling.REUSE and is_namesake:
+            return _taken_over(call, holder)._replace(given_id=holder.given_id)
+        why = f"an earlier attempt gave the task_id of {describe(call)} to a call with other arguments"
+        raise InDoubt(why, may_reuse=is_namesake)
+    left_out = carried.next_kept
+    if namesake is not None and _drops_work(asked, namesake):
+        left_out = namesake
+    elif namesake is not None and left_out is not None and left_out.number >= namesake.number:
+        left_out = None  # a call that failed or was undone may change
+    # Made again, it might succeed beside the fallback that its failure led to.
+    had_fallback = (
+        left_out is not None and (left_out.has_error or left_out.saw_failure) and carried.has_success_after(left_out)
+    )
+    if left_out is None or (left_out.ruling == Ruling.CHECKED and not had_fallback) or ruling == Ruling.REPEAT:
+        return call if namesake is None else call._replace(replaces=namesake.number)
+    if left_out is not namesake:
+        raise _out_of_place(call, left_out)
+    if ruling == Ruling.REUSE:
+        return _taken_over(call, namesake)
+    why = f"an earlier attempt made {describe(call)} with other arguments"
+    if had_fallback:
+        raise InDoubt(f"{why}, and went on from its failure")
+    raise InDoubt(why, left_out=namesake.own_key)
+
+
+def _out_of_place(call: Call, left_out: Call) -> InDoubt:
+    why = f"{describe(call)} comes where an earlier attempt made {describe(left_out)}"
+    return InDoubt(why, may_reuse=False, left_out=left_out.own_key)
 
 
 def _taken_over(call: Call, carried: Call) -> Call:
     call = call._replace(
-        key=carried.key or carried.digest,
+        key=carried.own_key,
         generation=carried.generation,
         target=carried.target,
         detail=carried.detail,

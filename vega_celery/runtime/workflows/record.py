@@ -16,6 +16,10 @@ class Asked(NamedTuple):
     arguments: tuple[Any, ...] = ()  # of a step or a task: its args and its kwargs
     function: Callable[..., Any] | None = None  # of a step
     branches: Sequence[bytes] | None = None  # of a join: their digests
+    has_then: bool = False
+    given_id: str | None = None  # the `task_id` of a start
+    is_reopening: bool = False  # the open join stands in for one that an earlier attempt has closed
+    is_for_closed_join: bool = False  # the branch is added to such a one
 
 
 class Record:
@@ -40,6 +44,11 @@ class Record:
     def passed(self) -> list[Call]:
         return self.calls[: self._position]
 
+    @property
+    def last(self) -> Call:
+        """The call that the body has just made."""
+        return self.calls[self._position - 1]
+
     def replay(self, asked: Asked) -> Call | None:
         """The next call, which the body has now made again. None if the body has made another."""
         call = self.calls[self._position]
@@ -48,9 +57,12 @@ class Record:
         self._pass(asked.digest)
         return call
 
-    def new(self, asked: Asked) -> Call:
+    def new(self, asked: Asked, site: str, inputs: bytes | None, closure: str | None) -> Call:
         """The call to add to the record."""
-        return Call(self.length, asked.kind, asked.name, self._numbered(asked.digest))
+        digest, given_id = self._numbered(asked.digest), asked.given_id
+        return Call(
+            self.length, asked.kind, asked.name, digest, given_id=given_id, site=site, inputs=inputs, closure=closure
+        )
 
     def add(self, call: Call) -> None:
         """Takes a call that has been stored: a new one, or one that now has its answer."""
@@ -58,7 +70,7 @@ class Record:
             self._append(call)
             if call.kind != CallKind.PATCH:
                 self._pass(call.likeness)
-        elif self.calls[self._position - 1].number == call.number:
+        elif self.last.number == call.number:
             self.calls[self._position - 1] = call
 
     def is_patched(self, name: str) -> bool | None:

@@ -17,7 +17,7 @@ from kombu import Producer
 from vega_celery.lifecycle import promises as promise_rows
 from vega_celery.lifecycle.errors import Aborted, ClaimLost
 from vega_celery.lifecycle.states import CancelReason
-from vega_celery.lifecycle.workflows import MOST_CALLS, WORK, Call, CallKind
+from vega_celery.lifecycle.workflows import MOST_CALLS, Call, CallKind
 from vega_celery.runtime import codec, django_link
 from vega_celery.runtime.cancel_signal import Signal
 from vega_celery.runtime.core import Runtime
@@ -25,7 +25,9 @@ from vega_celery.runtime.exits import ends_the_process
 from vega_celery.runtime.outages import through_outage
 from vega_celery.runtime.workflows import doubts, matching, mismatches, sites
 from vega_celery.runtime.workflows.awaiting import Awaiting
+from vega_celery.runtime.workflows.branches import Pairs
 from vega_celery.runtime.workflows.causes import Causes, being_handled
+from vega_celery.runtime.workflows.closures import Closures
 from vega_celery.runtime.workflows.digests import Digests
 from vega_celery.runtime.workflows.inputs import Inputs
 from vega_celery.runtime.workflows.record import Asked, Record
@@ -50,7 +52,7 @@ class OpenCall:
     workflow: Workflow
     call: Call
     started: list[str] = field(default_factory=list)  # the ids of the tasks that were started inside it
-    pairs: dict[int, int] | None = None  # see `Origin.pairs`
+    pairs: Pairs | None = None  # of a join that no carried join is the same as
     is_placed: bool = False  # of a start: its own task has been given its id
 
     @property
@@ -77,9 +79,10 @@ class Workflow:
         self.open_blocks: set[str] = set()  # the ids of the scopes and open joins whose blocks the body is in
         self.ended_run: tuple[int, ...] = ()
         self.has_new_arguments = False  # the body has asked for a retry with other arguments
-        self.inputs = Inputs(self.digests)
+        self.inputs = Inputs()
+        self._closures = Closures(self.digests, None)
         self._causes = Causes()
-        self._checked: Call | None = None  # the doubt for which this stretch is a check
+        self._check: doubts.Check | None = None
         self._module: str | None = None
         self._names: dict[str, str] = {}  # by a task's id
         self._turn = threading.Lock()
@@ -113,11 +116,11 @@ class Workflow:
         `function` is the one that the user wrote, or None if `body` only raises an obstacle.
         """
         self._module = getattr(function, "__module__", None)
-        self.inputs = Inputs(self.digests, function)
+        self._closures = Closures(self.digests, function)
         try:
             self._read_record()
             value = body()
-            if self._stop is None and self.record.next is None and self._checked is None:
+            if self._stop is None and self.record.next is None and self._check is None:
                 self.awaiting.require_none()
                 self._write_promises()  # the body may have returned one
         except BaseException as error:
@@ -135,10 +138,22 @@ class Workflow:
         self._stop = self._stop or why
         raise self._stop
 
-    def stop_in_doubt(self, call: Call, in_doubt: matching.InDoubt) -> None:
-        """Returns only in a cancelled run, which cannot be held. Its clean-up is new work."""
-        if not self.signal.aborted:
-            self.stop(doubts.ask(self._commit, self.claim, self.record, call.name, in_doubt))
+    @contextmanager
+    def stopping_in_doubt(self, call: Call) -> Iterator[None]:
+        """A cancelled run cannot be held, and goes on after the block: its clean-up is new work."""
+        try:
+            yield
+        except (matching.InDoubt, matching.SitesUnknown) as why:
+            if not self.signal.aborted:
+                self.stop(doubts.ask(self._commit, self.claim, self.record, call, why))
+
+    def foresee(self, asked: Asked) -> Call:
+        """The call as it would begin, past the end of the record. It is not made."""
+        self._require_turn(asked)
+        try:
+            return self._new(asked, None)
+        finally:
+            self._turn.release()
 
     def require_going(self) -> None:
         if self._stop is not None:
@@ -233,16 +248,16 @@ class Workflow:
                 self.record = Record(through_outage(lambda: workflows.read(self.runtime.database, claim.id)))
             elif claim.retries or claim.origin_id is not None:
                 self.record = Record(self._commit(lambda work: carrying.carry_over(work, claim)))
-            self._checked = doubts.to_check(self.record)
-            if self._checked is not None:
-                self.record = doubts.record_for_check(self._commit, claim)
+            self._check = doubts.check_if_due(self._commit, claim, self.record)
+            if self._check is not None:
+                self.record = self._check.record
         except Exception as error:
             self.stop(Held(f"its record cannot be read: {error!r}"))
 
     def _end(self, error: BaseException | None) -> None:
-        if self._checked is not None:
-            doubt, self._checked = self._checked, None
-            self._stop = doubts.end_check(self._commit, self.claim, self.record, doubt)
+        if self._check is not None:
+            check, self._check = self._check, None
+            self._stop = check.end()
         recorded = self.record.next
         # A retry may take another path, or give up on purpose. But a bad deploy must not undo its earlier attempts.
         if recorded is None and isinstance(error, Exception) and self._causes.is_slip(error, self._module):
@@ -282,26 +297,31 @@ class Workflow:
         call = self.record.replay(asked)
         if call is None:
             self.stop(Held(mismatches.differs(recorded, asked)))
+        if self._check is not None:
+            self._check.sites[call.own_key] = sites.current(below=Workflow.run.__code__)
         if not call.is_answered:
             self.raise_if_aborted(call.kind)
         return call
 
     def _new(self, asked: Asked, target: str | None) -> Call:
-        if self._checked is not None:
+        if self._check is not None:
             self.stop(Parked(doubts.AT_ONCE))
         self.raise_if_aborted(asked.kind)
         if self.record.length >= MOST_CALLS:
             self.stop(Held(mismatches.too_long(f"recorded {MOST_CALLS:,} calls")))
         self._write_promises()
-        call = self.record.new(asked)._replace(site=sites.current(below=Workflow.run.__code__))
-        if asked.kind in WORK:
-            call = self.inputs.described(call, asked)
-        try:
-            call = matching.matched(call, asked, self.record.carried)
-        except matching.InDoubt as in_doubt:
-            self.stop_in_doubt(call, in_doubt)
-            call = self.record.carried.with_own_key(call)
+        given = self.inputs.parts_of(asked.arguments)
+        closure, held = (None, []) if asked.function is None else self._closures.of(asked.function, given)
+        site = sites.current(below=Workflow.run.__code__)
+        call = self.record.new(asked, site, self.inputs.of([*given, *held]), closure)
+        if self.claim.retries or self.claim.origin_id is not None:
+            call = self._matched(call, asked)
         return call if target is None else call._replace(target=target)
+
+    def _matched(self, call: Call, asked: Asked) -> Call:
+        with self.stopping_in_doubt(call):
+            return matching.matched(call, asked, self.record.carried)
+        return self.record.carried.with_own_key(call)
 
     def _begin(self, opened: OpenCall, undo: Undo | None) -> None:
         """Drafts a new call's undo, and records the call if its answer was carried over."""

@@ -1,13 +1,22 @@
 """Carries a workflow's record over to a retry or a resumed run, which takes calls from it by their digests."""
 
 import json
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 
 from vega_celery.lifecycle.drafts import Kind
 from vega_celery.lifecycle.states import State
 from vega_celery.lifecycle.waits import WaitKind
-from vega_celery.lifecycle.workflows import CARRIED, STARTS, Answer, Call, CallKind, branch_digests, last_failures
+from vega_celery.lifecycle.workflows import (
+    CARRIED,
+    STARTS,
+    Answer,
+    Call,
+    CallKind,
+    branch_digests,
+    digest_of_id,
+    last_failures,
+)
 from vega_celery.settle import resuming, runs
 from vega_celery.settle.records import doubts
 from vega_celery.store import branches, pruning, waits, workflows
@@ -78,6 +87,10 @@ class _Carrier:
         self._accepted = self._accepted_failures()
         self._restarted: set[str] = set()
         self._undone_joins = {call.target for call in calls if call.kind == CallKind.OPEN and call.undo_id is not None}
+        self._added: dict[bytes | None, list[str]] = defaultdict(list)  # by an open join's id, its branches' ids
+        for call in calls:
+            if call.kind in (CallKind.ADD, CallKind.BORROW) and call.answer == Answer.VALUE and call.target:
+                self._added[call.detail].append(call.target)
 
     def carried(self) -> Iterator[Call]:
         for call in self._calls:
@@ -132,18 +145,25 @@ class _Carrier:
         if call.ended_run and call.undo is None:
             return _again(call)._replace(target=None)  # each run that fails needs its own clean-up
         if call.kind == CallKind.ADD:
-            is_made_again = join_id in self._restarted
+            is_made_again = join_id in self._restarted or (row is not None and row.spent)
         else:
             is_made_again = row is not None and row.id not in self._accepted and self._is_made_again(call, row)
         if not is_made_again:
-            return call
+            return self._kept(call, row)
         if call.kind == CallKind.OPEN:
-            return _again(call)._replace(target=None)  # what the block holds is carried over call by call
+            return _again(call)._replace(target=None, detail=None)  # what the block holds is carried over call by call
         if row is None or row.spent:
             return _again(call)
         if row.state is State.SUCCESS:
             return _again(call)._replace(saw=State.SUCCESS.value)
         return _again(call)._replace(value=self._parts_that_succeeded(call, row))
+
+    def _kept(self, call: Call, row: Row | None) -> Call:
+        if row is not None and row.id in self._accepted and row.verdict is not None:
+            call = call._replace(saw=row.verdict.value)
+        if row is not None and call.kind == CallKind.OPEN and not call.is_reused:
+            call = call._replace(detail=b"".join(map(digest_of_id, self._added[row.id.encode()])))
+        return call
 
     def _parts_that_succeeded(self, call: Call, failed: Row) -> bytes | None:
         if call.kind == CallKind.START and failed.kind == Kind.JOIN:
@@ -158,8 +178,10 @@ class _Carrier:
         # A resumed run has a tree of its own, in which each success gets a row that reuses it.
         if not self._is_resume or row.parent_id is None:
             return False
-        has_run_then = row.kind == Kind.JOIN and (row.rule.runs_then or row.rule.has_then_steps)
-        return not (call.kind == CallKind.OPEN and has_run_then)
+        if call.kind != CallKind.OPEN or row.kind != Kind.JOIN:
+            return True
+        # A new open join would run `then` and the failures that were tolerated again, and could not have the id.
+        return not (row.rule.runs_then or row.rule.has_then_steps or row.succeeded < row.total or call.given_id)
 
 
 def _again(call: Call) -> Call:

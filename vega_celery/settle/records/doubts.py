@@ -6,10 +6,10 @@ stretch replays the earlier attempt's record, and does nothing.
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import takewhile
 
-from vega_celery.lifecycle.workflows import CARRIED, EARLIER, Answer, Call, Ruling
+from vega_celery.lifecycle.workflows import CARRIED, EARLIER, Answer, Call, CallKind, Ruling
 from vega_celery.settle import runs
 from vega_celery.store import workflows
 from vega_celery.store.claims import Claim
@@ -52,23 +52,38 @@ def prepared(work: UnitOfWork, earlier: Row, calls: list[Call], carried: list[Ca
         else call
         for call in carried
     ]
-    kept = {call.digest: call.number for call in carried if call.is_expected and call.is_kept}
+    expected = [call for call in carried if call.ruling != Ruling.PASSED]
+    kept = {
+        call.own_key: call.number for call in expected if call.is_of_its_line or (call.is_expected and call.is_kept)
+    }
     if max(kept.values(), default=0) < first_anew:
         return carried
+    carried = [
+        call._replace(ruling=Ruling.UNCHECKED.value) if call.number > first_anew and call.ruling is None else call
+        for call in carried
+    ]
     made = list(takewhile(lambda call: call.number < CARRIED and call.is_answered, calls))
-    if not kept.keys() <= {call.digest for call in made}:
+    if not kept.keys() <= {call.own_key for call in made}:
         made = workflows.earlier(work, earlier) or made  # that attempt did not come as far as the one before it
-    length = max((call.number + 1 for call in made if call.digest in kept), default=0)
+    length = max((call.number + 1 for call in made if call.own_key in kept), default=0)
+    # A reused task has a new id, which is no new answer. With another id here too, a call that takes it differs.
+    renamed = {call.own_key for call in carried if _is_reused_under_a_new_id(call)}
+    made = [call._replace(target=f"{call.target}'") if call.own_key in renamed else call for call in made[:length]]
     return carried + [
         call._replace(number=EARLIER + call.number, undo=None, undo_id=None, source=None, replaces=None, ruling=None)
-        for call in made[:length]
+        for call in made
     ]
 
 
+def _is_reused_under_a_new_id(call: Call) -> bool:
+    is_reused = call.has_succeeded or (call.kind == CallKind.OPEN and not call.generation)
+    return call.answer == Answer.AGAIN and is_reused and call.given_id is None
+
+
 def ask(work: UnitOfWork, claim: Claim, doubt: Call) -> bool:
-    """Stores the doubt. True if a check may dispel it, since a check would come to the call that has its digest."""
+    """Stores the doubt. True if a check may dispel it, since a check would come to the call that it names."""
     row = runs.claimed(work, claim)
-    is_checked = any(call.digest == doubt.digest for call in workflows.earlier(work, row))
+    is_checked = any(call.own_key == doubt.digest for call in workflows.earlier(work, row))
     workflows.remove(work, row, doubt.number)
     workflows.write(work, row, (doubt if is_checked else doubt.answered())._replace(at=work.now))
     return is_checked
@@ -78,7 +93,8 @@ def record_to_check(work: UnitOfWork, claim: Claim) -> list[Call]:
     return workflows.earlier(work, runs.claimed(work, claim))
 
 
-def end_check(work: UnitOfWork, claim: Claim, doubt: Call, reached: int) -> None:
+def end_check(work: UnitOfWork, claim: Claim, doubt: Call, sites: Mapping[str, str]) -> None:
+    """`sites` has, by its key, the site of each call that the check has come to."""
     row = runs.claimed(work, claim)
     workflows.answer(work, row, doubt.answered())
-    workflows.mark_checked(work, row, reached)
+    workflows.mark_checked(work, row, sites)

@@ -1,6 +1,6 @@
 """What a start from a workflow's body needs besides the start itself."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from vega_celery.lifecycle.states import FINAL, State
 from vega_celery.lifecycle.waits import WaitKind
@@ -8,7 +8,7 @@ from vega_celery.lifecycle.workflows import NO_CALL, Call, CallKind
 from vega_celery.settle import runs
 from vega_celery.settle.joins import compensation
 from vega_celery.settle.workflows import undoing
-from vega_celery.store import tree, waits
+from vega_celery.store import tree, waits, workflows
 from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import UnitOfWork
 
@@ -26,11 +26,14 @@ class NotYet(Exception):
         self.wait = Call(NO_CALL, CallKind.WAIT.value, "", "", target=task_id, until=until)
 
 
-def start(work: UnitOfWork, workflow: Row, call: Call, write: Callable[[UnitOfWork], str]) -> Call:
-    """Starts a task or a join with `write`, which returns its id."""
+def start(
+    work: UnitOfWork, workflow: Row, call: Call, write: Callable[[UnitOfWork], str], joins: Sequence[Call]
+) -> Call:
+    """Starts a task or a join with `write`, which returns its id. It takes branches from the carried `joins`."""
     earlier = work.find(call.target)
-    if earlier is not None:
-        _require_stopped(work, runs.latest(work, earlier))
+    for taken_over in work.rows(it.target for it in (call, *joins) if it.target is not None).values():
+        _require_stopped(work, runs.latest(work, taken_over))
+    workflows.set_details(work, workflow, joins)
     row = work.row(write(work))
     if call.undo is not None and row.root_id != workflow.root_id and earlier is None:
         raise ValueError(NOT_OWN)

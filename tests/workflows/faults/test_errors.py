@@ -68,7 +68,6 @@ def tells_failures_apart():
         raise
 
 
-@pytest.mark.parametrize("bare", ["sqlite"], indirect=True)
 def test_handlers_match_in_the_first_run_and_in_a_fresh_process(bare):
     first = bare.start_worker(pool="solo")
     handle = tells_failures_apart.delay()

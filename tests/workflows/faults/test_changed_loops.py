@@ -1,0 +1,271 @@
+"""A new answer gives a resumed run's loop other items. No call takes another's key, and no branch runs twice."""
+
+from collections import Counter
+
+import pytest
+
+from tests.support import crashes, faults, probe
+from tests.support.current import task, vega, workflow
+from tests.support.waits import PATIENCE, until
+from tests.workflows.bodies import at_rest, break_, do, effects, held, keyed, mend, undo, work
+from tests.workflows.faults.resumes import allocated, deployed, failed_again, failed_at_ship, new_key, outcome
+from vega_celery import current_context
+
+MODULES = ["tests.workflows.bodies"]
+
+
+@workflow
+def loops(how):
+    ctx = current_context()
+    parcels = allocated()
+    for parcel in parcels:
+        if how == "keys":
+            ctx.step(lambda *given: probe.note("keys", given), parcel, ctx.step(new_key), name="label")
+        elif how == "joins":
+            vega.wait_all([work.s("label", parcel), work.s("log")]).get()
+        else:
+            ctx.step(do, "postage", parcel)
+    if how == "keys":
+        ctx.step(do, "charge", key := ctx.step(new_key))
+        probe.note("keys", ["charge", key])
+    elif how == "joins":
+        vega.wait_all([work.s("charge"), work.s("manifest", len(parcels)), work.s("log")]).get()
+    elif deployed() and ctx.patched("currency"):
+        ctx.step(do, "charge", "EUR")
+    else:
+        ctx.step(do, "charge")
+    ctx.step(keyed, "ship")
+
+
+@pytest.mark.parametrize("how", ["keys", "joins", "patch"])
+@pytest.mark.parametrize("lengths", [(1, 2, 3), (3, 1, 4)], ids=["grows", "shrinks"])
+def test_a_loop_whose_length_changes_takes_nothing_from_the_calls_after_it(site, how, lengths):
+    break_("ship")
+    run = None
+    for length in lengths:
+        probe.note("parcels", "abcd"[:length])
+        run = run.resume() if run else loops.delay(how)
+        assert str(until(lambda run=run: run.snapshot().error)) == "ship is broken"
+        at_rest(site, run)
+        probe.note("deploy", "guarded")
+    assert effects().count("charge") == 1
+    if how == "keys":
+        uses = set(map(tuple, probe.notes("keys")))
+        assert len(uses) == len({key for _, key in uses}) == max(lengths) + 1
+
+
+def stamp():
+    return current_context().now().isoformat()
+
+
+def first_release(make_key):
+    ctx = current_context()
+    for parcel in allocated():
+        probe.note("keys", [parcel, make_key()])
+    ctx.step(do, "charge", key := make_key())
+    probe.note("keys", ["charge", key])
+
+
+def second_release(make_key):
+    parcels = allocated()
+    for parcel in parcels:
+        probe.note("keys", [parcel, make_key()])
+    key = make_key()
+    current_context().step(do, "charge", key)
+    probe.note("keys", ["charge", key])
+
+
+@workflow
+def makes_keys(how):
+    ctx = current_context()
+    (second_release if deployed() else first_release)(stamp if how == "now" else lambda: ctx.step(new_key))
+    ctx.step(keyed, "ship")
+
+
+@pytest.mark.parametrize("how", ["step", "now"])
+@pytest.mark.parametrize("deploys", [False, True])
+@pytest.mark.parametrize("parcels", [("a", "abc"), ("abc", "a"), ("ab", ""), ("", "ab")], ids=" to ".join)
+def test_the_charge_keeps_its_key_through_a_deploy_and_a_loop_that_did_not_run(site, how, deploys, parcels):
+    probe.note("parcels", parcels[0])
+    run = failed_at_ship(site, lambda: makes_keys.delay(how))
+    probe.note("parcels", parcels[1])
+    probe.note("deploy", deploys)
+    if how == "step" and not parcels[0]:
+        assert "another line" in str(held(run.resume()))
+        assert outcome(run, repeat="new_key") == ["ship"]
+    else:
+        assert outcome(run) == ["allocate", "ship"]
+    uses = set(map(tuple, probe.notes("keys")))
+    assert len(uses) == len({key for _, key in uses}) == max(map(len, parcels)) + 1
+
+
+@workflow
+def charges_on_either_side():
+    ctx = current_context()
+    if allocated() == ["a"]:
+        ctx.step(do, "charge")
+    else:
+        ctx.step(do, "charge")
+    ctx.step(keyed, "ship")
+
+
+def test_a_call_that_has_moved_to_another_line_can_be_reused(site):
+    probe.note("parcels", "a")
+    run = failed_at_ship(site, charges_on_either_side.delay)
+    probe.note("parcels", "b")
+    held(run.resume())
+    assert outcome(run, reuse="do") == ["ship"]
+
+
+@task
+def bill(values):
+    do("bill " + ", ".join(values))
+    return values
+
+
+def labelled(how, parcels, *more, **options):
+    branches = [*(work.s(f"label {parcel}") for parcel in parcels), *more]
+    if how == "closed":
+        return vega.wait_all(branches, **options).get()
+    with vega.open_join(**options) as join:
+        for branch in branches:
+            join.add(branch)
+    return join.get()
+
+
+@workflow
+def labels_in_twos(how, then):
+    parcels = allocated()
+    twos = [parcels[at : at + 2] for at in range(0, len(parcels), 2)]
+    values = [labelled(how, two, work.s("log"), then=bill.s() if then else None) for two in twos]
+    current_context().step(do, "ship")
+    return values
+
+
+@pytest.mark.parametrize("then", [False, True])
+@pytest.mark.parametrize("how", ["closed", "open"])
+@pytest.mark.parametrize("parcels", [("abcd", "cd", "dcba"), ("abcd", "bcde", "ea"), ("ab", "a", "acb")], ids="-".join)
+def test_a_branch_is_reused_in_whichever_join_it_is_now(site, how, then, parcels):
+    probe.note("parcels", parcels[0])
+    run = failed_at_ship(site, lambda: labels_in_twos.delay(how, then))
+    break_("ship")
+    run = failed_again(site, run, parcels[1])
+    mend("ship")
+    probe.note("parcels", parcels[2])
+    values = run.resume().get(PATIENCE)
+    assert [label for value in values for label in value[:-1]] == [f"label {parcel} 1" for parcel in parcels[2]]
+    assert len({value[-1] for value in values}) == len(values)
+    counts = Counter(effects())
+    assert {counts[f"label {parcel}"] for parcel in "".join(parcels)} == {1}
+    assert counts["log"] == 2
+
+
+@pytest.mark.parametrize("then", [False, True])
+def test_a_join_is_not_taken_whole_once_a_new_one_has_taken_its_branch(site, then):
+    probe.note("parcels", "ab")
+    run = failed_at_ship(site, lambda: labels_in_twos.delay("closed", then))
+    probe.note("parcels", "xyab")
+    if then:
+        assert "taken one of its branches" in str(held(run.resume()))
+        assert outcome(run, reuse="vega.wait_all") == ["ship"]
+    else:
+        assert sorted(outcome(run)) == ["allocate", "label x", "label y", "log", "ship"]
+
+
+@workflow
+def bills():
+    value = labelled("open", deployed() or allocated(), then=bill.s())
+    current_context().step(do, "ship")
+    return value
+
+
+@pytest.mark.parametrize("parcels", ["ab", "ba", "a", "", "abc", "ax", "xb"])
+def test_an_open_join_that_has_run_its_then_runs_it_again_only_for_other_branches(site, parcels):
+    probe.note("parcels", "ab")
+    run = failed_at_ship(site, bills.delay)
+    break_("ship")
+    run = failed_again(site, run, parcels)
+    mend("ship")
+    labels = [f"label {parcel} 1" for parcel in parcels]
+    assert run.resume().get(PATIENCE) == labels
+    counts = Counter(effect for effect in effects() if "allocate" not in effect)
+    bills_ = ["bill label a 1, label b 1", "bill " + ", ".join(labels)]
+    assert counts == dict.fromkeys([*(f"label {parcel}" for parcel in "ab" + parcels), *bills_, "ship"], 1)
+
+
+@workflow
+def bills_what_is_deployed():
+    labelled("open", deployed() or "ab", then=bill.s())
+    current_context().step(do, "ship")
+
+
+@pytest.mark.parametrize(
+    ("parcels", "ruling", "expected"),
+    [
+        ("ax", {"repeat": "bodies.work"}, ["label x", "bill label a 1, label x 1"]),
+        ("ax", {"reuse": "bodies.work"}, []),
+        ("a", {"repeat": "vega.open_join"}, ["bill label a 1"]),
+    ],
+)
+def test_a_deploy_that_changes_the_branches_of_such_a_join_is_in_doubt(site, parcels, ruling, expected):
+    run = failed_at_ship(site, bills_what_is_deployed.delay)
+    probe.note("deploy", parcels)
+    held(run.resume())
+    assert outcome(run, **ruling) == [*expected, "ship"]
+
+
+@workflow(bind=True)
+def retries_with_other_parcels(self, how, parcels):
+    labelled(how, parcels, undo=undo.s())
+    raise self.retry(args=[how, "ac"], countdown=0, max_retries=1)
+
+
+@pytest.mark.parametrize("how", ["closed", "open"])
+def test_a_retry_reuses_the_branches_of_a_join_that_owes_an_undo_and_every_branch_is_undone(site, how):
+    at_rest(site, retries_with_other_parcels.delay(how, "ab"))
+    undos = [f"undo {['label a 1', f'label {parcel} 1']}" for parcel in "bc"]
+    assert sorted(effects()) == ["label a", "label b", "label c", *undos]
+
+
+@workflow
+def tolerates(how):
+    labelled(how, "ab", tolerate="all", merge="none")
+    current_context().step(do, "ship")
+
+
+@pytest.mark.parametrize("how", ["closed", "open"])
+def test_a_failed_branch_that_its_join_tolerated_stands(site, how):
+    break_("label b")
+    run = failed_at_ship(site, lambda: tolerates.delay(how))
+    mend("label b")
+    assert outcome(run) == ["ship"]
+
+
+@workflow
+def adds_in_a_step():
+    with vega.open_join() as join:
+        current_context().step(lambda: join.add(work.s("label")).id)
+
+
+def test_a_step_cannot_add_to_the_bodys_join_since_a_resume_would_leave_the_branch_out(site):
+    with pytest.raises(RuntimeError, match="refused inside the step"):
+        adds_in_a_step.delay().get(PATIENCE)
+
+
+@workflow
+def dies_in_its_check():
+    ctx = current_context()
+    parcels = allocated()
+    if parcels == ["a"] and probe.notes("parcels")[-1] == "b":  # only a check has the earlier answer
+        crashes.die_once("check")
+    ctx.step(do, "label", parcels)
+    ctx.step(do, "charge")
+    ctx.step(keyed, "ship")
+
+
+def test_a_check_that_is_cut_short_is_made_again(site):
+    probe.note("parcels", "a")
+    run = failed_at_ship(site, dies_in_its_check.delay)
+    probe.note("parcels", "b")
+    assert outcome(run) == ["allocate", "label", "ship"]
+    assert len(faults.recoveries(run.resume())) == 1

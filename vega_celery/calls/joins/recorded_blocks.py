@@ -1,0 +1,120 @@
+"""A workflow's scopes and open joins.
+
+A retry or a resumed run keeps an open join that has ended, or still runs, for as long as the block adds the same
+branches. From the first difference on, a new join stands in for it, and borrows the branches so far.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from celery.canvas import Signature
+from celery.result import AsyncResult
+
+from vega_celery.calls.joins.call import JoinCall
+from vega_celery.calls.joins.workflows import shape_of, start_join
+from vega_celery.calls.workflows import given_id_in, start, without_used_id
+from vega_celery.handles.handle import Handle
+from vega_celery.lifecycle.states import State
+from vega_celery.lifecycle.workflows import Call, CallKind, branch_digests, digest_of_id
+from vega_celery.runtime.workflows import matching
+from vega_celery.runtime.workflows.record import Asked
+from vega_celery.runtime.workflows.workflow import OpenCall, Workflow
+from vega_celery.store.rows import Row
+from vega_celery.store.unit_of_work import UnitOfWork
+
+Add = Callable[[str, Any, Any], str]
+"""Adds a branch, given the join's id, the branch and its name."""
+
+
+class RecordedBlock:
+    def __init__(self, workflow: Workflow, call: JoinCall, make: Callable[[JoinCall], Any], add: Add) -> None:
+        self.workflow = workflow
+        self._call = call
+        self._make = make
+        self._add = add
+        self._open(call, None)
+
+    def add(self, branch: Any, name: Any) -> str:
+        while self._earlier is not None and self._differs(self._asked(branch, name)):
+            self._reopen()
+
+        def make(opened: OpenCall) -> None:
+            opened.call = opened.call._replace(detail=self.id.encode())
+            if opened.call.is_reused:
+                self._add(self.id, self._handle(opened.call.target or ""), name)
+            elif isinstance(branch, Signature) and given_id_in(branch.options):
+                self._add(self.id, branch.clone(**without_used_id(opened, branch.options)), name)
+            else:
+                self._add(self.id, branch, name)
+
+        task_id = start(self.workflow, self._asked(branch, name), None, make) or ""
+        self._added.append((task_id, name))
+        return task_id
+
+    def close(self, close: Callable[[UnitOfWork, str], None], failed: bool) -> None:
+        def make(work: UnitOfWork, _: Row, call: Call) -> Call:
+            close(work, self.id)
+            return call.answered()._replace(saw=(State.CANCELLED if failed else State.SUCCESS).value)
+
+        workflow = self.workflow
+        while not failed and self._earlier is not None and self._differs(self._end(failed)):
+            self._reopen()
+        workflow.open_blocks.discard(self.id)
+        with workflow.calling(self._end(failed), self.id) as opened:
+            if opened.is_due:
+                workflow.change(opened, make)
+        workflow.answer(opened.call)
+
+    def _open(self, call: JoinCall, reopens: str | None) -> None:
+        self.id = start_join(self.workflow, call, (), self._make, is_open=True, reopens=reopens)
+        self.workflow.open_blocks.add(self.id)
+        opened = self.workflow.record.last
+        # If the join is closed already, the digests of its branches' ids.
+        self._earlier = branch_digests(opened.detail) if opened.is_reused and call.kind != "scope" else None
+        self._added: list[tuple[str, Any]] = []
+
+    def _reopen(self) -> None:
+        added = self._added
+        self.workflow.open_blocks.discard(self.id)
+        self._open(replace(self._call, options={**self._call.options, "task_id": None}), self.id)
+        for task_id, name in added:
+            self.add(self._handle(task_id), name)
+
+    def _differs(self, asked: Asked) -> bool:
+        """Whether the closed join did not get this branch, or did not end, at this point."""
+        workflow = self.workflow
+        if (recorded := workflow.record.next) is not None:
+            return recorded.kind == CallKind.OPEN
+        expected = (self._earlier or [])[len(self._added) : len(self._added) + 1]
+        call = workflow.foresee(asked)
+        if asked.kind != CallKind.CLOSE:
+            return not call.has_error and not (call.is_answered and [digest_of_id(call.target or "")] == expected)
+        if expected:
+            with workflow.stopping_in_doubt(call):
+                matching.require_no_branch_left_out(self.id, call, workflow.record.carried)
+        return bool(expected)
+
+    def _asked(self, branch: Any, name: Any) -> Asked:
+        """A branch counts without its join, since a loop may give it to another. A borrowed task does nothing twice."""
+        workflow, digests = self.workflow, self.workflow.digests
+        if isinstance(branch, AsyncResult):
+            digest = digests.of("borrow", digests.of_task(self.id), name, branch)
+            asked = Asked(CallKind.BORROW.value, workflow.name_of(branch.id), digest)
+        else:
+            asked = Asked(
+                CallKind.ADD.value,
+                str(getattr(branch, "task", "of a join")),
+                digests.of("add", name, shape_of(workflow, branch)),
+                (name, branch),
+                given_id=given_id_in(branch.options) if isinstance(branch, Signature) else None,
+            )
+        return asked._replace(is_for_closed_join=self._earlier is not None)
+
+    def _end(self, failed: bool) -> Asked:
+        digests = self.workflow.digests
+        digest = digests.of("close", digests.of_task(self.id), failed)
+        return Asked(CallKind.CLOSE.value, self.workflow.name_of(self.id), digest)
+
+    def _handle(self, task_id: str) -> Handle[Any]:
+        return Handle(task_id, app=self.workflow.runtime.app)

@@ -1,0 +1,56 @@
+"""Finds the branches of a join that has changed among those of the carried joins. Each is taken once."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from vega_celery.lifecycle.workflows import TAKEN, Answer, Call, CallKind, Ruling, branch_digests
+from vega_celery.runtime.workflows.matching import InDoubt
+from vega_celery.runtime.workflows.record import Record
+
+
+class Pairs(NamedTuple):
+    origins: dict[int, tuple[str, int]]  # by a branch's number: the id of an earlier join, and its number there
+    joins: list[Call]  # those joins, with these branches marked as taken
+
+
+def paired(call: Call, digests: Sequence[bytes], record: Record, is_from_undone_call: Callable[[int], bool]) -> Pairs:
+    """`is_from_undone_call` tells whether a branch was given such a call's value. Raises `InDoubt`."""
+    joins = record.carried.joins
+    if not joins:
+        return Pairs({}, [])
+    wanted = set(digests)
+    own: dict[bytes, deque[tuple[int, int]]] = defaultdict(deque)
+    others: dict[bytes, deque[tuple[int, int]]] = defaultdict(deque)
+    # The join that is most alike comes first, so that a branch which all of a loop's joins have is taken from it.
+    for join in sorted(joins.values(), key=lambda join: -len(wanted.intersection(branch_digests(join.detail)))):
+        owes_undo = join.undo is not None and join.answer != Answer.AGAIN
+        if join.site == call.site or not owes_undo:
+            for number, digest in enumerate(branch_digests(join.detail)):
+                if digest in wanted:
+                    (own if join.site == call.site else others)[digest].append((join.number, number))
+    # A loop that has grown takes no branch of another line, if it has had such a branch itself.
+    for made in record.calls:
+        if made.kind == CallKind.START and made.site == call.site:
+            own.update({digest: deque() for digest in branch_digests(made.detail) if digest not in own})
+
+    origins: dict[int, tuple[str, int]] = {}
+    left: dict[int, list[bytes]] = {}
+    successes: dict[int, set[bytes]] = {}
+    for number, digest in enumerate(digests):
+        if not (alike := own.get(digest, others.get(digest))):
+            continue
+        join_number, earlier = alike.popleft()
+        join = joins[join_number]
+        if join_number not in left:
+            left[join_number] = branch_digests(join.detail)
+            successes[join_number] = set(branch_digests(join.detail if join.has_succeeded else join.value))
+        left[join_number][earlier] = TAKEN
+        if join.doubt and digest in successes[join_number] and is_from_undone_call(number):
+            ruling = record.carried.ruling_on(call)
+            if ruling is None:
+                raise InDoubt(f"an earlier attempt ran branch {number} of {call.name}, and {join.doubt}")
+            if ruling == Ruling.REPEAT:
+                continue
+        origins[number] = (join.target or "", earlier)
+    return Pairs(origins, [joins[number]._replace(detail=b"".join(rest)) for number, rest in left.items()])
