@@ -236,7 +236,8 @@ def _locate_in_workflow(
     if opened.call.kind in STARTS and name in (opened.call.name, ANY_BRANCH) and not opened.is_placed:
         opened.is_placed = True
         pairs = None if opened.pairs is None else opened.pairs.origins
-        origin = replace(origin, call=key, is_recorded=True, resumes=opened.call.target, pairs=pairs)
+        origin = replace(origin, call=key, is_recorded=True, resumes=opened.call.target)
+        origin = replace(origin, pairs=pairs, renews_ids=opened.renews_ids)
         return origin, given_id or call_id(attempt.run, attempt.claim.retries, key)
     # A retry that runs the step again finds the tasks that it has started, as a recovery does.
     call = f"id {given_id}" if given_id else attempt.name_call(key.encode(), *call_parts())

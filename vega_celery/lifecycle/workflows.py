@@ -77,6 +77,7 @@ class Call(NamedTuple):
     generation: int = 0  # how often it has been undone in earlier runs
     answer: str = Answer.NONE.value
     # The value or the error. Of a start that is to be made again: the digests of those parts of it that succeeded.
+    # Of an open join: set if its `then` is to be resumed.
     value: bytes | None = None
     target: str | None = None  # the task that it started, waited for, read or changed
     saw: str | None = None  # the final state in which it found or left its target

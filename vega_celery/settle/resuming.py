@@ -75,8 +75,7 @@ def resume(work: UnitOfWork, task_id: str, rulings: Mapping[str, Ruling] | None 
     if row.kind == Kind.JOIN and row.is_open:
         raise NotResumable(f"join {task_id} was never closed, so its branches are not all known")
     work.caller_waits = True
-    draft = _restore(work, row)
-    draft = inherit(work, replace(draft, id=new_id()), row)
+    draft = next_run(work, row)
     parent = work.find(row.parent_id)
     parent = parent if parent is not None and parent.is_workflow else None
     if parent is not None and row.role == Role.UNDO and draft.key is None and parent.key is not None:
@@ -89,9 +88,14 @@ def resume(work: UnitOfWork, task_id: str, rulings: Mapping[str, Ruling] | None 
     return resumed.id
 
 
+def next_run(work: UnitOfWork, row: Row) -> Draft:
+    """The draft of the run that resumes the row."""
+    return inherit(work, _restore(work, row), row)
+
+
 def restart_spared(work: UnitOfWork, row: Row, parent: Row) -> None:
     """Starts a new run of a cancelled child that has turned out to be clean-up."""
-    draft = inherit(work, _restore(work, row), row)
+    draft = next_run(work, row)
     restarted = writing.write(work, draft, parent, spared=True)
     building.build(work, restarted, draft, admit=True)
 
@@ -104,7 +108,7 @@ def restart_cut_short(work: UnitOfWork, ids: list[str], parent: Row) -> None:
             continue  # its tasks are among the ids too
         drafts = _leftovers(work, row) if row.state is State.SUCCESS else []
         if row.state is State.CANCELLED and row.reason == CancelReason.PARENT:
-            drafts = [inherit(work, _restore(work, row), row)]
+            drafts = [next_run(work, row)]
         for draft in drafts:
             parent.has_children = True
             restarted = writing.write(work, draft, parent)
@@ -135,7 +139,7 @@ def inherit(work: UnitOfWork, draft: Draft, earlier: Row) -> Draft:
     task_id = earlier.resumed_id = draft.id or new_id()
     draft = replace(draft, has_new_id=True)
     if earlier.spent:
-        return replace(_without_used_ids(work, draft), id=task_id)
+        return replace(without_used_ids(work, draft), id=task_id)
     if earlier.state is State.SUCCESS and earlier.kind != Kind.SCOPE:
         # The draft keeps its arguments, in case a compensation undoes the result and the task has to run after all.
         return replace(
@@ -151,7 +155,7 @@ def inherit(work: UnitOfWork, draft: Draft, earlier: Row) -> Draft:
     draft = replace(draft, id=task_id, origin_id=earlier.id)
     draft.lineage = lineage(earlier.lineage, earlier.id, earlier.created_at)
     if draft.kind != Kind.TASK:
-        draft.then = [_without_used_ids(work, step) for step in draft.then]
+        draft.then = [without_used_ids(work, step) for step in draft.then]
     if draft.kind != Kind.TASK and not draft.is_open:
         draft.branches = _inherit_branches(work, draft.branches, lambda: _rows_by_branch(work, earlier))
         steps = [latest(work, step) for step in branches.then_steps(work, earlier)]
@@ -186,7 +190,7 @@ def _require_unpruned(row: Row) -> None:
         raise NotResumable(f"part of what task {row.id} did has been pruned, so it would be done twice")
 
 
-def _without_used_ids(work: UnitOfWork, draft: Draft) -> Draft:
+def without_used_ids(work: UnitOfWork, draft: Draft) -> Draft:
     """The draft without the ids that the earlier run has used, at any depth."""
     if draft.kind == Kind.TASK and draft.payload is None:
         raise NotResumable(f"a result of {draft.name} was handed to a compensation, and its arguments are erased")
@@ -194,13 +198,13 @@ def _without_used_ids(work: UnitOfWork, draft: Draft) -> Draft:
     def fresh_entry(entry: Entry) -> Entry:
         if not isinstance(entry, Branch):
             return entry
-        return Branch(entry.name, [_without_used_ids(work, step) for step in entry.steps])
+        return Branch(entry.name, [without_used_ids(work, step) for step in entry.steps])
 
     fresh = replace(draft, id=None if work.find(draft.id) else draft.id)
     return replace(
         fresh,
         branches=map(fresh_entry, draft.branches),
-        then=[_without_used_ids(work, step) for step in draft.then],
+        then=[without_used_ids(work, step) for step in draft.then],
     )
 
 
@@ -260,7 +264,7 @@ def _leftovers(work: UnitOfWork, reused: Row) -> list[Draft]:
     for row in work.rows(found.id for found in sorted(cancelled, key=lambda found: found.seq)).values():
         is_loser = row.role != Role.CHILD and work.row(row.parent_id or "").kind != Kind.SCOPE
         if row.resumed_id is None and not is_loser:
-            drafts.append(inherit(work, _restore(work, row), row))
+            drafts.append(next_run(work, row))
     return drafts
 
 

@@ -45,6 +45,7 @@ class Origin:
     pairs: Mapping[int, tuple[str, int]] | None = (
         None  # or, by a branch's number, the join and the branch that it resumes
     )
+    renews_ids: bool = False  # a part whose `task_id` an earlier attempt has used gets another
 
 
 def start(work: UnitOfWork, draft: Draft, origin: Origin) -> str:
@@ -82,6 +83,22 @@ def start(work: UnitOfWork, draft: Draft, origin: Origin) -> str:
     elif draft.is_open and not row.is_final:
         row.worker_id = origin.process_id
     building.build(work, row, draft, admit=not is_held)
+    return row.id
+
+
+def restart(work: UnitOfWork, task_id: str, origin: Origin) -> str:
+    """Starts the run that resumes a task of the caller's earlier attempt, unless one is under way. Returns its id."""
+    work.caller_waits = True
+    earlier = runs.latest(work, work.row(task_id))
+    if not earlier.is_final:
+        return earlier.id
+    draft = resuming.next_run(work, earlier)
+    parent = work.find(origin.parent_id)
+    row = writing.write(work, draft, parent, spared=origin.spared)
+    work.transaction.lock([row.stripe])
+    if parent is not None:
+        _attach(work, row, parent)
+    building.build(work, row, draft, admit=True)
     return row.id
 
 
@@ -137,8 +154,10 @@ def _unless_added(
     """The branch to add, or its id if an earlier attempt or run of the body has added it."""
     is_resumed = origin.resumes is not None or (caller is not None and caller.origin_id is not None)
     if isinstance(entry, Branch):
+        if origin.renews_ids:
+            return Branch(entry.name, [resuming.without_used_ids(work, step) for step in entry.steps])
         existing = work.find(entry.steps[-1].id)
-        earlier = existing or _earlier_task(work, caller, origin)
+        earlier = work.find(origin.resumes) or existing or _earlier_task(work, caller, origin)
         if earlier is None:
             return entry
         latest = runs.latest(work, earlier)
@@ -212,6 +231,8 @@ def _look_up(work: UnitOfWork, draft: Draft, origin: Origin) -> Row | tuple[Draf
         # The task may end before its handle is returned, so it keeps its value in case.
         hides_result = None if draft.keeps_result else True
         draft = replace(draft, is_wanted=True, keeps_result=True, hides_result=hides_result)
+    if origin.renews_ids:
+        draft = resuming.without_used_ids(work, draft)
     if origin.pairs:
         draft = resuming.inherit_alike(work, draft, origin.pairs)
     elif earlier is not None and not (origin.is_recorded and draft.key_policy == Policy.SHARE):

@@ -214,6 +214,39 @@ def test_a_deploy_that_changes_the_branches_of_such_a_join_is_in_doubt(site, par
     assert outcome(run, **ruling) == [*expected, "ship"]
 
 
+@task
+def collect(values):
+    probe.note("keys", current_context().idempotency_key)
+    return do("collect")
+
+
+@workflow
+def collects(has_chain, has_undo):
+    then = bill.s() | collect.s() if has_chain else collect.s()
+    labelled("open", allocated(), then=then, undo=undo.si("join") if has_undo else None)
+    current_context().step(do, "ship")
+
+
+@pytest.mark.parametrize("has_chain", [False, True])
+@pytest.mark.parametrize("has_undo", [False, True])
+@pytest.mark.parametrize("parcels", ["a", "ab"])
+def test_an_open_join_whose_then_failed_goes_on_from_there(site, has_chain, has_undo, parcels):
+    break_("collect")
+    break_("ship")
+    probe.note("parcels", "a")
+    at_rest(site, first := collects.delay(has_chain, has_undo))
+    at_rest(site, second := first.resume())
+    assert probe.notes("failures") == ["collect"] * 2
+    mend("collect")
+    third = failed_again(site, second, parcels)
+    counts = Counter(effects())
+    assert (counts["label a"], counts["bill label a 1"], counts["undo join"]) == (1, has_chain, has_undo)
+    assert len(set(probe.notes("keys"))) == len(parcels)
+    mend("ship")
+    again = [effect for effect in outcome(third) if effect in ("label a", "collect")]
+    assert again == (["label a", "collect"] if has_undo else [])
+
+
 @workflow(bind=True)
 def retries_with_other_parcels(self, how, parcels):
     labelled(how, parcels, undo=undo.s())

@@ -9,6 +9,7 @@ import pytest
 
 from tests.support import commands, probe
 from tests.support.current import vega, workflow
+from tests.support.stock import echo
 from tests.support.waits import PATIENCE, until
 from tests.workflows.bodies import at_rest, break_, do, effects, held, keyed, mend, undo, work
 from tests.workflows.faults.resumes import allocated, deployed, failed_at_ship, outcome
@@ -528,6 +529,17 @@ def test_the_new_id_of_a_task_that_is_reused_is_no_new_answer(site, whose):
     assert outcome(run, reuse="pay") == ["ship"]
 
 
+def with_id(how, what, task_id, **options):
+    branch = work.s(what).set(task_id=task_id)
+    if how == "branch":
+        return vega.wait_all([branch], **options).get()[0]
+    if how == "nested":
+        return vega.wait_all([vega.wait_all.s([branch | echo.s()])], **options).get()[0][0]
+    with vega.open_join(**options) as join:
+        join.add(branch)
+    return join.get()[0]
+
+
 @workflow
 def labels_under_an_id(how, task_id):
     (parcel,) = allocated()
@@ -536,15 +548,13 @@ def labels_under_an_id(how, task_id):
     elif how == "join":
         (value,) = vega.wait_all([work.s(f"label {parcel}")], task_id=task_id).get()
     else:
-        with vega.open_join() as join:
-            join.add(work.s(f"label {parcel}").set(task_id=task_id))
-        (value,) = join.get()
+        value = with_id(how, f"label {parcel}", task_id)
     probe.note("labels", value)
     current_context().step(do, "ship")
 
 
 @pytest.mark.parametrize(("ruling", "label"), [("reuse", "label a 1"), ("repeat", "label b 1")])
-@pytest.mark.parametrize("how", ["task", "join", "branch"])
+@pytest.mark.parametrize("how", ["task", "join", "branch", "added"])
 def test_a_task_id_that_is_given_to_other_arguments_is_in_doubt(site, how, ruling, label):
     probe.note("parcels", "a")
     run = failed_at_ship(site, lambda: labels_under_an_id.delay(how, str(uuid4())))
@@ -552,10 +562,23 @@ def test_a_task_id_that_is_given_to_other_arguments_is_in_doubt(site, how, rulin
     probe.note("parcels", "b")
     run = run.resume()
     assert "task_id" in str(held(run))
-    at_rest(site, run.resume(**{ruling: "vega.wait_all" if how == "join" else work.name}))
+    at_rest(site, run.resume(**{ruling: "vega.wait_all" if how in ("join", "branch") else work.name}))
     mend("ship")
     assert outcome(run) == ["allocate", "ship"]
     assert probe.notes("labels") == ["label a 1", label, label]
+
+
+@workflow
+def undoes_a_join(how, task_id):
+    value = with_id(how, "charge", task_id, undo=undo.si("charge"))
+    current_context().step(do, "ship")
+    return value
+
+
+@pytest.mark.parametrize("how", ["branch", "nested", "added"])
+def test_a_branch_of_a_join_that_was_undone_runs_again_whatever_its_task_id(site, how):
+    run = failed_at_ship(site, lambda: undoes_a_join.delay(how, str(uuid4())))
+    assert run.resume().get(PATIENCE) == "charge 2"
 
 
 @workflow(bind=True)

@@ -1,25 +1,28 @@
 """A workflow's scopes and open joins.
 
 A retry or a resumed run keeps an open join that has ended, or still runs, for as long as the block adds the same
-branches. From the first difference on, a new join stands in for it, and borrows the branches so far.
+branches. From the first difference on, a new join stands in for it, and borrows the branches so far. One whose `then`
+has failed is kept too, and is resumed as the block ends.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from celery.canvas import Signature
 from celery.result import AsyncResult
 
+from vega_celery.calls import starter
 from vega_celery.calls.joins.call import JoinCall
-from vega_celery.calls.joins.workflows import shape_of, start_join
-from vega_celery.calls.workflows import given_id_in, start, without_used_id
+from vega_celery.calls.joins.workflows import decide_on_ids, shape_of, start_join
+from vega_celery.calls.workflows import start, undo_of
 from vega_celery.handles.handle import Handle
 from vega_celery.lifecycle.states import State
 from vega_celery.lifecycle.workflows import Call, CallKind, branch_digests, digest_of_id
 from vega_celery.runtime.workflows import matching
 from vega_celery.runtime.workflows.record import Asked
 from vega_celery.runtime.workflows.workflow import OpenCall, Workflow
+from vega_celery.settle import starting
 from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import UnitOfWork
 
@@ -43,9 +46,8 @@ class RecordedBlock:
             opened.call = opened.call._replace(detail=self.id.encode())
             if opened.call.is_reused:
                 self._add(self.id, self._handle(opened.call.target or ""), name)
-            elif isinstance(branch, Signature) and given_id_in(branch.options):
-                self._add(self.id, branch.clone(**without_used_id(opened, branch.options)), name)
             else:
+                decide_on_ids(opened, [branch])
                 self._add(self.id, branch, name)
 
         task_id = start(self.workflow, self._asked(branch, name), None, make) or ""
@@ -61,6 +63,8 @@ class RecordedBlock:
         while not failed and self._earlier is not None and self._differs(self._end(failed)):
             self._reopen()
         workflow.open_blocks.discard(self.id)
+        if not failed and self._has_failed_then:
+            self._resume()
         with workflow.calling(self._end(failed), self.id) as opened:
             if opened.is_due:
                 workflow.change(opened, make)
@@ -72,6 +76,7 @@ class RecordedBlock:
         opened = self.workflow.record.last
         # If the join is closed already, the digests of its branches' ids.
         self._earlier = branch_digests(opened.detail) if opened.is_reused and call.kind != "scope" else None
+        self._has_failed_then = opened.is_reused and opened.value is not None
         self._added: list[tuple[str, Any]] = []
 
     def _reopen(self) -> None:
@@ -80,6 +85,18 @@ class RecordedBlock:
         self._open(replace(self._call, options={**self._call.options, "task_id": None}), self.id)
         for task_id, name in added:
             self.add(self._handle(task_id), name)
+
+    def _resume(self) -> None:
+        workflow = self.workflow
+
+        def make(opened: OpenCall) -> None:
+            opened.call = opened.call._replace(target=self.id)
+            origin = starter.place(workflow.runtime, starter.ANY_BRANCH, None, self._call.options, tuple).origin
+            starter.commit_recorded(partial(starting.restart, task_id=self.id, origin=origin))
+
+        digest = workflow.digests.of("resume", workflow.digests.of_task(self.id))
+        asked = Asked(CallKind.START.value, workflow.name_of(self.id), digest, is_reopening=True)
+        self.id = start(workflow, asked, undo_of(workflow, dict(self._call.options), None), make) or ""
 
     def _differs(self, asked: Asked) -> bool:
         """Whether the closed join did not get this branch, or did not end, at this point."""
@@ -107,7 +124,6 @@ class RecordedBlock:
                 str(getattr(branch, "task", "of a join")),
                 digests.of("add", name, shape_of(workflow, branch)),
                 (name, branch),
-                given_id=given_id_in(branch.options) if isinstance(branch, Signature) else None,
             )
         return asked._replace(is_for_closed_join=self._earlier is not None)
 

@@ -1,20 +1,24 @@
 """A workflow's joins. They are matched with its record by what they run, before anything is composed."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache
+from itertools import chain
 from typing import Any
 
 from celery.canvas import Signature, maybe_signature
 
 from vega_celery.calls.joins.call import JoinCall, JoinSignature
 from vega_celery.calls.workflows import given_id_in, start, undo_of, without_used_id
+from vega_celery.lifecycle.states import State
 from vega_celery.lifecycle.workflows import BRANCH_DIGEST, CallKind
 from vega_celery.runtime import celery_private
+from vega_celery.runtime.outages import through_outage
 from vega_celery.runtime.tracked import is_tracked
-from vega_celery.runtime.workflows import branches
+from vega_celery.runtime.workflows import branches, matching
 from vega_celery.runtime.workflows.record import Asked
 from vega_celery.runtime.workflows.workflow import OpenCall, Workflow
+from vega_celery.store.reads import task_reads
 
 
 def start_join(
@@ -43,6 +47,9 @@ def start_join(
         if opened.call.source is None and parts:
             with workflow.stopping_in_doubt(opened.call):
                 opened.pairs = branches.paired(opened.call, parts, workflow.record, is_from_undone_call)
+        paired = () if opened.pairs is None else opened.pairs.origins
+        unpaired = (part for number, part in enumerate(_signatures_of(call)) if number not in paired)
+        decide_on_ids(opened, chain(unpaired, [call.then]))
         return make(replace(call, options=without_used_id(opened, call.options)))
 
     asked = Asked(
@@ -56,6 +63,41 @@ def start_join(
         is_reopening=reopens is not None,
     )
     return start(workflow, asked, undo, make_join) or ""
+
+
+def decide_on_ids(opened: OpenCall, parts: Iterable[Any]) -> None:
+    """A part with a `task_id` would get the earlier attempt's task, though that was undone or had other arguments."""
+    workflow, call = opened.workflow, opened.call
+    is_undone = call.generation > 0 and call.target is None
+    if not (is_undone or call.replaces is not None):
+        return
+    ids = [task_id for part in parts for task_id in _given_ids(workflow, part)]
+    opened.renews_ids = bool(ids)
+    if ids and not is_undone:
+        holders = through_outage(lambda: task_reads.tasks_by_id(workflow.runtime.database, ids))
+        if any(holder.state not in (State.ERROR, State.CANCELLED) for holder in holders):
+            with workflow.stopping_in_doubt(call):
+                opened.renews_ids = matching.may_run_beside_holder(call, workflow.record.carried)
+
+
+def _given_ids(workflow: Workflow, part: Any) -> Iterator[str]:
+    if isinstance(part, dict) and "task" in part:
+        part = maybe_signature(part, app=workflow.runtime.app)
+    if isinstance(part, Signature) and (task_id := given_id_in(part.options)):
+        yield task_id
+    inner = part.tasks if isinstance(part, celery_private.Chain) else ()
+    if isinstance(part, JoinSignature):
+        call = part.call({})
+        inner = [*_signatures_of(call), call.then]
+    for each in inner:
+        yield from _given_ids(workflow, each)
+
+
+def _signatures_of(call: JoinCall) -> Iterable[Any]:
+    """The join's branches. A map has only items."""
+    if call.task is not None:
+        return ()
+    return call.branches.values() if isinstance(call.branches, Mapping) else call.branches
 
 
 def shape_of(workflow: Workflow, part: Any) -> Any:

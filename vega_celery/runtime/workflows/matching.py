@@ -49,6 +49,13 @@ def require_no_branch_left_out(join_id: str, call: Call, carried: Carried) -> No
         raise _out_of_place(call, left_out)
 
 
+def may_run_beside_holder(call: Call, carried: Carried) -> bool:
+    """A part of the changed `call` has the `task_id` of a task that has not failed. False if it is to get that task."""
+    if (ruling := carried.ruling_on(call)) is None:
+        raise InDoubt(f"an earlier attempt gave a task_id in {describe(call)} to a call with other arguments")
+    return ruling == Ruling.REPEAT
+
+
 def _is_of_another_line(call: Call, same: Call, carried: Carried) -> bool:
     """After a new answer, a line may run that did not run before. It must not take the key of a later one."""
     if same.site == call.site or same.ruling is None or not same.is_of_its_line:

@@ -18,7 +18,7 @@ class Asked(NamedTuple):
     branches: Sequence[bytes] | None = None  # of a join: their digests
     has_then: bool = False
     given_id: str | None = None  # the `task_id` of a start
-    is_reopening: bool = False  # the open join stands in for one that an earlier attempt has closed
+    is_reopening: bool = False  # the join stands in for an open one that an earlier attempt has closed
     is_for_closed_join: bool = False  # the branch is added to such a one
 
 

@@ -53,6 +53,7 @@ class OpenCall:
     call: Call
     started: list[str] = field(default_factory=list)  # the ids of the tasks that were started inside it
     pairs: Pairs | None = None  # of a join that no carried join is the same as
+    renews_ids: bool = False  # see `Origin.renews_ids`
     is_placed: bool = False  # of a start: its own task has been given its id
 
     @property

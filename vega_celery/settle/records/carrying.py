@@ -4,7 +4,7 @@ import json
 from collections import defaultdict, deque
 from collections.abc import Iterator
 
-from vega_celery.lifecycle.drafts import Kind
+from vega_celery.lifecycle.drafts import Kind, Phase
 from vega_celery.lifecycle.states import State
 from vega_celery.lifecycle.waits import WaitKind
 from vega_celery.lifecycle.workflows import (
@@ -86,18 +86,21 @@ class _Carrier:
         self._started = work.rows(call.target for call in calls if call.kind in STARTS and call.target)
         self._accepted = self._accepted_failures()
         self._restarted: set[str] = set()
-        self._undone_joins = {call.target for call in calls if call.kind == CallKind.OPEN and call.undo_id is not None}
-        self._added: dict[bytes | None, list[str]] = defaultdict(list)  # by an open join's id, its branches' ids
+        self._undone_joins = {call.target for call in calls if call.kind == CallKind.OPEN and self._is_undone(call)}
+        # A join that stands in for a closed one has borrowed its branches, and has undone them.
+        borrows = (call for call in calls if call.kind == CallKind.BORROW)
+        self._undone_branches = {call.target for call in borrows if _join_of(call) in self._undone_joins}
+        self._added: dict[str, list[str]] = defaultdict(list)  # by an open join's id, its branches' ids
         for call in calls:
             if call.kind in (CallKind.ADD, CallKind.BORROW) and call.answer == Answer.VALUE and call.target:
-                self._added[call.detail].append(call.target)
+                self._added[_join_of(call)].append(call.target)
 
     def carried(self) -> Iterator[Call]:
         for call in self._calls:
             if call.kind == CallKind.STEP:
                 yield self._step(call)
             elif call.kind == CallKind.BORROW:
-                if (call.detail or b"").decode() not in self._restarted and self._stands(call):
+                if _join_of(call) not in self._restarted and self._stands(call):
                     yield call
             elif call.kind in STARTS:
                 carried = self._start(call)
@@ -137,8 +140,9 @@ class _Carrier:
     def _start(self, call: Call) -> Call:
         """A start that is made again keeps its target, so that the new task takes over from the earlier one."""
         row = self._started.get(call.target or "")
-        join_id = (call.detail or b"").decode() if call.kind == CallKind.ADD else ""
-        if call.undo_id is not None or join_id in self._undone_joins:
+        join_id = _join_of(call) if call.kind == CallKind.ADD else ""
+        is_undone_branch = bool(join_id) and (join_id in self._undone_joins or call.target in self._undone_branches)
+        if self._is_undone(call) or is_undone_branch:
             return _undone(call)
         if call.answer == Answer.AGAIN or call.has_error:
             return _again(call) if call.ended_run else call
@@ -150,6 +154,8 @@ class _Carrier:
             is_made_again = row is not None and row.id not in self._accepted and self._is_made_again(call, row)
         if not is_made_again:
             return self._kept(call, row)
+        if call.kind == CallKind.OPEN and row is not None and _has_failed_in_then(row):
+            return self._kept(call, row)._replace(value=_SOME_PART)
         if call.kind == CallKind.OPEN:
             return _again(call)._replace(target=None, detail=None)  # what the block holds is carried over call by call
         if row is None or row.spent:
@@ -158,11 +164,16 @@ class _Carrier:
             return _again(call)._replace(saw=State.SUCCESS.value)
         return _again(call)._replace(value=self._parts_that_succeeded(call, row))
 
+    def _is_undone(self, call: Call) -> bool:
+        """An open join also is if the run that resumed it was."""
+        row = self._started.get(call.target or "") if call.kind == CallKind.OPEN else None
+        return call.undo_id is not None or (row is not None and runs.latest(self._work, row).spent)
+
     def _kept(self, call: Call, row: Row | None) -> Call:
         if row is not None and row.id in self._accepted and row.verdict is not None:
             call = call._replace(saw=row.verdict.value)
         if row is not None and call.kind == CallKind.OPEN and not call.is_reused:
-            call = call._replace(detail=b"".join(map(digest_of_id, self._added[row.id.encode()])))
+            call = call._replace(detail=b"".join(map(digest_of_id, self._added[row.id])))
         return call
 
     def _parts_that_succeeded(self, call: Call, failed: Row) -> bytes | None:
@@ -181,7 +192,20 @@ class _Carrier:
         if call.kind != CallKind.OPEN or row.kind != Kind.JOIN:
             return True
         # A new open join would run `then` and the failures that were tolerated again, and could not have the id.
-        return not (row.rule.runs_then or row.rule.has_then_steps or row.succeeded < row.total or call.given_id)
+        return not (_has_then(row) or row.succeeded < row.total or call.given_id)
+
+
+def _join_of(branch: Call) -> str:
+    return (branch.detail or b"").decode()
+
+
+def _has_then(row: Row) -> bool:
+    return row.kind == Kind.JOIN and (row.rule.runs_then or row.rule.has_then_steps)
+
+
+def _has_failed_in_then(row: Row) -> bool:
+    has_fired = row.phase == Phase.DECIDED and not row.is_open and row.succeeded == row.total
+    return has_fired and _has_then(row) and row.verdict not in (None, State.SUCCESS)
 
 
 def _again(call: Call) -> Call:
