@@ -2,7 +2,9 @@
 
 import builtins
 import threading
+from contextlib import ExitStack
 from datetime import datetime, timedelta, timezone
+from unittest import mock
 
 import pytest
 from celery import Task, exceptions, signals
@@ -15,6 +17,7 @@ from tests.support.stock import add, echo, fail, gated, record
 from tests.support.waits import PATIENCE, path, reaches, until
 from tests.workflows.bodies import do, effects, parked, work
 from vega_celery import KeyHeld, TaskCancelled, WaitCycle, WaitTimeout, current_context
+from vega_celery.store.connections import raw
 
 MODULES = ["tests.workflows.bodies"]
 CONF = {"vega_max_payload_bytes": 100_000}
@@ -451,7 +454,7 @@ def nothing():
 
 
 class Counted(Task):
-    """Counts statements from before the record is read."""
+    """Counts statements from before the record is read, also those that go straight to PostgreSQL's driver."""
 
     def before_start(self, *_):
         self.request.statements = made = []
@@ -461,8 +464,11 @@ class Counted(Task):
             if threading.get_ident() == thread:
                 made.append(None)
 
-        self.request.listener = note
-        event.listen(vega.runtime.database.engine, "before_cursor_execute", note)
+        engine, send = vega.runtime.database.engine, raw.last_result
+        self.request.counting = counting = ExitStack()
+        counting.enter_context(mock.patch.object(raw, "last_result", lambda *given: note() or send(*given)))
+        event.listen(engine, "before_cursor_execute", note)
+        counting.callback(event.remove, engine, "before_cursor_execute", note)
 
 
 @workflow(base=Counted, bind=True)
@@ -478,7 +484,7 @@ def counts_to(self, number, name):
     try:
         return vega.promise(name).get()
     finally:
-        event.remove(vega.runtime.database.engine, "before_cursor_execute", self.request.listener)
+        self.request.counting.close()
         probe.note("statements", len(self.request.statements))
 
 
