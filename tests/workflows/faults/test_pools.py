@@ -10,9 +10,9 @@ from celery.exceptions import TimeLimitExceeded
 from tests.conftest import BACKENDS, open_site
 from tests.support import PATIENCE, any_pool, probe, reaches, until
 from tests.support.current import task, vega, workflow
-from tests.workflows.bodies import at_rest, parked
+from tests.workflows.bodies import at_rest, held, parked
 from tests.workflows.faults import runs
-from vega_celery import current_context
+from vega_celery import Aborted, ReplayMismatch, current_context
 
 MODULES = ["tests.workflows.faults.runs"]
 AT_ONCE = 10
@@ -113,6 +113,64 @@ def test_workflows_that_are_inside_their_steps_together_each_keep_their_own_cont
             step_ids.add(met["entered"][1])
         assert probe.notes(f"undone {handle.id}") == [second, first]
     assert len(step_ids) == len(probe.notes("first") + probe.notes("second")) == 2 * AT_ONCE
+
+
+@workflow
+def waits_for(name):
+    return vega.promise(name).get()
+
+
+def test_more_workflows_wait_than_the_pool_has_places(site):
+    handles = [waits_for.delay("many") for _ in range(2 * AT_ONCE)]
+    for handle in handles:
+        parked(handle)
+    vega.promise("many").resolve(1)
+    assert [handle.get(PATIENCE) for handle in handles] == [1] * len(handles)
+
+
+def charge(run):
+    runs.effect("charge", run)
+    probe.hold("charge", heed=False)
+    return "charge"
+
+
+@workflow
+def charges(run):
+    ctx = current_context()
+    try:
+        ctx.step(charge, run, undo=runs.undo.s(run=run))
+        ctx.step(runs.effect, "ship", run)
+    except Aborted:
+        ctx.step(runs.effect, "aborted", run)
+        raise
+
+
+def test_a_cancel_lets_the_step_be_recorded_and_then_aborts_only_its_own_workflow(site):
+    handles = {run: charges.delay(run) for run in ("cancelled", "beside")}
+    for run in handles:
+        probe.noted(f"effects {run}")
+    assert handles["cancelled"].cancel() == "requested"
+    probe.release("charge")
+    for handle in handles.values():
+        at_rest(site, handle)
+    assert [[what for what, _ in probe.notes(f"effects {run}")] for run in handles] == [
+        ["charge", "aborted", "undo charge"],
+        ["charge", "ship"],
+    ]
+
+
+@workflow
+def differs():
+    ctx = current_context()
+    probe.note("stretches")
+    ctx.step(int, len(probe.notes("stretches")), undo=runs.undo.s(run="differs"))
+    ctx.sleep(0.01)
+
+
+def test_a_replay_that_differs_is_held(site):
+    handle = differs.delay()
+    assert isinstance(held(handle), ReplayMismatch)
+    assert (handle.snapshot().state, handle.tree().children) == ("parked:deps", [])
 
 
 @workflow(time_limit=2)
