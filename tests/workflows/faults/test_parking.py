@@ -65,13 +65,17 @@ def takes_a_day(how):
     ctx.sleep(DAY) if how == "sleep" else vega.promise(how).get(timeout=DAY)
 
 
-@pytest.mark.parametrize(("how", "shown"), [("sleep", "└─ ◐ sleep"), ("paid", "└─ ◐ wait for promise 'paid'")])
-def test_a_timedelta_parks_for_that_long_and_the_timeline_says_for_what(site, how, shown):
+@pytest.mark.parametrize(
+    ("how", "shown", "until"),
+    [("sleep", "└─ ◐ sleep", "wakes in T"), ("paid", "└─ ◐ wait for promise 'paid'", "times out in T")],
+)
+def test_a_timedelta_parks_for_that_long_and_the_timeline_says_for_what(site, how, shown, until):
     before = faults.clock(site)
     handle = takes_a_day.delay(how)
     parked(handle)
     assert before <= handle.snapshot().waits_for.until.timestamp() - DAY.total_seconds() <= faults.clock(site)
-    assert shown in "\n".join(lines(site, "timeline", handle.id))
+    drawn = "\n".join(lines(site, "timeline", handle.id))
+    assert shown in drawn and until in drawn
 
 
 def test_a_cancel_after_the_wake_also_keeps_the_body_from_running_again(site):

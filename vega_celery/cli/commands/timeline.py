@@ -10,6 +10,7 @@ from rich.text import Text
 from vega_celery.cli import cells, session, trees
 from vega_celery.cli.screen import Screen
 from vega_celery.inspection import lookup, phrases
+from vega_celery.inspection.folding import FoldedNode
 from vega_celery.inspection.plain import beside_snapshot
 from vega_celery.inspection.records import Entry
 from vega_celery.inspection.timeline import Span, Timeline, load
@@ -89,6 +90,11 @@ def _lines(screen: Screen, chart: Timeline) -> Iterator[Text]:
         line = Text.assemble(title, padding, *_bar(screen, chart, spans, bar_width), took)
         line.rstrip()
         yield line
+    for _, node in rows:
+        if isinstance(node, FoldedNode) and (awaited := node.snapshot.waits_for) and awaited.until is not None:
+            task = node.snapshot
+            until = cells.brief(screen, phrases.waiting(awaited, chart.now))
+            yield Text.assemble(cells.title(screen, task.name, task.label), " ", until)
 
 
 def _bar(screen: Screen, chart: Timeline, spans: list[Span], bar_width: int) -> list[tuple[str, str]]:
