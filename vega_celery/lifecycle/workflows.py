@@ -150,7 +150,7 @@ class Call(NamedTuple):
             return True
         if self.kind == CallKind.STEP:
             return self.value is not None
-        return self.kind in (CallKind.START, CallKind.ADD) and self.is_kept
+        return self.kind in WORK and self.is_kept
 
     @property
     def own_key(self) -> str:

@@ -157,15 +157,38 @@ def inherit(work: UnitOfWork, draft: Draft, earlier: Row) -> Draft:
     if draft.kind != Kind.TASK:
         draft.then = [without_used_ids(work, step) for step in draft.then]
     if draft.kind != Kind.TASK and not draft.is_open:
-        draft.branches = _inherit_branches(work, draft.branches, lambda: _rows_by_branch(work, earlier))
+        keeps_failures = failures_stand(work, earlier)
+        entries = _with_failures_borrowed(work, earlier, draft.branches) if keeps_failures else draft.branches
+        draft.branches = _inherit_branches(work, entries, lambda: _rows_by_branch(work, earlier))
         steps = [latest(work, step) for step in branches.then_steps(work, earlier)]
         if busy := next((step for step in steps if not step.is_final), None):
             raise NotResumable(f"a step of join {earlier.id} was resumed as {busy.id}, which is {busy.state}")
         # A step of `then` is reused only if the join will give it the same value as before.
-        is_same_value = earlier.succeeded >= (earlier.rule.need or earlier.total) and draft.undo is None
+        is_complete = earlier.succeeded >= (earlier.rule.need or earlier.total)
+        is_same_value = (is_complete or keeps_failures) and draft.undo is None
         if len(steps) == len(draft.then) and is_same_value:
             draft.then = _inherit_steps(work, draft.then, steps)
     return draft
+
+
+def failures_stand(work: UnitOfWork, join: Row) -> bool:
+    """Whether this is a workflow's join that has tolerated failures, and whose `then` has done work since."""
+    if not join.rule.has_then_steps or join.rule.need is not None or join.succeeded == join.total:
+        return False
+    caller = work.find(join.parent_id)
+    while caller is not None and caller.kind != Kind.TASK:
+        caller = work.find(caller.parent_id)
+    if caller is None or not caller.is_workflow:
+        return False
+    return any(step.state is State.SUCCESS or step.calls or step.succeeded for step in branches.then_steps(work, join))
+
+
+def _with_failures_borrowed(work: UnitOfWork, join: Row, entries: Iterable[Entry]) -> Iterator[Entry]:
+    own = _rows_by_branch(work, join)
+    borrowed = {wait.branch: wait.target_id for wait in waits.of(work, join, [WaitKind.BRANCH])}
+    for number, entry in enumerate(_singly(entries)):
+        ended = own[number][-1] if number in own else work.find(borrowed.get(number))
+        yield entry if ended is None or ended.state is State.SUCCESS else Borrowed(entry.name, ended.id)
 
 
 def inherit_alike(work: UnitOfWork, draft: Draft, pairs: Mapping[int, tuple[str, int]]) -> Draft:
@@ -238,7 +261,7 @@ def _rows_by_branch(work: UnitOfWork, join: Row) -> dict[int | None, list[Row]]:
     return {number: list(rows) for number, rows in groupby(branches.all_rows(work, join), lambda row: row.branch)}
 
 
-def _singly(entries: Iterable[Entry]) -> Iterator[Entry]:
+def _singly(entries: Iterable[Entry]) -> Iterator[Branch | Borrowed]:
     """The entries, with each series taken apart into its branches."""
     for entry in entries:
         if isinstance(entry, Series):

@@ -212,7 +212,17 @@ def _look_up(work: UnitOfWork, draft: Draft, origin: Origin) -> Row | tuple[Draf
     work.rows(filter(None, [draft.id, origin.parent_id, caller_id, *draft.after[:FEW]]))
     caller = _live_caller(work, origin)
     existing = work.find(draft.id)
-    if existing is None:
+    if (
+        existing is not None
+        and draft.is_open
+        and origin.is_recorded
+        and caller
+        and (caller.retries or caller.origin_id)
+    ):
+        # The block of an earlier attempt has ended, so its row takes no more.
+        earlier = None
+        draft = replace(draft, id=call_id(caller.id, caller.retries, origin.call or ""))
+    elif existing is None:
         earlier = _earlier_task(work, caller, origin)
     elif caller is not None and (origin.resumes or (caller.origin_id and existing.root_id != caller.root_id)):
         # A resumed body names a task of the earlier run by its id.

@@ -39,7 +39,7 @@ class RecordedBlock:
         self._open(call, None)
 
     def add(self, branch: Any, name: Any) -> str:
-        while self._earlier is not None and self._differs(self._asked(branch, name)):
+        while self._earlier is not None and self._differs(self._asked(branch, name), name is not None):
             self._reopen()
 
         def make(opened: OpenCall) -> None:
@@ -98,19 +98,20 @@ class RecordedBlock:
         asked = Asked(CallKind.START.value, workflow.name_of(self.id), digest, is_reopening=True)
         self.id = start(workflow, asked, undo_of(workflow, dict(self._call.options), None), make) or ""
 
-    def _differs(self, asked: Asked) -> bool:
-        """Whether the closed join did not get this branch, or did not end, at this point."""
+    def _differs(self, asked: Asked, is_named: bool = False) -> bool:
+        """Whether the closed join did not get this branch, or did not end, at this point. A name may come anywhere."""
         workflow = self.workflow
         if (recorded := workflow.record.next) is not None:
             return recorded.kind == CallKind.OPEN
-        expected = (self._earlier or [])[len(self._added) : len(self._added) + 1]
+        earlier, count = self._earlier or [], len(self._added)
         call = workflow.foresee(asked)
         if asked.kind != CallKind.CLOSE:
-            return not call.has_error and not (call.is_answered and [digest_of_id(call.target or "")] == expected)
-        if expected:
+            expected = earlier if is_named else earlier[count : count + 1]
+            return not call.has_error and not (call.is_answered and digest_of_id(call.target or "") in expected)
+        if is_short := count < len(earlier):
             with workflow.stopping_in_doubt(call):
                 matching.require_no_branch_left_out(self.id, call, workflow.record.carried)
-        return bool(expected)
+        return is_short
 
     def _asked(self, branch: Any, name: Any) -> Asked:
         """A branch counts without its join, since a loop may give it to another. A borrowed task does nothing twice."""

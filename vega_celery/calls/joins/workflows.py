@@ -1,5 +1,6 @@
 """A workflow's joins. They are matched with its record by what they run, before anything is composed."""
 
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache
@@ -11,7 +12,7 @@ from celery.canvas import Signature, maybe_signature
 from vega_celery.calls.joins.call import JoinCall, JoinSignature
 from vega_celery.calls.workflows import given_id_in, start, undo_of, without_used_id
 from vega_celery.lifecycle.states import State
-from vega_celery.lifecycle.workflows import BRANCH_DIGEST, CallKind
+from vega_celery.lifecycle.workflows import BRANCH_DIGEST, CallKind, branch_digests
 from vega_celery.runtime import celery_private
 from vega_celery.runtime.outages import through_outage
 from vega_celery.runtime.tracked import is_tracked
@@ -36,21 +37,31 @@ def start_join(
     undo = undo_of(workflow, call.options, None)
     digests = workflow.digests
     parts = [bytes.fromhex(digests.of(fed, shape))[:BRANCH_DIGEST] for shape in _branch_shapes(workflow, call)]
-    whole = digests.of("start", _own_shape(workflow, call), b"".join(parts).hex())
+    # The order in which a dict was filled does not count, as in any call's arguments.
+    given = dict(zip(call.branches, map(bytes.hex, parts), strict=True)) if call.is_named else b"".join(parts).hex()
+    whole = digests.of("start", [call.kind, call.need, shape_of(workflow, call.then)], given)
     shapes = cache(lambda: list(_branch_shapes(workflow, call)))
 
     def is_from_undone_call(number: int) -> bool:
         return workflow.inputs.is_from_undone_call((fed, shapes()[number]))
 
     def make_join(opened: OpenCall) -> Any:
-        opened.call = opened.call._replace(detail=b"".join(parts))
-        if opened.call.source is None and parts:
+        nonlocal call, parts
+        earlier = branch_digests(opened.call.detail)
+        if opened.call.target is None and parts:
             with workflow.stopping_in_doubt(opened.call):
                 opened.pairs = branches.paired(opened.call, parts, workflow.record, is_from_undone_call)
+        elif opened.call.has_succeeded:
+            parts = earlier  # it is reused whole, so its branches stay the earlier ones
+        elif call.is_named and sorted(earlier) == sorted(parts):
+            call, parts = _in_order_of(earlier, call, parts), earlier
+        elif opened.call.target is not None and earlier != parts:
+            opened.pairs = branches.aligned(opened.call.target, earlier, parts)
+        opened.call = opened.call._replace(detail=b"".join(parts))
         paired = () if opened.pairs is None else opened.pairs.origins
         unpaired = (part for number, part in enumerate(_signatures_of(call)) if number not in paired)
         decide_on_ids(opened, chain(unpaired, [call.then]))
-        return make(replace(call, options=without_used_id(opened, call.options)))
+        return make(call if is_open else replace(call, options=without_used_id(opened, call.options)))
 
     asked = Asked(
         (CallKind.OPEN if is_open else CallKind.START).value,
@@ -59,10 +70,18 @@ def start_join(
         (fed, call.task, call.branches, call.then),
         branches=parts,
         has_then=call.then is not None,
-        given_id=given_id_in(call.options),
+        given_id=None if is_open else given_id_in(call.options),
         is_reopening=reopens is not None,
     )
     return start(workflow, asked, undo, make_join) or ""
+
+
+def _in_order_of(earlier: list[bytes], call: JoinCall, parts: list[bytes]) -> JoinCall:
+    """A join's branches take over from the earlier join's by their numbers."""
+    named: dict[bytes, deque[tuple[Any, Any]]] = defaultdict(deque)
+    for part, branch in zip(parts, dict(call.branches).items(), strict=True):
+        named[part].append(branch)
+    return replace(call, branches=dict(named[part].popleft() for part in earlier))
 
 
 def decide_on_ids(opened: OpenCall, parts: Iterable[Any]) -> None:
@@ -108,15 +127,18 @@ def shape_of(workflow: Workflow, part: Any) -> Any:
         part = maybe_signature(part, app=workflow.runtime.app)
     if isinstance(part, JoinSignature):
         call = part.call({})
-        return [_own_shape(workflow, call), part.args, list(_branch_shapes(workflow, call))]
+        names = list(call.branches) if call.is_named else None
+        return [
+            call.kind,
+            call.need,
+            names,
+            shape_of(workflow, call.then),
+            part.args,
+            [*_branch_shapes(workflow, call)],
+        ]
     if isinstance(part, celery_private.Chain):
         return [part.args, [shape_of(workflow, step) for step in part.tasks]]
     return [part.task, part.args, part.kwargs] if isinstance(part, Signature) else part
-
-
-def _own_shape(workflow: Workflow, call: JoinCall) -> Any:
-    names = list(call.branches) if isinstance(call.branches, Mapping) else None
-    return [call.kind, call.need, names, shape_of(workflow, call.then)]
 
 
 def _branch_shapes(workflow: Workflow, call: JoinCall) -> Any:

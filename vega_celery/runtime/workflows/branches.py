@@ -16,7 +16,8 @@ class Pairs(NamedTuple):
 
 def paired(call: Call, digests: Sequence[bytes], record: Record, is_from_undone_call: Callable[[int], bool]) -> Pairs:
     """`is_from_undone_call` tells whether a branch was given such a call's value. Raises `InDoubt`."""
-    joins = record.carried.joins
+    # A call with a carried join's key has been told to repeat that join.
+    joins = {number: join for number, join in record.carried.joins.items() if join.own_key != call.own_key}
     if not joins:
         return Pairs({}, [])
     wanted = set(digests)
@@ -54,3 +55,14 @@ def paired(call: Call, digests: Sequence[bytes], record: Record, is_from_undone_
                 continue
         origins[number] = (join.target or "", earlier)
     return Pairs(origins, [joins[number]._replace(detail=b"".join(rest)) for number, rest in left.items()])
+
+
+def aligned(join_id: str, earlier: Sequence[bytes], digests: Sequence[bytes]) -> Pairs:
+    """For a changed join that is to reuse a failed one: the branches that are alike, and then the rest in order."""
+    alike: dict[bytes, deque[int]] = defaultdict(deque)
+    for number, digest in enumerate(earlier):
+        alike[digest].append(number)
+    pairs = {number: alike[digest].popleft() for number, digest in enumerate(digests) if alike.get(digest)}
+    left = sorted(number for numbers in alike.values() for number in numbers if earlier[number] != TAKEN)
+    pairs.update(zip([number for number in range(len(digests)) if number not in pairs], left, strict=False))
+    return Pairs({new: (join_id, old) for new, old in pairs.items()}, [])

@@ -30,7 +30,7 @@ def matched(call: Call, asked: Asked, carried: Carried) -> Call:
     holder = carried.with_given_id(call.given_id)
     if holder is not None and (same is None or same.number != holder.number):
         call = call._replace(given_id=None)  # with the id, the start would get that task
-    if same is not None and not _is_of_another_line(call, same, carried):
+    if same is not None and not _is_of_another_line(call, asked, same, carried):
         call = _as_before(call, asked, same, carried)
     elif same is not None or call.kind not in WORK or asked.is_reopening:
         call = carried.with_own_key(call)
@@ -56,15 +56,15 @@ def may_run_beside_holder(call: Call, carried: Carried) -> bool:
     return ruling == Ruling.REPEAT
 
 
-def _is_of_another_line(call: Call, same: Call, carried: Carried) -> bool:
+def _is_of_another_line(call: Call, asked: Asked, same: Call, carried: Carried) -> bool:
     """After a new answer, a line may run that did not run before. It must not take the key of a later one."""
     if same.site == call.site or same.ruling is None or not same.is_of_its_line:
         return False
     if same.ruling != Ruling.PASSED and (SITES, sites.body_of(call.site)) not in carried.doubts:
         raise SitesUnknown(same)
     is_apart = sites.are_apart(call.site, same.site)
-    if call.kind not in WORK:
-        return is_apart
+    if call.kind not in WORK or (call.kind == CallKind.OPEN and not asked.has_then):
+        return is_apart  # making it again does nothing twice
     if not is_apart and not (same.ruling == Ruling.UNCHECKED and carried.is_at_several_sites(same)):
         return False
     if (ruling := carried.ruling_on(call)) is None:
@@ -79,7 +79,7 @@ def _as_before(call: Call, asked: Asked, same: Call, carried: Carried) -> Call:
             return carried.with_own_key(call)._replace(replaces=same.number)
         if ruling is None:
             raise InDoubt(f"an earlier attempt made {describe(call)}, and a new join has taken one of its branches")
-        return _taken_over(call, same)._replace(detail=b"".join(asked.branches))
+        return _taken_over(call, same)
     doubt = same.doubt
     if not (call.closure or "").startswith(same.closure or ""):
         doubt = "what it takes from variables or objects, and not from plain arguments, has changed since"
@@ -130,7 +130,8 @@ def _as_changed(call: Call, asked: Asked, holder: Call | None, carried: Carried)
 
 
 def _out_of_place(call: Call, left_out: Call) -> InDoubt:
-    why = f"{describe(call)} comes where an earlier attempt made {describe(left_out)}"
+    made = "another call of that name" if describe(left_out) == describe(call) else describe(left_out)
+    why = f"{describe(call)} comes where an earlier attempt made {made}"
     return InDoubt(why, may_reuse=False, left_out=left_out.own_key)
 
 
@@ -141,11 +142,12 @@ def _taken_over(call: Call, carried: Call) -> Call:
         target=carried.target,
         detail=carried.detail,
         undo=carried.undo,
+        saw=carried.saw,
         source=carried.number,
     )
     if carried.answer == Answer.AGAIN:
         return call
-    return call._replace(answer=carried.answer, value=carried.value, saw=carried.saw, took=0.0)
+    return call._replace(answer=carried.answer, value=carried.value, took=0.0)
 
 
 def _drops_work(asked: Asked, earlier: Call) -> bool:

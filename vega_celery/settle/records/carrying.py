@@ -154,7 +154,7 @@ class _Carrier:
             is_made_again = row is not None and row.id not in self._accepted and self._is_made_again(call, row)
         if not is_made_again:
             return self._kept(call, row)
-        if call.kind == CallKind.OPEN and row is not None and _has_failed_in_then(row):
+        if call.kind == CallKind.OPEN and row is not None and self._has_failed_in_then(row):
             return self._kept(call, row)._replace(value=_SOME_PART)
         if call.kind == CallKind.OPEN:
             return _again(call)._replace(target=None, detail=None)  # what the block holds is carried over call by call
@@ -169,10 +169,15 @@ class _Carrier:
         row = self._started.get(call.target or "") if call.kind == CallKind.OPEN else None
         return call.undo_id is not None or (row is not None and runs.latest(self._work, row).spent)
 
+    def _has_failed_in_then(self, row: Row) -> bool:
+        if not _has_then(row) or row.verdict in (None, State.SUCCESS) or row.phase != Phase.DECIDED or row.is_open:
+            return False
+        return row.succeeded == row.total or resuming.failures_stand(self._work, row)
+
     def _kept(self, call: Call, row: Row | None) -> Call:
         if row is not None and row.id in self._accepted and row.verdict is not None:
             call = call._replace(saw=row.verdict.value)
-        if row is not None and call.kind == CallKind.OPEN and not call.is_reused:
+        if row is not None and call.kind == CallKind.OPEN and not call.detail:
             call = call._replace(detail=b"".join(map(digest_of_id, self._added[row.id])))
         return call
 
@@ -191,8 +196,8 @@ class _Carrier:
             return False
         if call.kind != CallKind.OPEN or row.kind != Kind.JOIN:
             return True
-        # A new open join would run `then` and the failures that were tolerated again, and could not have the id.
-        return not (_has_then(row) or row.succeeded < row.total or call.given_id)
+        # A new open join would run `then` and the failures that were tolerated again.
+        return not (_has_then(row) or row.succeeded < row.total)
 
 
 def _join_of(branch: Call) -> str:
@@ -201,11 +206,6 @@ def _join_of(branch: Call) -> str:
 
 def _has_then(row: Row) -> bool:
     return row.kind == Kind.JOIN and (row.rule.runs_then or row.rule.has_then_steps)
-
-
-def _has_failed_in_then(row: Row) -> bool:
-    has_fired = row.phase == Phase.DECIDED and not row.is_open and row.succeeded == row.total
-    return has_fired and _has_then(row) and row.verdict not in (None, State.SUCCESS)
 
 
 def _again(call: Call) -> Call:
