@@ -19,6 +19,7 @@ from vega_celery.lifecycle.workflows import CallKind
 from vega_celery.runtime import celery_private, checks
 from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.tracked import Tracked, is_tracked
+from vega_celery.runtime.workflows import given_ids
 from vega_celery.runtime.workflows.record import Asked
 from vega_celery.runtime.workflows.workflow import OpenCall, Undo, Workflow
 from vega_celery.settle.records.starts import NOT_OWN
@@ -97,8 +98,11 @@ def given_id_in(options: Mapping[str, Any]) -> str | None:
 
 
 def without_used_id(opened: OpenCall, options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options, without a `task_id` that belongs to another call of an earlier attempt."""
-    is_used = opened.call.given_id is None and given_id_in(options) is not None
+    """The options, without a `task_id` that belongs to another call of an earlier attempt, or to undone work."""
+    call, given_id = opened.call, given_id_in(options)
+    is_used = given_id is not None and (
+        call.given_id is None or (call.target is None and given_ids.is_undone(opened.workflow, given_id))
+    )
     return {**options, "task_id": None} if is_used else dict(options)
 
 

@@ -45,7 +45,7 @@ class Origin:
     pairs: Mapping[int, tuple[str, int]] | None = (
         None  # or, by a branch's number, the join and the branch that it resumes
     )
-    renews_ids: bool = False  # a part whose `task_id` an earlier attempt has used gets another
+    renews_ids: bool = False  # a part whose `task_id` is in use gets another
 
 
 def start(work: UnitOfWork, draft: Draft, origin: Origin) -> str:
@@ -226,7 +226,7 @@ def _look_up(work: UnitOfWork, draft: Draft, origin: Origin) -> Row | tuple[Draf
         earlier = _earlier_task(work, caller, origin)
     elif caller is not None and (origin.resumes or (caller.origin_id and existing.root_id != caller.root_id)):
         # A resumed body names a task of the earlier run by its id.
-        earlier = existing
+        earlier = work.find(origin.resumes) or existing
         draft = replace(draft, id=call_id(caller.id, caller.retries, origin.call or ""))
     elif used_ids.runs_again(draft, existing) and used_ids.is_another_call(work, draft, existing, origin.may_repeat):
         earlier = None

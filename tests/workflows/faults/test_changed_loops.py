@@ -120,6 +120,35 @@ def test_a_call_that_has_moved_to_another_line_can_be_reused(site):
     assert outcome(run, reuse="do") == ["ship"]
 
 
+def random_key():
+    return str(uuid4())
+
+
+@workflow
+def pays_for_each(how):
+    ctx = current_context()
+    for parcel in allocated():
+        key = (
+            ctx.step(lambda _: new_key(), parcel)
+            if how == "tied"
+            else ctx.step(random_key if how == "random" else new_key)
+        )
+        ctx.step(do, f"pay {parcel}", key)
+    ctx.step(keyed, "ship")
+
+
+@pytest.mark.parametrize(("how", "parcels"), [("tied", "ab"), ("random", "ab"), ("step_id", "ab"), ("step_id", "a")])
+def test_an_item_is_not_paid_for_under_the_key_of_another(site, how, parcels):
+    probe.note("parcels", parcels)
+    run = failed_at_ship(site, lambda: pays_for_each.delay(how))
+    probe.note("parcels", "ba")
+    if how == "tied":
+        assert outcome(run) == ["allocate", "ship"]
+    else:
+        assert "is given a key" in str(held(run.resume()))
+        assert effects()[-2:] == ["undo allocate", "allocate"]
+
+
 @task
 def bill(values):
     do("bill " + ", ".join(values))
@@ -393,6 +422,57 @@ def test_a_failed_join_that_is_told_to_reuse_gives_each_branch_its_own_outcome(s
     probe.note("deploy", "USD")
     held(run.resume())
     assert run.resume(reuse="vega.wait_all").get(PATIENCE) == ["ship 1", "label 1", "charge 1"]
+
+
+@workflow
+def labels_under_ids(name):
+    parcels = allocated()
+    for parcel in parcels:
+        branches = [work.s(f"label {parcel}{other}").set(task_id=name + parcel + other) for other in parcels]
+        probe.note("labels", vega.wait_all(branches, undo=undo.si("join")).get())
+    current_context().step(do, "ship")
+
+
+def test_no_join_gets_a_branch_of_an_undone_one_by_its_id(site):
+    probe.note("parcels", "a")
+    run = failed_at_ship(site, lambda: labels_under_ids.delay(str(uuid4())))
+    probe.note("parcels", "ba")
+    outcome(run)
+    assert probe.notes("labels")[-1] == ["label ab 1", "label aa 2"]
+
+
+@workflow
+def charges_under(task_id):
+    return work.apply_async(["charge"], task_id=task_id).get()
+
+
+@workflow
+def undoes_its_child(task_id):
+    charged = charges_under.apply_async([task_id], undo=undo.s()).get()
+    current_context().step(do, "ship")
+    return charged
+
+
+def test_a_child_that_was_undone_does_not_get_its_earlier_tasks_by_their_ids(site):
+    run = failed_at_ship(site, lambda: undoes_its_child.delay(str(uuid4())))
+    assert run.resume().get(PATIENCE) == "charge 2"
+
+
+@workflow(bind=True)
+def borrows(self, parcels):
+    borrowed = work.delay("borrowed")
+    with vega.open_join(then=bill_by_name.s()) as join:
+        join.add(borrowed)
+        for parcel in parcels:
+            join.add(work.s(f"label {parcel}"))
+    join.get()
+    if not parcels:
+        raise self.retry(args=["a"], countdown=0)
+    current_context().step(do, "ship")
+
+
+def test_a_join_that_stood_in_for_another_is_found_again_though_a_borrowed_task_has_a_new_id(site):
+    assert outcome(failed_at_ship(site, lambda: borrows.delay(""))) == ["ship"]
 
 
 @workflow(bind=True)

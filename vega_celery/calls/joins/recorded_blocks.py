@@ -51,7 +51,7 @@ class RecordedBlock:
                 self._add(self.id, branch, name)
 
         task_id = start(self.workflow, self._asked(branch, name), None, make) or ""
-        self._added.append((task_id, name))
+        self._added.append((branch if isinstance(branch, AsyncResult) else self._handle(task_id), name))
         return task_id
 
     def close(self, close: Callable[[UnitOfWork, str], None], failed: bool) -> None:
@@ -77,14 +77,14 @@ class RecordedBlock:
         # If the join is closed already, the digests of its branches' ids.
         self._earlier = branch_digests(opened.detail) if opened.is_reused and call.kind != "scope" else None
         self._has_failed_then = opened.is_reused and opened.value is not None
-        self._added: list[tuple[str, Any]] = []
+        self._added: list[tuple[Any, Any]] = []
 
     def _reopen(self) -> None:
         added = self._added
         self.workflow.open_blocks.discard(self.id)
         self._open(replace(self._call, options={**self._call.options, "task_id": None}), self.id)
-        for task_id, name in added:
-            self.add(self._handle(task_id), name)
+        for handle, name in added:
+            self.add(handle, name)
 
     def _resume(self) -> None:
         workflow = self.workflow

@@ -11,15 +11,12 @@ from celery.canvas import Signature, maybe_signature
 
 from vega_celery.calls.joins.call import JoinCall, JoinSignature
 from vega_celery.calls.workflows import given_id_in, start, undo_of, without_used_id
-from vega_celery.lifecycle.states import State
 from vega_celery.lifecycle.workflows import BRANCH_DIGEST, CallKind, branch_digests
 from vega_celery.runtime import celery_private
-from vega_celery.runtime.outages import through_outage
 from vega_celery.runtime.tracked import is_tracked
-from vega_celery.runtime.workflows import branches, matching
+from vega_celery.runtime.workflows import branches, given_ids
 from vega_celery.runtime.workflows.record import Asked
 from vega_celery.runtime.workflows.workflow import OpenCall, Workflow
-from vega_celery.store.reads import task_reads
 
 
 def start_join(
@@ -85,18 +82,10 @@ def _in_order_of(earlier: list[bytes], call: JoinCall, parts: list[bytes]) -> Jo
 
 
 def decide_on_ids(opened: OpenCall, parts: Iterable[Any]) -> None:
-    """A part with a `task_id` would get the earlier attempt's task, though that was undone or had other arguments."""
-    workflow, call = opened.workflow, opened.call
-    is_undone = call.generation > 0 and call.target is None
-    if not (is_undone or call.replaces is not None):
-        return
-    ids = [task_id for part in parts for task_id in _given_ids(workflow, part)]
-    opened.renews_ids = bool(ids)
-    if ids and not is_undone:
-        holders = through_outage(lambda: task_reads.tasks_by_id(workflow.runtime.database, ids))
-        if any(holder.state not in (State.ERROR, State.CANCELLED) for holder in holders):
-            with workflow.stopping_in_doubt(call):
-                opened.renews_ids = matching.may_run_beside_holder(call, workflow.record.carried)
+    """A call that takes over from a task inherits its parts, whatever their ids."""
+    if opened.call.target is None:
+        ids = [task_id for part in parts for task_id in _given_ids(opened.workflow, part)]
+        opened.renews_ids = given_ids.must_renew(opened, ids)
 
 
 def _given_ids(workflow: Workflow, part: Any) -> Iterator[str]:

@@ -82,6 +82,13 @@ class Carried:
     def has_success_after(self, call: Call) -> bool:
         return call.number < self._last_kept
 
+    def has_success_like(self, call: Call) -> bool:
+        """Whether a call of its name has succeeded, which the body has not made again."""
+        return any(it.name == call.name and it.has_succeeded for it in self._calls.values())
+
+    def has_like(self, call: Call) -> bool:
+        return self._alike.first(call.likeness, call.site) is not None
+
     def with_given_id(self, task_id: str | None) -> Call | None:
         return self._calls.get(self._given_ids.get(task_id or "", -1))
 

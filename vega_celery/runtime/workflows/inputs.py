@@ -1,5 +1,6 @@
 """Traces which earlier calls' very values a call is given."""
 
+import json
 from collections.abc import Iterable
 from enum import Enum
 from typing import Any
@@ -17,6 +18,7 @@ class Inputs:
         self._answers: list[tuple[Any, int]] = []
         self._sources: dict[int, tuple[Any, int]] = {}  # by `id`: an answer or a part of one, and its call's number
         self._once_undone: set[int] = set()  # the numbers of the calls that an earlier run has undone
+        self._reused_keys: set[int] = set()  # the numbers of the steps that gave a key of an earlier attempt
 
     def note_start(self, call: Call) -> None:
         self._starts.setdefault(call.target, call.number)
@@ -30,6 +32,13 @@ class Inputs:
             self._answers.append((value, number))
         if call.generation:
             self._once_undone.add(call.number)
+
+    def note_reused_key(self, call: Call) -> None:
+        self._reused_keys.add(call.number)
+
+    def has_reused_key(self, call: Call) -> bool:
+        """Whether one is among the call's inputs."""
+        return call.inputs is not None and not self._reused_keys.isdisjoint(json.loads(call.inputs))
 
     def parts_of(self, arguments: Iterable[Any]) -> list[Any]:
         """The arguments and their parts. An earlier call's value is left whole."""

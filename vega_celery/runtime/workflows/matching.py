@@ -108,6 +108,11 @@ def _as_changed(call: Call, asked: Asked, holder: Call | None, carried: Carried)
             return _taken_over(call, holder)._replace(given_id=holder.given_id)
         why = f"an earlier attempt gave the task_id of {describe(call)} to a call with other arguments"
         raise InDoubt(why, may_reuse=is_namesake)
+    if asked.takes_reused_key and carried.has_success_like(call) and ruling != Ruling.REPEAT:
+        if ruling == Ruling.REUSE and namesake is not None:
+            return _taken_over(call, namesake)
+        why = f"{describe(call)} has other arguments than in an earlier attempt, and is given a key from that attempt"
+        raise InDoubt(why, may_reuse=namesake is not None)
     left_out = carried.next_kept
     if namesake is not None and _drops_work(asked, namesake):
         left_out = namesake

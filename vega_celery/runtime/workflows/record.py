@@ -18,6 +18,7 @@ class Asked(NamedTuple):
     branches: Sequence[bytes] | None = None  # of a join: their digests
     has_then: bool = False
     given_id: str | None = None  # the `task_id` of a start
+    takes_reused_key: bool = False  # it is given the value of a step that made a key in an earlier attempt
     is_reopening: bool = False  # the join stands in for an open one that an earlier attempt has closed
     is_for_closed_join: bool = False  # the branch is added to such a one
 

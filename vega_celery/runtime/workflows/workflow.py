@@ -228,6 +228,8 @@ class Workflow:
         except Exception as error:
             self.stop(Held(f"the recorded value of {mismatches.describe(call)} cannot be read: {error}"))
         self.inputs.note_answer(call, value)
+        if call.is_reused and call.kind == CallKind.STEP and isinstance(value, str) and self._is_key(call, value):
+            self.inputs.note_reused_key(call)
         return value
 
     def error_of(self, call: Call) -> BaseException:
@@ -241,6 +243,11 @@ class Workflow:
             is_clean_up = any(isinstance(error, Aborted) for error in being_handled(sys.exc_info()[1]))
             if not is_clean_up or kind in (CallKind.WAIT, CallKind.SLEEP):
                 raise Aborted(self.signal.seen)
+
+    def _is_key(self, step: Call, value: str) -> bool:
+        """Whether the step has given its `step_id`, or is one of several that are alike and go by their order."""
+        is_one_of_several = not step.digest.endswith("#1") or self.record.carried.has_like(step)
+        return is_one_of_several or self.claim.key_for(step.identity) in value
 
     def _read_record(self) -> None:
         claim = self.claim
@@ -320,6 +327,7 @@ class Workflow:
         return call if target is None else call._replace(target=target)
 
     def _matched(self, call: Call, asked: Asked) -> Call:
+        asked = asked._replace(takes_reused_key=self.inputs.has_reused_key(call))
         with self.stopping_in_doubt(call):
             return matching.matched(call, asked, self.record.carried)
         return self.record.carried.with_own_key(call)

@@ -124,6 +124,18 @@ def _subtree(on_postgres: bool) -> Select[Any]:
     return select(descending(top, below, on_postgres))
 
 
+@cache
+def _ancestry() -> Select[Any]:
+    columns = [tasks.c[name] for name in ("id", "parent_id", "state", "spent", "lineage", "created_at")]
+    found = select(tasks.c.id.label("of_id"), *columns).where(among(tasks.c.id)).cte("ancestry", recursive=True)
+    return select(found.union_all(select(found.c.of_id, *columns).where(tasks.c.id == found.c.parent_id)))
+
+
+def ancestry(database: Database, ids: Collection[str]) -> list[Found]:
+    """Each of these tasks and its ancestors, with that task's id as `of_id`."""
+    return database.all(_ancestry(), ids=ids)
+
+
 def tasks_by_id(database: Database, ids: Collection[str]) -> list[Found]:
     return database.all(_BY_ID, ids=ids)
 

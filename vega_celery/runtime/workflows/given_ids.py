@@ -1,0 +1,40 @@
+"""A start with a `task_id` gets the task that has that id. In a workflow, that task may be undone or out of date."""
+
+from collections import defaultdict
+from collections.abc import Collection
+
+from vega_celery.lifecycle.drafts import lineage
+from vega_celery.lifecycle.states import State
+from vega_celery.runtime.outages import through_outage
+from vega_celery.runtime.workflows import matching
+from vega_celery.runtime.workflows.workflow import OpenCall, Workflow
+from vega_celery.store.reads import task_reads
+
+
+def is_undone(workflow: Workflow, task_id: str) -> bool:
+    """Whether the task, or one that it is part of, has been handed to an undo or a compensation."""
+    return any(row.spent for rows in _ancestries(workflow, [task_id]).values() for row in rows)
+
+
+def must_renew(opened: OpenCall, ids: Collection[str]) -> bool:
+    """Whether the parts of a new join, which ask for these ids, get others. It may stop the run in doubt."""
+    workflow, claim = opened.workflow, opened.workflow.claim
+    own = lineage(claim.lineage, claim.id, claim.created_at)
+    renews = False
+    for task_id, rows in _ancestries(workflow, ids).items():
+        is_own = any(lineage(row.lineage, row.id, row.created_at) == own for row in rows)
+        is_earlier = is_own and not any(row.id in workflow.record.targets for row in rows)
+        has_failed = any(row.id == task_id and row.state in (State.ERROR, State.CANCELLED) for row in rows)
+        if any(row.spent for row in rows) or (is_earlier and has_failed):
+            renews = True
+        elif is_earlier:
+            with workflow.stopping_in_doubt(opened.call):
+                renews |= matching.may_run_beside_holder(opened.call, workflow.record.carried)
+    return renews
+
+
+def _ancestries(workflow: Workflow, ids: Collection[str]) -> dict[str, list[task_reads.Found]]:
+    found = defaultdict(list)
+    for row in through_outage(lambda: task_reads.ancestry(workflow.runtime.database, ids)) if ids else ():
+        found[row.of_id].append(row)
+    return found
