@@ -205,6 +205,22 @@ def test_a_join_is_not_taken_whole_once_a_new_one_has_taken_its_branch(site, the
 
 
 @workflow
+def bills_and_ships():
+    labelled("closed", allocated(), then=bill.s() | work.si("ship"))
+
+
+def test_nor_is_a_then_that_had_begun_run_again_unasked(site):
+    probe.note("parcels", "a")
+    run = failed_at_ship(site, bills_and_ships.delay)
+    break_("ship")
+    run = failed_again(site, run, "ab")
+    mend("ship")
+    probe.note("parcels", "a")
+    held(run.resume())
+    assert outcome(run, reuse="vega.wait_all") == ["ship"]
+
+
+@workflow
 def bills():
     value = labelled("open", deployed() or allocated(), then=bill.s())
     current_context().step(do, "ship")

@@ -73,13 +73,9 @@ def _is_of_another_line(call: Call, asked: Asked, same: Call, carried: Carried) 
 
 
 def _as_before(call: Call, asked: Asked, same: Call, carried: Carried) -> Call:
-    ruling = carried.ruling_on(call)
     if asked.branches and TAKEN in branch_digests(same.detail):
-        if not asked.has_then or not same.has_succeeded or ruling == Ruling.REPEAT:
-            return carried.with_own_key(call)._replace(replaces=same.number)
-        if ruling is None:
-            raise InDoubt(f"an earlier attempt made {describe(call)}, and a new join has taken one of its branches")
-        return _taken_over(call, same)
+        return _as_taken_apart(call, asked, same, carried)
+    ruling = carried.ruling_on(call)
     doubt = same.doubt
     if not (call.closure or "").startswith(same.closure or ""):
         doubt = "what it takes from variables or objects, and not from plain arguments, has changed since"
@@ -94,6 +90,17 @@ def _as_before(call: Call, asked: Asked, same: Call, carried: Carried) -> Call:
             else call._replace(replaces=same.number)
         )
     raise InDoubt(f"an earlier attempt made {describe(call)}, and {doubt}")
+
+
+def _as_taken_apart(call: Call, asked: Asked, same: Call, carried: Carried) -> Call:
+    """Another join has taken a branch of `same`. A new join reuses the rest, and would run `then` again."""
+    ruling = carried.ruling_on(call)
+    has_failed_in_then = len(same.value or b"") == len(same.detail or b"")  # each branch has succeeded
+    if not (asked.has_then and (same.has_succeeded or has_failed_in_then)) or ruling == Ruling.REPEAT:
+        return carried.with_own_key(call)._replace(replaces=same.number)
+    if ruling is None:
+        raise InDoubt(f"an earlier attempt made {describe(call)}, and another join has taken one of its branches")
+    return _taken_over(call, same._replace(detail=same.value) if has_failed_in_then else same)
 
 
 def _as_changed(call: Call, asked: Asked, holder: Call | None, carried: Carried) -> Call:

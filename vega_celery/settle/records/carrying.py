@@ -185,7 +185,7 @@ class _Carrier:
         if call.kind == CallKind.START and failed.kind == Kind.JOIN:
             digests = branch_digests(call.detail)
             numbers = branches.with_a_success(self._work, failed)
-            return b"".join(digests[number] for number in numbers if number < len(digests)) or None
+            return b"".join(digests[number] for number in sorted(numbers) if number < len(digests)) or None
         return _SOME_PART if failed.calls or failed.has_children else None
 
     def _is_made_again(self, call: Call, row: Row) -> bool:
