@@ -82,7 +82,7 @@ class Call(NamedTuple):
     target: str | None = None  # the task that it started, waited for, read or changed
     saw: str | None = None  # the final state in which it found or left its target
     # A step: the ids that it started, as JSON. A join: its branches' digests. An added branch: its join's id.
-    # An open join that an earlier attempt has closed: the digests of its branches' ids.
+    # An open join that an earlier attempt has closed: the `short_identity` of each of its branches.
     detail: bytes | None = None
     undo: bytes | None = None  # a draft
     undo_id: str | None = None  # set when the undo starts
@@ -162,6 +162,10 @@ class Call(NamedTuple):
         """The same in every run of a workflow, until the call is undone."""
         return f"{self.own_key}/{self.generation}"
 
+    @property
+    def short_identity(self) -> bytes:
+        return hashlib.blake2b(self.identity.encode(), digest_size=BRANCH_DIGEST).digest()
+
     def answered(self, value: bytes | None = None) -> "Call":
         return self._replace(answer=Answer.VALUE.value, value=value)
 
@@ -171,10 +175,6 @@ class Call(NamedTuple):
 
 def branch_digests(joined: bytes | None) -> list[bytes]:
     return [joined[at : at + BRANCH_DIGEST] for at in range(0, len(joined), BRANCH_DIGEST)] if joined else []
-
-
-def digest_of_id(task_id: str) -> bytes:
-    return hashlib.blake2b(task_id.encode(), digest_size=BRANCH_DIGEST).digest()
 
 
 def last_failures(calls: Sequence[Call]) -> set[int]:

@@ -241,6 +241,36 @@ def test_an_open_join_that_has_run_its_then_runs_it_again_only_for_other_branche
     assert counts == dict.fromkeys([*(f"label {parcel}" for parcel in "ab" + parcels), *bills_, "ship"], 1)
 
 
+def test_an_open_join_is_found_again_after_one_that_stood_in_for_it_has_failed(site):
+    probe.note("parcels", "ab")
+    run = failed_at_ship(site, bills.delay)
+    break_("label x")
+    probe.note("parcels", "axb")
+    at_rest(site, run := run.resume())
+    probe.note("parcels", "ab")
+    assert outcome(run) == ["allocate", "ship"]
+
+
+@workflow
+def compensates_a_chain():
+    chain = work.si("reserve") | work.si("charge")
+    with vega.open_join(then=work.si("bill"), compensate=undo.si("join"), cancel_rest=False) as join:
+        for branch in (chain, *(work.s(f"label {parcel}") for parcel in allocated())):
+            join.add(branch)
+    join.get()
+    current_context().step(do, "ship")
+
+
+def test_a_chain_that_a_stand_in_has_compensated_runs_again_from_its_first_step(site):
+    probe.note("parcels", "")
+    run = failed_at_ship(site, compensates_a_chain.delay)
+    break_("label x")
+    probe.note("parcels", "x")
+    at_rest(site, run := run.resume())
+    probe.note("parcels", "")
+    assert outcome(run) == ["allocate", "reserve", "charge", "bill", "ship"]
+
+
 @workflow
 def bills_what_is_deployed():
     labelled("open", deployed() or "ab", then=bill.s())
@@ -423,8 +453,7 @@ def test_an_open_join_that_a_run_left_out_still_knows_its_branches(site):
     run = failed_again(site, run, [["b1"], ""])
     mend("ship")
     probe.note("parcels", ["ab", ""])
-    held(run.resume())
-    assert run.resume(repeat="vega.open_join").get(PATIENCE) == [["label a 1"], ["label b 1"]]
+    assert run.resume().get(PATIENCE) == [["label a 1"], ["label b 1"]]
 
 
 @workflow

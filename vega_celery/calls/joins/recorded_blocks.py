@@ -18,7 +18,7 @@ from vega_celery.calls.joins.workflows import decide_on_ids, shape_of, start_joi
 from vega_celery.calls.workflows import start, undo_of
 from vega_celery.handles.handle import Handle
 from vega_celery.lifecycle.states import State
-from vega_celery.lifecycle.workflows import Call, CallKind, branch_digests, digest_of_id
+from vega_celery.lifecycle.workflows import Call, CallKind, branch_digests
 from vega_celery.runtime.workflows import matching
 from vega_celery.runtime.workflows.record import Asked
 from vega_celery.runtime.workflows.workflow import OpenCall, Workflow
@@ -74,7 +74,7 @@ class RecordedBlock:
         self.id = start_join(self.workflow, call, (), self._make, is_open=True, reopens=reopens)
         self.workflow.open_blocks.add(self.id)
         opened = self.workflow.record.last
-        # If the join is closed already, the digests of its branches' ids.
+        # If the join is closed already, its branches.
         self._earlier = branch_digests(opened.detail) if opened.is_reused and call.kind != "scope" else None
         self._has_failed_then = opened.is_reused and opened.value is not None
         self._added: list[tuple[Any, Any]] = []
@@ -107,7 +107,7 @@ class RecordedBlock:
         call = workflow.foresee(asked)
         if asked.kind != CallKind.CLOSE:
             expected = earlier if is_named else earlier[count : count + 1]
-            return not call.has_error and not (call.is_answered and digest_of_id(call.target or "") in expected)
+            return not call.has_error and not (call.is_answered and call.short_identity in expected)
         if is_short := count < len(earlier):
             with workflow.stopping_in_doubt(call):
                 matching.require_no_branch_left_out(self.id, call, workflow.record.carried)

@@ -36,9 +36,12 @@ def matched(call: Call, asked: Asked, carried: Carried) -> Call:
         call = carried.with_own_key(call)
     else:
         call = _as_changed(carried.with_own_key(call), asked, holder, carried)
-    if call.kind in (CallKind.ADD, CallKind.BORROW) and call.answer == Answer.VALUE and not asked.is_for_closed_join:
-        call = call._replace(answer=Answer.NONE.value)  # the branch is in another join, and this one must borrow it
-    return call
+    if asked.is_reopening:
+        return call._replace(ruling=Ruling.PASSED.value)  # a later attempt may need no stand-in
+    if call.kind not in (CallKind.ADD, CallKind.BORROW) or not call.has_succeeded:
+        return call
+    # A closed join has the branch already. Any other must be given it.
+    return call.answered()._replace(took=0.0) if asked.is_for_closed_join else call._replace(answer=Answer.NONE.value)
 
 
 def require_no_branch_left_out(join_id: str, call: Call, carried: Carried) -> None:
@@ -58,7 +61,7 @@ def may_run_beside_holder(call: Call, carried: Carried) -> bool:
 
 def _is_of_another_line(call: Call, asked: Asked, same: Call, carried: Carried) -> bool:
     """After a new answer, a line may run that did not run before. It must not take the key of a later one."""
-    if same.site == call.site or same.ruling is None or not same.is_of_its_line:
+    if same.site == call.site or asked.is_reopening or same.ruling is None or not same.is_of_its_line:
         return False
     if same.ruling != Ruling.PASSED and (SITES, sites.body_of(call.site)) not in carried.doubts:
         raise SitesUnknown(same)

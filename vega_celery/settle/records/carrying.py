@@ -14,7 +14,6 @@ from vega_celery.lifecycle.workflows import (
     Call,
     CallKind,
     branch_digests,
-    digest_of_id,
     last_failures,
 )
 from vega_celery.settle import resuming, runs
@@ -90,10 +89,10 @@ class _Carrier:
         # A join that stands in for a closed one has borrowed its branches, and has undone them.
         borrows = (call for call in calls if call.kind == CallKind.BORROW)
         self._undone_branches = {call.target for call in borrows if _join_of(call) in self._undone_joins}
-        self._added: dict[str, list[str]] = defaultdict(list)  # by an open join's id, its branches' ids
+        self._added: dict[str, list[bytes]] = defaultdict(list)  # by an open join's id
         for call in calls:
             if call.kind in (CallKind.ADD, CallKind.BORROW) and call.answer == Answer.VALUE and call.target:
-                self._added[_join_of(call)].append(call.target)
+                self._added[_join_of(call)].append(call.short_identity)
 
     def carried(self) -> Iterator[Call]:
         for call in self._calls:
@@ -142,14 +141,14 @@ class _Carrier:
         row = self._started.get(call.target or "")
         join_id = _join_of(call) if call.kind == CallKind.ADD else ""
         is_undone_branch = bool(join_id) and (join_id in self._undone_joins or call.target in self._undone_branches)
-        if self._is_undone(call) or is_undone_branch:
+        if self._is_undone(call) or is_undone_branch or (join_id and row is not None and row.spent):
             return _undone(call)
         if call.answer == Answer.AGAIN or call.has_error:
             return _again(call) if call.ended_run else call
         if call.ended_run and call.undo is None:
             return _again(call)._replace(target=None)  # each run that fails needs its own clean-up
         if call.kind == CallKind.ADD:
-            is_made_again = join_id in self._restarted or (row is not None and row.spent)
+            is_made_again = join_id in self._restarted
         else:
             is_made_again = row is not None and row.id not in self._accepted and self._is_made_again(call, row)
         if not is_made_again:
@@ -178,7 +177,7 @@ class _Carrier:
         if row is not None and row.id in self._accepted and row.verdict is not None:
             call = call._replace(saw=row.verdict.value)
         if row is not None and call.kind == CallKind.OPEN and not call.detail:
-            call = call._replace(detail=b"".join(map(digest_of_id, self._added[row.id])))
+            call = call._replace(detail=b"".join(self._added[row.id]))
         return call
 
     def _parts_that_succeeded(self, call: Call, failed: Row) -> bytes | None:
