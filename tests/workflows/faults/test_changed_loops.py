@@ -102,6 +102,32 @@ def test_the_charge_keeps_its_key_through_a_deploy_and_a_loop_that_did_not_run(s
         assert len({key for _, key in uses}) == len(uses)
 
 
+def stamps(make_key):
+    for parcel in allocated():
+        current_context().step(do, f"label {parcel}", make_key())
+    current_context().step(do, "charge", make_key())
+
+
+@workflow
+def stamps_in_either_release():
+    if deployed():
+        (lambda: stamps(stamp))()
+    else:
+        stamps(stamp)
+    current_context().step(keyed, "ship")
+
+
+def test_the_charge_keeps_its_time_though_the_run_before_the_deploy_did_not_come_to_it(site):
+    probe.note("parcels", "")
+    run = failed_at_ship(site, stamps_in_either_release.delay)
+    break_("label a")
+    probe.note("parcels", "a")
+    at_rest(site, run := run.resume())
+    probe.note("parcels", "")
+    probe.note("deploy", "moved")
+    assert outcome(run) == ["allocate", "ship"]
+
+
 @workflow
 def charges_on_either_side():
     ctx = current_context()
@@ -456,6 +482,23 @@ def test_an_open_join_that_a_run_left_out_still_knows_its_branches(site):
     assert run.resume().get(PATIENCE) == [["label a 1"], ["label b 1"]]
 
 
+@workflow(bind=True)
+def reorders(self, parcels):
+    values = []
+    for parcel in parcels:
+        current_context().step(do, f"weigh {parcel}")
+        values += labelled("open", parcel)
+    if parcels == "ab":
+        raise self.retry(args=["b"], countdown=0)
+    current_context().step(keyed, "ship")
+    return values
+
+
+def test_a_wait_that_an_attempt_left_behind_does_not_answer_for_a_join_that_is_made_again(site):
+    run = failed_at_ship(site, lambda: reorders.delay("ab"))
+    assert run.resume().get(PATIENCE) == ["label b 1"]
+
+
 @workflow
 def pays_and_ships():
     branches = [work.s("charge", deployed()), work.s("label"), work.s("ship")]
@@ -484,6 +527,25 @@ def test_no_join_gets_a_branch_of_an_undone_one_by_its_id(site):
     probe.note("parcels", "ba")
     outcome(run)
     assert probe.notes("labels")[-1] == ["label ab 1", "label aa 2"]
+
+
+@workflow
+def bills_under_ids(name):
+    branches = [work.s(f"label {parcel}").set(task_id=name + parcel) for parcel in allocated()]
+    value = labelled("open", "", *branches, then=collect.s(), undo=undo.si("join"))
+    current_context().step(do, "ship")
+    return value
+
+
+def test_nor_one_that_a_stand_in_has_undone(site):
+    break_("collect")
+    break_("ship")
+    probe.note("parcels", "a")
+    at_rest(site, run := bills_under_ids.delay(str(uuid4())))
+    mend("collect")
+    run = failed_again(site, run, "ab")
+    mend("ship")
+    assert sorted(outcome(run)) == ["allocate", "collect", "label a", "label b", "ship"]
 
 
 @workflow

@@ -4,6 +4,7 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Hashable, Iterable, Iterator
 
 from vega_celery.lifecycle.workflows import DOUBTS, WORK, Call, CallKind, Ruling
+from vega_celery.runtime.workflows.sites import are_apart
 
 
 class _Lines:
@@ -95,13 +96,22 @@ class Carried:
     def same_as(self, call: Call) -> Call | None:
         """Calls that are alike go by their count, unless that would cross from one site to another."""
         counted = self._calls.get(self._numbers.get(call.digest, -1))
-        if counted is not None and (counted.site == call.site or not self._alike.has_site(call.likeness, call.site)):
+        if counted is not None and counted.site == call.site:
             return counted
-        return self._alike.first(call.likeness, call.site)
+        if self._alike.has_site(call.likeness, call.site):
+            return self._alike.first(call.likeness, call.site)
+        found = counted or self._alike.first(call.likeness, None)
+        if found is None or not are_apart(found.site, call.site):
+            return found
+        # A site that a deploy may have moved is likelier than one that is known to be another.
+        moved = (site for site in self._sites[call.likeness] if not are_apart(site, call.site))
+        return min(filter(None, (self._alike.first(call.likeness, site) for site in moved)), default=found)
 
     def namesake_of(self, call: Call) -> Call | None:
         """The first piece of work of its name that the body has neither made again nor replaced."""
-        return self._namesakes.first((call.kind, call.name), call.site)
+        found = self._namesakes.first((call.kind, call.name), call.site)
+        is_elsewhere = found is not None and found.ruling == Ruling.CHECKED and are_apart(found.site, call.site)
+        return None if is_elsewhere else found
 
     def with_own_key(self, call: Call) -> Call:
         """The new call, with an identity that no earlier call has had."""

@@ -23,7 +23,7 @@ def ask(commit: Commit, claim: Claim, record: Record, call: Call, why: InDoubt |
     """Stores the doubt. The run parks for a check if that may dispel it, and is held otherwise."""
     number = max((asked.number + 1 for asked in record.carried.doubts.values()), default=DOUBTS)
     if isinstance(why, SitesUnknown):
-        doubt = Call(number, CallKind.DOUBT.value, SITES, why.carried.own_key, site=sites.body_of(call.site))
+        doubt = Call(number, CallKind.DOUBT.value, SITES, "", site=sites.body_of(call.site))
     else:
         message = mismatches.in_doubt(claim.id, call.name, why.why, why.may_reuse)
         doubt = Call(number, CallKind.DOUBT.value, call.name, why.left_out, site=call.site, doubt=message)

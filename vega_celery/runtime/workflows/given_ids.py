@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from vega_celery.lifecycle.drafts import lineage
 from vega_celery.lifecycle.states import State
+from vega_celery.lifecycle.workflows import STARTS
 from vega_celery.runtime.outages import through_outage
 from vega_celery.runtime.workflows import matching
 from vega_celery.runtime.workflows.workflow import OpenCall, Workflow
@@ -20,10 +21,14 @@ def must_renew(opened: OpenCall, ids: Collection[str]) -> bool:
     """Whether the parts of a new join, which ask for these ids, get others. It may stop the run in doubt."""
     workflow, claim = opened.workflow, opened.workflow.claim
     own = lineage(claim.lineage, claim.id, claim.created_at)
+    ancestries = _ancestries(workflow, ids)
+    if not ancestries or opened.call.generation:
+        return bool(ancestries)
+    started = {call.target for call in workflow.record.calls if call.kind in STARTS and not call.is_reused}
     renews = False
-    for task_id, rows in _ancestries(workflow, ids).items():
+    for task_id, rows in ancestries.items():
         is_own = any(lineage(row.lineage, row.id, row.created_at) == own for row in rows)
-        is_earlier = is_own and not any(row.id in workflow.record.targets for row in rows)
+        is_earlier = is_own and not any(row.id in started for row in rows)
         has_failed = any(row.id == task_id and row.state in (State.ERROR, State.CANCELLED) for row in rows)
         if any(row.spent for row in rows) or (is_earlier and has_failed):
             renews = True

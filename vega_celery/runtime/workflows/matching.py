@@ -18,10 +18,7 @@ class InDoubt(Exception):
 
 
 class SitesUnknown(Exception):
-    """A deploy may have moved the line that made `carried`. A check tells."""
-
-    def __init__(self, carried: Call) -> None:
-        self.carried = carried
+    """A deploy may have moved the lines that made the carried calls. A check tells."""
 
 
 def matched(call: Call, asked: Asked, carried: Carried) -> Call:
@@ -64,11 +61,12 @@ def _is_of_another_line(call: Call, asked: Asked, same: Call, carried: Carried) 
     if same.site == call.site or asked.is_reopening or same.ruling is None or not same.is_of_its_line:
         return False
     if same.ruling != Ruling.PASSED and (SITES, sites.body_of(call.site)) not in carried.doubts:
-        raise SitesUnknown(same)
+        raise SitesUnknown
     is_apart = sites.are_apart(call.site, same.site)
-    if call.kind not in WORK or (call.kind == CallKind.OPEN and not asked.has_then):
-        return is_apart  # making it again does nothing twice
-    if not is_apart and not (same.ruling == Ruling.UNCHECKED and carried.is_at_several_sites(same)):
+    has_effect = call.kind in WORK and (call.kind != CallKind.OPEN or asked.has_then)
+    if not has_effect and (is_apart or call.kind != CallKind.NOW):
+        return is_apart
+    if not is_apart and not (same.ruling != Ruling.CHECKED and carried.is_at_several_sites(same)):
         return False
     if (ruling := carried.ruling_on(call)) is None:
         raise InDoubt(f"an earlier attempt made {describe(call)} from what may be another line")

@@ -95,6 +95,13 @@ class _Carrier:
                 self._added[_join_of(call)].append(call.short_identity)
 
     def carried(self) -> Iterator[Call]:
+        # A call that an attempt has left behind may come before the start of its task, or of its join.
+        starts = {}
+        for kinds in ((CallKind.START, CallKind.OPEN), (CallKind.ADD,)):
+            for call in (call for call in self._calls if call.kind in kinds):
+                starts[call.number] = self._start(call)
+                if starts[call.number].answer == Answer.AGAIN and call.target is not None:
+                    self._restarted.add(call.target)
         for call in self._calls:
             if call.kind == CallKind.STEP:
                 yield self._step(call)
@@ -102,10 +109,7 @@ class _Carrier:
                 if _join_of(call) not in self._restarted and self._stands(call):
                     yield call
             elif call.kind in STARTS:
-                carried = self._start(call)
-                if carried.answer == Answer.AGAIN and call.target is not None:
-                    self._restarted.add(call.target)
-                yield carried
+                yield starts[call.number]
             elif self._stands(call):
                 yield call
 

@@ -81,9 +81,12 @@ def _is_reused_under_a_new_id(call: Call) -> bool:
 
 
 def ask(work: UnitOfWork, claim: Claim, doubt: Call) -> bool:
-    """Stores the doubt. True if a check may dispel it, since a check would come to the call that it names."""
+    """Stores the doubt. True if a check may dispel it, since a check would come to the call that it names.
+
+    One with no name asks only for the sites, which any check gives.
+    """
     row = runs.claimed(work, claim)
-    is_checked = any(call.own_key == doubt.digest for call in workflows.earlier(work, row))
+    is_checked = any(not doubt.name or call.own_key == doubt.digest for call in workflows.earlier(work, row))
     workflows.remove(work, row, doubt.number)
     workflows.write(work, row, (doubt if is_checked else doubt.answered())._replace(at=work.now))
     return is_checked
