@@ -126,6 +126,11 @@ class Call(NamedTuple):
         return self.answer == Answer.VALUE or self.saw == State.SUCCESS
 
     @property
+    def owes_undo(self) -> bool:
+        """Of a join of an earlier attempt: whether it has an undo, and has not failed."""
+        return self.undo is not None and self.answer == Answer.VALUE and self.value is None and not self.saw_failure
+
+    @property
     def is_kept(self) -> bool:
         """Of a carried call: whether all or part of it is not to happen again."""
         return self.answer != Answer.AGAIN or self.has_succeeded or self.value is not None

@@ -42,9 +42,7 @@ class Origin:
     is_wanted: bool = False  # what the body returns goes to a join, or to the next step of a chain
     is_recorded: bool = False  # a workflow's body makes the call, and knows itself which task it takes over from
     resumes: str | None = None  # that task
-    pairs: Mapping[int, tuple[str, int]] | None = (
-        None  # or, by a branch's number, the join and the branch that it resumes
-    )
+    pairs: Mapping[int, tuple[str, int]] | None = None  # or, by number, the join and branch that each branch resumes
     renews_ids: bool = False  # a part whose `task_id` is in use gets another
 
 
@@ -212,13 +210,8 @@ def _look_up(work: UnitOfWork, draft: Draft, origin: Origin) -> Row | tuple[Draf
     work.rows(filter(None, [draft.id, origin.parent_id, caller_id, *draft.after[:FEW]]))
     caller = _live_caller(work, origin)
     existing = work.find(draft.id)
-    if (
-        existing is not None
-        and draft.is_open
-        and origin.is_recorded
-        and caller
-        and (caller.retries or caller.origin_id)
-    ):
+    is_own_block = existing is not None and draft.is_open and origin.is_recorded
+    if is_own_block and caller is not None and (caller.retries or caller.origin_id):
         # The block of an earlier attempt has ended, so its row takes no more.
         earlier = None
         draft = replace(draft, id=call_id(caller.id, caller.retries, origin.call or ""))

@@ -8,6 +8,7 @@ has failed is kept too, and is resumed as the block ends.
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from celery.result import AsyncResult
@@ -37,14 +38,17 @@ class RecordedBlock:
         self._make = make
         self._add = add
         self._open(call, None)
+        self._first = workflow.record.last
 
     def add(self, branch: Any, name: Any) -> str:
         while self._earlier is not None and self._differs(self._asked(branch, name), name is not None):
             self._reopen()
 
         def make(opened: OpenCall) -> None:
+            earlier_join_id = (opened.call.detail or b"").decode()
             opened.call = opened.call._replace(detail=self.id.encode())
             if opened.call.is_reused:
+                self._require_may_share(earlier_join_id)
                 self._add(self.id, self._handle(opened.call.target or ""), name)
             else:
                 decide_on_ids(opened, [branch])
@@ -81,10 +85,21 @@ class RecordedBlock:
 
     def _reopen(self) -> None:
         added = self._added
+        if added and self.workflow.record.next is None:
+            self._require_may_share(self.id)
         self.workflow.open_blocks.discard(self.id)
         self._open(replace(self._call, options={**self._call.options, "task_id": None}), self.id)
         for handle, name in added:
             self.add(handle, name)
+
+    def _require_may_share(self, join_id: str) -> None:
+        """This block is to borrow a branch of that join."""
+        record = self.workflow.record
+        if self._first.undo is not None:
+            joins = chain(record.carried.open_joins(), (call for call in record.calls if call.kind == CallKind.OPEN))
+            if any(join.target == join_id and join.owes_undo for join in joins):
+                with self.workflow.stopping_in_doubt(self._first):
+                    matching.require_may_share(self._first, record.carried)
 
     def _resume(self) -> None:
         workflow = self.workflow

@@ -4,8 +4,8 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from vega_celery.lifecycle.workflows import TAKEN, Answer, Call, CallKind, Ruling, branch_digests
-from vega_celery.runtime.workflows.matching import InDoubt
+from vega_celery.lifecycle.workflows import TAKEN, Call, CallKind, Ruling, branch_digests
+from vega_celery.runtime.workflows.matching import InDoubt, require_may_share
 from vega_celery.runtime.workflows.record import Record
 
 
@@ -25,8 +25,7 @@ def paired(call: Call, digests: Sequence[bytes], record: Record, is_from_undone_
     others: dict[bytes, deque[tuple[int, int]]] = defaultdict(deque)
     # The join that is most alike comes first, so that a branch which all of a loop's joins have is taken from it.
     for join in sorted(joins.values(), key=lambda join: -len(wanted.intersection(branch_digests(join.detail)))):
-        owes_undo = join.undo is not None and join.answer != Answer.AGAIN
-        if join.site == call.site or not owes_undo:
+        if join.site == call.site or not join.owes_undo:
             for number, digest in enumerate(branch_digests(join.detail)):
                 if digest in wanted:
                     (own if join.site == call.site else others)[digest].append((join.number, number))
@@ -46,6 +45,8 @@ def paired(call: Call, digests: Sequence[bytes], record: Record, is_from_undone_
         if join_number not in left:
             left[join_number] = branch_digests(join.detail)
             successes[join_number] = set(branch_digests(join.detail if join.has_succeeded else join.value))
+        if join.owes_undo:
+            require_may_share(call, record.carried)
         left[join_number][earlier] = TAKEN
         if join.doubt and digest in successes[join_number] and is_from_undone_call(number):
             ruling = record.carried.ruling_on(call)

@@ -73,6 +73,9 @@ class Carried:
         starts = (call for call in self._calls.values() if call.kind == CallKind.START)
         return {call.number: call for call in starts if call.detail and call.target is not None}
 
+    def open_joins(self) -> Iterator[Call]:
+        return (call for call in self._calls.values() if call.kind == CallKind.OPEN)
+
     def ruling_on(self, call: Call) -> str | None:
         doubt = self.doubts.get((call.name, call.site))
         return None if doubt is None else doubt.ruling

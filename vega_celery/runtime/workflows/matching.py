@@ -56,6 +56,13 @@ def may_run_beside_holder(call: Call, carried: Carried) -> bool:
     return ruling == Ruling.REPEAT
 
 
+def require_may_share(call: Call, carried: Carried) -> None:
+    """The join `call` has an undo, and is to reuse a branch of a join that owes one."""
+    if carried.ruling_on(call) is None:
+        why = f"{describe(call)} shares a branch with an earlier attempt's, so if the run fails both undos will get it"
+        raise InDoubt(why, may_reuse=False)
+
+
 def _is_of_another_line(call: Call, asked: Asked, same: Call, carried: Carried) -> bool:
     """After a new answer, a line may run that did not run before. It must not take the key of a later one."""
     if same.site == call.site or asked.is_reopening or same.ruling is None or not same.is_of_its_line:
@@ -83,13 +90,10 @@ def _as_before(call: Call, asked: Asked, same: Call, carried: Carried) -> Call:
     if doubt is None or not same.is_kept or ruling == Ruling.REUSE:
         return _taken_over(call, same)
     if ruling == Ruling.REPEAT or (same.ruling == Ruling.PASSED and same.doubt is None):
-        # It gets a new key, as if it had been undone. A call that owes an undo stays in the record for that.
+        # It gets a new key, as if it had been undone. The earlier call stays in the record for its undo or its id.
         call = call._replace(key=same.own_key, generation=same.generation + 1, given_id=None)
-        return (
-            call._replace(source=same.number)
-            if same.undo is None and same.given_id is None
-            else call._replace(replaces=same.number)
-        )
+        stays = same.undo is not None or same.given_id is not None
+        return call._replace(replaces=same.number) if stays else call._replace(source=same.number)
     raise InDoubt(f"an earlier attempt made {describe(call)}, and {doubt}")
 
 
