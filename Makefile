@@ -9,10 +9,10 @@ demo: .venv/.product
 	@$(BIN)/vega demo
 
 test: .venv/.test
-	$(PYTEST) --ignore-glob '*/faults' --ignore tests/chaos --ignore tests/machine --ignore tests/upgrade --ignore tests/matrix $(ARGS)
+	$(PYTEST) --ignore-glob '*/faults' --ignore tests/chaos --ignore tests/machine --ignore tests/upgrade --ignore tests/matrix --ignore tests/adoption $(ARGS)
 
 faults: .venv/.test
-	$(PYTEST) tests/faults tests/*/faults tests/machine tests/chaos tests/upgrade $(ARGS)
+	$(PYTEST) tests/faults tests/*/faults tests/machine tests/chaos tests/upgrade tests/adoption $(ARGS)
 
 chaos: .venv/.test
 	$(BIN)/python -m tests.chaos $(ARGS)
