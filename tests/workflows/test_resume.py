@@ -81,7 +81,7 @@ def test_undone_calls_and_those_that_took_their_values_run_again_and_clean_up_is
     before = len(effects())
     second = first.resume()
     at_rest(site, second)
-    again = ["charge", "label", "receipt", "reserve", "then"]
+    again = ["charge", "label", "receipt", "reserve"]
     assert sorted(effects()[before:]) == sorted([*again, "apologise", "report", "undo reserve 2", "undo charge 2"])
 
     assert sorted(fail_then_resume(site, second, "ship")) == sorted([*again, "ship"])

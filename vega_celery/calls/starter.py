@@ -21,8 +21,9 @@ from vega_celery.runtime import ambient, time_limits
 from vega_celery.runtime.attempt import Attempt, exceptions_behind
 from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.outages import through_outage
+from vega_celery.runtime.workflows import parts
 from vega_celery.runtime.workflows.stops import Parked
-from vega_celery.runtime.workflows.workflow import Workflow
+from vega_celery.runtime.workflows.workflow import OpenCall, Workflow
 from vega_celery.settle import new_trees, starting
 from vega_celery.settle.records import starts
 from vega_celery.settle.starting import Origin
@@ -134,12 +135,20 @@ def commit_recorded(
     opened = workflow.inside
     joins = [] if opened.pairs is None else opened.pairs.joins
     try:
+        parts.require_clear_offers(opened)
         workflow.change(opened, partial(starts.start, write=write, joins=joins), stripes, producer)
     except starts.NotYet as not_yet:
         workflow.stop(Parked(not_yet.wait))
     workflow.record.carried.update(joins)
     workflow.runtime.mode.after_call(opened.call.target)
     return opened.call.target or ""
+
+
+def start_being_made() -> OpenCall | None:
+    """The start that a workflow's body is making, until that has its own task."""
+    workflow = ambient.workflow()
+    opened = None if workflow is None else workflow.inside
+    return opened if opened is not None and opened.call.kind in STARTS and not opened.is_placed else None
 
 
 def note_unwinding(runtime: Runtime, task_id: str) -> None:

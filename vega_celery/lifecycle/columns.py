@@ -50,6 +50,10 @@ class CallColumns:
 
     is_workflow: bool | None = None
 
+    # As a part of a workflow's join. See `lifecycle/offers.py`.
+    likeness: str | None = None
+    offered_by: str | None = None  # the workflow among whose offers it looks before it runs
+
     # As a join.
     plan: str | None = None  # a `Plan`, as JSON
     undo: bytes | None = None  # the drafts of its compensation

@@ -152,6 +152,7 @@ class Series:
     # `ids` and `options` are empty unless each branch was composed by itself.
     ids: list[str] = field(default_factory=list)
     options: list[bytes] = field(default_factory=list)
+    likenesses: list[str] = field(default_factory=list)  # empty unless the join is nested in a workflow's
 
     def branches(self) -> Iterator[Branch]:
         for index, (name, payload, shown) in enumerate(zip(self.names, self.payloads, self.shown, strict=True)):
@@ -160,6 +161,8 @@ class Series:
                 draft.id = self.ids[index]
                 draft.has_new_id = True
                 draft.options = self.options[index]
+            if self.likenesses:
+                draft.likeness = self.likenesses[index]
             yield Branch(name, [draft])
 
 

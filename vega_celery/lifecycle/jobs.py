@@ -17,6 +17,7 @@ class Job(IntEnum):
     WRITE = 60  # add the branches in `data` to the join
     SEAL = 65  # note that all the join's branches are written
     GATE = 70  # open the join's gate, now that all its branches are written
+    RESTART = 75  # start again, below the task, what a cascade cancelled below `other_id`, whose result it has taken
     FREE_KEY = 80  # give up the task's key
     COMPENSATE = 90  # start the join's compensation, once its branches have stopped
     SPEND = 100  # mark the results that the join's compensation got

@@ -46,6 +46,8 @@ BRANCH_DIGEST = 8
 """The bytes of each branch's digest, in the record of a join's start."""
 TAKEN = bytes(BRANCH_DIGEST)
 """In a carried join, stands for the digest of a branch that another join has taken."""
+CLEANED_UP = "its value went to the clean-up"
+"""How that kind of a carried call's `doubt` begins."""
 _WITHOUT_EFFECT = (CallKind.SLEEP, CallKind.NOW, CallKind.LOOK, CallKind.CLOSE)
 
 
@@ -129,6 +131,10 @@ class Call(NamedTuple):
     def owes_undo(self) -> bool:
         """Of a join of an earlier attempt: whether it has an undo, and has not failed."""
         return self.undo is not None and self.answer == Answer.VALUE and self.value is None and not self.saw_failure
+
+    @property
+    def went_to_clean_up(self) -> bool:
+        return self.doubt is not None and self.doubt.startswith(CLEANED_UP)
 
     @property
     def is_kept(self) -> bool:

@@ -1,12 +1,12 @@
 """Takes a row from `idle` to its start: first its dependencies, then its key's policy, its due time and its key."""
 
-from vega_celery.lifecycle.drafts import Phase
+from vega_celery.lifecycle.drafts import Kind, Phase
 from vega_celery.lifecycle.jobs import Job
 from vega_celery.lifecycle.placeholders import Placeholder
 from vega_celery.lifecycle.states import State
 from vega_celery.lifecycle.timers import Timer
 from vega_celery.lifecycle.waits import GATES, WaitKind
-from vega_celery.settle import cycles, key_policies, promises, waiting
+from vega_celery.settle import cycles, key_policies, promises, taking, waiting
 from vega_celery.settle.joins import joining
 from vega_celery.store import waits
 from vega_celery.store.rows import Row
@@ -31,6 +31,8 @@ def admit(work: UnitOfWork, row: Row) -> None:
 
 def dependencies_met(work: UnitOfWork, row: Row) -> None:
     """Starts the row's countdown, applies its key's policy, and lets the row proceed unless that cancelled it."""
+    if row.kind == Kind.TASK and taking.takes_earlier_outcome(work, row):
+        return
     if row.delay is not None:
         row.due_at = work.now + row.delay
         row.delay = None

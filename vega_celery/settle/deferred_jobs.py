@@ -4,7 +4,7 @@ from vega_celery.lifecycle import batches
 from vega_celery.lifecycle.drafts import Phase
 from vega_celery.lifecycle.jobs import Deferred, Job
 from vega_celery.lifecycle.waits import ON_VERDICT, Wait, WaitKind
-from vega_celery.settle import admission, building, cascade, cycles, giving_up, step
+from vega_celery.settle import admission, building, cascade, cycles, giving_up, resuming, step
 from vega_celery.settle.joins import compensation, joining
 from vega_celery.store import deferred, tree, waits
 from vega_celery.store.rows import Row
@@ -93,6 +93,8 @@ def _do(work: UnitOfWork, kind: Job, row: Row, job: Deferred) -> None:
             building.seal(work, row)
         case Job.GATE if row.phase == Phase.GATED and row.verdict is None:
             joining.open_gate(work, row)
+        case Job.RESTART:
+            resuming.restart_cut_short(work, [job.other_id or ""], row)
         case Job.FREE_KEY:
             step.free_key(work, row)
         case Job.COMPENSATE:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import cache
 from itertools import groupby
 from typing import Any
 
@@ -22,6 +23,7 @@ from vega_celery.lifecycle.drafts import (
     new_id,
 )
 from vega_celery.lifecycle.errors import NotResumable
+from vega_celery.lifecycle.offers import LENT
 from vega_celery.lifecycle.placeholders import Placeholder
 from vega_celery.lifecycle.states import FINAL, CancelReason, State
 from vega_celery.lifecycle.waits import WaitKind
@@ -54,6 +56,8 @@ def resume(work: UnitOfWork, task_id: str, rulings: Mapping[str, Ruling] | None 
         raise NotResumable(f"task {task_id} is a promise, which is decided once and has nothing to run")
     if row.state not in (State.ERROR, State.CANCELLED):
         raise NotResumable(f"task {task_id} is {row.state}: only a failed or cancelled task can be resumed")
+    if row.likeness == LENT:
+        raise NotResumable(f"a later attempt of its workflow has taken over from task {task_id}: resume that workflow")
     if deferred.in_tree(work, row):
         work.effects.trees[row.root_id] = row.stripe
         return None
@@ -140,6 +144,8 @@ def inherit(work: UnitOfWork, draft: Draft, earlier: Row) -> Draft:
     draft = replace(draft, has_new_id=True)
     if earlier.spent:
         return replace(without_used_ids(work, draft), id=task_id)
+    if draft.likeness is not None and earlier.likeness not in (None, LENT):
+        draft.likeness = earlier.likeness
     if earlier.state is State.SUCCESS and earlier.kind != Kind.SCOPE:
         # The draft keeps its arguments, in case a compensation undoes the result and the task has to run after all.
         return replace(
@@ -158,8 +164,11 @@ def inherit(work: UnitOfWork, draft: Draft, earlier: Row) -> Draft:
         draft.then = [without_used_ids(work, step) for step in draft.then]
     if draft.kind != Kind.TASK and not draft.is_open:
         keeps_failures = failures_stand(work, earlier)
-        entries = _with_failures_borrowed(work, earlier, draft.branches) if keeps_failures else draft.branches
-        draft.branches = _inherit_branches(work, entries, lambda: _rows_by_branch(work, earlier))
+        read_own = cache(lambda: _rows_by_branch(work, earlier))
+        entries = (
+            _with_failures_borrowed(work, earlier, read_own(), draft.branches) if keeps_failures else draft.branches
+        )
+        draft.branches = _inherit_branches(work, entries, read_own)
         steps = [latest(work, step) for step in branches.then_steps(work, earlier)]
         if busy := next((step for step in steps if not step.is_final), None):
             raise NotResumable(f"a step of join {earlier.id} was resumed as {busy.id}, which is {busy.state}")
@@ -183,8 +192,9 @@ def failures_stand(work: UnitOfWork, join: Row) -> bool:
     return any(step.state is State.SUCCESS or step.calls or step.succeeded for step in branches.then_steps(work, join))
 
 
-def _with_failures_borrowed(work: UnitOfWork, join: Row, entries: Iterable[Entry]) -> Iterator[Entry]:
-    own = _rows_by_branch(work, join)
+def _with_failures_borrowed(
+    work: UnitOfWork, join: Row, own: Mapping[Any, list[Row]], entries: Iterable[Entry]
+) -> Iterator[Entry]:
     borrowed = {wait.branch: wait.target_id for wait in waits.of(work, join, [WaitKind.BRANCH])}
     for number, entry in enumerate(_singly(entries)):
         ended = own[number][-1] if number in own else work.find(borrowed.get(number))

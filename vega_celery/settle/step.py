@@ -21,7 +21,7 @@ from vega_celery.lifecycle.waits import ON_END, ON_VERDICT, Wait, WaitKind
 from vega_celery.settle import admission, cascade, key_policies, placeholders, promises
 from vega_celery.settle.joins import compensation, joining, merge
 from vega_celery.settle.workflows import parking
-from vega_celery.store import deferred, outbox, rules, tree, waits, workflows
+from vega_celery.store import deferred, offers, outbox, rules, tree, waits, workflows
 from vega_celery.store.database import Database, Transaction
 from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import FEW, Effects, UnitOfWork
@@ -169,6 +169,8 @@ def _draw_consequences(work: UnitOfWork, row: Row) -> None:
         work.queue_compensation(row)
     if row.state is State.SUCCESS and row.calls is not None:
         workflows.erase_for_success(work, row)
+        if row.retries or row.origin_id is not None:
+            offers.remove_all(work, row)
 
 
 def free_key(work: UnitOfWork, row: Row) -> None:

@@ -9,6 +9,7 @@ from sqlalchemy import bindparam, exists, select, update
 
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.drafts import BRANCH_ROLES, Role, Series, new_id
+from vega_celery.lifecycle.offers import with_input
 from vega_celery.lifecycle.sending import IN_OUTBOX
 from vega_celery.lifecycle.states import PARKED, State
 from vega_celery.lifecycle.waits import WaitKind
@@ -44,8 +45,9 @@ _FEED = (
     .where(_of_join, _in_page, tasks.c.takes_input, one_of(tasks.c.role, BRANCH_ROLES), ~_is_later_step)
     .where(one_of(tasks.c.state, [State.IDLE, State.CANCELLED]))
     .values(input=bindparam("value"))
-    .returning(tasks.c.id)
+    .returning(tasks.c.id, flag(tasks.c.rides & tasks.c.likeness.is_not(None), "is_riding_part"))
 )
+_NOTE_INPUT = update(tasks).where(among(tasks.c.id)).values(likeness=tasks.c.likeness + bindparam("input_of_part"))
 _BLOCKED = select(tasks.c.id).where(_of_join, one_of(tasks.c.role, BRANCH_ROLES), one_of(tasks.c.state, PARKED))
 _BRANCH_ROWS = (
     select(tasks.c.id)
@@ -99,7 +101,7 @@ def write_series(work: UnitOfWork, join: Row, series: Series, common: dict[str, 
     common["state"] = (State.QUEUED if queued else State.IDLE).value
     varying: dict[str, Any] = {"id": ids, "branch": range(low, low + size), "payload": series.payloads}
     optional = (("branch_name", series.names), ("shown", series.shown), ("options", series.options))
-    varying |= {name: column for name, column in optional if any(column)}
+    varying |= {name: column for name, column in (*optional, ("likeness", series.likenesses)) if any(column)}
     common = {name: value for name, value in common.items() if name not in varying}
     if queued and not series.rides:
         common["sent_at"] = IN_OUTBOX
@@ -152,8 +154,11 @@ def idle_between(work: UnitOfWork, join: Row, low: int, high: int) -> list[Row]:
 
 def feed(work: UnitOfWork, join: Row, value: bytes, low: int, size: int) -> None:
     """Hands a value to the first step of each of the page's branches that takes one."""
-    ids = list(work.execute(_FEED, **page_of(join.id, low, size), value=value).scalars())
+    fed = list(work.execute(_FEED, **page_of(join.id, low, size), value=value))
+    ids = [found.id for found in fed]
     work.was_set(ids, input=value)
+    if riding := [found.id for found in fed if found.is_riding_part]:
+        work.execute(_NOTE_INPUT, ids=riding, input_of_part=with_input("", value))  # a parcel skips admission
     work.budget_left -= len(ids) * (1 + len(value) // BYTES_PER_UNIT)
 
 

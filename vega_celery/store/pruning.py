@@ -7,7 +7,7 @@ from sqlalchemy import bindparam, delete, func, select
 
 from vega_celery.lifecycle.waits import Wait
 from vega_celery.store.database import Database
-from vega_celery.store.schema import events, parcels, steps, tasks, waits
+from vega_celery.store.schema import events, offers, parcels, steps, tasks, waits
 from vega_celery.store.sql import among, now
 from vega_celery.store.unit_of_work import UnitOfWork
 
@@ -27,7 +27,14 @@ _CHILDREN = select(tasks.c.id).where(tasks.c.parent_id == bindparam("parent"))
 _WAITS_ON = select(waits).where(among(waits.c.target_id))
 _DELETE = [
     delete(column.table).where(among(column))
-    for column in (events.c.task_id, waits.c.waiter_id, parcels.c.task_id, steps.c.task_id, tasks.c.id)
+    for column in (
+        events.c.task_id,
+        waits.c.waiter_id,
+        parcels.c.task_id,
+        steps.c.task_id,
+        offers.c.task_id,
+        tasks.c.id,
+    )
 ]
 
 

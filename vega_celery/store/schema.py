@@ -102,6 +102,18 @@ steps = Table(
     *(Column(name, Double) for name in ("until", "at", "took")),
 )
 
+# What workflows' earlier attempts have done inside their joins. `lifecycle/offers.py` explains the columns.
+offers = Table(
+    "vega_offers",
+    metadata,
+    Column("seq", Serial, primary_key=True),
+    *(Column(name, Name, nullable=False) for name in ("task_id", "part_id", "likeness")),
+    *(Column(name, Integer, nullable=False) for name in ("number", "branch")),
+    *(Column(name, Name) for name in ("fed", "catch")),
+    Index("vega_offers_likeness", "task_id", "likeness", "fed"),
+    Index("vega_offers_call", "task_id", "number", "branch"),
+)
+
 # Messages that have no task row of their own: for a range of branches, or (with an epoch) for a running task's backup.
 parcels = Table(
     "vega_parcels",

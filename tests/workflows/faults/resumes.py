@@ -45,6 +45,7 @@ def failed_again(site, run, parcels):
     """Resumes the run with other parcels. `ship` is still broken."""
     probe.note("parcels", parcels)
     run = run.resume()
-    assert str(until(lambda: run.snapshot().error)) == "ship is broken"
+    error = until(lambda: run.snapshot().error)
+    assert str(error) == "ship is broken", error
     at_rest(site, run)
     return run

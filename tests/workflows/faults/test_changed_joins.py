@@ -134,7 +134,7 @@ def test_a_chain_that_a_stand_in_has_compensated_runs_again_from_its_first_step(
     probe.note("parcels", "x")
     at_rest(site, run := run.resume())
     probe.note("parcels", "")
-    assert outcome(run) == ["allocate", "reserve", "charge", "bill", "ship"]
+    assert outcome(run) == ["allocate", "reserve", "charge", "ship"]
 
 
 @workflow

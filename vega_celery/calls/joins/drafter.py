@@ -39,6 +39,8 @@ from vega_celery.runtime.broker import messages
 from vega_celery.runtime.celery_results import reporter
 from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.tracked import is_tracked
+from vega_celery.runtime.workflows import parts as workflow_parts
+from vega_celery.runtime.workflows.workflow import OpenCall
 
 MAX_WIDTH = 10_000_000
 
@@ -64,13 +66,18 @@ class JoinDrafter:
         fed: tuple[Any, ...] = (),
         is_fed: bool = False,
         is_part: bool = False,
+        opened: OpenCall | None = None,
     ) -> None:
-        """`fed` goes in front of the branches' arguments. With `is_fed`, their first argument comes later."""
+        """`fed` goes in front of the branches' arguments. With `is_fed`, their first argument comes later.
+
+        `opened` is the workflow's call that makes the join around this one.
+        """
         self._runtime = runtime
         self._call = call
         self._is_fed = is_fed
         self._fed = fed
         self._is_part = is_part
+        self._opened = opened or starter.start_being_made()
         self._handed_down = {name: value for name, value in call.options.items() if name not in drafting.OWN_OPTIONS}
         self._digest = hashlib.sha256()
         self._width = 0
@@ -175,7 +182,9 @@ class JoinDrafter:
             else:
                 drafter, args, kwargs = self._prepared(step, what, is_fed, fed)
                 task_id = choose_id(drafter.given_id) if choose_id else drafter.given_id
-                drafts.append(Part(drafter, task_id).call(args, kwargs))
+                draft = Part(drafter, task_id).call(args, kwargs)
+                is_whole_branch = len(steps) == 1 and not self._is_part
+                drafts.append(draft if is_whole_branch else self._marked(draft, args, kwargs))
             # Each later step gets the result of the step before it, and nothing else.
             is_fed = True
             fed = ()
@@ -186,7 +195,7 @@ class JoinDrafter:
         takes_input = not step.immutable
         fed = (*fed, *step.args) if takes_input else tuple(step.args)
         call = step.call(self._handed_down)
-        nested = JoinDrafter(self._runtime, call, fed, is_fed=is_fed and takes_input, is_part=True)
+        nested = JoinDrafter(self._runtime, call, fed, is_fed=is_fed and takes_input, is_part=True, opened=self._opened)
 
         def choose_nested_id(given_id: str | None) -> str:
             self._digest.update(nested.digest)
@@ -197,6 +206,9 @@ class JoinDrafter:
         draft = nested.draft(choose_nested_id)
         draft.has_new_id = choose_id is None and step.options.get("task_id") is None
         return draft
+
+    def _marked(self, draft: Draft, args: Any, kwargs: Any) -> Draft:
+        return draft if self._opened is None else workflow_parts.marked(self._opened, draft, args, kwargs)
 
     def _prepared(self, step: Any, what: str, is_fed: bool, fed: tuple[Any, ...] = ()) -> _PreparedTask:
         """Checks the signature of a task. Inside an attempt, also adds its name and arguments to the digest."""
@@ -225,7 +237,7 @@ class JoinDrafter:
         if then_task is not None:
             drafter, args, kwargs = then_task
             part = Part(drafter, join_id if _may_be_own_row(drafter) else drafter.given_id)
-            then = part.call(args, kwargs)
+            then = self._marked(part.call(args, kwargs), args, kwargs)
             if then.id == join_id and not then.continues and replace(then, delay=None).starts_at_once:
                 self.plan = replace(self.plan, runs_then=True, then_delay=then.delay, then_takes_value=then.takes_input)
                 options = self._call.options
@@ -270,7 +282,9 @@ class JoinDrafter:
         drafter = self._drafter(step, "a branch", self._is_fed and not step.immutable)
         if not drafter.is_uniform:
             return None
-        return SeriesBuilder(drafter, may_use_parcels=self.plan.max_parallel is None, add_to_digest=self._digest.update)
+        return SeriesBuilder(
+            drafter, self.plan.max_parallel is None, self._digest.update, self._opened if self._is_part else None
+        )
 
     def _named_branches(self) -> Iterator[tuple[str | None, Any]]:
         """Each branch or item with its stored name, if it has one. Counts them in `_width`."""

@@ -15,7 +15,7 @@ from celery.result import AsyncResult
 
 from vega_celery.calls import starter
 from vega_celery.calls.joins.call import JoinCall
-from vega_celery.calls.joins.workflows import decide_on_ids, shape_of, start_join
+from vega_celery.calls.joins.workflows import decide_on_ids, has_parts, shape_of, start_join
 from vega_celery.calls.workflows import start, undo_of
 from vega_celery.handles.handle import Handle
 from vega_celery.lifecycle.states import State
@@ -80,6 +80,7 @@ class RecordedBlock:
         opened = self.workflow.record.last
         # If the join is closed already, its branches.
         self._earlier = branch_digests(opened.detail) if opened.is_reused and call.kind != "scope" else None
+        self._carried_number = opened.source
         self._has_failed_then = opened.is_reused and opened.value is not None
         self._added: list[tuple[Any, Any]] = []
 
@@ -114,7 +115,10 @@ class RecordedBlock:
         self.id = start(workflow, asked, undo_of(workflow, dict(self._call.options), None), make) or ""
 
     def _differs(self, asked: Asked, is_named: bool = False) -> bool:
-        """Whether the closed join did not get this branch, or did not end, at this point. A name may come anywhere."""
+        """Whether the closed join did not get this branch, or did not end, at this point, or has lent its `then`.
+
+        A name may come anywhere.
+        """
         workflow = self.workflow
         if (recorded := workflow.record.next) is not None:
             return recorded.kind == CallKind.OPEN
@@ -123,10 +127,12 @@ class RecordedBlock:
         if asked.kind != CallKind.CLOSE:
             expected = earlier if is_named else earlier[count : count + 1]
             return not call.has_error and not (call.is_answered and call.short_identity in expected)
-        if is_short := count < len(earlier):
+        if count < len(earlier):
             with workflow.stopping_in_doubt(call):
                 matching.require_no_branch_left_out(self.id, call, workflow.record.carried)
-        return is_short
+            return True
+        has_then = self._call.then is not None
+        return has_then and self._carried_number is not None and bool(workflow.take_back(self._carried_number))
 
     def _asked(self, branch: Any, name: Any) -> Asked:
         """A branch counts without its join, since a loop may give it to another. A borrowed task does nothing twice."""
@@ -140,6 +146,7 @@ class RecordedBlock:
                 str(getattr(branch, "task", "of a join")),
                 digests.of("add", name, shape_of(workflow, branch)),
                 (name, branch),
+                has_parts=has_parts(workflow, branch),
             )
         return asked._replace(is_for_closed_join=self._earlier is not None)
 

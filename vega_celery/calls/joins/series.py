@@ -15,6 +15,8 @@ from vega_celery.lifecycle.drafts import Borrowed, Branch, Draft, Entry, Series
 from vega_celery.runtime import ambient
 from vega_celery.runtime.broker import messages
 from vega_celery.runtime.broker.routing import ANY_QUEUE
+from vega_celery.runtime.workflows import parts
+from vega_celery.runtime.workflows.workflow import OpenCall
 
 _SHORTEST_SERIES = 64
 # These two also decide where a join's digest is cut into pieces, so a change to either would change stored ids.
@@ -23,10 +25,15 @@ _SERIES_BYTES = 4 << 20
 
 
 class SeriesBuilder:
-    def __init__(self, drafter: Drafter, may_use_parcels: bool, add_to_digest: Callable[[bytes], object]) -> None:
+    def __init__(
+        self, drafter: Drafter, may_use_parcels: bool, add_to_digest: Callable[[bytes], object], opened: OpenCall | None
+    ) -> None:
+        """`opened` is the workflow's call, if the branches are among its parts."""
+        self._opened = opened
+        self._offered_by = None if opened is None else parts.offered_by(opened)
         self._drafter = drafter
         self._add_to_digest = add_to_digest
-        needs_own_message = drafter.task.rate_limit or drafter.is_workflow
+        needs_own_message = drafter.task.rate_limit or drafter.is_workflow or self._offered_by
         self._may_use_parcels = may_use_parcels and not needs_own_message and drafter.runtime.mode.has_parcels
         self._template: Draft | None = None  # set once the branches need not be composed one by one
         self._route: tuple[Draft, Any] | None = None  # what the composed branches of the open series have in common
@@ -42,15 +49,16 @@ class SeriesBuilder:
         drafter = self._drafter
         self._count += 1
         if self._count == _SHORTEST_SERIES and not composing.is_observed(drafter.task):
-            self._template = _as_template(Part(drafter, is_template=True).call(args, kwargs))
+            self._template = self._as_template(Part(drafter, is_template=True).call(args, kwargs))
             if self._series is not None:
                 self._series = replace(self._series, template=self._template, ids=[], options=[])
+        likeness = None if self._opened is None else parts.likeness(self._opened, drafter.task.name, args, kwargs)
         if self._template is None:
             digest = drafter.digest(args, kwargs)
-            yield from self._add_composed(name, args, kwargs)
+            yield from self._add_composed(name, likeness, args, kwargs)
         else:
             digest = drafter.payload(args, kwargs)
-            self._append(self._template, name, digest, drafter.shown(args, kwargs))
+            self._append(self._template, name, likeness, digest, drafter.shown(args, kwargs))
         self._digests.append(digest)
         self._size += len(digest)
 
@@ -62,7 +70,7 @@ class SeriesBuilder:
         self._size = 0
         yield from self._close_series()
 
-    def _add_composed(self, name: str | None, args: Any, kwargs: Any) -> Iterator[Entry]:
+    def _add_composed(self, name: str | None, likeness: str | None, args: Any, kwargs: Any) -> Iterator[Entry]:
         try:
             draft = Part(self._drafter).call(args, kwargs)
         except Answered as answered:
@@ -73,18 +81,20 @@ class SeriesBuilder:
         # If only the exchange knows the queue, it may route by any header, so the branch needs its own message.
         if not is_plain or draft.queue == ANY_QUEUE:
             yield from self._close_series()
-            yield Branch(name, [draft])
+            yield Branch(name, [replace(draft, likeness=likeness, offered_by=self._offered_by)])
             return
-        template = _as_template(draft)
+        template = self._as_template(draft)
         route = (replace(template, options=None), messages.route_of(draft.options or b""))
         if route != self._route:
             yield from self._close_series()
         self._route = route
-        series = self._append(template, name, draft.payload or b"", draft.shown)
+        series = self._append(template, name, likeness, draft.payload or b"", draft.shown)
         series.ids.append(draft.id or "")
         series.options.append(draft.options or b"")
 
-    def _append(self, template: Draft, name: str | None, payload: bytes, shown: bytes | None) -> Series:
+    def _append(
+        self, template: Draft, name: str | None, likeness: str | None, payload: bytes, shown: bytes | None
+    ) -> Series:
         if self._series is None:
             uses_parcels = self._may_use_parcels and template.max_recoveries > 0
             self._series = Series(template, payloads=[], names=[], shown=[], rides=uses_parcels)
@@ -92,6 +102,8 @@ class SeriesBuilder:
         series.payloads.append(payload)
         series.names.append(name)
         series.shown.append(shown)
+        if likeness is not None:
+            series.likenesses.append(likeness)
         return series
 
     def _close_series(self) -> Iterator[Entry]:
@@ -105,6 +117,5 @@ class SeriesBuilder:
         else:
             yield from series.branches()
 
-
-def _as_template(draft: Draft) -> Draft:
-    return replace(draft, id=None, has_new_id=False, payload=None, shown=None)
+    def _as_template(self, draft: Draft) -> Draft:
+        return replace(draft, id=None, has_new_id=False, payload=None, shown=None, offered_by=self._offered_by)

@@ -15,6 +15,7 @@ from vega_celery.lifecycle.workflows import BRANCH_DIGEST, CallKind, branch_dige
 from vega_celery.runtime import celery_private
 from vega_celery.runtime.tracked import is_tracked
 from vega_celery.runtime.workflows import branches, given_ids
+from vega_celery.runtime.workflows.parts import without_broken_branches
 from vega_celery.runtime.workflows.record import Asked
 from vega_celery.runtime.workflows.workflow import OpenCall, Workflow
 
@@ -39,6 +40,8 @@ def start_join(
     whole = digests.of("start", [call.kind, call.need, shape_of(workflow, call.then)], given)
     shapes = cache(lambda: list(_branch_shapes(workflow, call)))
 
+    has_inner_parts = has_parts(workflow, call.task) or any(has_parts(workflow, it) for it in _signatures_of(call))
+
     def is_from_undone_call(number: int) -> bool:
         return workflow.inputs.is_from_undone_call((fed, shapes()[number]))
 
@@ -48,6 +51,8 @@ def start_join(
         if opened.call.target is None and parts:
             with workflow.stopping_in_doubt(opened.call):
                 opened.pairs = branches.paired(opened.call, parts, workflow.record, is_from_undone_call)
+            if opened.pairs is not None and opened.pairs.origins and has_inner_parts:
+                opened.pairs = without_broken_branches(opened, opened.pairs)
         elif opened.call.has_succeeded:
             parts = earlier  # it is reused whole, so its branches stay the earlier ones
         elif call.is_named and sorted(earlier) == sorted(parts):
@@ -67,6 +72,7 @@ def start_join(
         (fed, call.task, call.branches, call.then),
         branches=parts,
         has_then=call.then is not None,
+        has_parts=has_inner_parts or call.then is not None,
         given_id=None if is_open else given_id_in(call.options),
         is_reopening=reopens is not None,
     )
@@ -88,9 +94,18 @@ def decide_on_ids(opened: OpenCall, parts: Iterable[Any]) -> None:
         opened.renews_ids = given_ids.must_renew(opened, ids)
 
 
+def has_parts(workflow: Workflow, branch: Any) -> bool:
+    return workflow.has_earlier_attempt and isinstance(
+        _as_signature(workflow, branch), JoinSignature | celery_private.Chain
+    )
+
+
+def _as_signature(workflow: Workflow, part: Any) -> Any:
+    return maybe_signature(part, app=workflow.runtime.app) if isinstance(part, dict) and "task" in part else part
+
+
 def _given_ids(workflow: Workflow, part: Any) -> Iterator[str]:
-    if isinstance(part, dict) and "task" in part:
-        part = maybe_signature(part, app=workflow.runtime.app)
+    part = _as_signature(workflow, part)
     if isinstance(part, Signature) and (task_id := given_id_in(part.options)):
         yield task_id
     inner = part.tasks if isinstance(part, celery_private.Chain) else ()
@@ -112,8 +127,7 @@ def shape_of(workflow: Workflow, part: Any) -> Any:
     """What a part of a join runs, without its options, which may hold ids and times that differ in each replay."""
     if is_tracked(part):
         return [part.name, (), {}]
-    if isinstance(part, dict) and "task" in part:
-        part = maybe_signature(part, app=workflow.runtime.app)
+    part = _as_signature(workflow, part)
     if isinstance(part, JoinSignature):
         call = part.call({})
         names = list(call.branches) if call.is_named else None

@@ -4,8 +4,8 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from vega_celery.lifecycle.workflows import TAKEN, Call, CallKind, Ruling, branch_digests
-from vega_celery.runtime.workflows.matching import InDoubt, require_may_share
+from vega_celery.lifecycle.workflows import TAKEN, Call, CallKind, branch_digests
+from vega_celery.runtime.workflows.matching import may_reuse_branch, require_may_share
 from vega_celery.runtime.workflows.record import Record
 
 
@@ -48,13 +48,9 @@ def paired(call: Call, digests: Sequence[bytes], record: Record, is_from_undone_
         if join.owes_undo:
             require_may_share(call, record.carried)
         left[join_number][earlier] = TAKEN
-        if join.doubt and digest in successes[join_number] and is_from_undone_call(number):
-            ruling = record.carried.ruling_on(call)
-            if ruling is None:
-                raise InDoubt(f"an earlier attempt ran branch {number} of {call.name}, and {join.doubt}")
-            if ruling == Ruling.REPEAT:
-                continue
-        origins[number] = (join.target or "", earlier)
+        is_in_doubt = join.doubt is not None and digest in successes[join_number]
+        if not is_in_doubt or may_reuse_branch(call, number, join, is_from_undone_call(number), record.carried):
+            origins[number] = (join.target or "", earlier)
     return Pairs(origins, [joins[number]._replace(detail=b"".join(rest)) for number, rest in left.items()])
 
 

@@ -3,7 +3,7 @@
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Hashable, Iterable, Iterator
 
-from vega_celery.lifecycle.workflows import DOUBTS, WORK, Call, CallKind, Ruling
+from vega_celery.lifecycle.workflows import DOUBTS, STARTS, WORK, Call, CallKind, Ruling
 from vega_celery.runtime.workflows.sites import are_apart
 
 
@@ -47,6 +47,10 @@ class Carried:
             call for call in calls if call.is_expected and call.is_kept and call.ruling != Ruling.CHECKED
         )
         self._last_kept = max((call.number for call in calls if call.is_expected and call.has_succeeded), default=0)
+        self.has_passed_join = any(
+            call.ruling == Ruling.PASSED and (call.kind == CallKind.OPEN or (call.kind in STARTS and call.target))
+            for call in calls
+        )
         self._sites: dict[str, set[str | None]] = defaultdict(set)
         self._alike, self._namesakes = _Lines(), _Lines()
         for call in calls:
@@ -92,6 +96,11 @@ class Carried:
 
     def has_like(self, call: Call) -> bool:
         return self._alike.first(call.likeness, call.site) is not None
+
+    def taken_by(self, call: Call) -> int | None:
+        """The number of the carried call that the new one reuses, resumes or repeats."""
+        replaced = self._calls.get(call.replaces or -1)
+        return replaced.number if replaced is not None and replaced.own_key == call.own_key else call.source
 
     def with_given_id(self, task_id: str | None) -> Call | None:
         return self._calls.get(self._given_ids.get(task_id or "", -1))

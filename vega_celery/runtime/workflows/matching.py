@@ -1,5 +1,6 @@
 """Finds the carried call that a new call stands for, unless a guess could double an effect or drop one."""
 
+from vega_celery.lifecycle.offers import THEN, Catch, Offer
 from vega_celery.lifecycle.workflows import TAKEN, WORK, Answer, Call, CallKind, Ruling, branch_digests
 from vega_celery.runtime.workflows import sites
 from vega_celery.runtime.workflows.carried import Carried
@@ -57,10 +58,39 @@ def may_run_beside_holder(call: Call, carried: Carried) -> bool:
 
 
 def require_may_share(call: Call, carried: Carried) -> None:
-    """The join `call` has an undo, and is to reuse a branch of a join that owes one."""
+    """The join `call` has an undo, and is to reuse a branch or a part of a join that owes one."""
     if carried.ruling_on(call) is None:
-        why = f"{describe(call)} shares a branch with an earlier attempt's, so if the run fails both undos will get it"
+        why = f"{describe(call)} shares a task with an earlier attempt's, so if the run fails both undos will get it"
         raise InDoubt(why, may_reuse=False)
+
+
+def may_reuse_branch(call: Call, number: int, join: Call, is_given_undone_value: bool, carried: Carried) -> bool:
+    """That branch of the changed `call` is like one that succeeded in the carried `join`, which has a doubt."""
+    if not (is_given_undone_value or join.went_to_clean_up):
+        return True
+    if (ruling := carried.ruling_on(call)) is None:
+        raise InDoubt(f"an earlier attempt ran branch {number} of {call.name}, and {join.doubt}")
+    return ruling != Ruling.REPEAT
+
+
+def may_take(call: Call, offer: Offer, is_given_undone_value: bool, carried: Carried) -> bool | None:
+    """Whether a part of the changed `call` may take an offer that is not clear. None if that needs no decision."""
+    ruling = carried.ruling_on(call)
+    why = f"{describe(call)} has a task that an earlier attempt's join has too"
+    if offer.fed is None:
+        if ruling != Ruling.REPEAT:
+            raise InDoubt(f"{why}, and that join is yet to run it", may_reuse=False)
+        return False
+    if offer.catch == Catch.OWES_UNDO:
+        require_may_share(call, carried)
+        return True
+    if offer.catch == Catch.GIVEN_UNDONE and not is_given_undone_value:
+        return None
+    if ruling is None and offer.catch == Catch.CLEANED_UP:
+        raise InDoubt(f"{why}, and that join's value went to clean-up, which may have reversed it")
+    if ruling is None:
+        raise InDoubt(f"{why}, where it was given the value of a call whose undo may have reversed it too")
+    return ruling == Ruling.REUSE
 
 
 def _is_of_another_line(call: Call, asked: Asked, same: Call, carried: Carried) -> bool:
@@ -81,8 +111,10 @@ def _is_of_another_line(call: Call, asked: Asked, same: Call, carried: Carried) 
 
 
 def _as_before(call: Call, asked: Asked, same: Call, carried: Carried) -> Call:
-    if asked.branches and TAKEN in branch_digests(same.detail):
+    if set(asked.broken) - {THEN} or (asked.branches and TAKEN in branch_digests(same.detail)):
         return _as_taken_apart(call, asked, same, carried)
+    if asked.broken:
+        return carried.with_own_key(call)._replace(replaces=same.number)  # its `then` now counts for another join
     ruling = carried.ruling_on(call)
     doubt = same.doubt
     if not (call.closure or "").startswith(same.closure or ""):
@@ -98,7 +130,7 @@ def _as_before(call: Call, asked: Asked, same: Call, carried: Carried) -> Call:
 
 
 def _as_taken_apart(call: Call, asked: Asked, same: Call, carried: Carried) -> Call:
-    """Another join has taken a branch of `same`. A new join reuses the rest, and would run `then` again."""
+    """Another join has taken a branch of `same`. A new join reuses the rest, and may give `then` another value."""
     ruling = carried.ruling_on(call)
     has_failed_in_then = len(same.value or b"") == len(same.detail or b"")  # each branch has succeeded
     if not (asked.has_then and (same.has_succeeded or has_failed_in_then)) or ruling == Ruling.REPEAT:

@@ -1,6 +1,6 @@
 """A workflow's record in memory, and how far the body has got in it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from vega_celery.lifecycle.workflows import CARRIED, Call, CallKind
@@ -17,6 +17,8 @@ class Asked(NamedTuple):
     function: Callable[..., Any] | None = None  # of a step
     branches: Sequence[bytes] | None = None  # of a join: their digests
     has_then: bool = False
+    has_parts: bool = False  # it has a `then`, a chain or a nested join
+    broken: Collection[int] = ()  # the branches of the carried call that it is the same as, which have lent a part
     given_id: str | None = None  # the `task_id` of a start
     takes_reused_key: bool = False  # it is given the value of a step that made a key in an earlier attempt
     is_reopening: bool = False  # the join stands in for an open one that an earlier attempt has closed

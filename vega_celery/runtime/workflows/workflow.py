@@ -33,7 +33,7 @@ from vega_celery.runtime.workflows.inputs import Inputs
 from vega_celery.runtime.workflows.record import Asked, Record
 from vega_celery.runtime.workflows.stops import Held, Parked
 from vega_celery.settle import promises, runs
-from vega_celery.settle.records import carrying, recording
+from vega_celery.settle.records import carrying, offering, recording
 from vega_celery.store import shortcuts, waits, workflows
 from vega_celery.store.claims import Claim
 from vega_celery.store.database import stripe_of
@@ -53,6 +53,7 @@ class OpenCall:
     call: Call
     started: list[str] = field(default_factory=list)  # the ids of the tasks that were started inside it
     pairs: Pairs | None = None  # of a join that no carried join is the same as
+    parts: dict[str, bool] = field(default_factory=dict)  # that may take an offer: whether given an undone call's value
     renews_ids: bool = False  # see `Origin.renews_ids`
     is_placed: bool = False  # of a start: its own task has been given its id
 
@@ -101,6 +102,10 @@ class Workflow:
     def is_in_step(self) -> bool:
         return self.inside is not None and self.inside.call.kind == CallKind.STEP
 
+    @property
+    def has_earlier_attempt(self) -> bool:
+        return bool(self.claim.retries) or self.claim.origin_id is not None
+
     def name_of(self, task_id: str) -> str:
         """What the record, and a message, call a task."""
         return self._names.get(task_id) or f"task {task_id}"
@@ -146,7 +151,7 @@ class Workflow:
             yield
         except (matching.InDoubt, matching.SitesUnknown) as why:
             if not self.signal.aborted:
-                self.stop(doubts.ask(self._commit, self.claim, self.record, call, why))
+                self.stop(doubts.ask(self.commit, self.claim, self.record, call, why))
 
     def foresee(self, asked: Asked) -> Call:
         """The call as it would begin, past the end of the record. It is not made."""
@@ -155,6 +160,10 @@ class Workflow:
             return self._new(asked, None)
         finally:
             self._turn.release()
+
+    def take_back(self, number: int, even_if_broken: bool = False) -> set[int]:
+        """Takes the parts of that carried call off offer. Returns its branches that have lent one already."""
+        return self.commit(partial(offering.take_back, claim=self.claim, number=number, even_if_broken=even_if_broken))
 
     def require_going(self) -> None:
         if self._stop is not None:
@@ -214,10 +223,21 @@ class Workflow:
     ) -> None:
         """Commits the change and the call's answer together."""
         record = partial(recording.record, claim=self.claim, call=opened.call, change=change)
-        stored, reason = self._commit(record, stripes, producer)
+        stored, reason = self.commit(record, stripes, producer)
         opened.call = stored
         self.record.add(stored)
         self.signal.seen = self.signal.seen or reason
+
+    def commit(
+        self, change: Callable[[UnitOfWork], T], stripes: Iterable[int] = (), producer: Producer | None = None
+    ) -> T:
+        """A soft time limit does not end the wait for the database, or the body would not know what was stored."""
+        wanted = [self.claim.stripe, *stripes]
+        try:
+            return through_outage(lambda: self.runtime.apply(change, wanted, producer))
+        except ClaimLost:
+            self.signal.seen = self.signal.seen or CancelReason.DEDUPE
+            self.stop(Aborted(CancelReason.DEDUPE))
 
     def answer(self, call: Call) -> Any:
         """The call's value. Raises its error."""
@@ -254,9 +274,9 @@ class Workflow:
         try:
             if claim.calls is not None:
                 self.record = Record(through_outage(lambda: workflows.read(self.runtime.database, claim.id)))
-            elif claim.retries or claim.origin_id is not None:
-                self.record = Record(self._commit(lambda work: carrying.carry_over(work, claim)))
-            self._check = doubts.check_if_due(self._commit, claim, self.record)
+            elif self.has_earlier_attempt:
+                self.record = Record(self.commit(lambda work: carrying.carry_over(work, claim)))
+            self._check = doubts.check_if_due(self.commit, claim, self.record)
             if self._check is not None:
                 self.record = self._check.record
         except Exception as error:
@@ -322,15 +342,24 @@ class Workflow:
         closure, held = (None, []) if asked.function is None else self._closures.of(asked.function, given)
         site = sites.current(below=Workflow.run.__code__)
         call = self.record.new(asked, site, self.inputs.of([*given, *held]), closure)
-        if self.claim.retries or self.claim.origin_id is not None:
+        if self.has_earlier_attempt:
             call = self._matched(call, asked)
         return call if target is None else call._replace(target=target)
 
     def _matched(self, call: Call, asked: Asked) -> Call:
         asked = asked._replace(takes_reused_key=self.inputs.has_reused_key(call))
+        carried = self.record.carried
         with self.stopping_in_doubt(call):
-            return matching.matched(call, asked, self.record.carried)
-        return self.record.carried.with_own_key(call)
+            matched = matching.matched(call, asked, carried)
+            # An open join that is kept takes its `then` back as its block ends, since until then it may be replaced.
+            is_kept_open = matched.kind == CallKind.OPEN and matched.is_answered
+            number = carried.taken_by(matched) if asked.has_parts and not is_kept_open else None
+            if number is not None and (broken := self.take_back(number, even_if_broken=matched.target is None)):
+                matched = matching.matched(call, asked._replace(broken=broken), carried)
+                if carried.taken_by(matched) == number:
+                    self.take_back(number, even_if_broken=True)
+            return matched
+        return carried.with_own_key(call)
 
     def _begin(self, opened: OpenCall, undo: Undo | None) -> None:
         """Drafts a new call's undo, and records the call if its answer was carried over."""
@@ -362,16 +391,5 @@ class Workflow:
             unwritten = [promise_id for promise_id in unwritten if promise_id not in used]
         for start in range(0, len(unwritten), FEW):
             batch = unwritten[start : start + FEW]
-            self._commit(partial(write, ids=batch), map(stripe_of, batch))
+            self.commit(partial(write, ids=batch), map(stripe_of, batch))
         self._promises = {}
-
-    def _commit(
-        self, change: Callable[[UnitOfWork], T], stripes: Iterable[int] = (), producer: Producer | None = None
-    ) -> T:
-        """A soft time limit does not end the wait for the database, or the body would not know what was stored."""
-        wanted = [self.claim.stripe, *stripes]
-        try:
-            return through_outage(lambda: self.runtime.apply(change, wanted, producer))
-        except ClaimLost:
-            self.signal.seen = self.signal.seen or CancelReason.DEDUPE
-            self.stop(Aborted(CancelReason.DEDUPE))

@@ -10,7 +10,7 @@ from vega_celery.lifecycle.jobs import Job
 from vega_celery.lifecycle.states import CancelReason, State
 from vega_celery.lifecycle.timers import Timer
 from vega_celery.lifecycle.waits import WaitKind
-from vega_celery.settle import cascade, cycles, waiting
+from vega_celery.settle import cascade, cycles, taking, waiting
 from vega_celery.settle.joins import failures, merge, rules
 from vega_celery.settle.joins.rules import Decision
 from vega_celery.store import branches, deferred, outcomes, tree, waits
@@ -166,8 +166,9 @@ def _fire(work: UnitOfWork, join: Row, value: bytes) -> None:
     if plan.runs_then:
         join.takes_input = plan.then_takes_value
         join.input = value if plan.then_takes_value else None
-        join.due_at = None if plan.then_delay is None else work.now + plan.then_delay
-        work.send(join)
+        if not taking.takes_earlier_outcome(work, join):
+            join.due_at = None if plan.then_delay is None else work.now + plan.then_delay
+            work.send(join)
     elif plan.has_then_steps:
         steps = branches.then_steps(work, join)
         if steps[0].takes_input and steps[0].state is State.IDLE:

@@ -17,8 +17,8 @@ from vega_celery.lifecycle.workflows import (
     last_failures,
 )
 from vega_celery.settle import resuming, runs
-from vega_celery.settle.records import doubts
-from vega_celery.store import branches, pruning, waits, workflows
+from vega_celery.settle.records import doubts, offering
+from vega_celery.store import branches, offers, pruning, waits, workflows
 from vega_celery.store.claims import Claim
 from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import UnitOfWork
@@ -50,9 +50,11 @@ def carry_over(work: UnitOfWork, claim: Claim) -> list[Call]:
     calls = doubts.prepared(work, earlier, calls, carried)
     workflows.replace_all(work, row, calls)
     calls = calls[: len(carried)]
+    offering.make(work, row, calls)
     row.calls = 0
     row.is_workflow = True
     if is_resume:
+        offers.remove_all(work, earlier)
         for call in calls:
             if call.kind == CallKind.STEP and call.answer != Answer.AGAIN:
                 resuming.restart_cut_short(work, json.loads(call.detail or b"[]"), row)

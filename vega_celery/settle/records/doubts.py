@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import takewhile
 
-from vega_celery.lifecycle.workflows import CARRIED, EARLIER, Answer, Call, CallKind, Ruling
+from vega_celery.lifecycle.workflows import CARRIED, CLEANED_UP, EARLIER, Answer, Call, CallKind, Ruling
 from vega_celery.settle import runs
 from vega_celery.store import workflows
 from vega_celery.store.claims import Claim
@@ -35,7 +35,7 @@ def noted(calls: list[Call]) -> Iterator[Call]:
         # A value that the work itself also needs, such as an order that was looked up, is no receipt for a refund.
         given_to = takers[call.number]
         if given_to and not call.ended_run and all(taker.ended_run and not taker.has_error for taker in given_to):
-            doubt = f"its value went to the clean-up {given_to[0].name}, which may have reversed it"
+            doubt = f"{CLEANED_UP} {given_to[0].name}, which may have reversed it"
         was_skipped = call.ruling == Ruling.CHECKED and call.number < last_reached
         is_passed = call.ruling == Ruling.PASSED or call.ended_run or call.number in replaced or was_skipped
         yield call._replace(doubt=doubt, ruling=Ruling.PASSED.value if is_passed else None, inputs=None, replaces=None)
@@ -70,7 +70,7 @@ def prepared(work: UnitOfWork, earlier: Row, calls: list[Call], carried: list[Ca
     renamed = {call.own_key for call in carried if _is_reused_under_a_new_id(call)}
     made = [call._replace(target=f"{call.target}'") if call.own_key in renamed else call for call in made[:length]]
     return carried + [
-        call._replace(number=EARLIER + call.number, undo=None, undo_id=None, source=None, replaces=None, ruling=None)
+        call._replace(number=EARLIER + call.number, undo=None, undo_id=None, replaces=None, ruling=None)
         for call in made
     ]
 

@@ -32,7 +32,7 @@ def start(
     """Starts a task or a join with `write`, which returns its id. It takes branches from the carried `joins`."""
     earlier = work.find(call.target)
     for taken_over in work.rows(it.target for it in (call, *joins) if it.target is not None).values():
-        _require_stopped(work, runs.latest(work, taken_over))
+        require_stopped(work, runs.latest(work, taken_over))
     workflows.set_details(work, workflow, joins)
     row = work.row(write(work))
     if call.undo is not None and row.root_id != workflow.root_id and earlier is None:
@@ -42,7 +42,7 @@ def start(
     return call.answered()._replace(target=row.id)
 
 
-def _require_stopped(work: UnitOfWork, earlier: Row) -> None:
+def require_stopped(work: UnitOfWork, earlier: Row) -> None:
     """A retry comes at once, while a failed child may still be stopping its tasks or running its undos."""
     if earlier.verdict is None or earlier.state is State.SUCCESS:
         return

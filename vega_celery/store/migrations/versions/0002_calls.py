@@ -23,7 +23,7 @@ _COLUMNS: dict[str, dict[str, Any]] = {
         **{"shared_losses": sa.BigInteger, "was_likeliest": sa.Boolean, "is_monitored": sa.Boolean},
         **dict.fromkeys(("is_workflow", "is_waking", "is_held", "is_received"), sa.Boolean),
         **dict.fromkeys(("calls", "parks", "parked_on", "undone_from"), sa.BigInteger),
-        "lineage": Name,
+        **dict.fromkeys(("lineage", "likeness", "offered_by"), Name),
     },
     "vega_parcels": {"backoff": sa.Double},
     "vega_workers": {
@@ -35,6 +35,7 @@ _INDEXES = {
     "vega_forgotten": {"due": ["due_at"]},
     "vega_revokes": {"task": ["task_id"], "at": ["at"]},
     "vega_deferred": {"tree": ["root_id", "job", "seq"], "task": ["task_id", "job"], "due": ["due_at"]},
+    "vega_offers": {"likeness": ["task_id", "likeness", "fed"], "call": ["task_id", "number", "branch"]},
 }
 
 
@@ -112,6 +113,14 @@ def upgrade() -> None:
         *(sa.Column(name, sa.Integer) for name in ("source", "replaces")),
         sa.Column("ended_run", sa.Boolean, nullable=False),
         *(sa.Column(name, sa.Double) for name in ("until", "at", "took")),
+        schema=schema,
+    )
+    op.create_table(
+        "vega_offers",
+        sa.Column("seq", Serial, primary_key=True),
+        *(sa.Column(name, Name, nullable=False) for name in ("task_id", "part_id", "likeness")),
+        *(sa.Column(name, sa.Integer, nullable=False) for name in ("number", "branch")),
+        *(sa.Column(name, Name) for name in ("fed", "catch")),
         schema=schema,
     )
     for table, indexes in _INDEXES.items():

@@ -1,0 +1,302 @@
+"""A join has changed, and its `then`, a step of its chain or a nested task has not. That one does not run twice."""
+
+from collections import Counter
+
+import pytest
+
+from tests.support import probe
+from tests.support.current import task, vega, workflow
+from tests.support.waits import PATIENCE, until
+from tests.workflows.bodies import at_rest, break_, do, effects, held, mend, undo, work
+from tests.workflows.faults.resumes import allocated, failed_again, failed_at_ship, outcome
+from vega_celery import NotResumable, current_context
+
+MODULES = ["tests.workflows.bodies"]
+
+
+@task
+def price(parcel):
+    do(f"price {parcel}")
+    return 20 if parcel == "z" else 10
+
+
+@task
+def charge(*given):
+    probe.note("keys", current_context().idempotency_key)
+    return do("charge")
+
+
+@workflow
+def charge_in_steps(*given):
+    charged = current_context().step(do, "charge")
+    current_context().step(do, "ship")
+    return charged
+
+
+def joined(how, branches, **options):
+    if how == "closed":
+        return vega.wait_all(branches, **options)
+    with vega.open_join(**options) as join:
+        for branch in branches:
+            join.add(branch)
+    return join
+
+
+def priced(parcels):
+    return [price.s(parcel) for parcel in parcels]
+
+
+SHAPES = {
+    "immutable then": lambda how, parcels: joined(how, priced(parcels), then=charge.si("order")),
+    "then with a key": lambda how, parcels: joined(how, priced(parcels), then=charge.si("order").set(key="till")),
+    "later step of then": lambda how, parcels: joined(how, priced(parcels), then=work.si(parcels[0]) | charge.si()),
+    "first step of then": lambda how, parcels: joined(how, [], then=charge.si() | price.si(parcels[0])),
+    "join as then": lambda how, parcels: joined(how, priced(parcels), then=vega.wait_one.si([charge.s()])),
+    "first step of a chain": lambda how, parcels: joined(how, [charge.s() | price.si(parcels[0])]),
+    "nested branch": lambda how, parcels: joined(how, [vega.wait_all.s([charge.s(), *priced(parcels)])]),
+    "nested then": lambda how, parcels: joined(how, [vega.wait_all.s(priced(parcels), then=charge.si())]),
+    "fed then": lambda how, parcels: joined(how, priced(parcels), then=charge.s()),
+    "fed step of a chain": lambda how, parcels: joined(how, [price.s(parcels[0]) | charge.s()]),
+    "fed nested branch": lambda how, parcels: joined(how, [price.s(parcels[0]) | vega.wait_all.s([charge.s()])]),
+}
+
+
+@workflow
+def order(shape, how):
+    value = SHAPES[shape](how, allocated()).get()
+    current_context().step(do, "ship")
+    return value
+
+
+@pytest.mark.parametrize("how", ["closed", "open"])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_part_runs_again_only_for_other_arguments(site, shape, how):
+    probe.note("parcels", "a")
+    run = failed_at_ship(site, lambda: order.delay(shape, how))
+    break_("ship")
+    run = failed_again(site, run, "b")
+    assert (effects().count("price b"), effects().count("charge")) == (1, 1)
+    run = failed_again(site, run, "z")
+    mend("ship")
+    probe.note("parcels", "a")
+    assert "charge 2" not in str(run.resume().get(PATIENCE))
+    assert (effects().count("price a"), effects().count("charge")) == (1, 2 if "fed" in shape else 1)
+
+
+@workflow
+def pays_the_first_bidder():
+    late = [price.s(parcel).set(countdown=3600) for parcel in allocated()]
+    charged = vega.wait_one([work.s("bid"), *late], then=charge.s()).get()
+    current_context().step(do, "ship")
+    return charged
+
+
+def test_a_race_with_the_same_winner_reuses_its_then(site):
+    probe.note("parcels", "a")
+    run = failed_at_ship(site, pays_the_first_bidder.delay)
+    probe.note("parcels", "bc")
+    assert outcome(run) == ["allocate", "ship"]
+
+
+@pytest.mark.parametrize("how", ["closed", "open"])
+@pytest.mark.parametrize("shape", ["immutable then", "fed step of a chain"])
+def test_a_part_that_failed_keeps_its_idempotency_key(site, shape, how):
+    break_("charge")
+    probe.note("parcels", "a")
+    at_rest(site, run := order.delay(shape, how))
+    failed = [it.snapshot.id for it in run.tree().walk() if it.snapshot.name == charge.name][-1]
+    mend("charge")
+    probe.note("parcels", "b")
+    assert outcome(run) == ["allocate", "price b", "charge", "ship"]
+    assert len(set(probe.notes("keys"))) == 1
+    with pytest.raises(NotResumable, match="has taken over"):
+        vega.handle(failed).resume()
+
+
+@workflow
+def hands_over(how):
+    return joined(how, priced(allocated()), then=charge_in_steps.s()).get()
+
+
+@pytest.mark.parametrize("how", ["closed", "open"])
+def test_a_workflow_as_then_goes_on_from_where_it_failed(site, how):
+    probe.note("parcels", "a")
+    run = failed_at_ship(site, lambda: hands_over.delay(how))
+    probe.note("parcels", "b")
+    assert outcome(run) == ["allocate", "price b", "ship"]
+
+
+@workflow
+def charges_each(shape, how, waits):
+    joins = []
+    for parcel in allocated():
+        joins.append(SHAPES[shape](how, parcel))
+        if waits:
+            joins[-1].get()
+    values = [str(join.get()) for join in joins]
+    current_context().step(do, "ship")
+    return values
+
+
+@pytest.mark.parametrize("waits", [False, True])
+@pytest.mark.parametrize("how", ["closed", "open"])
+@pytest.mark.parametrize("shape", ["fed then", "fed step of a chain"])
+def test_each_join_of_a_loop_that_has_grown_has_a_charge_of_its_own(site, shape, how, waits):
+    probe.note("parcels", "a")
+    run = failed_at_ship(site, lambda: charges_each.delay(shape, how, waits))
+    break_("ship")
+    run = failed_again(site, run, "ba")
+    mend("ship")
+    probe.note("parcels", "acb")
+    run.resume().get(PATIENCE)
+    counts = Counter(effects())
+    assert [counts[it] for it in ("price a", "price b", "price c", "charge")] == [1, 1, 1, 3]
+    assert len(set(probe.notes("keys"))) == 3
+
+
+@task
+def label(price, item=None):
+    probe.note("labels", [price, item])
+
+
+@workflow
+def labels_many(is_fed):
+    parcels = allocated()
+    many = vega.map.s(label, [*range(70), *parcels])
+    vega.wait_all([price.s(parcels[0]) | many if is_fed else many]).get()
+    current_context().step(do, "ship")
+
+
+@pytest.mark.parametrize("is_fed", [False, True])
+def test_so_are_the_items_of_a_wide_nested_map(site, is_fed):
+    probe.note("parcels", "a")
+    run = failed_at_ship(site, lambda: labels_many.delay(is_fed))
+    probe.note("parcels", "b")
+    outcome(run)
+    assert len(probe.notes("labels")) == 72
+
+
+@task
+def starts_a_receipt():
+    do("charge")
+    send_receipt.delay()
+
+
+@task
+def send_receipt():
+    probe.hold("receipt")
+    do("receipt")
+
+
+@workflow
+def leaves_a_receipt():
+    vega.wait_all(priced(allocated()), then=starts_a_receipt.si()).get()
+    current_context().step(do, "ship")
+
+
+def test_what_was_cancelled_below_a_reused_part_is_started_again(site):
+    probe.note("parcels", "a")
+    run = failed_at_ship(site, leaves_a_receipt.delay)
+    probe.note("parcels", "b")
+    probe.release("receipt")
+    outcome(run)
+    until(lambda: "receipt" in effects())
+    assert effects().count("charge") == 1
+
+
+def make_bucket():
+    return "the bucket"
+
+
+@task
+def make_bucket_as_task():
+    return make_bucket()
+
+
+@workflow
+def may_be_reversed(why):
+    ctx = current_context()
+    branches, then = priced(allocated()), charge.si()
+    if why == "given":
+        then = charge.si(ctx.step(make_bucket, undo=undo.s()))
+    elif why == "fed":
+        branches, then = [*branches, make_bucket_as_task.apply_async(undo=undo.s())], charge.s()
+    charged = vega.wait_all(branches, then=then).get()
+    try:
+        ctx.step(do, "ship")
+    except ValueError:
+        if why == "clean-up":
+            ctx.step(do, "refund", charged)
+        raise
+
+
+@pytest.mark.parametrize("ruling", ["repeat", "reuse"])
+@pytest.mark.parametrize("why", ["given", "fed", "clean-up"])
+def test_a_part_that_may_have_been_reversed_is_in_doubt(site, why, ruling):
+    probe.note("parcels", "a")
+    run = failed_at_ship(site, lambda: may_be_reversed.delay(why))
+    probe.note("parcels", "b")
+    assert "reversed" in str(held(run.resume()))
+    again = ["charge"] if ruling == "repeat" else []
+    assert outcome(run, **{ruling: "vega.wait_all"}) == ["price b", *again, "ship"]
+
+
+@task
+def slowly(what):
+    probe.note("began", what)
+    probe.hold(what)
+    return do(what)
+
+
+@workflow(bind=True)
+def retries(self, case, parcel="a"):
+    branch = slowly.s("price a") if case == "unfed" and parcel == "a" else price.s(parcel)
+    then = slowly.si("charge") if case == "running" else charge.si()
+    join = vega.wait_all([branch], then=then, undo=undo.s() if case == "undo" else None)
+    if parcel == "b":
+        return join.get()
+    if case == "running":
+        current_context().step(probe.noted, "began")
+    elif case == "undo":
+        join.get()
+    raise self.retry(args=[case, "b"], countdown=0)
+
+
+def test_a_retry_waits_for_a_part_that_is_running(site):
+    run = retries.delay("running")
+    until(lambda: site.sql("SELECT id FROM vega_tasks WHERE likeness = 'lent' AND root_id = :id", id=run.id))
+    probe.release("charge")
+    assert (run.get(PATIENCE), effects().count("charge")) == ("charge 1", 1)
+
+
+def test_a_retry_is_held_until_the_earlier_join_has_come_to_that_part(site):
+    run = retries.delay("unfed")
+    assert "yet to run it" in str(held(run))
+    probe.release("price a")
+    until(lambda: "charge" in effects())
+    assert outcome(run) == ["price b"]
+
+
+def test_a_retry_gives_no_part_to_two_undos_unasked(site):
+    run = retries.delay("undo")
+    assert "both undos" in str(held(run))
+    assert outcome(run, repeat="vega.wait_all") == ["price b"]
+
+
+@workflow(autoretry_for=(Exception,), max_retries=1, default_retry_delay=0)
+def starts_all_first(how):
+    joins = [joined(how, [branch], then=charge.si()) for branch in (price.s("a"), slowly.s("price b"))]
+    try:
+        joins[0].get()
+    except Exception:
+        mend("price a")
+        raise
+    probe.release("price b")
+    joins[1].get()
+
+
+@pytest.mark.parametrize("how", ["closed", "open"])
+def test_joins_that_have_not_changed_keep_to_their_own_parts(site, how):
+    break_("price a")
+    starts_all_first.delay(how).get(PATIENCE)
+    assert effects() == ["price a", "charge", "price b", "charge"]

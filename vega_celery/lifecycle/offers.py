@@ -1,0 +1,51 @@
+"""What a workflow's earlier attempts have done inside their joins, on offer to the joins that it makes now.
+
+A *part* is a `then`, a step of a chain, or a task of a nested join. Its row's `likeness` is a digest of its name and
+its own arguments and, once it may start, a colon and a digest of the value that it was fed.
+"""
+
+import hashlib
+from typing import NamedTuple
+
+from vega_celery.lifecycle import values
+from vega_celery.lifecycle.states import Word
+
+THEN = -1
+"""Stands for `then` among the numbers of a join's branches."""
+
+LENT = "lent"
+"""The `likeness` of a part whose outcome has passed to a later one."""
+
+
+class Catch(Word):
+    """Why a part may not be taken without a decision."""
+
+    OWES_UNDO = "owes undo"  # its join has an undo, which would get its work too
+    CLEANED_UP = "cleaned up"  # its join's value went to clean-up
+    FED_UNDONE = "fed undone"  # it was fed the value of a borrowed task that has been undone
+    GIVEN_UNDONE = "given undone"  # its join was given such a value, which matters only if the part was
+
+
+class Offer(NamedTuple):
+    """A row of `vega_offers`, without its workflow's id."""
+
+    part_id: str
+    number: int  # of the carried call that has the part
+    branch: int
+    likeness: str  # up to the colon
+    fed: str | None = None  # the rest. Empty until the part is known to have succeeded, stopped or begun.
+    catch: str | None = None  # a `Catch`
+
+
+def with_input(likeness: str, value: bytes | None) -> str:
+    """`value` is None if the part takes none."""
+    return f"{likeness.partition(':')[0]}:{'' if value is None else digest_of(value)}"
+
+
+def digest_of(value: bytes) -> str:
+    """The order of named branches does not count, nor does the task that a tolerated failure names."""
+    shape = values.shape(value)
+    if shape in values.MERGED:
+        parts = [name + digest_of(part).encode() for name, part in values.unpack(value)]
+        value = shape + b" ".join(sorted(parts) if shape == values.DICT else parts)
+    return hashlib.blake2b(shape if shape == values.FAILURE else value, digest_size=12).hexdigest()

@@ -1,0 +1,59 @@
+"""Marks the parts of a join that the body is making, and settles which offers they may take. See `lifecycle.offers`."""
+
+from functools import partial
+from typing import Any
+
+from vega_celery.lifecycle.drafts import Draft
+from vega_celery.runtime.workflows import matching
+from vega_celery.runtime.workflows.branches import Pairs
+from vega_celery.runtime.workflows.workflow import OpenCall
+from vega_celery.settle.records import offering
+
+
+def offered_by(opened: OpenCall) -> str | None:
+    """The `offered_by` of the call's parts. While every call is the same as before, each keeps to its own parts."""
+    workflow = opened.workflow
+    has_changed = opened.call.source is None or workflow.record.carried.has_passed_join
+    return workflow.claim.id if workflow.has_earlier_attempt and has_changed and not workflow.signal.aborted else None
+
+
+def likeness(opened: OpenCall, name: str, args: Any, kwargs: Any) -> str:
+    workflow = opened.workflow
+    digest = workflow.digests.of("part", workflow.claim.key_for(""), name, args, kwargs)
+    if offered_by(opened) is not None:
+        opened.parts[digest] = opened.parts.get(digest) or workflow.inputs.is_from_undone_call((args, kwargs))
+    return digest
+
+
+def marked(opened: OpenCall, draft: Draft, args: Any, kwargs: Any) -> Draft:
+    draft.likeness = likeness(opened, draft.name, args, kwargs)
+    draft.offered_by = offered_by(opened)
+    return draft
+
+
+def without_broken_branches(opened: OpenCall, pairs: Pairs) -> Pairs:
+    """A branch that has lent a part is made anew, and finds its other parts among the offers."""
+    numbers = {join.target: join.number for join in pairs.joins}
+    wanted: dict[int, set[int]] = {number: set() for number in numbers.values()}
+    for join_id, branch in pairs.origins.values():
+        wanted[numbers[join_id]].add(branch)
+    workflow = opened.workflow
+    broken = workflow.commit(partial(offering.take_back_branches, claim=workflow.claim, wanted=wanted))
+    whole = {new: old for new, old in pairs.origins.items() if old[1] not in broken[numbers[old[0]]]}
+    return pairs._replace(origins=whole)
+
+
+def require_clear_offers(opened: OpenCall) -> None:
+    """It may stop the run in doubt, and raises `NotYet` while an earlier part is stopping."""
+    if not opened.parts:
+        return
+    workflow, call = opened.workflow, opened.call
+    unclear = workflow.commit(partial(offering.unclear, claim=workflow.claim, likenesses=list(opened.parts)))
+    decided = {}
+    with workflow.stopping_in_doubt(call):
+        for seq, offer in unclear.items():
+            stays = matching.may_take(call, offer, opened.parts[offer.likeness], workflow.record.carried)
+            if stays is not None:
+                decided[seq] = stays
+    if decided:
+        workflow.commit(partial(offering.decide, claim=workflow.claim, may_be_taken=decided))

@@ -1,0 +1,89 @@
+"""The statements on a workflow's offers. They change only under the workflow's stripe."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from sqlalchemy import bindparam, delete, select, update
+
+from vega_celery.lifecycle.drafts import BRANCH_ROLES, Kind, Role
+from vega_celery.lifecycle.offers import LENT, Catch, Offer
+from vega_celery.store.rows import Row
+from vega_celery.store.schema import offers, tasks
+from vega_celery.store.sql import among, insert_many, one_of
+from vega_celery.store.unit_of_work import UnitOfWork
+
+_offer = offers.c
+_of_task = _offer.task_id == bindparam("task")
+_of_call = _of_task & (_offer.number == bindparam("of_number"))
+_is_one = _offer.seq == bindparam("of_seq")
+_offers = select(_offer.seq, *(_offer[name] for name in Offer._fields))
+_FIRST = (
+    _offers.where(_of_task, _offer.likeness == bindparam("of_likeness"), _offer.fed == bindparam("of_fed"))
+    .where(_offer.catch.is_(None) | (_offer.catch == Catch.GIVEN_UNDONE.value))
+    .limit(1)
+)
+_UNCLEAR = _offers.where(_of_task, among(_offer.likeness), _offer.fed.is_(None) | _offer.catch.is_not(None))
+_BROKEN = select(_offer.branch).distinct().where(_of_call, _offer.likeness == LENT)
+_CHANGE = update(offers).where(_is_one)
+_REMOVE = delete(offers).where(_is_one)
+_REMOVE_CALL = delete(offers).where(_of_call)
+_REMOVE_BRANCH = _REMOVE_CALL.where(_offer.branch == bindparam("of_branch"))
+_REMOVE_ALL = delete(offers).where(_of_task)
+_PART_COLUMNS = ("id", "kind", "role", "branch", "state", "likeness", "attempt", "lineage", "spent", "resumed_id")
+_PARTS = (
+    select(*(tasks.c[name] for name in _PART_COLUMNS))
+    .where(tasks.c.parent_id == bindparam("join"), one_of(tasks.c.role, (*BRANCH_ROLES, Role.THEN)))
+    .where(tasks.c.likeness.is_not(None) | (tasks.c.kind == Kind.JOIN.value))
+    .order_by(tasks.c.seq)
+)
+_ROWS_PER_INSERT = 1000
+
+
+def parts_of(work: UnitOfWork, join: Row) -> list[Any]:
+    """A few columns of each child of the join that is a part, or is a join itself."""
+    return list(work.execute(_PARTS, join=join.id))
+
+
+def write(work: UnitOfWork, workflow: Row, made: Sequence[Offer]) -> None:
+    for start in range(0, len(made), _ROWS_PER_INSERT):
+        columns = dict(zip(Offer._fields, zip(*made[start : start + _ROWS_PER_INSERT], strict=True), strict=True))
+        insert_many(work.transaction.connection, offers, {"task_id": workflow.id}, columns)
+
+
+def first(work: UnitOfWork, workflow: Row, likeness: str) -> tuple[int, Offer] | None:
+    """An offer that a part with this whole likeness may take, and its `seq`."""
+    own, _, fed = likeness.partition(":")
+    found = work.execute(_FIRST, task=workflow.id, of_likeness=own, of_fed=fed).first()
+    return None if found is None else (found.seq, Offer._make(found[1:]))
+
+
+def unclear(work: UnitOfWork, workflow: Row, likenesses: Collection[str]) -> dict[int, Offer]:
+    """By `seq`, the offers with these likenesses that have a catch, or whose input is not known."""
+    return {found.seq: Offer._make(found[1:]) for found in work.execute(_UNCLEAR, task=workflow.id, ids=likenesses)}
+
+
+def broken_branches(work: UnitOfWork, workflow: Row, number: int) -> set[int]:
+    """The branches of that call which have lent a part."""
+    return set(work.execute(_BROKEN, task=workflow.id, of_number=number).scalars())
+
+
+def change(work: UnitOfWork, seq: int, **columns: Any) -> None:
+    work.execute(_CHANGE, of_seq=seq, **columns)
+
+
+def remove(work: UnitOfWork, seq: int) -> None:
+    work.execute(_REMOVE, of_seq=seq)
+
+
+def remove_call(work: UnitOfWork, workflow: Row, number: int) -> None:
+    work.execute(_REMOVE_CALL, task=workflow.id, of_number=number)
+
+
+def remove_branches(work: UnitOfWork, workflow: Row, number: int, branches: Collection[int]) -> None:
+    if branches:
+        each = [{"task": workflow.id, "of_number": number, "of_branch": branch} for branch in branches]
+        work.transaction.connection.execute(_REMOVE_BRANCH, each)
+
+
+def remove_all(work: UnitOfWork, workflow: Row) -> None:
+    work.execute(_REMOVE_ALL, task=workflow.id)
