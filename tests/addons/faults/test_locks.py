@@ -1,13 +1,15 @@
-"""A part of a join, or an undo, neither takes, waits for nor frees a lock of celery-singleton or celery-once."""
+"""No lock of celery-singleton or celery-once outlives its task, and a part of a join or an undo has none."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from contextvars import ContextVar
 from unittest import mock
 from uuid import uuid4
 
 import pytest
 from celery import Task, signals
+from celery.exceptions import WorkerLostError
 from celery_once import AlreadyQueued, QueueOnce
 from celery_singleton import Singleton
 from redis import Redis
@@ -16,7 +18,7 @@ from tests.conftest import open_site
 from tests.support import PATIENCE, any_pool, app, probe, task, until, vega
 from tests.support.current import workflow
 from tests.support.stock import echo, fail
-from vega_celery import current_context
+from vega_celery import UnknownTask, current_context
 
 tenant = ContextVar("tenant", default=None)
 
@@ -211,10 +213,70 @@ def test_other_calls_take_and_free_their_locks():
         until(lambda locking=locking: not is_locked(locking, order), "the lock to be freed")
 
 
-def test_a_task_that_was_cancelled_does_not_keep_its_singleton_lock(site):
-    order = new_order()
-    cancelled = hold_lock(singleton, order)
-    cancelled.cancel()
+def holders_after_a_rush(locking, order):
+    def call(_):
+        with suppress(AlreadyQueued):
+            return hold_lock(locking, order).id
+
     with ThreadPoolExecutor(8) as pool:
-        (holder,) = set(pool.map(lambda _: hold_lock(site.app.tasks[singleton.name], order).id, range(8)))
-    assert holder != cancelled.id
+        return set(pool.map(call, range(8))) - {None}
+
+
+def test_a_task_that_was_cancelled_does_not_keep_its_lock(locking):
+    order = new_order()
+    holder_id = hold_lock(locking, order).id
+    for _ in range(10):
+        assert holders_after_a_rush(locking, order) <= {holder_id}
+        assert vega.handle(holder_id).cancel() == "cancelled"
+        (holder_id,) = holders_after_a_rush(locking, order) - {holder_id}
+
+
+def test_nor_its_lock_file(site, tmp_path):
+    locking, order = site.app.tasks[graceful.name], new_order()
+    in_files = {"backend": "celery_once.backends.File", "settings": {"location": str(tmp_path)}}
+    with mock.patch.object(QueueOnce, "once_config", in_files):
+        cancelled = hold_lock(locking, order)
+        assert holders_after_a_rush(locking, order) == set()
+        cancelled.cancel()
+        assert len(holders_after_a_rush(locking, order)) == 1
+    assert len(list(tmp_path.iterdir())) == 1
+
+
+def test_a_call_that_is_refused_keeps_no_lock(locking):
+    order = new_order()
+    with pytest.raises(UnknownTask):
+        locking.apply_async(kwargs={"order": order}, after="no such task")
+    locking.delay(order=order).get(PATIENCE)
+    assert probe.notes(order) == [None]
+
+
+def test_nor_does_one_that_is_given_a_task_that_has_ended(locking):
+    order = new_order()
+    for _ in range(2):
+        locking.apply_async(kwargs={"order": order}, task_id=order).get(PATIENCE)
+        probe.noted(f"ended {order}")
+    assert not is_locked(locking, order)
+
+
+@task
+def dies_after_its_child(order):
+    app.tasks[once.name].delay(order=order)
+    if current_context().attempt == 1:
+        probe.noted(f"ended {order}")
+        os._exit(1)
+
+
+@task(base=QueueOnce, max_recoveries=0)
+def dies():
+    os._exit(1)
+
+
+@pytest.mark.parametrize("_site_with_locks", ["prefork"], indirect=True)
+def test_nor_one_that_a_recovered_parent_repeats_nor_a_task_that_was_lost(site):
+    order = new_order()
+    dies_after_its_child.delay(order).get(PATIENCE)
+    once.delay(order=order).get(PATIENCE)
+    assert probe.notes(order) == [None] * 2
+    for _ in range(2):
+        with pytest.raises(WorkerLostError):
+            dies.delay().get(PATIENCE)

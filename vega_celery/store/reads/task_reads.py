@@ -92,9 +92,9 @@ _FOR_REPORT = select(
     flag(tasks.c.keeps_result & tasks.c.hides_result.is_(None), "keeps_result"),
 ).where(among(tasks.c.id))
 _STATES = select(tasks.c.states).where(tasks.c.id == bindparam("id"))
-_STANDING = select(*tasks.c["state", "reason", "attempt", "cause_id", "stripe", "name", "is_received"]).where(
-    tasks.c.id == bindparam("id")
-)
+_STANDING = select(
+    *tasks.c["state", "reason", "attempt", "cause_id", "stripe", "name", "is_received", "settled_epoch"]
+).where(tasks.c.id == bindparam("id"))
 _STRIPES = select(tasks.c.id, tasks.c.seq, tasks.c.stripe, tasks.c.state, tasks.c.reason).where(among(tasks.c.id))
 _HISTORY = (
     select(events)
