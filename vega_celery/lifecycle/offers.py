@@ -1,7 +1,6 @@
 """What a workflow's earlier attempts have done inside their joins, on offer to the joins that it makes now.
 
-A *part* is a `then`, a step of a chain, or a task of a nested join. Its row's `likeness` is a digest of its name and
-its own arguments and, once it may start, a colon and a digest of the value that it was fed.
+A *part* is a `then`, a step of a chain, or a task of a nested join.
 """
 
 import hashlib
@@ -26,20 +25,31 @@ class Catch(Word):
     GIVEN_UNDONE = "given undone"  # its join was given such a value, which matters only if the part was
 
 
+class Likeness(NamedTuple):
+    """The digests by which a part is known. The column `likeness` has them joined by colons."""
+
+    call: str  # of its name and its own arguments
+    context: str = ""  # of its custom headers, which may name a customer
+    fed: str | None = None  # of the value that it was fed, or "" if it takes none. None until it is admitted.
+
+    @classmethod
+    def load(cls, stored: str | None) -> "Likeness":
+        return cls(*(stored or "").split(":"))
+
+    def dump(self) -> str:
+        return ":".join(digest for digest in self if digest is not None)
+
+
 class Offer(NamedTuple):
     """A row of `vega_offers`, without its workflow's id."""
 
     part_id: str
     number: int  # of the carried call that has the part
     branch: int
-    likeness: str  # up to the colon
-    fed: str | None = None  # the rest. Empty until the part is known to have succeeded, stopped or begun.
+    call: str  # this and the next two are its `Likeness`
+    context: str
+    fed: str | None = None  # None until the part is known to have succeeded, stopped or been admitted
     catch: str | None = None  # a `Catch`
-
-
-def with_input(likeness: str, value: bytes | None) -> str:
-    """`value` is None if the part takes none."""
-    return f"{likeness.partition(':')[0]}:{'' if value is None else digest_of(value)}"
 
 
 def digest_of(value: bytes) -> str:

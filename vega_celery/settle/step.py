@@ -78,6 +78,8 @@ def drain(work: UnitOfWork) -> None:
                 admission.admit(work, row)
             elif row.state is State.IDLE:
                 work.defer(Job.ADMIT, row)
+        elif work.to_evaluate:
+            joining.evaluate(work, work.to_evaluate.popleft())
         elif work.to_compensate:
             _, _, join = heapq.heappop(work.to_compensate)
             if work.is_over_budget:

@@ -9,7 +9,7 @@ from sqlalchemy import bindparam, exists, select, update
 
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.drafts import BRANCH_ROLES, Role, Series, new_id
-from vega_celery.lifecycle.offers import with_input
+from vega_celery.lifecycle.offers import digest_of
 from vega_celery.lifecycle.sending import IN_OUTBOX
 from vega_celery.lifecycle.states import PARKED, State
 from vega_celery.lifecycle.waits import WaitKind
@@ -158,7 +158,7 @@ def feed(work: UnitOfWork, join: Row, value: bytes, low: int, size: int) -> None
     ids = [found.id for found in fed]
     work.was_set(ids, input=value)
     if riding := [found.id for found in fed if found.is_riding_part]:
-        work.execute(_NOTE_INPUT, ids=riding, input_of_part=with_input("", value))  # a parcel skips admission
+        work.execute(_NOTE_INPUT, ids=riding, input_of_part=f":{digest_of(value)}")  # a parcel skips admission
     work.budget_left -= len(ids) * (1 + len(value) // BYTES_PER_UNIT)
 
 

@@ -48,9 +48,13 @@ class Claim(NamedTuple):
     lineage: str | None
     created_at: float
 
+    @property
+    def own_lineage(self) -> str:
+        return lineage(self.lineage, self.id, self.created_at)
+
     def key_for(self, what: str) -> str:
         """An idempotency key for something that the task does, which is the same in the runs that resume it."""
-        return call_id(lineage(self.lineage, self.id, self.created_at), 0, what)
+        return call_id(self.own_lineage, 0, what)
 
 
 CLAIMED = tuple(tasks.c[name] for name in Claim._fields)

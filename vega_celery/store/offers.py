@@ -6,7 +6,7 @@ from typing import Any
 from sqlalchemy import bindparam, delete, select, update
 
 from vega_celery.lifecycle.drafts import BRANCH_ROLES, Kind, Role
-from vega_celery.lifecycle.offers import LENT, Catch, Offer
+from vega_celery.lifecycle.offers import LENT, Catch, Likeness, Offer
 from vega_celery.store.rows import Row
 from vega_celery.store.schema import offers, tasks
 from vega_celery.store.sql import among, insert_many, one_of
@@ -18,12 +18,15 @@ _of_call = _of_task & (_offer.number == bindparam("of_number"))
 _is_one = _offer.seq == bindparam("of_seq")
 _offers = select(_offer.seq, *(_offer[name] for name in Offer._fields))
 _FIRST = (
-    _offers.where(_of_task, _offer.likeness == bindparam("of_likeness"), _offer.fed == bindparam("of_fed"))
+    _offers.where(_of_task, *(_offer[name] == bindparam(f"of_{name}") for name in Likeness._fields))
     .where(_offer.catch.is_(None) | (_offer.catch == Catch.GIVEN_UNDONE.value))
+    .order_by(_offer.seq)
     .limit(1)
 )
-_UNCLEAR = _offers.where(_of_task, among(_offer.likeness), _offer.fed.is_(None) | _offer.catch.is_not(None))
-_BROKEN = select(_offer.branch).distinct().where(_of_call, _offer.likeness == LENT)
+_UNCLEAR = _offers.where(_of_task, among(_offer.call), _offer.fed.is_(None) | _offer.catch.is_not(None))
+_CONTEXTS = select(_offer.call, _offer.context).distinct().where(_of_task, among(_offer.call))
+_SET_CONTEXT = update(offers).where(_of_task, _offer.call == bindparam("of_call"))
+_BROKEN = select(_offer.branch).distinct().where(_of_call, _offer.call == LENT)
 _CHANGE = update(offers).where(_is_one)
 _REMOVE = delete(offers).where(_is_one)
 _REMOVE_CALL = delete(offers).where(_of_call)
@@ -50,16 +53,25 @@ def write(work: UnitOfWork, workflow: Row, made: Sequence[Offer]) -> None:
         insert_many(work.transaction.connection, offers, {"task_id": workflow.id}, columns)
 
 
-def first(work: UnitOfWork, workflow: Row, likeness: str) -> tuple[int, Offer] | None:
-    """An offer that a part with this whole likeness may take, and its `seq`."""
-    own, _, fed = likeness.partition(":")
-    found = work.execute(_FIRST, task=workflow.id, of_likeness=own, of_fed=fed).first()
+def first(work: UnitOfWork, workflow: Row, likeness: Likeness) -> tuple[int, Offer] | None:
+    """An offer that a part with this likeness may take, and its `seq`."""
+    digests = {f"of_{name}": digest for name, digest in likeness._asdict().items()}
+    found = work.execute(_FIRST, task=workflow.id, **digests).first()
     return None if found is None else (found.seq, Offer._make(found[1:]))
 
 
-def unclear(work: UnitOfWork, workflow: Row, likenesses: Collection[str]) -> dict[int, Offer]:
-    """By `seq`, the offers with these likenesses that have a catch, or whose input is not known."""
-    return {found.seq: Offer._make(found[1:]) for found in work.execute(_UNCLEAR, task=workflow.id, ids=likenesses)}
+def unclear(work: UnitOfWork, workflow: Row, calls: Collection[str]) -> dict[int, Offer]:
+    """By `seq`, the offers of these calls that have a catch, or whose input is not known."""
+    return {found.seq: Offer._make(found[1:]) for found in work.execute(_UNCLEAR, task=workflow.id, ids=calls)}
+
+
+def contexts(work: UnitOfWork, workflow: Row, calls: Collection[str]) -> set[Likeness]:
+    """The contexts in which these calls are on offer."""
+    return {Likeness(*found) for found in work.execute(_CONTEXTS, task=workflow.id, ids=calls)}
+
+
+def set_context(work: UnitOfWork, workflow: Row, likeness: Likeness) -> None:
+    work.execute(_SET_CONTEXT, task=workflow.id, of_call=likeness.call, context=likeness.context)
 
 
 def broken_branches(work: UnitOfWork, workflow: Row, number: int) -> set[int]:

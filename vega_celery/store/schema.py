@@ -107,11 +107,11 @@ offers = Table(
     "vega_offers",
     metadata,
     Column("seq", Serial, primary_key=True),
-    *(Column(name, Name, nullable=False) for name in ("task_id", "part_id", "likeness")),
+    *(Column(name, Name, nullable=False) for name in ("task_id", "part_id", "call", "context")),
     *(Column(name, Integer, nullable=False) for name in ("number", "branch")),
     *(Column(name, Name) for name in ("fed", "catch")),
-    Index("vega_offers_likeness", "task_id", "likeness", "fed"),
-    Index("vega_offers_call", "task_id", "number", "branch"),
+    Index("vega_offers_likeness", "task_id", "call", "context", "fed"),
+    Index("vega_offers_branch", "task_id", "number", "branch"),
 )
 
 # Messages that have no task row of their own: for a range of branches, or (with an epoch) for a running task's backup.

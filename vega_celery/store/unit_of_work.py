@@ -87,6 +87,7 @@ class UnitOfWork:
         self.waits_to_deliver: list[tuple[int, int, Row, Wait, Row | None]] = []  # a heap: see `tell`
         self.freed_keys: dict[str, None] = {}  # an ordered set
         self.to_admit: deque[Row] = deque()
+        self.to_evaluate: deque[Row] = deque()  # races that are decided once all their reused branches have arrived
         self.to_compensate: list[tuple[int, int, Row]] = []  # a heap: see `queue_compensation`
         self._order = count()  # breaks ties in the heaps
         # What the caller has said of this change.

@@ -300,3 +300,49 @@ def test_joins_that_have_not_changed_keep_to_their_own_parts(site, how):
     break_("price a")
     starts_all_first.delay(how).get(PATIENCE)
     assert effects() == ["price a", "charge", "price b", "charge"]
+
+
+@workflow
+def nests_a_race():
+    bids = [slowly.s("late bid"), slowly.s("first bid")]
+    race = vega.wait_one.si(bids, then=charge.s(), cancel_rest=False)
+    vega.wait_all([price.s(allocated()[0]) | race]).get()
+    current_context().step(probe.release, "late bid")
+    current_context().step(probe.noted, "late bid has ended")
+    current_context().step(do, "ship")
+
+
+def test_a_nested_race_keeps_its_winner(site):
+    probe.note("parcels", "a")
+    probe.release("first bid")
+    break_("ship")
+    run = nests_a_race.delay()
+    until(
+        lambda: (
+            site.sql(
+                "SELECT count(*) FROM vega_tasks WHERE root_id = :id AND name = :name AND state = 'success'",
+                id=run.id,
+                name=slowly.name,
+            )[0][0]
+            == 2
+        )
+    )
+    probe.note("late bid has ended")
+    at_rest(site, run)
+    mend("ship")
+    probe.note("parcels", "b")
+    assert outcome(run) == ["allocate", "price b", "ship"]
+
+
+@workflow
+def compensates():
+    chain = charge.s() | work.si(f"label {allocated()[0]}")
+    vega.wait_all([chain, work.s("reserve")], compensate=undo.si("join"), cancel_rest=False).get()
+
+
+def test_a_compensation_spends_the_same_steps_as_in_a_join_that_has_not_changed(site):
+    probe.note("parcels", "a")
+    break_("label a")
+    at_rest(site, run := compensates.delay())
+    probe.note("parcels", "b")
+    assert [it for it in outcome(run) if it != "reserve"] == ["allocate", "label b"]

@@ -52,12 +52,12 @@ class SeriesBuilder:
             self._template = self._as_template(Part(drafter, is_template=True).call(args, kwargs))
             if self._series is not None:
                 self._series = replace(self._series, template=self._template, ids=[], options=[])
-        likeness = None if self._opened is None else parts.likeness(self._opened, drafter.task.name, args, kwargs)
         if self._template is None:
             digest = drafter.digest(args, kwargs)
-            yield from self._add_composed(name, likeness, args, kwargs)
+            yield from self._add_composed(name, args, kwargs)
         else:
             digest = drafter.payload(args, kwargs)
+            likeness = self._likeness(self._template, args, kwargs)
             self._append(self._template, name, likeness, digest, drafter.shown(args, kwargs))
         self._digests.append(digest)
         self._size += len(digest)
@@ -70,13 +70,14 @@ class SeriesBuilder:
         self._size = 0
         yield from self._close_series()
 
-    def _add_composed(self, name: str | None, likeness: str | None, args: Any, kwargs: Any) -> Iterator[Entry]:
+    def _add_composed(self, name: str | None, args: Any, kwargs: Any) -> Iterator[Entry]:
         try:
             draft = Part(self._drafter).call(args, kwargs)
         except Answered as answered:
             yield from self._close_series()
             yield Borrowed(name, answered.task_id)
             return
+        likeness = self._likeness(draft, args, kwargs)
         is_plain = draft.starts_at_once and draft.has_new_id and not draft.continues
         # If only the exchange knows the queue, it may route by any header, so the branch needs its own message.
         if not is_plain or draft.queue == ANY_QUEUE:
@@ -116,6 +117,9 @@ class SeriesBuilder:
             yield series
         else:
             yield from series.branches()
+
+    def _likeness(self, draft: Draft, args: Any, kwargs: Any) -> str | None:
+        return None if self._opened is None else parts.likeness(self._opened, draft, args, kwargs)
 
     def _as_template(self, draft: Draft) -> Draft:
         return replace(draft, id=None, has_new_id=False, payload=None, shown=None, offered_by=self._offered_by)

@@ -93,6 +93,13 @@ def may_take(call: Call, offer: Offer, is_given_undone_value: bool, carried: Car
     return ruling == Ruling.REUSE
 
 
+def may_cross_contexts(call: Call, carried: Carried) -> bool:
+    """A part of the changed `call` is on offer, but with other headers. They may name another customer."""
+    if (ruling := carried.ruling_on(call)) is None:
+        raise InDoubt(f"{describe(call)} has a task that an earlier attempt's join has too, with other headers")
+    return ruling == Ruling.REUSE
+
+
 def _is_of_another_line(call: Call, asked: Asked, same: Call, carried: Carried) -> bool:
     """After a new answer, a line may run that did not run before. It must not take the key of a later one."""
     if same.site == call.site or asked.is_reopening or same.ruling is None or not same.is_of_its_line:

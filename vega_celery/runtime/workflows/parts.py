@@ -1,13 +1,19 @@
 """Marks the parts of a join that the body is making, and settles which offers they may take. See `lifecycle.offers`."""
 
+import json
 from functools import partial
 from typing import Any
 
 from vega_celery.lifecycle.drafts import Draft
+from vega_celery.lifecycle.offers import Likeness
+from vega_celery.runtime.broker import messages
 from vega_celery.runtime.workflows import matching
 from vega_celery.runtime.workflows.branches import Pairs
 from vega_celery.runtime.workflows.workflow import OpenCall
 from vega_celery.settle.records import offering
+
+# How the names of the headers begin that tracing and logging packages make anew for each message.
+_TRACING = ("traceparent", "tracestate", "baggage", "sentry-", "headers", "__django_structlog__")
 
 
 def offered_by(opened: OpenCall) -> str | None:
@@ -17,16 +23,20 @@ def offered_by(opened: OpenCall) -> str | None:
     return workflow.claim.id if workflow.has_earlier_attempt and has_changed and not workflow.signal.aborted else None
 
 
-def likeness(opened: OpenCall, name: str, args: Any, kwargs: Any) -> str:
+def likeness(opened: OpenCall, draft: Draft, args: Any, kwargs: Any) -> str:
+    """`draft` has the part's name and headers."""
     workflow = opened.workflow
-    digest = workflow.digests.of("part", workflow.claim.key_for(""), name, args, kwargs)
+    headers = messages.custom_headers(json.loads(draft.options or b"{}").get("headers") or {})
+    context = {name: value for name, value in headers.items() if not name.lower().startswith(_TRACING)}
+    call = workflow.digests.of("part", workflow.claim.key_for(""), draft.name, args, kwargs)
+    found = Likeness(call, workflow.digests.of(context) if context else "")
     if offered_by(opened) is not None:
-        opened.parts[digest] = opened.parts.get(digest) or workflow.inputs.is_from_undone_call((args, kwargs))
-    return digest
+        opened.parts[found] = opened.parts.get(found) or workflow.inputs.is_from_undone_call((args, kwargs))
+    return found.dump()
 
 
 def marked(opened: OpenCall, draft: Draft, args: Any, kwargs: Any) -> Draft:
-    draft.likeness = likeness(opened, draft.name, args, kwargs)
+    draft.likeness = likeness(opened, draft, args, kwargs)
     draft.offered_by = offered_by(opened)
     return draft
 
@@ -48,12 +58,17 @@ def require_clear_offers(opened: OpenCall) -> None:
     if not opened.parts:
         return
     workflow, call = opened.workflow, opened.call
-    unclear = workflow.commit(partial(offering.unclear, claim=workflow.claim, likenesses=list(opened.parts)))
-    decided = {}
+    carried = workflow.record.carried
+    unclear, strangers = workflow.commit(partial(offering.unclear, claim=workflow.claim, wanted=opened.parts))
+    decided, moved = {}, []
     with workflow.stopping_in_doubt(call):
         for seq, offer in unclear.items():
-            stays = matching.may_take(call, offer, opened.parts[offer.likeness], workflow.record.carried)
+            stays = matching.may_take(call, offer, opened.parts[Likeness(offer.call, offer.context)], carried)
             if stays is not None:
                 decided[seq] = stays
-    if decided:
-        workflow.commit(partial(offering.decide, claim=workflow.claim, may_be_taken=decided))
+        if strangers and matching.may_cross_contexts(call, carried):
+            moved = strangers
+    if decided or moved:
+        workflow.commit(partial(offering.decide, claim=workflow.claim, may_be_taken=decided, moved=moved))
+    if moved:
+        require_clear_offers(opened)

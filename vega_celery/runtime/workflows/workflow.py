@@ -16,6 +16,7 @@ from kombu import Producer
 
 from vega_celery.lifecycle import promises as promise_rows
 from vega_celery.lifecycle.errors import Aborted, ClaimLost
+from vega_celery.lifecycle.offers import Likeness
 from vega_celery.lifecycle.states import CancelReason
 from vega_celery.lifecycle.workflows import MOST_CALLS, Call, CallKind
 from vega_celery.runtime import codec, django_link
@@ -53,7 +54,8 @@ class OpenCall:
     call: Call
     started: list[str] = field(default_factory=list)  # the ids of the tasks that were started inside it
     pairs: Pairs | None = None  # of a join that no carried join is the same as
-    parts: dict[str, bool] = field(default_factory=dict)  # that may take an offer: whether given an undone call's value
+    # Those that may take an offer, and whether each was given the value of a call that was undone.
+    parts: dict[Likeness, bool] = field(default_factory=dict)
     renews_ids: bool = False  # see `Origin.renews_ids`
     is_placed: bool = False  # of a start: its own task has been given its id
 

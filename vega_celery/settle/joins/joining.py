@@ -100,7 +100,10 @@ def arrive(work: UnitOfWork, join: Row, branch_id: str, branch: Row | None) -> N
         join.succeeded += 1
     else:
         join.failed += 1
-    if join.phase != Phase.DECIDED and join.verdict is None:
+    is_reused_part = branch is not None and branch.offered_by is not None and branch.attempt == 0
+    if is_waiting(join) and is_reused_part and join.rule.need is not None:
+        work.to_evaluate.append(join)
+    elif join.phase != Phase.DECIDED and join.verdict is None:
         evaluate(work, join)
     elif join.kind == Kind.JOIN and (branch is None or branch.reason != CancelReason.PARENT):
         work.note(join, JOIN_REDUNDANT, "late", branch_id)

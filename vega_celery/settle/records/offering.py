@@ -5,7 +5,7 @@ from typing import Any
 
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.drafts import Kind, Role
-from vega_celery.lifecycle.offers import LENT, THEN, Catch, Offer
+from vega_celery.lifecycle.offers import LENT, THEN, Catch, Likeness, Offer
 from vega_celery.lifecycle.states import FINAL, State
 from vega_celery.lifecycle.workflows import Call, CallKind
 from vega_celery.settle import resuming, runs
@@ -25,9 +25,9 @@ def make(work: UnitOfWork, workflow: Row, carried: Sequence[Call]) -> None:
         for branch, part, fed_catch in _parts_of_call(work, call):
             if part.likeness == LENT or part.state not in FINAL or _has_begun(part):
                 fed = _input_of(part) if part.state == State.SUCCESS else None
-                likeness = part.likeness.partition(":")[0]
+                own, context, _ = Likeness.load(part.likeness)
                 found = fed_catch if fed_catch is not None and catch in (None, Catch.GIVEN_UNDONE) else catch
-                made.append(Offer(part.id, call.number, branch, likeness, fed, found and found.value))
+                made.append(Offer(part.id, call.number, branch, own, context, fed, found and found.value))
     offers.remove_all(work, workflow)
     offers.write(work, workflow, made)
 
@@ -50,10 +50,17 @@ def take_back_branches(work: UnitOfWork, claim: Claim, wanted: Mapping[int, set[
     return broken
 
 
-def unclear(work: UnitOfWork, claim: Claim, likenesses: Collection[str]) -> dict[int, Offer]:
-    """Brings the offers with these likenesses up to date. Returns those that have a catch, or may yet be fed."""
+def unclear(work: UnitOfWork, claim: Claim, wanted: Collection[Likeness]) -> tuple[dict[int, Offer], list[Likeness]]:
+    """Brings the offers for these parts up to date.
+
+    Returns those that have a catch or may yet be fed, and the parts that are on offer only in another context.
+    """
+    workflow = runs.claimed(work, claim)
+    calls = list({likeness.call for likeness in wanted})
     left = {}
-    for seq, offer in offers.unclear(work, runs.claimed(work, claim), likenesses).items():
+    for seq, offer in offers.unclear(work, workflow, calls).items():
+        if Likeness(offer.call, offer.context) not in wanted:
+            continue
         fed = offer.fed
         if fed is None:
             part = runs.latest(work, work.row(offer.part_id))
@@ -61,16 +68,20 @@ def unclear(work: UnitOfWork, claim: Claim, likenesses: Collection[str]) -> dict
             if part.is_final and not _has_begun(part):
                 offers.remove(work, seq)
                 continue
-            fed = _input_of(part) if _has_begun(part) or ":" in (part.likeness or "") else None
+            fed = _input_of(part) if _has_begun(part) or _was_admitted(part) else None
             offers.change(work, seq, fed=fed)
         if fed is None or offer.catch is not None:
             left[seq] = offer._replace(fed=fed)
-    return left
+    on_offer = offers.contexts(work, workflow, calls)
+    known = {likeness.call for likeness in on_offer}
+    return left, [likeness for likeness in wanted if likeness.call in known and likeness not in on_offer]
 
 
-def decide(work: UnitOfWork, claim: Claim, may_be_taken: Mapping[int, bool]) -> None:
-    """By its `seq`, each offer loses its catch or is withdrawn."""
-    runs.claimed(work, claim)
+def decide(work: UnitOfWork, claim: Claim, may_be_taken: Mapping[int, bool], moved: Collection[Likeness]) -> None:
+    """By its `seq`, each offer loses its catch or is withdrawn. The `moved` parts get their calls' offers."""
+    workflow = runs.claimed(work, claim)
+    for likeness in moved:
+        offers.set_context(work, workflow, likeness)
     for seq, stays in may_be_taken.items():
         if stays:
             offers.change(work, seq, catch=None)
@@ -89,11 +100,16 @@ def _catch_of(call: Call, whole: Call) -> Catch | None:
 
 def _has_begun(part: Any) -> bool:
     """Whether it has an outcome or an idempotency key to pass on."""
-    return bool(part.state == State.SUCCESS or part.attempt or (part.lineage and ":" in (part.likeness or "")))
+    return bool(part.state == State.SUCCESS or part.attempt or (part.lineage and _was_admitted(part)))
+
+
+def _was_admitted(part: Any) -> bool:
+    return Likeness.load(part.likeness).fed is not None
 
 
 def _input_of(part: Any) -> str:
-    return str(part.likeness or "").partition(":")[2]
+    """A part that takes no value, and travelled in a parcel, was never admitted."""
+    return Likeness.load(part.likeness).fed or ""
 
 
 def _parts_of_call(work: UnitOfWork, call: Call) -> Iterator[tuple[int, Any, Catch | None]]:
@@ -120,9 +136,9 @@ def _parts_of_join(work: UnitOfWork, join: Row, with_branches: bool = True) -> I
     built = join
     while built.phase is None and (origin := work.find(built.origin_id)):
         built = origin  # a reused join has no children of its own
-    is_compensated = built.verdict not in (None, State.SUCCESS) and work.blob(built, "undo") is not None
-    if join.spent or is_compensated:
+    if join.spent:
         return
+    is_compensated = built.verdict not in (None, State.SUCCESS) and work.blob(built, "undo") is not None
     fed_catch = Catch.FED_UNDONE if _was_fed_undone_value(work, built) else None
     if join.likeness is not None:
         yield THEN, join, fed_catch if _input_of(join) else None
@@ -131,7 +147,7 @@ def _parts_of_join(work: UnitOfWork, join: Row, with_branches: bool = True) -> I
         is_then = child.role == Role.THEN
         latest = child if child.resumed_id is None else runs.latest(work, work.row(child.id))
         is_in_later_join = latest.id != child.id and latest.role != Role.CHILD
-        if (is_then or with_branches) and not is_in_later_join:
+        if (not is_compensated if is_then else with_branches) and not is_in_later_join:
             for _, part, catch in _parts_in(work, latest):
                 is_fed = is_then and _input_of(part)
                 yield THEN if is_then else child.branch, part, catch or (fed_catch if is_fed else None)

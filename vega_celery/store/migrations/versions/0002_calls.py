@@ -35,7 +35,7 @@ _INDEXES = {
     "vega_forgotten": {"due": ["due_at"]},
     "vega_revokes": {"task": ["task_id"], "at": ["at"]},
     "vega_deferred": {"tree": ["root_id", "job", "seq"], "task": ["task_id", "job"], "due": ["due_at"]},
-    "vega_offers": {"likeness": ["task_id", "likeness", "fed"], "call": ["task_id", "number", "branch"]},
+    "vega_offers": {"likeness": ["task_id", "call", "context", "fed"], "branch": ["task_id", "number", "branch"]},
 }
 
 
@@ -118,7 +118,7 @@ def upgrade() -> None:
     op.create_table(
         "vega_offers",
         sa.Column("seq", Serial, primary_key=True),
-        *(sa.Column(name, Name, nullable=False) for name in ("task_id", "part_id", "likeness")),
+        *(sa.Column(name, Name, nullable=False) for name in ("task_id", "part_id", "call", "context")),
         *(sa.Column(name, sa.Integer, nullable=False) for name in ("number", "branch")),
         *(sa.Column(name, Name) for name in ("fed", "catch")),
         schema=schema,
