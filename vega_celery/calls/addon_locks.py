@@ -13,8 +13,8 @@ from typing import Any
 from vega_celery.calls import parts, starter, task_call
 from vega_celery.calls.once_locks import FREEING_SECONDS, NamedLocks
 from vega_celery.lifecycle.states import FINAL, State
+from vega_celery.lifecycle.values import UNLOCKED_HEADER
 from vega_celery.runtime import checks
-from vega_celery.runtime.broker.messages import UNLOCKED_HEADER
 from vega_celery.runtime.core import runtime_of
 from vega_celery.store.reads import task_reads
 

@@ -10,12 +10,14 @@ from vega_celery.calls import composing, options, parts, starter
 from vega_celery.calls.composing import Send
 from vega_celery.calls.drafting import Drafter
 from vega_celery.handles.handle import Handle
+from vega_celery.lifecycle.offers import Form
 from vega_celery.lifecycle.workflows import CallKind
 from vega_celery.runtime import ambient, codec
 from vega_celery.runtime.attempt import Attempt
 from vega_celery.runtime.broker.messages import Message
 from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.tracked import Tracked
+from vega_celery.runtime.workflows import parts as workflow_parts
 
 
 def make(runtime: Runtime, task: Tracked, send: Send, args: Any, kwargs: Any, given: dict[str, Any]) -> Any:
@@ -59,6 +61,7 @@ def _start(drafter: Drafter, send: Send, args: Any, kwargs: Any) -> Any:
     runtime = drafter.runtime
     task = drafter.task
     given = drafter.given
+    opened = starter.start_being_made()
     place = starter.place(
         runtime, task.name, drafter.given_id, given, lambda: (task.name.encode(), drafter.digest(args, kwargs))
     )
@@ -73,6 +76,8 @@ def _start(drafter: Drafter, send: Send, args: Any, kwargs: Any) -> Any:
             if runtime.mode.broadcast(message, producer):
                 return
         draft = drafter.draft(message, (args or (), kwargs or {}))
+        if opened is not None and place.origin.is_recorded:
+            workflow_parts.marked(opened, Form.START, draft, args, kwargs)
         is_json = message.options["serializer"] == "json"
         with nullcontext() if is_json else codec.trusting(draft.payload, draft.canvas):
             started.append(starter.start(runtime, draft, place, producer, reruns=task.vega_options.by_name))

@@ -50,7 +50,7 @@ class CallColumns:
 
     is_workflow: bool | None = None
 
-    # As a part of a workflow's join. See `lifecycle/offers.py`.
+    # As a part of a workflow's call. See `lifecycle/offers.py`.
     likeness: str | None = None
     offered_by: str | None = None  # the workflow among whose offers it looks before it runs
 

@@ -152,7 +152,7 @@ class Series:
     # `ids` and `options` are empty unless each branch was composed by itself.
     ids: list[str] = field(default_factory=list)
     options: list[bytes] = field(default_factory=list)
-    likenesses: list[str] = field(default_factory=list)  # empty unless the join is nested in a workflow's
+    likenesses: list[str] = field(default_factory=list)  # empty unless a workflow's body makes the join
 
     def branches(self) -> Iterator[Branch]:
         for index, (name, payload, shown) in enumerate(zip(self.names, self.payloads, self.shown, strict=True)):

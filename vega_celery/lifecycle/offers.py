@@ -1,6 +1,6 @@
-"""What a workflow's earlier attempts have done inside their joins, on offer to the joins that it makes now.
+"""The tasks of a workflow's earlier attempts, on offer to like tasks that its record cannot pair with them.
 
-A *part* is a `then`, a step of a chain, or a task of a nested join.
+A *part* is any task that the body starts: by itself, or at any depth in a join.
 """
 
 import hashlib
@@ -16,6 +16,15 @@ LENT = "lent"
 """The `likeness` of a part whose outcome has passed to a later one."""
 
 
+class Form(Word):
+    """How the body starts a part. The record pairs parts of one form itself, unless they are `INNER`."""
+
+    START = "s"
+    BRANCH = "b"
+    ADDED = "a"  # a branch of an open join
+    INNER = "i"  # a `then`, a step of a chain, or a task of a nested join
+
+
 class Catch(Word):
     """Why a part may not be taken without a decision."""
 
@@ -26,10 +35,11 @@ class Catch(Word):
 
 
 class Likeness(NamedTuple):
-    """The digests by which a part is known. The column `likeness` has them joined by colons."""
+    """What a part is known by. The column `likeness` has them joined by colons."""
 
     call: str  # of its name and its own arguments
     context: str = ""  # of its custom headers, which may name a customer
+    form: str = ""  # a `Form`
     fed: str | None = None  # of the value that it was fed, or "" if it takes none. None until it is admitted.
 
     @classmethod
@@ -39,6 +49,9 @@ class Likeness(NamedTuple):
     def dump(self) -> str:
         return ":".join(digest for digest in self if digest is not None)
 
+    def may_take(self, form: str) -> bool:
+        return self.form == Form.INNER or self.form != form
+
 
 class Offer(NamedTuple):
     """A row of `vega_offers`, without its workflow's id."""
@@ -46,8 +59,9 @@ class Offer(NamedTuple):
     part_id: str
     number: int  # of the carried call that has the part
     branch: int
-    call: str  # this and the next two are its `Likeness`
+    call: str  # this and the next three are its `Likeness`
     context: str
+    form: str
     fed: str | None = None  # None until the part is known to have succeeded, stopped or been admitted
     catch: str | None = None  # a `Catch`
 

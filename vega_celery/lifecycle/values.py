@@ -26,6 +26,9 @@ IGNORED = b"!"  # a chain does not go on after this value
 FORGOTTEN = DROPPED + b"forgotten"
 UNKEPT = IGNORED + b"unkept"  # there was a value, and `ignore_result` threw it away
 
+UNLOCKED_HEADER = "vega_unlocked"
+"""True if the call has taken no lock of an add-on. See `calls.addon_locks`."""
+
 Record = dict[str, Any]
 """An error: `module`, `type`, `message`, maybe `traceback`, `state`, `arguments` or `members`, and a join's fields."""
 
@@ -106,6 +109,15 @@ def without_expiry(options: bytes | None, before: float = float("inf")) -> bytes
     stored.pop("expiration", None)
     for holder in holders:
         holder.pop("expires", None)
+    return to_json(stored)
+
+
+def without_lock(options: bytes | None) -> bytes | None:
+    """A message's stored options, for a run that has taken no lock of an add-on, and so must free none."""
+    if options is None or UNLOCKED_HEADER.encode() not in options:
+        return options
+    stored = json.loads(options)
+    stored["headers"][UNLOCKED_HEADER] = True
     return to_json(stored)
 
 

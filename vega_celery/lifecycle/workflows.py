@@ -40,12 +40,15 @@ class CallKind(Word):
 
 
 STARTS = (CallKind.START, CallKind.OPEN, CallKind.ADD, CallKind.BORROW)
-WORK = (CallKind.STEP, CallKind.START, CallKind.OPEN, CallKind.ADD)
+TASK_WORK = (CallKind.START, CallKind.OPEN, CallKind.ADD)
+WORK = (CallKind.STEP, *TASK_WORK)
 """The calls that run the user's code."""
 BRANCH_DIGEST = 8
 """The bytes of each branch's digest, in the record of a join's start."""
 TAKEN = bytes(BRANCH_DIGEST)
 """In a carried join, stands for the digest of a branch that another join has taken."""
+THEN_DIGEST = b"t" * BRANCH_DIGEST
+"""In the value of a carried join that failed, comes last if its `then` has done work."""
 CLEANED_UP = "its value went to the clean-up"
 """How that kind of a carried call's `doubt` begins."""
 _WITHOUT_EFFECT = (CallKind.SLEEP, CallKind.NOW, CallKind.LOOK, CallKind.CLOSE)
@@ -98,6 +101,7 @@ class Call(NamedTuple):
     key: str | None = None  # stands for the digest in its identity, since its count among like calls may change
     inputs: bytes | None = None  # as JSON, the numbers of the calls whose values it was given
     # Of a step: a digest of its function's plain variables; then ".", and one of what its objects hold.
+    # Of a join: a digest of its `then`.
     closure: str | None = None
     replaces: int | None = None  # the carried call that it was made instead of, which stays in the record
     doubt: str | None = None  # of a carried call: why its effect may be gone. Of a doubt: the message.
@@ -131,6 +135,11 @@ class Call(NamedTuple):
     def owes_undo(self) -> bool:
         """Of a join of an earlier attempt: whether it has an undo, and has not failed."""
         return self.undo is not None and self.answer == Answer.VALUE and self.value is None and not self.saw_failure
+
+    @property
+    def has_worked_in_then(self) -> bool:
+        """Of a carried join that failed."""
+        return branch_digests(self.value)[-1:] == [THEN_DIGEST]
 
     @property
     def went_to_clean_up(self) -> bool:

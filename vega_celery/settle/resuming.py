@@ -3,11 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache
-from itertools import groupby
 from typing import Any
 
 from vega_celery.lifecycle import values
-from vega_celery.lifecycle.columns import BLOBS, SET_BY_A_CALL
 from vega_celery.lifecycle.drafts import (
     Borrowed,
     Branch,
@@ -23,19 +21,16 @@ from vega_celery.lifecycle.drafts import (
     new_id,
 )
 from vega_celery.lifecycle.errors import NotResumable
-from vega_celery.lifecycle.offers import LENT
-from vega_celery.lifecycle.placeholders import Placeholder
+from vega_celery.lifecycle.offers import LENT, Likeness
 from vega_celery.lifecycle.states import FINAL, CancelReason, State
 from vega_celery.lifecycle.waits import WaitKind
 from vega_celery.lifecycle.workflows import Ruling
-from vega_celery.settle import building, cascade, writing
+from vega_celery.settle import building, cascade, restoring, writing
 from vega_celery.settle.runs import latest
 from vega_celery.settle.workflows import parking, undoing
 from vega_celery.store import branches, deferred, tree, waits
 from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import UnitOfWork
-
-_NOT_CARRIED_OVER = ("id", "origin_id", "lineage", "retries", "due_at", "is_open", "call", "run", "known_as", "epoch")
 
 
 def resume(work: UnitOfWork, task_id: str, rulings: Mapping[str, Ruling] | None = None) -> str | None:
@@ -94,7 +89,7 @@ def resume(work: UnitOfWork, task_id: str, rulings: Mapping[str, Ruling] | None 
 
 def next_run(work: UnitOfWork, row: Row) -> Draft:
     """The draft of the run that resumes the row."""
-    return inherit(work, _restore(work, row), row)
+    return inherit(work, restoring.restore(work, row), row)
 
 
 def restart_spared(work: UnitOfWork, row: Row, parent: Row) -> None:
@@ -138,15 +133,19 @@ def is_reusable(row: Row) -> bool:
     return row.state is State.SUCCESS and not row.spent
 
 
-def inherit(work: UnitOfWork, draft: Draft, earlier: Row) -> Draft:
-    """Returns the draft as the run that resumes `earlier`, and likewise its branches. Sets `earlier.resumed_id`."""
+def inherit(work: UnitOfWork, draft: Draft, earlier: Row, may_differ: bool = False) -> Draft:
+    """Returns the draft as the run that resumes `earlier`, and likewise its branches. Sets `earlier.resumed_id`.
+
+    With `may_differ`, the draft is a workflow's and may be fed another value. Its admission then decides on a reuse.
+    """
     task_id = earlier.resumed_id = draft.id or new_id()
     draft = replace(draft, has_new_id=True)
-    if earlier.spent:
+    if earlier.spent or (may_differ and draft.kind == Kind.TASK and draft.likeness is None):
         return replace(without_used_ids(work, draft), id=task_id)
     if draft.likeness is not None and earlier.likeness not in (None, LENT):
-        draft.likeness = earlier.likeness
-    if earlier.state is State.SUCCESS and earlier.kind != Kind.SCOPE:
+        likeness = Likeness.load(earlier.likeness)
+        draft.likeness = likeness._replace(fed=likeness.fed or "").dump() if earlier.attempt else earlier.likeness
+    if earlier.state is State.SUCCESS and earlier.kind != Kind.SCOPE and not may_differ:
         # The draft keeps its arguments, in case a compensation undoes the result and the task has to run after all.
         return replace(
             draft,
@@ -157,37 +156,40 @@ def inherit(work: UnitOfWork, draft: Draft, earlier: Row) -> Draft:
             reused_from=earlier.finished_at,
             leftovers=_leftovers(work, earlier),
         )
-    _require_unpruned(earlier)
+    restoring.require_unpruned(earlier)
     draft = replace(draft, id=task_id, origin_id=earlier.id)
     draft.lineage = lineage(earlier.lineage, earlier.id, earlier.created_at)
     if draft.kind != Kind.TASK:
         draft.then = [without_used_ids(work, step) for step in draft.then]
     if draft.kind != Kind.TASK and not draft.is_open:
+        earlier = restoring.with_branches(work, earlier)
         keeps_failures = failures_stand(work, earlier)
-        read_own = cache(lambda: _rows_by_branch(work, earlier))
+        read_own = cache(lambda: restoring.rows_by_branch(work, earlier))
         entries = (
             _with_failures_borrowed(work, earlier, read_own(), draft.branches) if keeps_failures else draft.branches
         )
-        draft.branches = _inherit_branches(work, entries, read_own)
-        steps = [latest(work, step) for step in branches.then_steps(work, earlier)]
-        if busy := next((step for step in steps if not step.is_final), None):
-            raise NotResumable(f"a step of join {earlier.id} was resumed as {busy.id}, which is {busy.state}")
+        draft.branches = _inherit_branches(work, entries, read_own, may_differ)
         # A step of `then` is reused only if the join will give it the same value as before.
         is_complete = earlier.succeeded >= (earlier.rule.need or earlier.total)
         is_same_value = (is_complete or keeps_failures) and draft.undo is None
-        if len(steps) == len(draft.then) and is_same_value:
-            draft.then = _inherit_steps(work, draft.then, steps)
+        draft.then = _inherit_then(work, draft.then, earlier, may_differ or not is_same_value)
     return draft
+
+
+def _inherit_then(work: UnitOfWork, drafts: list[Draft], join: Row, may_differ: bool) -> list[Draft]:
+    steps = [latest(work, step) for step in branches.then_steps(work, join)]
+    if busy := next((step for step in steps if not step.is_final), None):
+        raise NotResumable(f"a step of join {join.id} was resumed as {busy.id}, which is {busy.state}")
+    if len(steps) != len(drafts) or (may_differ and restoring.workflow_of(work, join) is None):
+        return drafts
+    return _inherit_steps(work, drafts, steps, may_differ)
 
 
 def failures_stand(work: UnitOfWork, join: Row) -> bool:
     """Whether this is a workflow's join that has tolerated failures, and whose `then` has done work since."""
     if not join.rule.has_then_steps or join.rule.need is not None or join.succeeded == join.total:
         return False
-    caller = work.find(join.parent_id)
-    while caller is not None and caller.kind != Kind.TASK:
-        caller = work.find(caller.parent_id)
-    if caller is None or not caller.is_workflow:
+    if restoring.workflow_of(work, join) is None:
         return False
     return any(step.state is State.SUCCESS or step.calls or step.succeeded for step in branches.then_steps(work, join))
 
@@ -201,26 +203,24 @@ def _with_failures_borrowed(
         yield entry if ended is None or ended.state is State.SUCCESS else Borrowed(entry.name, ended.id)
 
 
-def inherit_alike(work: UnitOfWork, draft: Draft, pairs: Mapping[int, tuple[str, int]]) -> Draft:
-    """Returns a new join, some of whose branches resume those of other joins. See `Origin.pairs`."""
+def inherit_alike(work: UnitOfWork, draft: Draft, pairs: Mapping[int, tuple[str, int]], whole: Row | None) -> Draft:
+    """Returns a new join, some of whose branches resume those of other joins. See `Origin.pairs`.
+
+    `whole` is the join that it has been told to reuse, if any.
+    """
+    if whole is not None:
+        draft = replace(draft, then=_inherit_then(work, draft.then, latest(work, whole), may_differ=False))
     rows = {}
     for join_id in {join_id for join_id, _ in pairs.values()}:
-        earlier = latest(work, work.row(join_id))
-        while earlier.phase is None and (origin := work.find(earlier.origin_id)):
-            earlier = origin  # a reused join has no branches of its own
-        _require_unpruned(earlier)
-        rows[join_id] = _rows_by_branch(work, earlier)
+        earlier = restoring.with_branches(work, latest(work, work.row(join_id)))
+        restoring.require_unpruned(earlier)
+        rows[join_id] = restoring.rows_by_branch(work, earlier)
     earlier_rows = {new: rows[join_id].get(old, []) for new, (join_id, old) in pairs.items()}
     return replace(draft, branches=_inherit_branches(work, draft.branches, lambda: earlier_rows))
 
 
-def _inherit_steps(work: UnitOfWork, steps: list[Draft], earlier: list[Row]) -> list[Draft]:
-    return [inherit(work, step, row) for step, row in zip(steps, earlier, strict=True)]
-
-
-def _require_unpruned(row: Row) -> None:
-    if row.is_pruned:
-        raise NotResumable(f"part of what task {row.id} did has been pruned, so it would be done twice")
+def _inherit_steps(work: UnitOfWork, steps: list[Draft], earlier: list[Row], may_differ: bool) -> list[Draft]:
+    return [inherit(work, step, row, may_differ) for step, row in zip(steps, earlier, strict=True)]
 
 
 def without_used_ids(work: UnitOfWork, draft: Draft) -> Draft:
@@ -241,12 +241,7 @@ def without_used_ids(work: UnitOfWork, draft: Draft) -> Draft:
     )
 
 
-def rows_of_branch(work: UnitOfWork, branch: Row) -> list[Row]:
-    """All the rows of the branch that this row belongs to: one for each step of a chain."""
-    return branches.rows_of(work, work.row(branch.parent_id or ""), branch.branch or 0)
-
-
-def inherit_branch(work: UnitOfWork, branch: Branch, earlier: list[Row]) -> Entry:
+def inherit_branch(work: UnitOfWork, branch: Branch, earlier: list[Row], may_differ: bool = False) -> Entry:
     """Returns the branch as the run that resumes the rows `earlier`. If a resumed run is under way, borrows that."""
     if len(earlier) != len(branch.steps):
         return branch
@@ -256,19 +251,18 @@ def inherit_branch(work: UnitOfWork, branch: Branch, earlier: list[Row]) -> Entr
     if busy := next((row for row in earlier if not row.is_final), None):
         raise NotResumable(f"a step of a chain was resumed as {busy.id}, which is {busy.state}")
     steps = [replace(step, id=None) if work.find(step.id) else step for step in branch.steps]
-    return Branch(branch.name, _inherit_steps(work, steps, earlier))
+    return Branch(branch.name, _inherit_steps(work, steps, earlier, may_differ))
 
 
 def _inherit_branches(
-    work: UnitOfWork, entries: Iterable[Entry], read_earlier: Callable[[], Mapping[Any, list[Row]]]
+    work: UnitOfWork,
+    entries: Iterable[Entry],
+    read_earlier: Callable[[], Mapping[Any, list[Row]]],
+    may_differ: bool = False,
 ) -> Iterator[Entry]:
     earlier = read_earlier()
     for number, entry in enumerate(_singly(entries)):
-        yield inherit_branch(work, entry, earlier.get(number, [])) if isinstance(entry, Branch) else entry
-
-
-def _rows_by_branch(work: UnitOfWork, join: Row) -> dict[int | None, list[Row]]:
-    return {number: list(rows) for number, rows in groupby(branches.all_rows(work, join), lambda row: row.branch)}
+        yield inherit_branch(work, entry, earlier.get(number, []), may_differ) if isinstance(entry, Branch) else entry
 
 
 def _singly(entries: Iterable[Entry]) -> Iterator[Branch | Borrowed]:
@@ -299,48 +293,3 @@ def _leftovers(work: UnitOfWork, reused: Row) -> list[Draft]:
         if row.resumed_id is None and not is_loser:
             drafts.append(next_run(work, row))
     return drafts
-
-
-def _restore(work: UnitOfWork, row: Row) -> Draft:
-    """The draft that a stored row was made from."""
-    columns: dict[str, Any] = {
-        name: work.blob(row, name) if name in BLOBS else getattr(row, name)
-        for name in SET_BY_A_CALL
-        if name not in _NOT_CARRIED_OVER
-    }
-    columns["options"] = values.without_expiry(columns["options"], work.now)
-    draft = Draft(**columns, app=row.app)
-    if row.phase == Phase.DECIDED:
-        # Once a join is decided, these two columns are about its merged value, and not about the value that it was fed.
-        # Its branches keep their own copy of that, unless they are fed anew.
-        draft.takes_input = row.rule.is_fed
-        draft.input = None
-    if row.kind != Kind.TASK and row.state is State.SUCCESS and row.phase is None:
-        # A reused join has no branches of its own: they are with the run that it came from.
-        origin = work.find(row.origin_id)
-        return draft if origin is None else _restore(work, origin)
-    if row.has_gates:
-        targets = work.rows(wait.target_id for wait in waits.of(work, row, [WaitKind.AFTER])).values()
-        latest_runs = (latest(work, target) for target in targets)
-        draft.after = tuple(run.resumed_id or run.id for run in latest_runs)
-    if row.placeholder is Placeholder.FOLLOWER:
-        followed_id = waits.of(work, row, [WaitKind.RESULT])[0].target_id
-        draft.follows = latest(work, work.row(followed_id)).id
-    if row.kind != Kind.TASK:
-        draft.branches = _restore_branches(work, row)
-        draft.then = [_restore(work, step) for step in branches.then_steps(work, row)]
-    return draft
-
-
-def _restore_branches(work: UnitOfWork, join: Row) -> Iterator[Entry]:
-    _require_unpruned(join)
-    own = _rows_by_branch(work, join)
-    borrowed = {wait.branch: wait for wait in waits.of(work, join, [WaitKind.BRANCH])}
-    for number in range(join.total):
-        if number in borrowed:
-            target = latest(work, work.row(borrowed[number].target_id, "branch"))
-            if target.spent:
-                raise NotResumable(f"the result of borrowed task {target.id} was handed to a compensation")
-            yield Borrowed(borrowed[number].branch_name, target.id)
-        else:
-            yield Branch(own[number][-1].branch_name, [_restore(work, row) for row in own[number]])

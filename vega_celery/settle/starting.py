@@ -19,7 +19,7 @@ from vega_celery.lifecycle.placeholders import Placeholder
 from vega_celery.lifecycle.states import CancelReason, State
 from vega_celery.lifecycle.timers import Timer
 from vega_celery.lifecycle.waits import WaitKind
-from vega_celery.settle import building, cascade, placeholders, resuming, runs, used_ids, writing
+from vega_celery.settle import building, cascade, placeholders, restoring, resuming, runs, used_ids, writing
 from vega_celery.settle.joins import joining
 from vega_celery.store import tree, waits
 from vega_celery.store.claims import Claim
@@ -164,7 +164,7 @@ def _unless_added(
         if latest.parent_id == join.id:
             return latest.id
         if is_resumed and earlier.role == Role.BRANCH:
-            return resuming.inherit_branch(work, entry, resuming.rows_of_branch(work, earlier))
+            return resuming.inherit_branch(work, entry, restoring.rows_of_branch(work, earlier))
         if existing is None and not resuming.is_reusable(earlier):
             return entry
         entry = Borrowed(entry.name, earlier.id)
@@ -237,7 +237,7 @@ def _look_up(work: UnitOfWork, draft: Draft, origin: Origin) -> Row | tuple[Draf
     if origin.renews_ids:
         draft = resuming.without_used_ids(work, draft)
     if origin.pairs:
-        draft = resuming.inherit_alike(work, draft, origin.pairs)
+        draft = resuming.inherit_alike(work, draft, origin.pairs, work.find(origin.resumes))
     elif earlier is not None and not (origin.is_recorded and draft.key_policy == Policy.SHARE):
         earlier = runs.latest(work, earlier)
         # The body goes on to add to an open join, so an open join that succeeded is itself the answer.

@@ -1,7 +1,7 @@
-"""A part of a workflow's join takes the outcome of an earlier one with the same name and arguments."""
+"""A part of a workflow's call takes the outcome of an earlier one with the same name and arguments."""
 
 from vega_celery.lifecycle import values
-from vega_celery.lifecycle.drafts import lineage
+from vega_celery.lifecycle.drafts import Kind, lineage
 from vega_celery.lifecycle.jobs import Job
 from vega_celery.lifecycle.offers import LENT, Likeness, digest_of
 from vega_celery.lifecycle.states import State
@@ -16,13 +16,16 @@ def takes_earlier_outcome(work: UnitOfWork, row: Row) -> bool:
     if row.likeness in (None, LENT):
         return False
     fed = digest_of(work.blob(row, "input") or values.NONE) if row.takes_input else ""
-    likeness = Likeness.load(row.likeness)._replace(fed=fed)
-    if likeness.dump() == row.likeness:
-        return False  # it resumes such a part already
+    inherited = Likeness.load(row.likeness)
+    likeness = inherited._replace(fed=fed)
     row.likeness = likeness.dump()
-    earlier = _take(work, row.offered_by, likeness)
+    if inherited.fed not in (None, fed):
+        row.lineage = None  # it is another call than the one that it was to resume
+        row.origin_id = None if row.kind == Kind.TASK else row.origin_id
+    earlier = work.find(row.origin_id) if inherited == likeness else _take(work, row.offered_by, likeness)
     if earlier is None:
         return False
+    earlier = _with_outcome(work, earlier)
     row.origin_id = earlier.id
     row.lineage = lineage(earlier.lineage, earlier.id, earlier.created_at)
     if earlier.state is State.SUCCESS:
@@ -40,14 +43,26 @@ def takes_earlier_outcome(work: UnitOfWork, row: Row) -> bool:
 
 
 def _take(work: UnitOfWork, workflow_id: str | None, likeness: Likeness) -> Row | None:
-    """Each offer is taken once. What is left of it tells the part's own join, should the body come to that."""
+    """Each offer is taken once. What is left of it tells the part's own call, should the body come to that."""
     workflow = work.find(workflow_id)
     while workflow is not None and (found := offers.first(work, runs.latest(work, workflow), likeness)):
         seq, offer = found
+        offers.change(work, seq, call=LENT)
         part = work.find(offer.part_id)
-        if part is not None and not (earlier := runs.latest(work, part)).spent:
-            offers.change(work, seq, call=LENT)
+        earlier = None if part is None else runs.latest(work, part)
+        if earlier is not None and not earlier.spent and earlier.likeness != LENT:
             earlier.likeness = LENT
             return earlier
-        offers.remove(work, seq)
     return None
+
+
+def _with_outcome(work: UnitOfWork, part: Row) -> Row:
+    """A part that ended before it was admitted may stand for a success that it was to reuse."""
+    earlier = part
+    while earlier.is_final and earlier.state is not State.SUCCESS and earlier.attempt == 0:
+        origin = work.find(earlier.origin_id)
+        if origin is None or earlier.lineage is None:
+            return part
+        earlier = origin
+    is_own_outcome = earlier.kind == Kind.TASK or earlier.rule.runs_then
+    return earlier if earlier.state is State.SUCCESS and is_own_outcome and not earlier.spent else part

@@ -54,12 +54,6 @@ _BRANCH_ROWS = (
     .where(_of_join, _in_page, one_of(tasks.c.role, BRANCH_ROLES))
     .order_by(tasks.c.branch, tasks.c.seq)
 )
-_SUCCEEDED = (
-    select(tasks.c.branch)
-    .distinct()
-    .where(_of_join, one_of(tasks.c.role, BRANCH_ROLES), tasks.c.state == State.SUCCESS.value)
-    .where(tasks.c.spent.is_not(True))
-)
 _THEN = (
     select(tasks.c.id).where(_of_join, tasks.c.branch.is_(None), tasks.c.role == Role.THEN.value).order_by(tasks.c.seq)
 )
@@ -177,11 +171,6 @@ def all_rows(work: UnitOfWork, join: Row) -> Iterator[Row]:
 
 def rows_of(work: UnitOfWork, join: Row, branch: int) -> list[Row]:
     return list(work.rows(work.execute(_BRANCH_ROWS, join=join.id, low=branch, high=branch + 1).scalars()).values())
-
-
-def with_a_success(work: UnitOfWork, join: Row) -> list[int]:
-    """The numbers of the join's own branches that have a step which a resume would reuse."""
-    return list(work.execute(_SUCCEEDED, join=join.id).scalars())
 
 
 def then_steps(work: UnitOfWork, join: Row) -> list[Row]:

@@ -6,7 +6,7 @@ from typing import Any
 from sqlalchemy import bindparam, delete, select, update
 
 from vega_celery.lifecycle.drafts import BRANCH_ROLES, Kind, Role
-from vega_celery.lifecycle.offers import LENT, Catch, Likeness, Offer
+from vega_celery.lifecycle.offers import LENT, Catch, Form, Likeness, Offer
 from vega_celery.store.rows import Row
 from vega_celery.store.schema import offers, tasks
 from vega_celery.store.sql import among, insert_many, one_of
@@ -18,13 +18,14 @@ _of_call = _of_task & (_offer.number == bindparam("of_number"))
 _is_one = _offer.seq == bindparam("of_seq")
 _offers = select(_offer.seq, *(_offer[name] for name in Offer._fields))
 _FIRST = (
-    _offers.where(_of_task, *(_offer[name] == bindparam(f"of_{name}") for name in Likeness._fields))
+    _offers.where(_of_task, *(_offer[name] == bindparam(f"of_{name}") for name in ("call", "context", "fed")))
+    .where(_offer.form.in_(bindparam("forms", expanding=True)))
     .where(_offer.catch.is_(None) | (_offer.catch == Catch.GIVEN_UNDONE.value))
     .order_by(_offer.seq)
     .limit(1)
 )
 _UNCLEAR = _offers.where(_of_task, among(_offer.call), _offer.fed.is_(None) | _offer.catch.is_not(None))
-_CONTEXTS = select(_offer.call, _offer.context).distinct().where(_of_task, among(_offer.call))
+_CONTEXTS = select(_offer.call, _offer.context, _offer.form).distinct().where(_of_task, among(_offer.call))
 _SET_CONTEXT = update(offers).where(_of_task, _offer.call == bindparam("of_call"))
 _BROKEN = select(_offer.branch).distinct().where(_of_call, _offer.call == LENT)
 _CHANGE = update(offers).where(_is_one)
@@ -32,9 +33,9 @@ _REMOVE = delete(offers).where(_is_one)
 _REMOVE_CALL = delete(offers).where(_of_call)
 _REMOVE_BRANCH = _REMOVE_CALL.where(_offer.branch == bindparam("of_branch"))
 _REMOVE_ALL = delete(offers).where(_of_task)
-_PART_COLUMNS = ("id", "kind", "role", "branch", "state", "likeness", "attempt", "lineage", "spent", "resumed_id")
 _PARTS = (
-    select(*(tasks.c[name] for name in _PART_COLUMNS))
+    select(*tasks.c["id", "kind", "role", "branch", "state", "likeness", "attempt", "calls", "has_children"])
+    .add_columns(*tasks.c["origin_id", "resumed_id", "lineage", "spent"])
     .where(tasks.c.parent_id == bindparam("join"), one_of(tasks.c.role, (*BRANCH_ROLES, Role.THEN)))
     .where(tasks.c.likeness.is_not(None) | (tasks.c.kind == Kind.JOIN.value))
     .order_by(tasks.c.seq)
@@ -55,8 +56,9 @@ def write(work: UnitOfWork, workflow: Row, made: Sequence[Offer]) -> None:
 
 def first(work: UnitOfWork, workflow: Row, likeness: Likeness) -> tuple[int, Offer] | None:
     """An offer that a part with this likeness may take, and its `seq`."""
-    digests = {f"of_{name}": digest for name, digest in likeness._asdict().items()}
-    found = work.execute(_FIRST, task=workflow.id, **digests).first()
+    digests = {"of_call": likeness.call, "of_context": likeness.context, "of_fed": likeness.fed}
+    forms = [form.value for form in Form if likeness.may_take(form)]
+    found = work.execute(_FIRST, task=workflow.id, forms=forms, **digests).first()
     return None if found is None else (found.seq, Offer._make(found[1:]))
 
 
@@ -66,7 +68,7 @@ def unclear(work: UnitOfWork, workflow: Row, calls: Collection[str]) -> dict[int
 
 
 def contexts(work: UnitOfWork, workflow: Row, calls: Collection[str]) -> set[Likeness]:
-    """The contexts in which these calls are on offer."""
+    """The contexts and forms in which these calls are on offer."""
     return {Likeness(*found) for found in work.execute(_CONTEXTS, task=workflow.id, ids=calls)}
 
 

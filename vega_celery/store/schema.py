@@ -102,12 +102,12 @@ steps = Table(
     *(Column(name, Double) for name in ("until", "at", "took")),
 )
 
-# What workflows' earlier attempts have done inside their joins. `lifecycle/offers.py` explains the columns.
+# The tasks of workflows' earlier attempts. `lifecycle/offers.py` explains the columns.
 offers = Table(
     "vega_offers",
     metadata,
     Column("seq", Serial, primary_key=True),
-    *(Column(name, Name, nullable=False) for name in ("task_id", "part_id", "call", "context")),
+    *(Column(name, Name, nullable=False) for name in ("task_id", "part_id", "call", "context", "form")),
     *(Column(name, Integer, nullable=False) for name in ("number", "branch")),
     *(Column(name, Name) for name in ("fed", "catch")),
     Index("vega_offers_likeness", "task_id", "call", "context", "fed"),

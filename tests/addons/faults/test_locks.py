@@ -231,7 +231,18 @@ def test_a_task_that_was_cancelled_does_not_keep_its_lock(locking):
         (holder_id,) = holders_after_a_rush(locking, order) - {holder_id}
 
 
-def test_nor_its_lock_file(site, tmp_path):
+def test_its_resumed_run_frees_no_other_calls_lock(locking):
+    order = new_order()
+    cancelled = locking.apply_async(kwargs={"order": order}, after=vega.promise(order))
+    cancelled.cancel()
+    hold_lock(locking, order)
+    vega.promise(order).resolve()
+    cancelled.resume().get(PATIENCE)
+    probe.noted(f"ended {order}")
+    assert is_locked(locking, order)
+
+
+def test_a_task_that_was_cancelled_does_not_keep_its_lock_file(site, tmp_path):
     locking, order = site.app.tasks[graceful.name], new_order()
     in_files = {"backend": "celery_once.backends.File", "settings": {"location": str(tmp_path)}}
     with mock.patch.object(QueueOnce, "once_config", in_files):

@@ -1,5 +1,6 @@
 """A join has changed, and its `then`, a step of its chain or a nested task has not. That one does not run twice."""
 
+import re
 from collections import Counter
 
 import pytest
@@ -8,7 +9,7 @@ from tests.support import probe
 from tests.support.current import task, vega, workflow
 from tests.support.waits import PATIENCE, until
 from tests.workflows.bodies import at_rest, break_, do, effects, held, mend, undo, work
-from tests.workflows.faults.resumes import allocated, failed_again, failed_at_ship, outcome
+from tests.workflows.faults.resumes import allocated, deployed, failed_again, failed_at_ship, outcome
 from vega_celery import NotResumable, current_context
 
 MODULES = ["tests.workflows.bodies"]
@@ -346,3 +347,148 @@ def test_a_compensation_spends_the_same_steps_as_in_a_join_that_has_not_changed(
     at_rest(site, run := compensates.delay())
     probe.note("parcels", "b")
     assert [it for it in outcome(run) if it != "reserve"] == ["allocate", "label b"]
+
+
+FORMS = {
+    "s": lambda: charge.delay("order"),
+    "b": lambda: vega.wait_all([charge.s("order")]),
+    "a": lambda: joined("open", [charge.s("order")]),
+    "t": lambda: vega.wait_all(priced("a"), then=charge.si("order")),
+}
+
+
+@workflow
+def charges_somehow():
+    for form in allocated():
+        FORMS[form]().get()
+    current_context().step(do, "ship")
+
+
+@pytest.mark.parametrize("forms", ["sbat", "tabs", "bsta"])
+def test_a_task_is_reused_however_it_is_started(site, forms):
+    probe.note("parcels", forms[0])
+    run = failed_at_ship(site, charges_somehow.delay)
+    break_("ship")
+    for form in forms[1:]:
+        run = failed_again(site, run, form)
+    assert effects().count("charge") == 1
+    failed_again(site, run, forms[:2])
+    assert effects().count("charge") == 2
+
+
+def pay():
+    return charge.si("order", deployed())
+
+
+DEPLOYED = {
+    "then chain": lambda: vega.wait_all(priced("a"), then=pay() | work.si("ship")),
+    "then join": lambda: vega.wait_all([], then=vega.wait_all.si([pay()], then=work.si("ship"))),
+    "added chain": lambda: joined("open", [pay() | work.si("ship")]),
+    "nested": lambda: vega.wait_all([vega.wait_all.s([pay()], then=work.si("ship"))]),
+    "and a branch": lambda: vega.wait_all(priced("ab" if deployed() else "a"), then=pay() | work.si("ship")),
+}
+
+
+@workflow
+def is_deployed(shape):
+    DEPLOYED[shape]().get()
+
+
+@pytest.mark.parametrize("ruling", ["repeat", "reuse"])
+@pytest.mark.parametrize("shape", DEPLOYED)
+def test_a_deploy_that_changes_a_success_inside_a_failed_join_is_in_doubt(site, shape, ruling):
+    run = failed_at_ship(site, lambda: is_deployed.delay(shape))
+    probe.note("deploy", "EUR")
+    name = re.search(r"--repeat (.+?)`", str(held(run.resume())))[1].strip("'")
+    done = [effect for effect in outcome(run, **{ruling: name}) if effect != "price b"]
+    assert done == (["charge", "ship"] if ruling == "repeat" else ["ship"])
+
+
+@workflow(bind=True)
+def shares_with_an_undone_join(self, shape, parcel):
+    shared, own = charge.si(), work.si(f"label {parcel}")
+    branches, then = {"branch": ([shared, own], None), "chain": ([shared | own], None), "then": ([], shared | own)}[
+        shape
+    ]
+    vega.wait_all(branches, then=then, undo=undo.si("join")).get()
+    if parcel == "a":
+        raise self.retry(args=[shape, "b"], countdown=0)
+
+
+@pytest.mark.parametrize("shape", ["branch", "chain", "then"])
+def test_a_task_that_two_joins_share_is_undone_with_either(site, shape):
+    break_("label b")
+    run = shares_with_an_undone_join.delay(shape, "a")
+    held(run)
+    at_rest(site, run.resume(repeat="vega.wait_all"))
+    assert (effects().count("charge"), effects()[-1]) == (1, "undo join")
+    mend("label b")
+    assert sorted(outcome(run)) == ["charge", "label b"]
+
+
+@workflow
+def tolerates_a_chain():
+    branches = [charge.s() | work.si("label"), *priced(allocated())]
+    vega.wait_all(branches, tolerate=1, then=work.si("bill") | work.si("ship")).get()
+
+
+def test_a_tolerated_chain_keeps_its_first_step_through_an_unchanged_run(site):
+    break_("label")
+    probe.note("parcels", "a")
+    run = failed_at_ship(site, tolerates_a_chain.delay)
+    break_("ship")
+    at_rest(site, run := run.resume())
+    mend("ship")
+    probe.note("parcels", "ab")
+    assert outcome(run) == ["allocate", "price b", "ship"]
+
+
+@workflow
+def charges_for_what_it_gets(is_chain):
+    then = charge.s() | work.si("ship") if is_chain else charge.s()
+    vega.wait_all(priced("ab"), tolerate=1, then=then).get()
+
+
+@pytest.mark.parametrize("is_chain", [False, True])
+def test_a_then_that_failed_has_its_key_for_as_long_as_it_has_its_value(site, is_chain):
+    break_("price b")
+    break_("charge")
+    at_rest(site, run := charges_for_what_it_gets.delay(is_chain))
+    at_rest(site, run := run.resume())
+    mend("price b")
+    mend("charge")
+    outcome(run)
+    first, second, third = probe.notes("keys")
+    assert first == second != third
+
+
+@workflow
+def compensates_before_then(how, is_nested, branch):
+    first = vega.wait_all.s([charge.s()]) if is_nested else charge.s()
+    branches = [price.s("a") if branch == "price" else work.s("reserve")]
+    joined(how, branches, then=first | work.si("ship"), compensate=undo.si("join")).get()
+
+
+@pytest.mark.parametrize(("branch", "charges"), [("price", 1), ("reserve", 2)])
+@pytest.mark.parametrize(("how", "is_nested"), [("closed", False), ("closed", True), ("open", False)])
+def test_after_a_compensation_then_runs_again_only_for_another_value(site, how, is_nested, branch, charges):
+    run = failed_at_ship(site, lambda: compensates_before_then.delay(how, is_nested, branch))
+    break_("price a")
+    break_("reserve")
+    at_rest(site, run := run.resume())
+    mend("price a")
+    mend("reserve")
+    outcome(run)
+    assert effects().count("charge") == charges
+
+
+@workflow
+def undoes_each():
+    for parcel in "ab":
+        then = work.si(f"label {parcel}") | work.si("ship" if parcel == "b" else "pack")
+        vega.wait_all([price.s(parcel), work.s("log")], then=then, undo=undo.si("join")).get()
+
+
+def test_a_join_that_was_undone_takes_no_branch_of_the_next(site):
+    run = failed_at_ship(site, undoes_each.delay)
+    assert sorted(outcome(run)) == ["label a", "log", "pack", "price a", "ship"]

@@ -34,6 +34,7 @@ from vega_celery.lifecycle.drafts import (
     dump_drafts,
     new_id,
 )
+from vega_celery.lifecycle.offers import Form
 from vega_celery.runtime import ambient, celery_private, checks
 from vega_celery.runtime.broker import messages
 from vega_celery.runtime.celery_results import reporter
@@ -78,6 +79,7 @@ class JoinDrafter:
         self._fed = fed
         self._is_part = is_part
         self._opened = opened or starter.start_being_made()
+        self._form = Form.INNER if is_part else Form.ADDED if call.kind == "open_join" else Form.BRANCH
         self._handed_down = {name: value for name, value in call.options.items() if name not in drafting.OWN_OPTIONS}
         self._digest = hashlib.sha256()
         self._width = 0
@@ -183,8 +185,7 @@ class JoinDrafter:
                 drafter, args, kwargs = self._prepared(step, what, is_fed, fed)
                 task_id = choose_id(drafter.given_id) if choose_id else drafter.given_id
                 draft = Part(drafter, task_id).call(args, kwargs)
-                is_whole_branch = len(steps) == 1 and not self._is_part
-                drafts.append(draft if is_whole_branch else self._marked(draft, args, kwargs))
+                drafts.append(self._marked(self._form if len(steps) == 1 else Form.INNER, draft, args, kwargs))
             # Each later step gets the result of the step before it, and nothing else.
             is_fed = True
             fed = ()
@@ -207,8 +208,8 @@ class JoinDrafter:
         draft.has_new_id = choose_id is None and step.options.get("task_id") is None
         return draft
 
-    def _marked(self, draft: Draft, args: Any, kwargs: Any) -> Draft:
-        return draft if self._opened is None else workflow_parts.marked(self._opened, draft, args, kwargs)
+    def _marked(self, form: Form, draft: Draft, args: Any, kwargs: Any) -> Draft:
+        return draft if self._opened is None else workflow_parts.marked(self._opened, form, draft, args, kwargs)
 
     def _prepared(self, step: Any, what: str, is_fed: bool, fed: tuple[Any, ...] = ()) -> _PreparedTask:
         """Checks the signature of a task. Inside an attempt, also adds its name and arguments to the digest."""
@@ -237,7 +238,7 @@ class JoinDrafter:
         if then_task is not None:
             drafter, args, kwargs = then_task
             part = Part(drafter, join_id if _may_be_own_row(drafter) else drafter.given_id)
-            then = self._marked(part.call(args, kwargs), args, kwargs)
+            then = self._marked(Form.INNER, part.call(args, kwargs), args, kwargs)
             if then.id == join_id and not then.continues and replace(then, delay=None).starts_at_once:
                 self.plan = replace(self.plan, runs_then=True, then_delay=then.delay, then_takes_value=then.takes_input)
                 options = self._call.options
@@ -282,9 +283,7 @@ class JoinDrafter:
         drafter = self._drafter(step, "a branch", self._is_fed and not step.immutable)
         if not drafter.is_uniform:
             return None
-        return SeriesBuilder(
-            drafter, self.plan.max_parallel is None, self._digest.update, self._opened if self._is_part else None
-        )
+        return SeriesBuilder(drafter, self.plan.max_parallel is None, self._digest.update, self._opened, self._form)
 
     def _named_branches(self) -> Iterator[tuple[str | None, Any]]:
         """Each branch or item with its stored name, if it has one. Counts them in `_width`."""

@@ -15,7 +15,7 @@ from celery.result import AsyncResult
 
 from vega_celery.calls import starter
 from vega_celery.calls.joins.call import JoinCall
-from vega_celery.calls.joins.workflows import decide_on_ids, has_parts, shape_of, start_join
+from vega_celery.calls.joins.workflows import decide_on_ids, shape_of, start_join
 from vega_celery.calls.workflows import start, undo_of
 from vega_celery.handles.handle import Handle
 from vega_celery.lifecycle.states import State
@@ -146,7 +146,6 @@ class RecordedBlock:
                 str(getattr(branch, "task", "of a join")),
                 digests.of("add", name, shape_of(workflow, branch)),
                 (name, branch),
-                has_parts=has_parts(workflow, branch),
             )
         return asked._replace(is_for_closed_join=self._earlier is not None)
 

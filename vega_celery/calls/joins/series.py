@@ -12,6 +12,7 @@ from vega_celery.calls import composing
 from vega_celery.calls.drafting import Drafter
 from vega_celery.calls.parts import Answered, Part
 from vega_celery.lifecycle.drafts import Borrowed, Branch, Draft, Entry, Series
+from vega_celery.lifecycle.offers import Form
 from vega_celery.runtime import ambient
 from vega_celery.runtime.broker import messages
 from vega_celery.runtime.broker.routing import ANY_QUEUE
@@ -26,10 +27,16 @@ _SERIES_BYTES = 4 << 20
 
 class SeriesBuilder:
     def __init__(
-        self, drafter: Drafter, may_use_parcels: bool, add_to_digest: Callable[[bytes], object], opened: OpenCall | None
+        self,
+        drafter: Drafter,
+        may_use_parcels: bool,
+        add_to_digest: Callable[[bytes], object],
+        opened: OpenCall | None,
+        form: Form,
     ) -> None:
-        """`opened` is the workflow's call, if the branches are among its parts."""
+        """`opened` is the workflow's call that makes the join, if any, and `form` that of the branches in it."""
         self._opened = opened
+        self._form = form
         self._offered_by = None if opened is None else parts.offered_by(opened)
         self._drafter = drafter
         self._add_to_digest = add_to_digest
@@ -119,7 +126,7 @@ class SeriesBuilder:
             yield from series.branches()
 
     def _likeness(self, draft: Draft, args: Any, kwargs: Any) -> str | None:
-        return None if self._opened is None else parts.likeness(self._opened, draft, args, kwargs)
+        return None if self._opened is None else parts.likeness(self._opened, self._form, draft, args, kwargs)
 
     def _as_template(self, draft: Draft) -> Draft:
         return replace(draft, id=None, has_new_id=False, payload=None, shown=None, offered_by=self._offered_by)

@@ -40,8 +40,6 @@ def start_join(
     whole = digests.of("start", [call.kind, call.need, shape_of(workflow, call.then)], given)
     shapes = cache(lambda: list(_branch_shapes(workflow, call)))
 
-    has_inner_parts = has_parts(workflow, call.task) or any(has_parts(workflow, it) for it in _signatures_of(call))
-
     def is_from_undone_call(number: int) -> bool:
         return workflow.inputs.is_from_undone_call((fed, shapes()[number]))
 
@@ -51,7 +49,7 @@ def start_join(
         if opened.call.target is None and parts:
             with workflow.stopping_in_doubt(opened.call):
                 opened.pairs = branches.paired(opened.call, parts, workflow.record, is_from_undone_call)
-            if opened.pairs is not None and opened.pairs.origins and has_inner_parts:
+            if opened.pairs is not None and opened.pairs.origins:
                 opened.pairs = without_broken_branches(opened, opened.pairs)
         elif opened.call.has_succeeded:
             parts = earlier  # it is reused whole, so its branches stay the earlier ones
@@ -71,8 +69,7 @@ def start_join(
         whole if reopens is None else digests.of("reopen", digests.of_task(reopens)),
         (fed, call.task, call.branches, call.then),
         branches=parts,
-        has_then=call.then is not None,
-        has_parts=has_inner_parts or call.then is not None,
+        then=None if call.then is None else digests.of(shape_of(workflow, call.then)),
         given_id=None if is_open else given_id_in(call.options),
         is_reopening=reopens is not None,
     )
@@ -92,12 +89,6 @@ def decide_on_ids(opened: OpenCall, parts: Iterable[Any]) -> None:
     if opened.call.target is None:
         ids = [task_id for part in parts for task_id in _given_ids(opened.workflow, part)]
         opened.renews_ids = given_ids.must_renew(opened, ids)
-
-
-def has_parts(workflow: Workflow, branch: Any) -> bool:
-    return workflow.has_earlier_attempt and isinstance(
-        _as_signature(workflow, branch), JoinSignature | celery_private.Chain
-    )
 
 
 def _as_signature(workflow: Workflow, part: Any) -> Any:

@@ -17,6 +17,7 @@ from celery.utils.saferepr import saferepr
 from kombu import Queue
 from kombu.utils import json
 
+from vega_celery.lifecycle.values import UNLOCKED_HEADER
 from vega_celery.runtime import codec
 from vega_celery.runtime.broker import routing, uncomposed
 from vega_celery.store.outbox import StoredMessage
@@ -28,8 +29,6 @@ SENDER = "app"
 CALL_HEADER = "vega_call"
 """On a message that has no row: what tells its call from other calls with the same task id, or `BROADCAST`."""
 BROADCAST = "broadcast"
-UNLOCKED_HEADER = "vega_unlocked"
-"""True if the call has taken no lock of an add-on. See `calls.addon_locks`."""
 SERIALIZER = "vega_serializer"
 """A property that a worker's main process adds to a request, for its pool."""
 CARRIER = "vega.carry"

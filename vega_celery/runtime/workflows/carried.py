@@ -47,7 +47,7 @@ class Carried:
             call for call in calls if call.is_expected and call.is_kept and call.ruling != Ruling.CHECKED
         )
         self._last_kept = max((call.number for call in calls if call.is_expected and call.has_succeeded), default=0)
-        self.has_passed_join = any(
+        self.has_passed_start = any(
             call.ruling == Ruling.PASSED and (call.kind == CallKind.OPEN or (call.kind in STARTS and call.target))
             for call in calls
         )

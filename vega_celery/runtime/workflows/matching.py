@@ -1,7 +1,7 @@
 """Finds the carried call that a new call stands for, unless a guess could double an effect or drop one."""
 
 from vega_celery.lifecycle.offers import THEN, Catch, Offer
-from vega_celery.lifecycle.workflows import TAKEN, WORK, Answer, Call, CallKind, Ruling, branch_digests
+from vega_celery.lifecycle.workflows import TAKEN, THEN_DIGEST, WORK, Answer, Call, CallKind, Ruling, branch_digests
 from vega_celery.runtime.workflows import sites
 from vega_celery.runtime.workflows.carried import Carried
 from vega_celery.runtime.workflows.mismatches import describe
@@ -76,10 +76,10 @@ def may_reuse_branch(call: Call, number: int, join: Call, is_given_undone_value:
 def may_take(call: Call, offer: Offer, is_given_undone_value: bool, carried: Carried) -> bool | None:
     """Whether a part of the changed `call` may take an offer that is not clear. None if that needs no decision."""
     ruling = carried.ruling_on(call)
-    why = f"{describe(call)} has a task that an earlier attempt's join has too"
+    why = f"{describe(call)} shares a task with a call of an earlier attempt"
     if offer.fed is None:
         if ruling != Ruling.REPEAT:
-            raise InDoubt(f"{why}, and that join is yet to run it", may_reuse=False)
+            raise InDoubt(f"{why}, and that call is yet to run it", may_reuse=False)
         return False
     if offer.catch == Catch.OWES_UNDO:
         require_may_share(call, carried)
@@ -87,7 +87,7 @@ def may_take(call: Call, offer: Offer, is_given_undone_value: bool, carried: Car
     if offer.catch == Catch.GIVEN_UNDONE and not is_given_undone_value:
         return None
     if ruling is None and offer.catch == Catch.CLEANED_UP:
-        raise InDoubt(f"{why}, and that join's value went to clean-up, which may have reversed it")
+        raise InDoubt(f"{why}, and that call's value went to clean-up, which may have reversed it")
     if ruling is None:
         raise InDoubt(f"{why}, where it was given the value of a call whose undo may have reversed it too")
     return ruling == Ruling.REUSE
@@ -96,7 +96,7 @@ def may_take(call: Call, offer: Offer, is_given_undone_value: bool, carried: Car
 def may_cross_contexts(call: Call, carried: Carried) -> bool:
     """A part of the changed `call` is on offer, but with other headers. They may name another customer."""
     if (ruling := carried.ruling_on(call)) is None:
-        raise InDoubt(f"{describe(call)} has a task that an earlier attempt's join has too, with other headers")
+        raise InDoubt(f"{describe(call)} shares a task with a call of an earlier attempt, which gave it other headers")
     return ruling == Ruling.REUSE
 
 
@@ -107,7 +107,7 @@ def _is_of_another_line(call: Call, asked: Asked, same: Call, carried: Carried) 
     if same.ruling != Ruling.PASSED and (SITES, sites.body_of(call.site)) not in carried.doubts:
         raise SitesUnknown
     is_apart = sites.are_apart(call.site, same.site)
-    has_effect = call.kind in WORK and (call.kind != CallKind.OPEN or asked.has_then)
+    has_effect = call.kind in WORK and (call.kind != CallKind.OPEN or asked.then is not None)
     if not has_effect and (is_apart or call.kind != CallKind.NOW):
         return is_apart
     if not is_apart and not (same.ruling != Ruling.CHECKED and carried.is_at_several_sites(same)):
@@ -139,12 +139,14 @@ def _as_before(call: Call, asked: Asked, same: Call, carried: Carried) -> Call:
 def _as_taken_apart(call: Call, asked: Asked, same: Call, carried: Carried) -> Call:
     """Another join has taken a branch of `same`. A new join reuses the rest, and may give `then` another value."""
     ruling = carried.ruling_on(call)
-    has_failed_in_then = len(same.value or b"") == len(same.detail or b"")  # each branch has succeeded
-    if not (asked.has_then and (same.has_succeeded or has_failed_in_then)) or ruling == Ruling.REPEAT:
+    if asked.then is None or not (same.has_succeeded or same.has_worked_in_then) or ruling == Ruling.REPEAT:
         return carried.with_own_key(call)._replace(replaces=same.number)
-    if ruling is None:
-        raise InDoubt(f"an earlier attempt made {describe(call)}, and another join has taken one of its branches")
-    return _taken_over(call, same._replace(detail=same.value) if has_failed_in_then else same)
+    worked = branch_digests(same.value)[:-1]
+    may_reuse = same.has_succeeded or len(worked) == len(asked.branches or ())  # or its branches' order is lost
+    if ruling is None or not may_reuse:
+        why = f"an earlier attempt made {describe(call)}, and a call with other arguments has taken one of its branches"
+        raise InDoubt(why, may_reuse)
+    return _taken_over(call, same if same.has_succeeded else same._replace(detail=b"".join(worked)))
 
 
 def _as_changed(call: Call, asked: Asked, holder: Call | None, carried: Carried) -> Call:
@@ -209,7 +211,9 @@ def _taken_over(call: Call, carried: Call) -> Call:
 def _drops_work(asked: Asked, earlier: Call) -> bool:
     """Whether what the earlier call did would go unused, and so might be done twice."""
     if asked.branches is not None and earlier.answer == Answer.AGAIN and not earlier.has_succeeded:
-        branches = set(asked.branches)
-        has_new_branch = not branches.issubset(branch_digests(earlier.detail))
+        branches = {*asked.branches, THEN_DIGEST}
+        if earlier.has_worked_in_then and asked.then != earlier.closure:
+            return True
+        has_new_branch = not set(asked.branches).issubset(branch_digests(earlier.detail))
         return has_new_branch and not branches.issuperset(branch_digests(earlier.value))
     return earlier.is_kept

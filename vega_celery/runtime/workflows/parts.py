@@ -1,11 +1,11 @@
-"""Marks the parts of a join that the body is making, and settles which offers they may take. See `lifecycle.offers`."""
+"""Marks the parts of the call that the body is making, and settles which offers they may take."""
 
 import json
 from functools import partial
 from typing import Any
 
 from vega_celery.lifecycle.drafts import Draft
-from vega_celery.lifecycle.offers import Likeness
+from vega_celery.lifecycle.offers import Form, Likeness
 from vega_celery.runtime.broker import messages
 from vega_celery.runtime.workflows import matching
 from vega_celery.runtime.workflows.branches import Pairs
@@ -19,24 +19,24 @@ _TRACING = ("traceparent", "tracestate", "baggage", "sentry-", "headers", "__dja
 def offered_by(opened: OpenCall) -> str | None:
     """The `offered_by` of the call's parts. While every call is the same as before, each keeps to its own parts."""
     workflow = opened.workflow
-    has_changed = opened.call.source is None or workflow.record.carried.has_passed_join
+    has_changed = opened.call.source is None or workflow.record.carried.has_passed_start
     return workflow.claim.id if workflow.has_earlier_attempt and has_changed and not workflow.signal.aborted else None
 
 
-def likeness(opened: OpenCall, draft: Draft, args: Any, kwargs: Any) -> str:
+def likeness(opened: OpenCall, form: Form, draft: Draft, args: Any, kwargs: Any) -> str:
     """`draft` has the part's name and headers."""
     workflow = opened.workflow
     headers = messages.custom_headers(json.loads(draft.options or b"{}").get("headers") or {})
     context = {name: value for name, value in headers.items() if not name.lower().startswith(_TRACING)}
-    call = workflow.digests.of("part", workflow.claim.key_for(""), draft.name, args, kwargs)
-    found = Likeness(call, workflow.digests.of(context) if context else "")
+    call = workflow.digests.of("part", workflow.claim.key_for(""), draft.name, args or (), kwargs or {})
+    found = Likeness(call, workflow.digests.of(context) if context else "", form.value)
     if offered_by(opened) is not None:
         opened.parts[found] = opened.parts.get(found) or workflow.inputs.is_from_undone_call((args, kwargs))
     return found.dump()
 
 
-def marked(opened: OpenCall, draft: Draft, args: Any, kwargs: Any) -> Draft:
-    draft.likeness = likeness(opened, draft, args, kwargs)
+def marked(opened: OpenCall, form: Form, draft: Draft, args: Any, kwargs: Any) -> Draft:
+    draft.likeness = likeness(opened, form, draft, args, kwargs)
     draft.offered_by = offered_by(opened)
     return draft
 
@@ -62,8 +62,8 @@ def require_clear_offers(opened: OpenCall) -> None:
     unclear, strangers = workflow.commit(partial(offering.unclear, claim=workflow.claim, wanted=opened.parts))
     decided, moved = {}, []
     with workflow.stopping_in_doubt(call):
-        for seq, offer in unclear.items():
-            stays = matching.may_take(call, offer, opened.parts[Likeness(offer.call, offer.context)], carried)
+        for seq, offer, takers in unclear:
+            stays = matching.may_take(call, offer, any(opened.parts[taker] for taker in takers), carried)
             if stays is not None:
                 decided[seq] = stays
         if strangers and matching.may_cross_contexts(call, carried):

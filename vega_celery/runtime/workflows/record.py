@@ -16,8 +16,7 @@ class Asked(NamedTuple):
     arguments: tuple[Any, ...] = ()  # of a step or a task: its args and its kwargs
     function: Callable[..., Any] | None = None  # of a step
     branches: Sequence[bytes] | None = None  # of a join: their digests
-    has_then: bool = False
-    has_parts: bool = False  # it has a `then`, a chain or a nested join
+    then: str | None = None  # of a join: a digest of its `then`
     broken: Collection[int] = ()  # the branches of the carried call that it is the same as, which have lent a part
     given_id: str | None = None  # the `task_id` of a start
     takes_reused_key: bool = False  # it is given the value of a step that made a key in an earlier attempt

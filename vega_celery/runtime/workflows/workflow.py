@@ -18,7 +18,7 @@ from vega_celery.lifecycle import promises as promise_rows
 from vega_celery.lifecycle.errors import Aborted, ClaimLost
 from vega_celery.lifecycle.offers import Likeness
 from vega_celery.lifecycle.states import CancelReason
-from vega_celery.lifecycle.workflows import MOST_CALLS, Call, CallKind
+from vega_celery.lifecycle.workflows import MOST_CALLS, TASK_WORK, Call, CallKind
 from vega_celery.runtime import codec, django_link
 from vega_celery.runtime.cancel_signal import Signal
 from vega_celery.runtime.core import Runtime
@@ -341,7 +341,7 @@ class Workflow:
             self.stop(Held(mismatches.too_long(f"recorded {MOST_CALLS:,} calls")))
         self._write_promises()
         given = self.inputs.parts_of(asked.arguments)
-        closure, held = (None, []) if asked.function is None else self._closures.of(asked.function, given)
+        closure, held = (asked.then, []) if asked.function is None else self._closures.of(asked.function, given)
         site = sites.current(below=Workflow.run.__code__)
         call = self.record.new(asked, site, self.inputs.of([*given, *held]), closure)
         if self.has_earlier_attempt:
@@ -355,7 +355,7 @@ class Workflow:
             matched = matching.matched(call, asked, carried)
             # An open join that is kept takes its `then` back as its block ends, since until then it may be replaced.
             is_kept_open = matched.kind == CallKind.OPEN and matched.is_answered
-            number = carried.taken_by(matched) if asked.has_parts and not is_kept_open else None
+            number = carried.taken_by(matched) if matched.kind in TASK_WORK and not is_kept_open else None
             if number is not None and (broken := self.take_back(number, even_if_broken=matched.target is None)):
                 matched = matching.matched(call, asked._replace(broken=broken), carried)
                 if carried.taken_by(matched) == number:

@@ -100,7 +100,7 @@ def arrive(work: UnitOfWork, join: Row, branch_id: str, branch: Row | None) -> N
         join.succeeded += 1
     else:
         join.failed += 1
-    is_reused_part = branch is not None and branch.offered_by is not None and branch.attempt == 0
+    is_reused_part = branch is not None and branch.likeness is not None and branch.attempt == 0
     if is_waiting(join) and is_reused_part and join.rule.need is not None:
         work.to_evaluate.append(join)
     elif join.phase != Phase.DECIDED and join.verdict is None:

@@ -5,11 +5,13 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 
 from vega_celery.lifecycle.drafts import Kind, Phase
+from vega_celery.lifecycle.offers import THEN
 from vega_celery.lifecycle.states import State
 from vega_celery.lifecycle.waits import WaitKind
 from vega_celery.lifecycle.workflows import (
     CARRIED,
     STARTS,
+    THEN_DIGEST,
     Answer,
     Call,
     CallKind,
@@ -17,8 +19,8 @@ from vega_celery.lifecycle.workflows import (
     last_failures,
 )
 from vega_celery.settle import resuming, runs
-from vega_celery.settle.records import doubts, offering
-from vega_celery.store import branches, offers, pruning, waits, workflows
+from vega_celery.settle.records import doubts, offering, parts
+from vega_celery.store import offers, pruning, waits, workflows
 from vega_celery.store.claims import Claim
 from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import UnitOfWork
@@ -43,6 +45,8 @@ def carry_over(work: UnitOfWork, claim: Claim) -> list[Call]:
         # The run was cancelled or lost, so its last failures may never have reached the body.
         unseen = last_failures([call for call in calls if call.number < CARRIED and not call.ended_run])
         calls = [call._replace(ended_run=True) if call.number in unseen else call for call in calls]
+    if is_resume and earlier.retries and any(call.undo_id is not None for call in calls if call.kind in STARTS):
+        parts.spend_shared(work, earlier)
     carried = [
         call._replace(number=CARRIED + index, source=None, ended_run=False)
         for index, call in enumerate(_Carrier(work, list(doubts.noted(_in_order(calls))), is_resume).carried())
@@ -187,11 +191,11 @@ class _Carrier:
         return call
 
     def _parts_that_succeeded(self, call: Call, failed: Row) -> bytes | None:
+        numbers = parts.branches_that_worked(self._work, call)
         if call.kind == CallKind.START and failed.kind == Kind.JOIN:
-            digests = branch_digests(call.detail)
-            numbers = branches.with_a_success(self._work, failed)
-            return b"".join(digests[number] for number in sorted(numbers) if number < len(digests)) or None
-        return _SOME_PART if failed.calls or failed.has_children else None
+            digests = dict(enumerate(branch_digests(call.detail))) | {THEN: THEN_DIGEST}
+            return b"".join(digest for number, digest in digests.items() if number in numbers) or None
+        return _SOME_PART if numbers or failed.calls or failed.has_children else None
 
     def _is_made_again(self, call: Call, row: Row) -> bool:
         if row.verdict not in (None, State.SUCCESS):

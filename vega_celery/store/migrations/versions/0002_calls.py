@@ -118,7 +118,7 @@ def upgrade() -> None:
     op.create_table(
         "vega_offers",
         sa.Column("seq", Serial, primary_key=True),
-        *(sa.Column(name, Name, nullable=False) for name in ("task_id", "part_id", "call", "context")),
+        *(sa.Column(name, Name, nullable=False) for name in ("task_id", "part_id", "call", "context", "form")),
         *(sa.Column(name, sa.Integer, nullable=False) for name in ("number", "branch")),
         *(sa.Column(name, Name) for name in ("fed", "catch")),
         schema=schema,
