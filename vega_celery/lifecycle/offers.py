@@ -21,7 +21,7 @@ class Form(Word):
 
     START = "s"
     BRANCH = "b"
-    ADDED = "a"  # a branch of an open join
+    ADDED = "a"  # a branch of an open join. The record knows it by its name too, so its call's digest follows.
     INNER = "i"  # a `then`, a step of a chain, or a task of a nested join
 
 

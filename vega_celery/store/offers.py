@@ -19,7 +19,7 @@ _is_one = _offer.seq == bindparam("of_seq")
 _offers = select(_offer.seq, *(_offer[name] for name in Offer._fields))
 _FIRST = (
     _offers.where(_of_task, *(_offer[name] == bindparam(f"of_{name}") for name in ("call", "context", "fed")))
-    .where(_offer.form.in_(bindparam("forms", expanding=True)))
+    .where((_offer.form != bindparam("of_form")) | (_offer.form == Form.INNER.value))  # as `Likeness.may_take`
     .where(_offer.catch.is_(None) | (_offer.catch == Catch.GIVEN_UNDONE.value))
     .order_by(_offer.seq)
     .limit(1)
@@ -56,9 +56,8 @@ def write(work: UnitOfWork, workflow: Row, made: Sequence[Offer]) -> None:
 
 def first(work: UnitOfWork, workflow: Row, likeness: Likeness) -> tuple[int, Offer] | None:
     """An offer that a part with this likeness may take, and its `seq`."""
-    digests = {"of_call": likeness.call, "of_context": likeness.context, "of_fed": likeness.fed}
-    forms = [form.value for form in Form if likeness.may_take(form)]
-    found = work.execute(_FIRST, task=workflow.id, forms=forms, **digests).first()
+    wanted = {f"of_{name}": value for name, value in likeness._asdict().items()}
+    found = work.execute(_FIRST, task=workflow.id, **wanted).first()
     return None if found is None else (found.seq, Offer._make(found[1:]))
 
 

@@ -349,7 +349,15 @@ def test_a_compensation_spends_the_same_steps_as_in_a_join_that_has_not_changed(
     assert [it for it in outcome(run) if it != "reserve"] == ["allocate", "label b"]
 
 
+def added_as(name):
+    with vega.open_join() as join:
+        join.add(charge.s("order"), name)
+    return join
+
+
 FORMS = {
+    "n": lambda: added_as("one name"),
+    "m": lambda: added_as("another"),
     "s": lambda: charge.delay("order"),
     "b": lambda: vega.wait_all([charge.s("order")]),
     "a": lambda: joined("open", [charge.s("order")]),
@@ -364,7 +372,7 @@ def charges_somehow():
     current_context().step(do, "ship")
 
 
-@pytest.mark.parametrize("forms", ["sbat", "tabs", "bsta"])
+@pytest.mark.parametrize("forms", ["sbat", "tabs", "bsta", "nma"])
 def test_a_task_is_reused_however_it_is_started(site, forms):
     probe.note("parcels", forms[0])
     run = failed_at_ship(site, charges_somehow.delay)

@@ -29,7 +29,8 @@ def likeness(opened: OpenCall, form: Form, draft: Draft, args: Any, kwargs: Any)
     headers = messages.custom_headers(json.loads(draft.options or b"{}").get("headers") or {})
     context = {name: value for name, value in headers.items() if not name.lower().startswith(_TRACING)}
     call = workflow.digests.of("part", workflow.claim.key_for(""), draft.name, args or (), kwargs or {})
-    found = Likeness(call, workflow.digests.of(context) if context else "", form.value)
+    known_as = form.value + (opened.call.likeness if form is Form.ADDED else "")
+    found = Likeness(call, workflow.digests.of(context) if context else "", known_as)
     if offered_by(opened) is not None:
         opened.parts[found] = opened.parts.get(found) or workflow.inputs.is_from_undone_call((args, kwargs))
     return found.dump()

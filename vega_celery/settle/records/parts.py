@@ -70,7 +70,7 @@ def input_of(part: Any) -> str:
 
 
 def _is_in_chain_or_nested(row: Row) -> bool:
-    return row.kind == Kind.JOIN or Likeness.load(row.likeness).form != Form.ADDED
+    return row.kind == Kind.JOIN or not Likeness.load(row.likeness).form.startswith(Form.ADDED)
 
 
 def _of_branch(work: UnitOfWork, number: int, steps: list[Row]) -> Found:
