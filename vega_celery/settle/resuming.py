@@ -191,7 +191,12 @@ def failures_stand(work: UnitOfWork, join: Row) -> bool:
         return False
     if restoring.workflow_of(work, join) is None:
         return False
-    return any(step.state is State.SUCCESS or step.calls or step.succeeded for step in branches.then_steps(work, join))
+    return any(_has_done_work(work, step) for step in branches.then_steps(work, join))
+
+
+def _has_done_work(work: UnitOfWork, step: Row) -> bool:
+    below = tree.descendants(work, step) if step.has_children else []
+    return step.state is State.SUCCESS or bool(step.calls) or any(found.state == State.SUCCESS for found in below)
 
 
 def _with_failures_borrowed(

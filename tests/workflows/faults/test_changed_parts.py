@@ -452,16 +452,17 @@ def test_a_tolerated_chain_keeps_its_first_step_through_an_unchanged_run(site):
 
 
 @workflow
-def charges_for_what_it_gets(is_chain):
+def charges_for_what_it_gets(how, is_chain):
     then = charge.s() | work.si("ship") if is_chain else charge.s()
-    vega.wait_all(priced("ab"), tolerate=1, then=then).get()
+    joined(how, priced("ab"), tolerate=1, then=then).get()
 
 
+@pytest.mark.parametrize("how", ["closed", "open"])
 @pytest.mark.parametrize("is_chain", [False, True])
-def test_a_then_that_failed_has_its_key_for_as_long_as_it_has_its_value(site, is_chain):
+def test_a_then_that_failed_has_its_key_for_as_long_as_it_has_its_value(site, is_chain, how):
     break_("price b")
     break_("charge")
-    at_rest(site, run := charges_for_what_it_gets.delay(is_chain))
+    at_rest(site, run := charges_for_what_it_gets.delay(how, is_chain))
     at_rest(site, run := run.resume())
     mend("price b")
     mend("charge")
@@ -500,3 +501,29 @@ def undoes_each():
 def test_a_join_that_was_undone_takes_no_branch_of_the_next(site):
     run = failed_at_ship(site, undoes_each.delay)
     assert sorted(outcome(run)) == ["label a", "log", "pack", "price a", "ship"]
+
+
+@task
+def charge_through_a_cancel(*given):
+    probe.note("charging")
+    probe.hold("charge", heed=False)
+    return do("charge")
+
+
+@workflow
+def is_cancelled_in_then(how, is_nested):
+    then = charge_through_a_cancel.s()
+    joined(how, priced("ab"), tolerate=1, then=vega.wait_all.s([then | work.si("ship")]) if is_nested else then).get()
+
+
+@pytest.mark.parametrize("how", ["closed", "open"])
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_tolerated_failure_stands_once_then_has_worked_despite_a_cancel(site, how, is_nested):
+    break_("price b")
+    run = is_cancelled_in_then.delay(how, is_nested)
+    probe.noted("charging")
+    run.cancel()
+    probe.release("charge")
+    at_rest(site, run)
+    mend("price b")
+    assert outcome(run) == ["ship"] * is_nested

@@ -163,7 +163,7 @@ class _Carrier:
             is_made_again = row is not None and row.id not in self._accepted and self._is_made_again(call, row)
         if not is_made_again:
             return self._kept(call, row)
-        if call.kind == CallKind.OPEN and row is not None and self._has_failed_in_then(row):
+        if call.kind == CallKind.OPEN and row is not None and self._has_failed_in_then(call, row):
             return self._kept(call, row)._replace(value=_SOME_PART)
         if call.kind == CallKind.OPEN:
             return _again(call)._replace(target=None, detail=None)  # what the block holds is carried over call by call
@@ -178,10 +178,10 @@ class _Carrier:
         row = self._started.get(call.target or "") if call.kind == CallKind.OPEN else None
         return call.undo_id is not None or (row is not None and runs.latest(self._work, row).spent)
 
-    def _has_failed_in_then(self, row: Row) -> bool:
+    def _has_failed_in_then(self, call: Call, row: Row) -> bool:
         if not _has_then(row) or row.verdict in (None, State.SUCCESS) or row.phase != Phase.DECIDED or row.is_open:
             return False
-        return row.succeeded == row.total or resuming.failures_stand(self._work, row)
+        return row.succeeded == row.total or any(parts.has_begun(it) for _, it, _ in parts.of_call(self._work, call))
 
     def _kept(self, call: Call, row: Row | None) -> Call:
         if row is not None and row.id in self._accepted and row.verdict is not None:
