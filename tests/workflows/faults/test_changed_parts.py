@@ -527,3 +527,35 @@ def test_a_tolerated_failure_stands_once_then_has_worked_despite_a_cancel(site, 
     at_rest(site, run)
     mend("price b")
     assert outcome(run) == ["ship"] * is_nested
+
+
+@workflow(bind=True)
+def retries_another_parcel(self, parcel):
+    try:
+        joined("open", priced(parcel), undo=undo.si(parcel)).get()
+    except Exception:
+        raise self.retry(args=["b"], countdown=0)  # noqa: B904
+    current_context().step(do, "ship")
+
+
+def test_an_open_join_that_is_made_again_has_its_new_undo(site):
+    break_("price a")
+    failed_at_ship(site, lambda: retries_another_parcel.delay("a"))
+    assert effects() == ["price b", "undo b"]
+
+
+@workflow
+def lends_before_it_repeats():
+    if allocated() == ["b"]:
+        charge.delay("order").get()
+    bucket = current_context().step(make_bucket, undo=undo.s())
+    vega.wait_all([charge.s("order"), work.s("fill", bucket)]).get()
+    current_context().step(do, "ship")
+
+
+def test_a_join_that_is_repeated_does_not_get_back_what_it_has_lent(site):
+    probe.note("parcels", "a")
+    run = failed_at_ship(site, lends_before_it_repeats.delay)
+    probe.note("parcels", "b")
+    held(run.resume())
+    assert sorted(outcome(run, repeat="vega.wait_all")) == ["charge", "fill", "ship"]

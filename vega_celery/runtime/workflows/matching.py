@@ -199,7 +199,7 @@ def _taken_over(call: Call, carried: Call) -> Call:
         generation=carried.generation,
         target=carried.target,
         detail=carried.detail,
-        undo=carried.undo,
+        undo=None if carried.answer == Answer.AGAIN else carried.undo,  # that of a failure was for other work
         saw=carried.saw,
         source=carried.number,
     )

@@ -356,7 +356,9 @@ class Workflow:
             # An open join that is kept takes its `then` back as its block ends, since until then it may be replaced.
             is_kept_open = matched.kind == CallKind.OPEN and matched.is_answered
             number = carried.taken_by(matched) if matched.kind in TASK_WORK and not is_kept_open else None
-            if number is not None and (broken := self.take_back(number, even_if_broken=matched.target is None)):
+            is_anew = matched.target is None
+            broken = set() if number is None else self.take_back(number, even_if_broken=is_anew)
+            if number is not None and broken and not is_anew:
                 matched = matching.matched(call, asked._replace(broken=broken), carried)
                 if carried.taken_by(matched) == number:
                     self.take_back(number, even_if_broken=True)
