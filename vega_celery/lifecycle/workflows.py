@@ -142,6 +142,11 @@ class Call(NamedTuple):
         return branch_digests(self.value)[-1:] == [THEN_DIGEST]
 
     @property
+    def only_lends(self) -> bool:
+        """Of a carried open join: whether a new one takes its place, and finds its `then` among the offers."""
+        return self.kind == CallKind.OPEN and self.has_worked_in_then
+
+    @property
     def went_to_clean_up(self) -> bool:
         return self.doubt is not None and self.doubt.startswith(CLEANED_UP)
 

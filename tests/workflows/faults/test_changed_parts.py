@@ -559,3 +559,46 @@ def test_a_join_that_is_repeated_does_not_get_back_what_it_has_lent(site):
     probe.note("parcels", "b")
     held(run.resume())
     assert sorted(outcome(run, repeat="vega.wait_all")) == ["charge", "fill", "ship"]
+
+
+@task
+def straggles():
+    probe.note("straggling")
+    probe.hold("straggler", heed=False)
+
+
+@task
+def packs():
+    probe.noted("straggling")
+    do("pack")
+
+
+@workflow(bind=True)
+def retries_a_compensated_block(self, fails_in):
+    failing = vega.wait_all.si([straggles.s(), packs.s()], cancel_rest=True)
+    with vega.open_join(then=failing if fails_in == "then" else None, compensate=undo.si("join")) as join:
+        charged = join.add(charge.s())
+        if fails_in == "branch":
+            join.add(failing.set(after=charged))
+    try:
+        join.get()
+    except Exception:
+        mend("pack")
+        raise self.retry(countdown=0)  # noqa: B904
+    probe.note("charged", charged.get())
+    current_context().step(do, "ship")
+
+
+@pytest.mark.parametrize("fails_in", ["then", "branch"])
+def test_a_retry_that_comes_before_an_open_joins_compensation_reuses_no_branch_of_it(site, fails_in):
+    break_("pack")
+    break_("ship")
+    run = retries_a_compensated_block.delay(fails_in)
+    retry_waits = "SELECT id FROM vega_tasks WHERE id = :id AND retries = 1 AND state = 'parked:deps'"
+    until(lambda: site.sql(retry_waits, id=run.id))
+    probe.release("straggler")
+    at_rest(site, run)
+    mend("ship")
+    outcome(run)
+    assert effects() == ["charge", "undo join", "charge", "pack", "ship"]
+    assert set(probe.notes("charged")) == {"charge 2"}

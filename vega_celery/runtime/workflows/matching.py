@@ -120,8 +120,8 @@ def _is_of_another_line(call: Call, asked: Asked, same: Call, carried: Carried) 
 def _as_before(call: Call, asked: Asked, same: Call, carried: Carried) -> Call:
     if set(asked.broken) - {THEN} or (asked.branches and TAKEN in branch_digests(same.detail)):
         return _as_taken_apart(call, asked, same, carried)
-    if asked.broken:
-        return carried.with_own_key(call)._replace(replaces=same.number)  # its `then` now counts for another join
+    if asked.broken or same.only_lends:
+        return carried.with_own_key(call)._replace(replaces=same.number)  # the new call takes what is still on offer
     ruling = carried.ruling_on(call)
     doubt = same.doubt
     if not (call.closure or "").startswith(same.closure or ""):
@@ -179,12 +179,12 @@ def _as_changed(call: Call, asked: Asked, holder: Call | None, carried: Carried)
         return call if namesake is None else call._replace(replaces=namesake.number)
     if left_out is not namesake:
         raise _out_of_place(call, left_out)
-    if ruling == Ruling.REUSE:
+    if ruling == Ruling.REUSE and not namesake.only_lends:
         return _taken_over(call, namesake)
     why = f"an earlier attempt made {describe(call)} with other arguments"
     if had_fallback:
         raise InDoubt(f"{why}, and went on from its failure")
-    raise InDoubt(why, left_out=namesake.own_key)
+    raise InDoubt(why, may_reuse=not namesake.only_lends, left_out=namesake.own_key)
 
 
 def _out_of_place(call: Call, left_out: Call) -> InDoubt:

@@ -34,7 +34,7 @@ from vega_celery.runtime.workflows.inputs import Inputs
 from vega_celery.runtime.workflows.record import Asked, Record
 from vega_celery.runtime.workflows.stops import Held, Parked
 from vega_celery.settle import promises, runs
-from vega_celery.settle.records import carrying, offering, recording
+from vega_celery.settle.records import carrying, offering, recording, starts
 from vega_celery.store import shortcuts, waits, workflows
 from vega_celery.store.claims import Claim
 from vega_celery.store.database import stripe_of
@@ -281,6 +281,8 @@ class Workflow:
             self._check = doubts.check_if_due(self.commit, claim, self.record)
             if self._check is not None:
                 self.record = self._check.record
+        except starts.NotYet as not_yet:
+            self.stop(Parked(not_yet.wait))
         except Exception as error:
             self.stop(Held(f"its record cannot be read: {error!r}"))
 

@@ -19,7 +19,7 @@ from vega_celery.lifecycle.workflows import (
     last_failures,
 )
 from vega_celery.settle import resuming, runs
-from vega_celery.settle.records import doubts, offering, parts
+from vega_celery.settle.records import doubts, offering, parts, starts
 from vega_celery.store import offers, pruning, waits, workflows
 from vega_celery.store.claims import Claim
 from vega_celery.store.rows import Row
@@ -29,7 +29,7 @@ _SOME_PART = b"*"
 
 
 def carry_over(work: UnitOfWork, claim: Claim) -> list[Call]:
-    """Begins the record of a retry or a resumed run, and returns it."""
+    """Begins the record of a retry or a resumed run, and returns it. Raises `NotYet`."""
     row = runs.claimed(work, claim)
     calls = workflows.of(work, row)
     if row.calls is not None:
@@ -41,6 +41,9 @@ def carry_over(work: UnitOfWork, claim: Claim) -> list[Call]:
         calls = workflows.of(work, earlier)
     calls = [call for call in calls if call.kind != CallKind.DOUBT]
     is_resume = earlier is not row
+    for join in work.rows(call.target for call in calls if call.kind == CallKind.OPEN and call.target).values():
+        if _is_compensated(work, join):
+            starts.require_stopped(work, join)  # until then it is not known which of its branches are spent
     if is_resume and earlier.calls is not None and (earlier.reason is not None or earlier.settled_epoch is None):
         # The run was cancelled or lost, so its last failures may never have reached the body.
         unseen = last_failures([call for call in calls if call.number < CARRIED and not call.ended_run])
@@ -163,10 +166,8 @@ class _Carrier:
             is_made_again = row is not None and row.id not in self._accepted and self._is_made_again(call, row)
         if not is_made_again:
             return self._kept(call, row)
-        if call.kind == CallKind.OPEN and row is not None and self._has_failed_in_then(call, row):
-            return self._kept(call, row)._replace(value=_SOME_PART)
-        if call.kind == CallKind.OPEN:
-            return _again(call)._replace(target=None, detail=None)  # what the block holds is carried over call by call
+        if call.kind == CallKind.OPEN and row is not None:
+            return self._open_again(call, row)
         if row is None or row.spent:
             return _again(call)
         if row.state is State.SUCCESS:
@@ -178,10 +179,17 @@ class _Carrier:
         row = self._started.get(call.target or "") if call.kind == CallKind.OPEN else None
         return call.undo_id is not None or (row is not None and runs.latest(self._work, row).spent)
 
-    def _has_failed_in_then(self, call: Call, row: Row) -> bool:
-        if not _has_then(row) or row.verdict in (None, State.SUCCESS) or row.phase != Phase.DECIDED or row.is_open:
-            return False
-        return row.succeeded == row.total or any(parts.has_begun(it) for _, it, _ in parts.of_call(self._work, call))
+    def _open_again(self, call: Call, row: Row) -> Call:
+        """What the block holds is carried over call by call, unless only its `then` is left to run."""
+        work = self._work
+        has_failed = row.verdict not in (None, State.SUCCESS)
+        if _has_then(row) and has_failed and row.phase == Phase.DECIDED and not row.is_open:
+            has_same_value = row.succeeded == row.total or resuming.failures_stand(work, row)
+            if row.state is State.SUCCESS or (has_same_value and not _is_compensated(work, row)):
+                return self._kept(call, row)._replace(value=_SOME_PART)
+            if any(parts.has_begun(part) for _, part, _ in parts.of_call(work, call)):
+                return _again(call)._replace(value=THEN_DIGEST, detail=None)
+        return _again(call)._replace(target=None, detail=None)
 
     def _kept(self, call: Call, row: Row | None) -> Call:
         if row is not None and row.id in self._accepted and row.verdict is not None:
@@ -211,6 +219,11 @@ class _Carrier:
 
 def _join_of(branch: Call) -> str:
     return (branch.detail or b"").decode()
+
+
+def _is_compensated(work: UnitOfWork, join: Row) -> bool:
+    """Whether its compensation has run, or is to."""
+    return join.verdict not in (None, State.SUCCESS) and work.blob(join, "undo") is not None
 
 
 def _has_then(row: Row) -> bool:
