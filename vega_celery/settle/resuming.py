@@ -195,8 +195,8 @@ def failures_stand(work: UnitOfWork, join: Row) -> bool:
 
 
 def _has_done_work(work: UnitOfWork, step: Row) -> bool:
-    below = tree.descendants(work, step) if step.has_children else []
-    return step.state is State.SUCCESS or bool(step.calls) or any(found.state == State.SUCCESS for found in below)
+    below = work.rows(found.id for found in tree.descendants(work, step)).values() if step.has_children else ()
+    return any(row.state is State.SUCCESS or row.calls for row in (step, *below))
 
 
 def _with_failures_borrowed(

@@ -602,3 +602,30 @@ def test_a_retry_that_comes_before_an_open_joins_compensation_reuses_no_branch_o
     outcome(run)
     assert effects() == ["charge", "undo join", "charge", "pack", "ship"]
     assert set(probe.notes("charged")) == {"charge 2"}
+
+
+@workflow
+def tolerates_before_a_nested_workflow():
+    vega.wait_all(priced("ab"), tolerate=1, then=vega.wait_all.s([charge_in_steps.s()])).get()
+
+
+def test_a_tolerated_failure_stands_once_a_workflow_inside_then_has_made_a_step(site):
+    break_("price b")
+    run = failed_at_ship(site, tolerates_before_a_nested_workflow.delay)
+    mend("price b")
+    assert outcome(run) == ["ship"]
+
+
+@workflow(bind=True)
+def inserts_a_branch(self, parcels):
+    joined("open", priced(parcels), undo=undo.si("join")).get()
+    if parcels == "ab":
+        raise self.retry(args=["axb"], countdown=0)
+
+
+def test_a_branch_is_undone_with_the_join_that_ran_it_though_another_has_added_it(site):
+    break_("price x")
+    held(run := inserts_a_branch.delay("ab"))
+    at_rest(site, run.resume(repeat="vega.open_join"))
+    mend("price x")
+    assert sorted(outcome(run)) == ["price a", "price b", "price x"]

@@ -153,7 +153,9 @@ class _Carrier:
         """A start that is made again keeps its target, so that the new task takes over from the earlier one."""
         row = self._started.get(call.target or "")
         join_id = _join_of(call) if call.kind == CallKind.ADD else ""
-        is_undone_branch = bool(join_id) and (join_id in self._undone_joins or call.target in self._undone_branches)
+        # A branch that was reused is still the child of the join that first ran it.
+        joins = {join_id} if row is None else {join_id, row.parent_id}
+        is_undone_branch = bool(join_id) and (bool(joins & self._undone_joins) or call.target in self._undone_branches)
         if self._is_undone(call) or is_undone_branch or (join_id and row is not None and row.spent):
             return _undone(call)
         if call.answer == Answer.AGAIN or call.has_error:

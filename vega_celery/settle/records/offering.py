@@ -30,7 +30,8 @@ def make(work: UnitOfWork, workflow: Row, carried: Sequence[Call]) -> None:
         for branch, part, fed_catch in parts.of_call(work, call):
             is_accepted = call.saw_failure and part.state != State.SUCCESS  # the body has gone on from its failure
             if part.likeness == LENT or part.state not in FINAL or (parts.has_begun(part) and not is_accepted):
-                fed = parts.input_of(part) if part.state == State.SUCCESS else None
+                has_stopped = part.state in FINAL and not part.has_children and not part.calls
+                fed = parts.input_of(part) if part.state == State.SUCCESS or has_stopped else None
                 own, context, form, _ = Likeness.load(part.likeness)
                 found = fed_catch if fed_catch is not None and catch in (None, Catch.GIVEN_UNDONE) else catch
                 made.append(Offer(part.id, call.number, branch, own, context, form, fed, found and found.value))
