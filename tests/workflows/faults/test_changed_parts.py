@@ -629,3 +629,22 @@ def test_a_branch_is_undone_with_the_join_that_ran_it_though_another_has_added_i
     at_rest(site, run.resume(repeat="vega.open_join"))
     mend("price x")
     assert sorted(outcome(run)) == ["price a", "price b", "price x"]
+
+
+@workflow
+def charges_and_labels(how, is_chain):
+    labels = [work.si(f"label {parcel}") for parcel in allocated()]
+    branches = [charge.s() | labels[0]] if is_chain else [charge.s(), *labels]
+    joined(how, branches, undo=undo.si("join"), cancel_rest=False).get()
+    current_context().step(do, "ship")
+
+
+@pytest.mark.parametrize(("how", "is_chain"), [("closed", False), ("closed", True), ("open", True)])
+def test_a_join_that_is_like_an_undone_one_reuses_the_work_of_the_run_between(site, how, is_chain):
+    probe.note("parcels", "a")
+    run = failed_at_ship(site, lambda: charges_and_labels.delay(how, is_chain))
+    break_("label b")
+    probe.note("parcels", "b")
+    at_rest(site, run := run.resume())
+    probe.note("parcels", "a")
+    assert outcome(run) == ["allocate", "label a", "ship"]

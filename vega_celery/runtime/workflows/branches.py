@@ -18,7 +18,7 @@ def paired(call: Call, digests: Sequence[bytes], record: Record, is_from_undone_
     """`is_from_undone_call` tells whether a branch was given such a call's value. Raises `InDoubt`."""
     # A call with a carried join's key has been told to repeat that join.
     joins = {number: join for number, join in record.carried.joins.items() if join.own_key != call.own_key}
-    if call.source is not None:  # it has not changed, so it leaves their branches to the joins that are yet to come
+    if record.carried.is_in_its_place(call):  # it leaves their branches to the joins that are yet to come
         joins = {number: join for number, join in joins.items() if not join.is_expected}
     if not joins:
         return Pairs({}, [])

@@ -97,6 +97,11 @@ class Carried:
     def has_like(self, call: Call) -> bool:
         return self._alike.first(call.likeness, call.site) is not None
 
+    def is_in_its_place(self, call: Call) -> bool:
+        """Whether the new call is the same as one that was expected, with no kept work left out before it."""
+        same, left = self._calls.get(call.source or -1), self.next_kept
+        return same is not None and same.is_expected and (left is None or left.number >= same.number)
+
     def taken_by(self, call: Call) -> int | None:
         """The number of the carried call that the new one reuses, resumes or repeats."""
         replaced = self._calls.get(call.replaces or -1)

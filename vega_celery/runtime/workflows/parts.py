@@ -18,8 +18,8 @@ _TRACING = ("traceparent", "tracestate", "baggage", "sentry-", "headers", "__dja
 
 def offered_by(opened: OpenCall) -> str | None:
     """The `offered_by` of the call's parts. While every call is the same as before, each keeps to its own parts."""
-    workflow = opened.workflow
-    has_changed = opened.call.source is None or workflow.record.carried.has_passed_start
+    workflow, carried = opened.workflow, opened.workflow.record.carried
+    has_changed = carried.has_passed_start or not carried.is_in_its_place(opened.call)
     return workflow.claim.id if workflow.has_earlier_attempt and has_changed and not workflow.signal.aborted else None
 
 
