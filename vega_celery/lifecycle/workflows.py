@@ -106,6 +106,7 @@ class Call(NamedTuple):
     replaces: int | None = None  # the carried call that it was made instead of, which stays in the record
     doubt: str | None = None  # of a carried call: why its effect may be gone. Of a doubt: the message.
     ruling: str | None = None  # a `Ruling`
+    is_recent: bool = False  # of a carried call: the latest attempt made it, and not as clean-up
 
     @property
     def is_answered(self) -> bool:

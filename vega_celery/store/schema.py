@@ -98,7 +98,7 @@ steps = Table(
     *(Column(name, Name) for name in ("site", "key", "closure", "doubt", "ruling")),
     *(Column(name, LargeBinary) for name in ("value", "detail", "undo", "inputs")),
     *(Column(name, Integer) for name in ("source", "replaces")),
-    Column("ended_run", Boolean, nullable=False),
+    *(Column(name, Boolean, nullable=False) for name in ("ended_run", "is_recent")),
     *(Column(name, Double) for name in ("until", "at", "took")),
 )
 

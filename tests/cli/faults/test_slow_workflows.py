@@ -23,7 +23,14 @@ def lengthen(site, handle, total):
     """Adds steps to the record, of which the 5,000th call is the slowest."""
     common = {"task_id": handle.id, "kind": "step", "name": "more", "answer": "value", "generation": 0, "at": 1.0}
     rows = [
-        {**common, "number": number, "digest": str(number), "ended_run": False, "took": 9.0 if number == 4999 else 0.0}
+        {
+            **common,
+            "number": number,
+            "digest": str(number),
+            "ended_run": False,
+            "is_recent": False,
+            "took": 9.0 if number == 4999 else 0.0,
+        }
         for number in range(len(handle.steps()), total)
     ]
     site.vega.runtime.database.transact(lambda transaction: transaction.connection.execute(insert(steps), rows))

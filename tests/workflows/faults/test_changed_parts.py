@@ -284,22 +284,22 @@ def test_a_retry_gives_no_part_to_two_undos_unasked(site):
     assert outcome(run, repeat="vega.wait_all") == ["price b"]
 
 
-@workflow(autoretry_for=(Exception,), max_retries=1, default_retry_delay=0)
-def starts_all_first(how):
+@workflow(bind=True)
+def starts_all_first(self, how, turns):
     joins = [joined(how, [branch], then=charge.si()) for branch in (price.s("a"), slowly.s("price b"))]
     try:
         joins[0].get()
     except Exception:
         mend("price a")
-        raise
+        raise self.retry(args=[how, turns and turns + 1], countdown=0)  # noqa: B904
     probe.release("price b")
     joins[1].get()
 
 
-@pytest.mark.parametrize("how", ["closed", "open"])
-def test_joins_that_have_not_changed_keep_to_their_own_parts(site, how):
+@pytest.mark.parametrize(("how", "turns"), [("closed", None), ("closed", 1), ("open", None)])
+def test_joins_that_have_not_changed_keep_to_their_own_parts(site, how, turns):
     break_("price a")
-    starts_all_first.delay(how).get(PATIENCE)
+    starts_all_first.delay(how, turns).get(PATIENCE)
     assert effects() == ["price a", "charge", "price b", "charge"]
 
 

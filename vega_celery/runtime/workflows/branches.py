@@ -19,7 +19,7 @@ def paired(call: Call, digests: Sequence[bytes], record: Record, is_from_undone_
     # A call with a carried join's key has been told to repeat that join.
     joins = {number: join for number, join in record.carried.joins.items() if join.own_key != call.own_key}
     if record.carried.is_in_its_place(call):  # it leaves their branches to the joins that are yet to come
-        joins = {number: join for number, join in joins.items() if not join.is_expected}
+        joins = {number: join for number, join in joins.items() if not (join.is_expected or join.is_recent)}
     if not joins:
         return Pairs({}, [])
     wanted = set(digests)

@@ -48,7 +48,8 @@ class Carried:
         )
         self._last_kept = max((call.number for call in calls if call.is_expected and call.has_succeeded), default=0)
         self.has_passed_start = any(
-            call.ruling == Ruling.PASSED and (call.kind == CallKind.OPEN or (call.kind in STARTS and call.target))
+            call.ruling == Ruling.PASSED
+            and (call.kind == CallKind.OPEN or (call.kind in STARTS and call.target and not call.is_recent))
             for call in calls
         )
         self._sites: dict[str, set[str | None]] = defaultdict(set)
@@ -98,9 +99,11 @@ class Carried:
         return self._alike.first(call.likeness, call.site) is not None
 
     def is_in_its_place(self, call: Call) -> bool:
-        """Whether the new call is the same as one that was expected, with no kept work left out before it."""
+        """Whether the new call is the same as one that is expected or recent, with no kept work left out before it."""
         same, left = self._calls.get(call.source or -1), self.next_kept
-        return same is not None and same.is_expected and (left is None or left.number >= same.number)
+        if same is None or not (same.is_expected or same.is_recent):
+            return False
+        return left is None or left.number >= same.number
 
     def taken_by(self, call: Call) -> int | None:
         """The number of the carried call that the new one reuses, resumes or repeats."""

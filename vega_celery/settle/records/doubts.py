@@ -38,6 +38,7 @@ def noted(calls: list[Call]) -> Iterator[Call]:
             doubt = f"{CLEANED_UP} {given_to[0].name}, which may have reversed it"
         was_skipped = call.ruling == Ruling.CHECKED and call.number < last_reached
         is_passed = call.ruling == Ruling.PASSED or call.ended_run or call.number in replaced or was_skipped
+        call = call._replace(is_recent=call.number < CARRIED and not call.ended_run)
         yield call._replace(doubt=doubt, ruling=Ruling.PASSED.value if is_passed else None, inputs=None, replaces=None)
 
 

@@ -111,7 +111,7 @@ def upgrade() -> None:
         *(sa.Column(name, Name) for name in ("site", "key", "closure", "doubt", "ruling")),
         *(sa.Column(name, sa.LargeBinary) for name in ("value", "detail", "undo", "inputs")),
         *(sa.Column(name, sa.Integer) for name in ("source", "replaces")),
-        sa.Column("ended_run", sa.Boolean, nullable=False),
+        *(sa.Column(name, sa.Boolean, nullable=False) for name in ("ended_run", "is_recent")),
         *(sa.Column(name, sa.Double) for name in ("until", "at", "took")),
         schema=schema,
     )
