@@ -648,3 +648,20 @@ def test_a_join_that_is_like_an_undone_one_reuses_the_work_of_the_run_between(si
     at_rest(site, run := run.resume())
     probe.note("parcels", "a")
     assert outcome(run) == ["allocate", "label a", "ship"]
+
+
+@workflow(bind=True)
+def shares_without_an_undo(self, has_undo):
+    if has_undo:
+        charge.apply_async(undo=undo.si("charge")).get()
+        raise self.retry(args=[False], countdown=0)
+    vega.wait_all([charge.s(), work.s("label")]).get()
+    current_context().step(do, "ship")
+
+
+def test_a_join_with_no_undo_does_not_run_again_for_another_calls_undo(site):
+    break_("ship")
+    held(run := shares_without_an_undo.delay(True))
+    at_rest(site, run.resume(repeat="vega.wait_all"))
+    mend("ship")
+    assert outcome(run) == ["ship"]

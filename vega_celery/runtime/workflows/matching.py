@@ -74,7 +74,7 @@ def may_reuse_branch(call: Call, number: int, join: Call, is_given_undone_value:
 
 
 def may_take(call: Call, offer: Offer, is_given_undone_value: bool, carried: Carried) -> bool | None:
-    """Whether a part of the changed `call` may take an offer that is not clear. None if that needs no decision."""
+    """Whether a part of the changed `call` may take an offer that is not clear. None leaves the offer as it is."""
     ruling = carried.ruling_on(call)
     why = f"{describe(call)} shares a task with a call of an earlier attempt"
     if offer.fed is None:
@@ -83,7 +83,8 @@ def may_take(call: Call, offer: Offer, is_given_undone_value: bool, carried: Car
         return False
     if offer.catch == Catch.OWES_UNDO:
         require_may_share(call, carried)
-        return True
+        # A join that shares an undone task runs again whole, so one with no undo of its own does not share.
+        return True if call.undo is not None or call.kind == CallKind.ADD else None
     if offer.catch == Catch.GIVEN_UNDONE and not is_given_undone_value:
         return None
     if ruling is None and offer.catch == Catch.CLEANED_UP:
