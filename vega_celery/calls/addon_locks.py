@@ -106,14 +106,17 @@ def _has_ended_with_no_hook(task: Any, task_id: str) -> bool:
 
 def _gets_ended_task(task: Any, task_id: Any) -> bool:
     """Whether the call will start nothing, since a task that has ended has its id."""
-    row = None if task_id is None or task.vega_options.by_name else _standing(task, str(task_id))
-    return row is not None and row.state in FINAL
+    return task_id is not None and not task.vega_options.by_name and _has_ended(task, str(task_id))
 
 
 def _was_started_before(task: Any, task_id: str) -> bool:
     """Whether a recovered body has been given the task that its lost attempt started, and that has ended."""
     attempt = starter.own_attempt(runtime_of(task.app))
-    row = _standing(task, task_id) if attempt is not None and attempt.claim.attempt > 1 else None
+    return attempt is not None and attempt.claim.attempt > 1 and _has_ended(task, task_id)
+
+
+def _has_ended(task: Any, task_id: str) -> bool:
+    row = _standing(task, task_id)
     return row is not None and row.state in FINAL
 
 

@@ -6,15 +6,7 @@ from typing import Any
 
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.columns import BLOBS, SET_BY_A_CALL
-from vega_celery.lifecycle.drafts import (
-    Borrowed,
-    Branch,
-    Draft,
-    Entry,
-    Kind,
-    Phase,
-    Role,
-)
+from vega_celery.lifecycle.drafts import Borrowed, Branch, Draft, Entry, Kind, Phase, Role
 from vega_celery.lifecycle.errors import NotResumable
 from vega_celery.lifecycle.placeholders import Placeholder
 from vega_celery.lifecycle.states import State

@@ -37,7 +37,8 @@ def start_join(
     parts = [bytes.fromhex(digests.of(fed, shape))[:BRANCH_DIGEST] for shape in _branch_shapes(workflow, call)]
     # The order in which a dict was filled does not count, as in any call's arguments.
     given = dict(zip(call.branches, map(bytes.hex, parts), strict=True)) if call.is_named else b"".join(parts).hex()
-    whole = digests.of("start", [call.kind, call.need, shape_of(workflow, call.then)], given)
+    then = shape_of(workflow, call.then)
+    whole = digests.of("start", [call.kind, call.need, then], given)
     shapes = cache(lambda: list(_branch_shapes(workflow, call)))
 
     def is_from_undone_call(number: int) -> bool:
@@ -69,7 +70,7 @@ def start_join(
         whole if reopens is None else digests.of("reopen", digests.of_task(reopens)),
         (fed, call.task, call.branches, call.then),
         branches=parts,
-        then=None if call.then is None else digests.of(shape_of(workflow, call.then)),
+        then=None if call.then is None else digests.of(then),
         given_id=None if is_open else given_id_in(call.options),
         is_reopening=reopens is not None,
     )

@@ -42,11 +42,12 @@ def branches_that_worked(work: UnitOfWork, call: Call) -> set[int]:
 def spend_shared(work: UnitOfWork, workflow: Row) -> None:
     """A retry may have reused a part of a join that has been undone since. The reuse is spent with it."""
     below = work.rows(found.id for found in tree.descendants(work, workflow))
+    oldest_first = sorted(below.values(), key=lambda row: row.seq)
     undone: set[str] = set()
-    for row in sorted(below.values(), key=lambda row: row.seq):
+    for row in oldest_first:
         if row.spent or row.parent_id in undone:
             undone.add(row.id)
-    for row in sorted(below.values(), key=lambda row: row.seq):
+    for row in oldest_first:
         holder = row if row.origin_id in undone and row.attempt == 0 else None
         while holder is not None and holder.state is State.SUCCESS:
             holder.spent = True
