@@ -61,6 +61,8 @@ class UpkeepStep(bootsteps.StartStopStep):
                 raise
 
     def start(self, parent: WorkController) -> None:
+        given: Any = parent
+        main_process.of(parent.app).concurrency = max(given.concurrency, given.max_concurrency or 0)
         self._upkeep.start()
 
 

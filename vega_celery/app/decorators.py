@@ -11,7 +11,7 @@ from typing import Any
 from celery import Celery, current_task
 
 from vega_celery.app import event_loops
-from vega_celery.calls import keys, options
+from vega_celery.calls import flow, keys, options
 from vega_celery.runtime import checks
 from vega_celery.runtime.ambient import current_context
 from vega_celery.runtime.cancel_signal import POLL_SECONDS
@@ -24,11 +24,12 @@ def prepare(
     """The function and the options to give Celery's decorator."""
     given = dict(given)
     options.refuse_on_decorator(function.__name__, given, lambda: given.get("base") or app.Task)
-    needs_models = given.get("pydantic") and given.get("key") is not None
+    needs_models = given.get("pydantic") and any(given.get(name) is not None for name in ("key", *flow.KEYS))
     as_models = keys.models_for(function, given.get("pydantic_context")) if needs_models else None
     ours = {name: given.pop(name) for name in options.OF_A_TASK if name in given}
     declared = TaskOptions(**ours, as_models=as_models, is_workflow=is_workflow)
-    keys.check_format(declared.key, function)
+    keys.check_format("key", declared.key, function)
+    flow.check_decorator(declared, function)
     keys.check_policy(declared.on_conflict, declared.key_limit)
     checks.flag("cascade_errors", declared.cascade_errors)
     if declared.max_recoveries is not None:

@@ -13,7 +13,7 @@ from celery import Celery
 from vega_celery.app import bootsteps, celery_hooks, decorators, spawning, tracking
 from vega_celery.app.inline import modes
 from vega_celery.app.typing import Decorator
-from vega_celery.calls import blocks, keys, promises, replacing, transaction
+from vega_celery.calls import blocks, keys, pausing, promises, replacing, transaction
 from vega_celery.calls.drafting import task_id_of
 from vega_celery.calls.joins import methods as join_methods
 from vega_celery.calls.joins.call import JoinCall
@@ -33,6 +33,7 @@ from vega_celery.settle import cancelling, pruning
 from vega_celery.settle.pruning import OnProgress
 from vega_celery.store import invariants
 from vega_celery.store.connections import engines
+from vega_celery.store.flow import pauses
 from vega_celery.store.invariants import Finding
 from vega_celery.store.reads import stream, task_reads
 
@@ -51,7 +52,7 @@ class Vega:
         self.wait_n = JoinMethod(self.runtime, join_methods.wait_n)
         self.map = JoinMethod(self.runtime, join_methods.map)
         self.task: Decorator = partial(self._task, False)
-        """`app.task` for a tracked task, with `key`, `on_conflict`, `key_limit`, `max_recoveries`, `cascade_errors`."""
+        """`app.task` for a tracked task, with options such as `key`, `throttle`, `fair_key` and `max_recoveries`."""
         self.workflow: Decorator = partial(self._task, True)
         """`vega.task` for a body that may wait. It is replayed from its record each time that it goes on."""
         is_first = not hasattr(app, "vega")
@@ -175,6 +176,19 @@ class Vega:
             cleared += self.runtime.apply(partial(cancelling.clear, ids=ids, queue=queue), [row.stripe for row in rows])
         self.runtime.mode.after_call()
         return cleared
+
+    def pause(self, queue: str) -> bool:
+        """Once this has returned, no task of the queue begins, on any worker. False if it was paused already."""
+        return pausing.pause(self.runtime, queue)
+
+    def unpause(self, queue: str) -> bool:
+        """Lets the queue's tasks begin again. False if it was not paused."""
+        return pausing.unpause(self.runtime, queue)
+
+    def paused(self) -> list[str]:
+        """The names of the paused queues."""
+        ambient.refuse_in_workflow("vega.paused", "call it with ctx.step")
+        return list(pauses.since(self.runtime.database))
 
     def prune(self, older_than: float | timedelta, dry_run: bool = False, on_progress: OnProgress | None = None) -> int:
         """Deletes tasks that ended that long ago and that nothing needs. Returns how many.

@@ -1,7 +1,8 @@
 """Makes the draft of a task from its call, and from the message that Celery composed for that call."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 from uuid import UUID
 
@@ -15,6 +16,7 @@ from kombu.utils import json
 from kombu.utils.encoding import safe_repr
 
 from vega_celery.calls import keys, options
+from vega_celery.calls.flow import FlowOptions
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.drafts import Draft, new_id
 from vega_celery.lifecycle.errors import PayloadTooLarge
@@ -23,7 +25,7 @@ from vega_celery.runtime.broker import messages, routing
 from vega_celery.runtime.broker.messages import CONTINUATIONS, Message
 from vega_celery.runtime.celery_results import reporter, signatures
 from vega_celery.runtime.core import Runtime
-from vega_celery.runtime.tracked import Arguments, TaskOptions, Tracked
+from vega_celery.runtime.tracked import Arguments, Key, TaskOptions, Tracked
 
 _MARKER_PREFIX = "<the previous result"
 """Begins the marker, which a message is composed with in place of a first argument that a join or chain gives later."""
@@ -33,7 +35,8 @@ TAKE_THE_RESULT = ("link", "chain", "chord")
 
 _FOR_THE_REPORT = ("group_id", "group_index", "reply_to", "root_id")
 _OF_A_NODE = ("task_id", "countdown", "eta", "parent_id", "chord_size")
-OWN_OPTIONS = (*options.OF_A_CALL, *options.OF_ONE_SEND, *_OF_A_NODE, *CONTINUATIONS, *_FOR_THE_REPORT)
+_OF_OURS = tuple(name for name in options.OF_A_CALL if name not in options.OF_A_THROTTLE)
+OWN_OPTIONS = (*_OF_OURS, *options.OF_ONE_SEND, *_OF_A_NODE, *CONTINUATIONS, *_FOR_THE_REPORT)
 """Options that belong to one task or join, so a join does not hand them down to its branches."""
 
 
@@ -129,6 +132,7 @@ class Drafter:
         self._serializer = given.get("serializer") or task.serializer
         self._node_columns = node_columns(runtime, given)
         self.given_id: str | None = self._node_columns.pop("id", None)
+        self.flow = FlowOptions(self._task_options, given)
         lacks_key = "key" not in given and self._task_options.key is None
         if lacks_key and (given.get("on_conflict") or given.get("key_limit")):
             raise ValueError(f"on_conflict and key_limit need a key, and {task.name} was given none")
@@ -203,12 +207,15 @@ class Drafter:
         canvas = messages.canvas_of(message)
         priority = message.options.get("priority")
         ignores_result = bool(headers.get("ignore_result"))
+        from_arguments = partial(self._from_arguments, [stored, called_with])
+        flow_columns = self.flow.columns(self.task.name, from_arguments)
         columns = {
             "reports": reporter.is_needed(runtime, self.task, ignores_result),
             **{name: value for name, value in self._node_columns.items() if name not in ("delay", "due_at")},
             **self._timing(headers.get("eta")),
             **canvas_columns(runtime, canvas, serializer, self.given_id),
-            **self._key([stored, called_with]),
+            **self._key(from_arguments),
+            **(flow_columns if runtime.mode.controls_flow else {}),
         }
         return Draft(
             headers["task"],
@@ -259,14 +266,17 @@ class Drafter:
         left = max(0.0, due_at - self.runtime.app.now().timestamp())
         return {"delay": delay if abs(left - delay) < 1 else left}
 
-    def _key(self, forms: list[Arguments]) -> dict[str, Any]:
+    def _from_arguments(self, forms: list[Arguments], option: str, key: Key) -> str | None:
+        forms = [((keys.Pending(), *args) if self.is_fed else args, kwargs) for args, kwargs in forms]
+        return keys.from_arguments(option, key, self.task, forms, self._task_options.as_models)
+
+    def _key(self, from_arguments: Callable[[str, Key], str | None]) -> dict[str, Any]:
         """The key's columns. Each option of the call takes the place of the decorator's."""
         declared = self._task_options
         given = self.given
         key = given.get("key")
         if "key" not in given and declared.key is not None:
-            forms = [((keys.Pending(), *args) if self.is_fed else args, kwargs) for args, kwargs in forms]
-            key = keys.from_arguments(declared.key, self.task, forms, declared.as_models)
+            key = from_arguments("key", declared.key)
         policy = given.get("on_conflict")
         limit = given.get("key_limit")
         if limit is None and policy in (None, declared.on_conflict, "queue"):

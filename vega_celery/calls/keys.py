@@ -23,26 +23,33 @@ class Pending:
     __format__ = __str__ = __repr__ = __getitem__ = __iter__ = __len__ = __getattr__ = _refuse
 
 
-def check_format(key: Key, function: Callable[..., Any]) -> None:
-    """Raises unless the decorator's `key` is None, a function, or a format string that fits the task's parameters."""
+def check_format(option: str, key: Key, function: Callable[..., Any]) -> None:
+    """Raises unless the decorator's key is None, a function, or a format string that fits the task's parameters."""
     if key is None or callable(key):
         return
     if not isinstance(key, str):
-        raise TypeError(f"key must be a format string or a function, not {checks.brief(key)}")
+        raise TypeError(f"{option} must be a format string or a function, not {checks.brief(key)}")
+    if not key:
+        raise ValueError(f"{option} must be a non-empty string, not ''")
     parameters = inspect.signature(function).parameters
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return
+    kinds = {parameter.kind for parameter in parameters.values()}
     try:
         fields = [field for _, field, _, _ in Formatter().parse(key)]
     except ValueError as error:
-        raise ValueError(f"key {key!r} is no format string: {error}") from None
+        raise ValueError(f"{option} {key!r} is no format string: {error}") from None
     for field in fields:
         name = re.split(r"[.\[]", field or "")[0]
-        if name and not name.isdigit() and name not in parameters:
-            raise ValueError(f"key {key!r} names {name!r}, which is no argument of {function.__name__}")
+        if name.isdigit():
+            fits = int(name) < len(parameters) or inspect.Parameter.VAR_POSITIONAL in kinds
+        else:
+            fits = not name or name in parameters or inspect.Parameter.VAR_KEYWORD in kinds
+        if not fits:
+            raise ValueError(f"{option} {key!r} names {name!r}, which is no argument of {function.__name__}")
 
 
-def from_arguments(key: Key, task: Tracked, forms: list[Arguments], as_models: AsModels | None) -> str | None:
+def from_arguments(
+    option: str, key: Key, task: Tracked, forms: list[Arguments], as_models: AsModels | None
+) -> str | None:
     """The key, made from the first form of the arguments that fits it.
 
     The forms that are tried first are the same however the call came, so that equal calls get equal keys.
@@ -55,14 +62,14 @@ def from_arguments(key: Key, task: Tracked, forms: list[Arguments], as_models: A
         validation_error = error
     for args, kwargs in forms:
         try:
-            return _apply_key(key, task.run, args, kwargs)
+            return _apply_key(option, key, task.run, args, kwargs)
         except Exception as error:
             time_limits.reraise(error)
             key_error = error
     raise validation_error or key_error
 
 
-def _apply_key(key: Key, run: Callable[..., Any], args: Any, kwargs: Any) -> str | None:
+def _apply_key(option: str, key: Key, run: Callable[..., Any], args: Any, kwargs: Any) -> str | None:
     if key is None or callable(key):
         return key(*args, **kwargs) if key else key
     bound = inspect.signature(run).bind(*args, **kwargs)
@@ -70,7 +77,7 @@ def _apply_key(key: Key, run: Callable[..., Any], args: Any, kwargs: Any) -> str
     try:
         return key.format(*bound.args, **{**bound.arguments, **bound.kwargs})
     except (LookupError, AttributeError) as error:
-        raise ValueError(f"key {key!r} does not fit these arguments: {type(error).__name__}: {error}") from None
+        raise ValueError(f"{option} {key!r} does not fit these arguments: {type(error).__name__}: {error}") from None
 
 
 def models_for(function: Callable[..., Any], context: dict[str, Any] | None) -> AsModels:

@@ -29,6 +29,7 @@ from vega_celery.settle.records import starts
 from vega_celery.settle.starting import Origin
 from vega_celery.store import stopwatch
 from vega_celery.store.database import stripe_of
+from vega_celery.store.flow.lines import stripe_of_queue
 from vega_celery.store.unit_of_work import Effects, UnitOfWork
 
 T = TypeVar("T")
@@ -301,6 +302,8 @@ def _commit(runtime: Runtime, draft: Draft, origin: Origin, producer: Producer |
     stripes = stripes_for(task_id, origin)
     if draft.key:
         stripes.append(stripe_of(draft.key))
+    if draft.is_flow_controlled and draft.starts_at_once:
+        stripes.append(stripe_of_queue(draft.queue))
     known_absent = [task_id] if draft.has_new_id else []
 
     def write(work: UnitOfWork) -> str:

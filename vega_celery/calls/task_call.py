@@ -6,7 +6,7 @@ from typing import Any
 
 from celery.utils.saferepr import saferepr
 
-from vega_celery.calls import composing, options, parts, starter
+from vega_celery.calls import composing, flow, options, parts, starter
 from vega_celery.calls.composing import Send
 from vega_celery.calls.drafting import Drafter
 from vega_celery.handles.handle import Handle
@@ -94,7 +94,7 @@ def _retry(attempt: Attempt, send: Send, args: Any, kwargs: Any, given: dict[str
     args = args or ()
     request = attempt.task.request
     is_fed = bool(attempt.fed and args and args[0] is attempt.fed[0])
-    retry_options = {"serializer": attempt.serializer, **given, "key": None}
+    retry_options = {"serializer": attempt.serializer, **given, "key": None, **flow.NONE}
     has_same_arguments = tuple(args) == tuple(request.args or ()) and (kwargs or {}) == (request.kwargs or {})
     if attempt.workflow is not None:
         attempt.workflow.has_new_arguments = not has_same_arguments
@@ -114,6 +114,7 @@ def _retry(attempt: Attempt, send: Send, args: Any, kwargs: Any, given: dict[str
 
 def _refuse_on_broadcast(drafter: Drafter) -> None:
     """Raises if the call has a key or another option of ours, since a broadcast has no row."""
-    needs = ["key"] if drafter.has_key else [name for name in options.OF_A_CALL if drafter.given.get(name) is not None]
+    declared = {"key": drafter.has_key, "throttle": drafter.flow.rate, "fair_key": drafter.flow.has_fair_key}
+    needs = [name for name in options.OF_A_CALL if declared.get(name) or drafter.given.get(name) is not None]
     if needs:
         raise ValueError(f"{needs[0]}= needs a row, and {drafter.task.name} has none on a broadcast queue")

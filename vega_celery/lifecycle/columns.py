@@ -48,6 +48,12 @@ class CallColumns:
     key_policy: str | None = None  # a `Policy`
     key_limit: int | None = None
 
+    # Flow control. See `lifecycle/flow.py`.
+    fair_key: str | None = None  # its own, or else its parent's
+    throttle_key: str | None = None  # set if it has a throttle
+    throttle_claims: int | None = None
+    throttle_period: float | None = None
+
     is_workflow: bool | None = None
 
     # As a part of a workflow's call. See `lifecycle/offers.py`.

@@ -118,6 +118,10 @@ class Draft(CallColumns):
         waits = self.after or self.key is not None or self.delay is not None or self.due_at is not None
         return self.kind == Kind.TASK and not waits
 
+    @property
+    def is_flow_controlled(self) -> bool:
+        return self.fair_key is not None or self.throttle_key is not None
+
     def columns(self) -> dict[str, object]:
         """The columns that differ from their defaults."""
         given = vars(self)

@@ -5,6 +5,9 @@ it is one of the values below, or the time at which the message was handed to th
 statements rely on their order.
 """
 
+PAUSED = -1.0
+"""Of a parcel: it has no message, and its branches are parked, until its queue is unpaused."""
+
 IN_OUTBOX = 0.0
 """The message is yet to be sent."""
 

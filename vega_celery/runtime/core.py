@@ -7,6 +7,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from functools import cached_property, partial
 from itertools import count
 from typing import Any, ClassVar, TypeVar
@@ -23,10 +24,13 @@ from vega_celery.runtime.mode import Mode
 from vega_celery.runtime.settings import DEFAULT_DATABASE, Settings, configured_database
 from vega_celery.runtime.task_names import TaskNames
 from vega_celery.settle import deferred_jobs, step
+from vega_celery.settle.flow import releasing
+from vega_celery.settle.flow.releasing import Outcome
 from vega_celery.store import stopwatch, temporary
 from vega_celery.store.apps import Ownership
 from vega_celery.store.connections.engines import Source
 from vega_celery.store.database import Database
+from vega_celery.store.flow.lines import stripe_of_queue
 from vega_celery.store.unit_of_work import Effects, UnitOfWork
 
 T = TypeVar("T")
@@ -35,6 +39,8 @@ logger = logging.getLogger("vega_celery")
 
 UPKEEP_THREAD = "vega-upkeep"
 _LONGEST_PAUSE = 0.11  # SQLite sleeps at most 0.1 s between two tries for its lock
+
+_freed_while_sending: ContextVar[set[str] | None] = ContextVar("vega_freed", default=None)
 
 
 class Runtime:
@@ -125,11 +131,11 @@ class Runtime:
         return step.apply(mode.database, change, stripes, mode.publishes)
 
     def follow_up(self, effects: Effects, producer: Producer | None = None) -> None:
-        """Sends a commit's messages and reports, and does its deferred jobs.
+        """Sends a commit's messages and reports, releases what it has made room for, and does its deferred jobs.
 
         The change is committed, so nothing here may fail the caller. Upkeep does whatever is left undone.
         """
-        self.mode.after_commit(effects, producer)
+        self._after_commit(effects, producer)
         if effects.trees and is_upkeep():
             self.leave_to_upkeep(effects.trees)
         elif effects.trees:
@@ -140,12 +146,41 @@ class Runtime:
         began = time.monotonic()
         _, effects = self.commit(partial(deferred_jobs.go_on, root_id=root_id, stripe=stripe, alone=alone), [stripe])
         committed = time.monotonic()
-        self.mode.after_commit(effects, None)
+        self._after_commit(effects, None)
         if effects.trees and not self.database.is_postgres and not self.database.is_temporary:
             # SQLite's other writers do not queue: they sleep and try again. This pause lets them find the lock free.
             pause = min(committed - began, _LONGEST_PAUSE)
             time.sleep(max(0.0, committed + pause - time.monotonic()))
         return effects.trees
+
+    def release(self, queue: str) -> Outcome:
+        """Runs one transaction that releases tasks which flow control holds back, and sends their messages."""
+        outcome, effects = self.commit(partial(releasing.release, queue=queue), [stripe_of_queue(queue)])
+        freed: set[str] = set()
+        token = _freed_while_sending.set(freed)
+        try:
+            self.mode.after_commit(effects, None)
+        finally:
+            _freed_while_sending.reset(token)
+        return Outcome.CUT_SHORT if queue in freed else outcome
+
+    def release_all(self, queue: str, seconds: float = 0) -> None:
+        """Releases once, and again for that long if there may be more. Upkeep does the rest, also after an error."""
+        until = time.monotonic() + seconds
+        try:
+            while self.release(queue) is Outcome.CUT_SHORT and time.monotonic() < until:
+                pass
+        except Exception as error:
+            time_limits.reraise(error)
+            logger.warning("The tasks held back in queue %s are left to the workers' upkeep: %r", queue, error)
+
+    def _after_commit(self, effects: Effects, producer: Producer | None) -> None:
+        self.mode.after_commit(effects, producer)
+        if (freed := _freed_while_sending.get()) is not None:
+            freed |= effects.queues  # a line of expired tasks would otherwise exhaust the stack
+            return
+        for queue in effects.queues:
+            self.release_all(queue)
 
     @stopwatch.paused
     def _finish_deferred_jobs(self, trees: dict[str, int]) -> None:

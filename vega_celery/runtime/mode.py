@@ -45,6 +45,9 @@ class Mode(ABC):
 
     # Calls.
 
+    controls_flow = True
+    """Whether a task's throttle and fair key apply."""
+
     @property
     @abstractmethod
     def composes_with_apply(self) -> bool:

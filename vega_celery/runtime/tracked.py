@@ -19,6 +19,9 @@ class TaskOptions:
     key: Key = None
     on_conflict: str | None = None
     key_limit: int | None = None
+    throttle: str | None = None
+    throttle_key: Key = None
+    fair_key: Key = None
     max_recoveries: int | None = None
     cascade_errors: bool = True
     by_name: bool = False  # tracked through `vega_track`, so the task must behave as it does in plain Celery

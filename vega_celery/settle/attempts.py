@@ -16,6 +16,7 @@ from vega_celery.lifecycle.states import WAITING, CancelReason, State
 from vega_celery.lifecycle.waits import WaitKind
 from vega_celery.lifecycle.workflows import Call
 from vega_celery.settle import cascade, resuming, suspects, waiting
+from vega_celery.settle.flow import holding
 from vega_celery.settle.joins import joining
 from vega_celery.settle.step import announce
 from vega_celery.settle.workflows import parking
@@ -82,17 +83,18 @@ class Settled(NamedTuple):
     is_cancelled: bool
 
 
-def claim(work: UnitOfWork, task_id: str, epoch: int, by: Claimant) -> Claim | None:
+def claim(work: UnitOfWork, task_id: str, epoch: int, by: Claimant, only_fails: bool = False) -> Claim | None:
     """Claims a queued row for a new attempt. None if the message is to be dropped.
 
-    A message names the epoch at which it was sent, so a message from before a retry cannot start the retry.
+    A message names the epoch at which it was sent, so a message from before a retry cannot start the retry. With
+    `only_fails` the body will not run, so flow control has no say.
     """
     row = work.find(task_id)
     if row is None:
         return None
     if row.claim == by.token and row.live_epoch is not None:
         return as_claim(work, row, row.live_epoch)  # this claim was committed before, and the reply was lost
-    if not _grants_claim(work, row, epoch, by):
+    if not (_grants_claim(work, row, epoch, by) and (only_fails or holding.grants_claim(work, row))):
         if by.is_monitored and row.state in WAITING:
             row.is_monitored = row.reports = True  # Celery has said that it started, and will say no more
         return None
@@ -118,10 +120,12 @@ def _grants_claim(work: UnitOfWork, row: Row, epoch: int, by: Claimant) -> bool:
 
 
 def claim_backup(work: UnitOfWork, parcel_id: str, by: Claimant) -> Claim | None:
-    """Claims a running row for a backup. None if the attempt that the backup was sent for is over."""
+    """Claims a running row for a backup. None if the attempt that it was sent for is over, or if it is held back."""
     parcel = parcels.take(work, parcel_id)
     row = work.find(parcel.task_id) if parcel else None
     if parcel is None or row is None or row.state is not State.RUNNING or row.live_epoch != parcel.epoch:
+        return None
+    if not holding.grants_backup(work, row):
         return None
     row.epoch += 1
     row.attempt += 1

@@ -235,7 +235,7 @@ def _answer_branch(work: UnitOfWork, join: Row, branch: Branch, starts: bool) ->
         return Branch(branch.name, [answer])
     if isinstance(answer, Draft):
         # There is no task to share yet. It is started as the root of its own tree, and the join borrows it.
-        shared = replace(answer, id=answer.id or new_id())
+        shared = replace(writing.detached(answer, join), id=answer.id or new_id())
         answer = writing.write(work, shared, None, app=join.app)
         work.transaction.lock([answer.stripe])
         build(work, answer, shared, admit=True)

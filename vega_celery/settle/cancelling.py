@@ -6,7 +6,7 @@ from vega_celery.lifecycle.drafts import Phase, Role
 from vega_celery.lifecycle.states import WAITING, CancelReason, State
 from vega_celery.settle import cascade
 from vega_celery.settle.workflows import parking
-from vega_celery.store import parcels
+from vega_celery.store import parcels, rules
 from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import UnitOfWork
 
@@ -42,7 +42,7 @@ def has_not_started(row: Row) -> bool:
     if row.is_workflow and row.attempt > 0:
         return False
     is_under_way = row.attempt > 0 or row.phase in (Phase.WAITING, Phase.DECIDED)
-    return row.state is State.QUEUED or (row.state in WAITING and not is_under_way)
+    return row.state is State.QUEUED or rules.is_held_back(row) or (row.state in WAITING and not is_under_way)
 
 
 def drop(work: UnitOfWork, task_id: str, epoch: int, error: bytes | None) -> None:

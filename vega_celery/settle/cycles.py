@@ -14,7 +14,7 @@ from vega_celery.lifecycle.errors import WaitCycle
 from vega_celery.lifecycle.states import PARKED, State
 from vega_celery.lifecycle.timers import Timer
 from vega_celery.lifecycle.waits import GATES, WaitKind
-from vega_celery.store import branches, keys, wait_graph, waits
+from vega_celery.store import branches, keys, rules, wait_graph, waits
 from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import UnitOfWork
 
@@ -43,7 +43,7 @@ def refuse(work: UnitOfWork, row: Row, targets: Collection[str] | None = None) -
 
 
 def _describe(row: Row) -> str:
-    return f"{row!r} (for key {row.key!r})" if row.state is State.PARKED_COORDINATOR else repr(row)
+    return f"{row!r} (for key {row.key!r})" if rules.waits_for_key(row) else repr(row)
 
 
 class _OverBudget(Exception):
@@ -213,7 +213,7 @@ def _needs(
 
     `holders` caches the ids of each key's holders.
     """
-    if row.state is State.PARKED_COORDINATOR and row.key is not None:
+    if rules.waits_for_key(row) and row.key is not None:
         if row.key not in holders:
             holders[row.key] = list(keys.standing(work, row.key).holders.values())
         return holders[row.key], (row.key_limit or 1) - 1

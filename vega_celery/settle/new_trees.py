@@ -16,6 +16,8 @@ _MOST_BYTES = 16 << 10  # of one branch's arguments
 
 def start(database: Database, draft: Draft, publishes: bool) -> Effects | None:
     """Returns None, and writes nothing, if the tree is not that simple or exists. The settle step then takes over."""
+    if draft.is_flow_controlled:
+        return None
     if draft.starts_at_once:
         # A single task could be written as a join is, but that would make each call slower.
         message = shortcuts.start(database, draft.id or "", draft)
@@ -51,4 +53,5 @@ def _is_plain(entry: Entry) -> bool:
     if not isinstance(entry, Branch) or len(entry.steps) > 1:
         return False
     (step,) = entry.steps
-    return step.starts_at_once and (step.id is None or step.has_new_id) and len(step.payload or b"") <= _MOST_BYTES
+    is_free = step.starts_at_once and not step.is_flow_controlled
+    return is_free and (step.id is None or step.has_new_id) and len(step.payload or b"") <= _MOST_BYTES

@@ -62,7 +62,7 @@ def start(work: UnitOfWork, draft: Draft, origin: Origin) -> str:
                 start(work, placeholders.follower(draft, answer, draft.id), replace(origin, call=None))
             return answer.id
         if draft.key_policy == Policy.SHARE:
-            parent = None
+            answer, parent = writing.detached(answer, parent), None
         draft = answer
     in_held_scope = parent is not None and parent.kind == Kind.SCOPE and parent.state is State.IDLE
     is_in_cancelled_tree = parent is not None and (parent.doom_id is not None or in_held_scope) and not origin.spared

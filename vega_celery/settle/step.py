@@ -19,6 +19,7 @@ from vega_celery.lifecycle.jobs import Job
 from vega_celery.lifecycle.states import CancelReason, State
 from vega_celery.lifecycle.waits import ON_END, ON_VERDICT, Wait, WaitKind
 from vega_celery.settle import admission, cascade, key_policies, placeholders, promises
+from vega_celery.settle.flow import holding
 from vega_celery.settle.joins import compensation, joining, merge
 from vega_celery.settle.workflows import parking
 from vega_celery.store import deferred, offers, outbox, rules, tree, waits, workflows
@@ -42,6 +43,7 @@ def apply(
         work = UnitOfWork(transaction, publishes, is_bounded=True)
         result = change(work)
         drain(work)
+        holding.screen(work)
         outbox.collect(work)
         work.flush()
         work.flush_events()

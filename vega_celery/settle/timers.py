@@ -2,6 +2,7 @@
 
 from vega_celery.lifecycle.timers import Timer
 from vega_celery.settle import admission, giving_up, starting
+from vega_celery.settle.flow import holding
 from vega_celery.settle.joins import joining
 from vega_celery.settle.step import drain
 from vega_celery.settle.workflows import parking
@@ -50,6 +51,8 @@ def _send_backup(work: UnitOfWork, row: Row) -> None:
     row.backup_after = None
     if row.key is not None or row.is_workflow or row.max_recoveries == 0:
         return  # the first two must not run beside themselves, and a task with no recoveries must not run twice
+    if not holding.may_send_backup(work, row):
+        return
     route = parcels.Address(row.name, row.queue, row.priority, work.blob(row, "options"))
     # A backup's parcel has no range of branches, and names the attempt that it backs up.
     parcels.add(work, row, route, None, None, row.live_epoch)

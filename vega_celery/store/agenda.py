@@ -8,6 +8,7 @@ from sqlalchemy import ColumnElement, Row, bindparam, exists, func, select
 from vega_celery.lifecycle.sending import IN_OUTBOX, PASSED_OVER
 from vega_celery.store.apps import is_of_own_task, is_own
 from vega_celery.store.database import Database
+from vega_celery.store.flow import due
 from vega_celery.store.outbox import is_own_message
 from vega_celery.store.schema import deferred, forgotten, parcels, setbacks, tasks, workers
 from vega_celery.store.setbacks import has_failed, is_resting
@@ -23,12 +24,12 @@ DEFERRED_JOB = "step"
 
 # How many seconds ahead to look for the next timer: longer than a tick of upkeep. Without a bound, the search would
 # read through all of another app's timers.
-_HORIZON = 1.0
+HORIZON = 1.0
 
 
 class Agenda(NamedTuple):
     now: float
-    next_wake: float | None  # the earliest timer, if it is within `_HORIZON`
+    next_wake: float | None  # the earliest timer, if it is within `HORIZON`
     next_expiry: float | None  # the earliest end of a worker's lease
     has_retries: bool  # a timer that has failed is due to be tried again
     has_reports: bool
@@ -36,6 +37,7 @@ class Agenda(NamedTuple):
     has_jobs: bool
     has_unsent: bool
     has_passed_over: bool
+    has_held_back: bool  # flow control may have tasks to release, now or within `HORIZON`
 
 
 def _stripe_of(task_id: ColumnElement[str]) -> ColumnElement[int]:
@@ -61,7 +63,7 @@ _is_forget = (_forget.due_at <= _now) & is_of_own_task(_forget.task_id) & ~is_re
 _AGENDA = select(
     now(),
     select(_task.wake_at)
-    .where(_task.wake_at <= _now + _HORIZON, _is_fresh)
+    .where(_task.wake_at <= _now + HORIZON, _is_fresh)
     .order_by(_task.wake_at)
     .limit(1)
     .scalar_subquery(),
@@ -72,6 +74,7 @@ _AGENDA = select(
     exists().where(deferred.c.due_at <= _now),
     _has_message(IN_OUTBOX),
     _has_message(PASSED_OVER),
+    due.has_any(until=_now + HORIZON),
 )
 _TIMERS = {
     newest_first: select(_task.id, _task.stripe)

@@ -6,11 +6,10 @@ from collections.abc import Collection, Set
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Double, bindparam, case, exists, select, update
-from sqlalchemy.dialects import postgresql, sqlite
 
 from vega_celery.lifecycle.apps import App, ids_of, ids_to_report, long_beside, may_be_a_neighbour
 from vega_celery.store.schema import apps, tasks
-from vega_celery.store.sql import among, now
+from vega_celery.store.sql import among, insert_new, now
 
 _ALL = select(now(), *apps.c)
 _lease = bindparam("lease", type_=Double)
@@ -26,12 +25,7 @@ _SERVE = (
 _UPDATE = update(apps).where(apps.c.id == bindparam("app"))
 _TASKS = select(apps.c.tasks).where(apps.c.id == bindparam("app"))
 _REPLACE_TASKS = _UPDATE.where(apps.c.tasks == bindparam("before"))
-_ADD = {
-    name: dialect.insert(apps)
-    .values(id=bindparam("app"), found_at=now(), tasks=bindparam("marks"))
-    .on_conflict_do_nothing()
-    for name, dialect in (("postgresql", postgresql), ("sqlite", sqlite))
-}
+_ADD = insert_new(apps, id=bindparam("app"), found_at=now(), tasks=bindparam("marks"))
 
 
 def is_own(column: ColumnElement[Any] = tasks.c.app) -> ColumnElement[bool]:

@@ -83,29 +83,36 @@ def page_of(join_id: str, low: int, size: int = PAGE) -> dict[str, Any]:
 
 
 def write_series(work: UnitOfWork, join: Row, series: Series, common: dict[str, Any], queued: bool) -> None:
-    """Adds the series after the join's present branches."""
+    """Adds the series after the join's present branches. With `queued`, they start as far as flow control allows."""
     size = len(series.payloads)
     low = join.total
     # Neighbouring ids keep the writes of a wide join on a few index pages.
     suffix = new_id()[8:]
     first = uuid.uuid4().int % (1 << 31)
     ids = series.ids or [f"{number:08x}{suffix}" for number in range(first, first + size)]
-    common = {**series.template.columns(), **common, "created_at": work.now, "rides": series.rides}
+    common = {**series.template.columns(), **common, "created_at": work.now}
+    needs_pass = series.template.is_flow_controlled or join.fair_key is not None
+    rides = common["rides"] = series.rides and not needs_pass
+    is_held_back = needs_pass or (not rides and series.template.queue in work.transaction.paused)
+    state = State.IDLE if not queued else State.PARKED_COORDINATOR if is_held_back else State.QUEUED
+    common.setdefault("fair_key", join.fair_key)
     common["call"] = series.ids[0] if series.ids else None  # see `_parcel_key`
-    common["state"] = (State.QUEUED if queued else State.IDLE).value
+    common["state"] = state.value
     varying: dict[str, Any] = {"id": ids, "branch": range(low, low + size), "payload": series.payloads}
     optional = (("branch_name", series.names), ("shown", series.shown), ("options", series.options))
     varying |= {name: column for name, column in (*optional, ("likeness", series.likenesses)) if any(column)}
     common = {name: value for name, value in common.items() if name not in varying}
-    if queued and not series.rides:
+    if state is State.PARKED_COORDINATOR:
+        work.held_back += ids
+    elif queued and not rides:
         common["sent_at"] = IN_OUTBOX
         work.effects.unsent += ids
     work.flush()
     insert_many(work.transaction.connection, tasks, common, varying)
     work.note_many(ids, [0] * size, State.IDLE)
     if queued:
-        work.note_many(ids, [0] * size, State.QUEUED)
-    if queued and series.rides:
+        work.note_many(ids, [0] * size, state)
+    if queued and rides:
         parcels.add(work, join, series.template, low, low + size)
 
 

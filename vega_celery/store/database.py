@@ -7,13 +7,14 @@ tried, and if it is busy the transaction starts again and waits for it too. So t
 writer, which amounts to holding every stripe.
 """
 
+import json
 import os
 import random
 import threading
 import time
 import weakref
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, TypeVar
@@ -35,6 +36,8 @@ STRIPES = 1024
 _RETRIED = (*errors.CONFLICTS, errors.LOCK_TIMED_OUT)
 _RETRIED_IN_A_TRANSACTION = (*_RETRIED, "23505")  # a unique violation: two inserts of one id
 _CONFLICT_TRIES = 8
+_STRIPES_AT_ONCE = 32
+_SQLITE_BEGUN = f"SELECT {SQLITE_NOW}, json_group_array(queue) FROM vega_pauses"
 # Every statement of the settle step is meant to use an index. Statistics that one wide join has skewed would make the
 # planner choose otherwise.
 _PLAN_BY_INDEX = (
@@ -70,6 +73,9 @@ class _Try:
 
 
 class Transaction:
+    paused: Collection[str] = ()
+    """The queues that were paused when the transaction had got its first stripes."""
+
     def __init__(self, database: "Database", connection: Connection, stripes: set[int], now: float) -> None:
         self.database = database
         self.connection = connection
@@ -129,6 +135,7 @@ class Database:
         self.url: URL = engines.url_of(self._target)
         self.is_postgres = self.url.get_backend_name() == "postgresql"
         self.schema = schema if self.is_postgres else None
+        self.prefix = '"{}".'.format(self.schema.replace('"', '""')) if self.schema else ""  # of a table's name
         self.lease = lease
         self.app = Ownership()
         self.lock_space = zlib.crc32(f"vega:{self.schema}".encode()) >> 1
@@ -208,7 +215,9 @@ class Database:
 
         def try_once(connection: Connection, this_try: _Try) -> T:
             with sessions.committing(connection):
-                transaction = Transaction(self, connection, wanted, self._begin(connection, wanted, shared))
+                at, paused = self._begin(connection, wanted, shared)
+                transaction = Transaction(self, connection, wanted, at)
+                transaction.paused = paused
                 this_try.limit_waits(connection)
                 return action(transaction)
 
@@ -217,6 +226,11 @@ class Database:
                 return self._repeat(try_once, _RETRIED_IN_A_TRANSACTION)
             except _StripeBusy:
                 continue
+
+    def wait_for_writers(self) -> None:
+        """Returns once every transaction that holds a stripe now, or waits for one, has ended."""
+        for first in range(0, STRIPES if self.is_postgres else 0, _STRIPES_AT_ONCE):
+            self.transact(lambda _: None, range(first, first + _STRIPES_AT_ONCE))
 
     def locking(self, function: str, stripes: Iterable[int]) -> str:
         """The SQL that calls an advisory lock `function` for each stripe, in ascending order."""
@@ -257,16 +271,17 @@ class Database:
                 time.sleep(random.uniform(0, 0.005 * tries))
         raise AssertionError("unreachable")
 
-    def _begin(self, connection: Connection, stripes: set[int], shared: bool) -> float:
-        """Begins a transaction, waits for the stripes, and returns the database's time."""
+    def _begin(self, connection: Connection, stripes: set[int], shared: bool) -> tuple[float, list[str]]:
+        """Begins a transaction and waits for the stripes. Returns the database's time, and the paused queues."""
         if not self.is_postgres:
             connection.exec_driver_sql("BEGIN IMMEDIATE")
-            return float(connection.exec_driver_sql(f"SELECT {SQLITE_NOW}").scalar_one())
+            at, paused = connection.exec_driver_sql(_SQLITE_BEGUN).one()
+            return float(at), json.loads(paused)
         locks = self.locking("pg_advisory_xact_lock_shared" if shared else "pg_advisory_xact_lock", stripes)
         # The transaction id is taken before any event number, which the event stream relies on.
-        return float(
-            sessions.begin(connection, f"{_PLAN_BY_INDEX}{locks}; SELECT {POSTGRES_NOW}, txid_current()")[0][0]
-        )
+        begun = f"SELECT {POSTGRES_NOW}, ARRAY(SELECT queue FROM {self.prefix}vega_pauses), txid_current()"
+        [(at, paused, _)] = sessions.begin(connection, f"{_PLAN_BY_INDEX}{locks}; {begun}")
+        return float(at), paused
 
     @stopwatch.paused
     def _prepare(self, upgrade: bool) -> str:

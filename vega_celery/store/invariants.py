@@ -12,7 +12,7 @@ from vega_celery.lifecycle.placeholders import Placeholder
 from vega_celery.lifecycle.states import ACTIVE, FINAL, State
 from vega_celery.lifecycle.waits import GATES, ON_END, ON_VERDICT, WaitKind
 from vega_celery.lifecycle.workflows import CARRIED, Answer
-from vega_celery.store import overdue
+from vega_celery.store import overdue, rules
 from vega_celery.store.database import Database
 from vega_celery.store.schema import deferred, events, parcels, steps, tasks, waits
 from vega_celery.store.sql import one_of
@@ -191,7 +191,7 @@ def _rules() -> Iterator[tuple[str, str, Select[Any]]]:
     yield (
         "key-free",
         "it waits for a key that nobody holds",
-        where(is_in(State.PARKED_COORDINATOR), ~exists().where(other.key == task.key, other.key_slot.is_not(None))),
+        where(rules.waits_for_key(task), ~exists().where(other.key == task.key, other.key_slot.is_not(None))),
     )
     yield "key-missing", "it runs without its key", where(active, task.key.is_not(None), task.key_slot.is_(None))
 

@@ -52,6 +52,8 @@ class StoredMessage(NamedTuple):
     options: bytes | None
     canvas: bytes | None
     run: str | None = None
+    fair_key: str | None = None
+    throttle_key: str | None = None
 
 
 _MESSAGE_COLUMNS = tuple(tasks.c[name] for name in StoredMessage._fields)
@@ -170,7 +172,8 @@ def collect(work: UnitOfWork) -> None:
         else:
             unread_ids.append(row.id)
     if unread_ids:
-        work.effects.messages += [StoredMessage._make(found) for found in work.execute(_MESSAGES, ids=unread_ids)]
+        read = {found.id: StoredMessage._make(found) for found in work.execute(_MESSAGES, ids=unread_ids)}
+        work.effects.messages += [read[task_id] for task_id in unread_ids]
 
 
 def _leave_to_other_apps(work: UnitOfWork) -> None:

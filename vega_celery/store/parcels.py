@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from math import ceil
 from typing import Any, NamedTuple, Protocol
 
-from sqlalchemy import Boolean, Double, bindparam, delete, select, update
+from sqlalchemy import Boolean, Double, bindparam, delete, insert, select, update
 
 from vega_celery.lifecycle.drafts import new_id
-from vega_celery.lifecycle.sending import IN_OUTBOX
+from vega_celery.lifecycle.sending import IN_OUTBOX, PAUSED
 from vega_celery.lifecycle.states import State
 from vega_celery.store import deferred, rules
+from vega_celery.store.apps import is_of_own_task
 from vega_celery.store.claims import CLAIMED, Claim, Claimant
 from vega_celery.store.database import Database, Transaction
 from vega_celery.store.rows import Row
@@ -70,13 +71,14 @@ _SHORTEN = (
     .returning(*parcels.c)
 )
 _READ = select(parcels).where(parcels.c.id == bindparam("parcel"))
-_in_parcel = (
+_INSERT = insert(parcels)
+_in_range = (
     (tasks.c.parent_id == bindparam("join"))
     & (tasks.c.branch >= bindparam("low"))
     & (tasks.c.branch < bindparam("high"))
-    & (tasks.c.state == State.QUEUED.value)
     & tasks.c.rides
 )
+_in_parcel = _in_range & (tasks.c.state == State.QUEUED.value)
 _BRANCHES = select(tasks.c.id).where(_in_parcel)
 _ANY_BRANCH = _BRANCHES.limit(1)
 _CLAIM = (
@@ -94,6 +96,19 @@ _CLAIM = (
         )
     )
     .returning(*CLAIMED, tasks.c.payload, tasks.c.options, tasks.c.branch)
+)
+
+
+_MOVE = (
+    update(tasks)
+    .where(_in_range, tasks.c.state == bindparam("old"))
+    .values(state=bindparam("new"))
+    .returning(tasks.c.id, tasks.c.attempt)
+)
+_PAUSED = (
+    select(parcels)
+    .where(parcels.c.queue == bindparam("in_queue"), parcels.c.sent_at == PAUSED, is_of_own_task(parcels.c.task_id))
+    .limit(_FIRST_PIECES)
 )
 
 
@@ -147,6 +162,35 @@ def unpack(work: UnitOfWork, parcel_id: str) -> None:
             work.send(row)
 
 
+def pause(work: UnitOfWork, parcel: Parcel) -> None:
+    """Parks the branches of a parcel that was taken, and keeps it under a new id, which no message has."""
+    if _move(work, parcel, State.QUEUED, State.PARKED_COORDINATOR):
+        paused = parcel._replace(id=new_id(), sent_at=PAUSED, worker_id=None, backoff=None)
+        work.execute(_INSERT, **paused._asdict())
+
+
+def unpause(work: UnitOfWork, queue: str) -> bool:
+    """Queues the branches of some paused parcels, and has those sent. False if the queue has none."""
+    found = [Parcel._make(it) for it in work.execute(_PAUSED, in_queue=queue, apps=work.transaction.database.app.ids)]
+    work.transaction.lock(parcel.stripe for parcel in found)
+    for parcel in sorted(found, key=lambda parcel: (parcel.task_id, parcel.low)):
+        if take(work, parcel.id) and _move(work, parcel, State.PARKED_COORDINATOR, State.QUEUED):
+            _write(work, parcel, [(parcel.low, parcel.high)])
+        if work.is_over_budget:
+            break
+    return bool(found)
+
+
+def _move(work: UnitOfWork, parcel: Parcel, old: State, new: State) -> bool:
+    given = {"join": parcel.task_id, "low": parcel.low, "high": parcel.high, "old": old.value, "new": new.value}
+    moved = work.execute(_MOVE, **given).all()
+    if moved:
+        ids, attempts = zip(*moved, strict=True)
+        work.was_set(ids, state=new)
+        work.note_many(ids, attempts, new)
+    return bool(moved)
+
+
 def claim(
     database: Database, parcel_id: str, stripe: int, most: int, by: Claimant, is_delivered: bool = True, whole: int = 0
 ) -> tuple[list[tuple[Claim, Any]], list[Parcel]]:
@@ -163,6 +207,10 @@ def claim(
         if parcel is None or parcel.low is None or parcel.high is None:
             return [], []
         if deferred.will_branches_be_swept(work, parcel.task_id):
+            return [], []
+        if parcel.queue in transaction.paused:
+            take(work, parcel_id)
+            pause(work, parcel)
             return [], []
         high = parcel.high
         cut = high if high - parcel.low <= max(most, whole) else parcel.low + most

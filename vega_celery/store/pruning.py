@@ -7,7 +7,7 @@ from sqlalchemy import bindparam, delete, func, select
 
 from vega_celery.lifecycle.waits import Wait
 from vega_celery.store.database import Database
-from vega_celery.store.schema import events, offers, parcels, steps, tasks, waits
+from vega_celery.store.schema import events, offers, parcels, steps, tasks, waiters, waits
 from vega_celery.store.sql import among, now
 from vega_celery.store.unit_of_work import UnitOfWork
 
@@ -33,6 +33,7 @@ _DELETE = [
         parcels.c.task_id,
         steps.c.task_id,
         offers.c.task_id,
+        waiters.c.task_id,
         tasks.c.id,
     )
 ]

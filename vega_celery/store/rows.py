@@ -6,14 +6,22 @@ from typing import Any, NoReturn
 from vega_celery.lifecycle import timers
 from vega_celery.lifecycle.columns import BLOBS, TaskColumns
 from vega_celery.lifecycle.drafts import Plan
+from vega_celery.lifecycle.flow import NO_KEY, LineName, Rate
 from vega_celery.lifecycle.placeholders import Placeholder
 from vega_celery.lifecycle.states import FINAL, State
 from vega_celery.lifecycle.timers import Timer
+from vega_celery.store import rules
 
 Changes = dict[str, dict[str, Any]]  # by task id, the columns to write
 
 UNNUMBERED = 1 << 62  # rows not yet stored sort after all others
 _UNREAD = object()
+
+
+def line_of(row: Any) -> LineName:
+    """The line in which a task waits if it is held back."""
+    throttle_key = row.throttle_key if rules.is_throttled(row) else NO_KEY
+    return LineName(row.app or "", row.queue or "", row.fair_key or NO_KEY, throttle_key)
 
 
 class Row(TaskColumns):
@@ -59,6 +67,15 @@ class Row(TaskColumns):
     @property
     def is_promise(self) -> bool:
         return self.name == Placeholder.PROMISE
+
+    @property
+    def line(self) -> LineName:
+        return line_of(self)
+
+    @property
+    def rate(self) -> Rate | None:
+        """The rate that its next claim must keep to."""
+        return Rate(self.throttle_claims or 0, self.throttle_period or 0) if rules.is_throttled(self) else None
 
     @property
     def timer(self) -> Timer | None:

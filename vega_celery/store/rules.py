@@ -7,7 +7,7 @@ expressions, it returns SQL. So the settle step, the shortcuts, a parcel's claim
 from collections.abc import Collection
 from typing import Any
 
-from sqlalchemy import ColumnElement, and_, case, not_, true
+from sqlalchemy import ColumnElement, and_, case, not_, or_, true
 
 from vega_celery.lifecycle.columns import TYPES
 from vega_celery.lifecycle.states import State
@@ -35,6 +35,30 @@ LEFT_THE_QUEUE = {"sent_at": None, "worker_id": None, "rides": False}
 def has_no_consequence(row: Any, but: Collection[str] = ()) -> Any:
     """Whether none of the `CONSEQUENCES` is set, leaving out those in `but`."""
     return _all(*(_is_unset(row, name) for name in CONSEQUENCES if name not in but))
+
+
+def is_throttled(row: Any) -> Any:
+    """Whether the row's next claim counts against a throttle. A workflow's wake-up does not."""
+    return _all(_is_set(row.throttle_key), _is_unset(row, "is_waking"))
+
+
+def needs_pass(row: Any) -> Any:
+    """Whether flow control decides when the row is queued, also while its queue is not paused."""
+    return _any(_is_set(row.fair_key), is_throttled(row))
+
+
+def waits_for_key(row: Any) -> Any:
+    return _all(row.state == State.PARKED_COORDINATOR.value, _is_set(row.key), _is_unset(row, "key_slot"))
+
+
+def is_held_back(row: Any) -> Any:
+    """Whether a pause, a throttle or its turn holds the row. It has its key by then."""
+    return _all(row.state == State.PARKED_COORDINATOR.value, _not(waits_for_key(row)))
+
+
+def is_in_flow(row: Any) -> Any:
+    """Whether the row has a place in a line, or a pass."""
+    return _any(is_held_back(row), _all(row.state == State.QUEUED.value, needs_pass(row)))
 
 
 def claimed(row: Any, at: Any, token: Any, worker_id: Any, hostname: Any, is_monitored: Any) -> dict[str, Any]:
@@ -106,6 +130,10 @@ def _is_unset(row: Any, name: str) -> Any:
     return (value + 1).is_(None) if _is_sql(value) else value is None
 
 
+def _is_set(value: Any) -> Any:
+    return value.is_not(None) if _is_sql(value) else value is not None
+
+
 def _is_sql(value: Any) -> bool:
     return isinstance(value, ColumnElement)
 
@@ -116,6 +144,10 @@ def _not(condition: Any) -> Any:
 
 def _all(*conditions: Any) -> Any:
     return and_(*conditions) if any(map(_is_sql, conditions)) else all(conditions)
+
+
+def _any(*conditions: Any) -> Any:
+    return or_(*conditions) if any(map(_is_sql, conditions)) else any(conditions)
 
 
 def _either(condition: Any, then: Any, otherwise: Any) -> Any:

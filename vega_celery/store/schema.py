@@ -200,6 +200,81 @@ key_floors = Table(
     Column("at", Double, nullable=False),
 )
 
+# Flow control. `lifecycle/flow.py` explains the terms.
+pauses = Table(
+    "vega_pauses",
+    metadata,
+    Column("queue", Name, primary_key=True),
+    Column("at", Double, nullable=False),
+)
+
+# The tasks that are held back. `seq` is the task's.
+waiters = Table(
+    "vega_waiters",
+    metadata,
+    Column("task_id", Name, primary_key=True),
+    Column("line_id", Name, nullable=False),
+    Column("seq", BigInteger, nullable=False),
+    Column("claims", BigInteger),
+    Column("period", Double),
+    Index("vega_waiters_line", "line_id", "seq"),
+)
+
+lines = Table(
+    "vega_lines",
+    metadata,
+    Column("id", Name, primary_key=True),
+    *(Column(name, Name, nullable=False) for name in ("app", "queue", "fair_key", "throttle_key")),
+    Column("head", BigInteger, nullable=False),  # no waiter has a lower `seq`
+    Column("served_at", Double, nullable=False),
+    Column("waits_for", Name, nullable=False),  # the id of a turn or of a throttle
+    Column("rank", Double, nullable=False),  # among the lines that wait for that
+    Index("vega_lines_order", "waits_for", "rank"),
+    Index("vega_lines_key", "throttle_key"),
+)
+
+turns = Table(
+    "vega_turns",
+    metadata,
+    Column("id", Name, primary_key=True),
+    *(Column(name, Name, nullable=False) for name in ("app", "queue", "fair_key")),
+    Column("at", Double, nullable=False),  # when it joined the back of the rotation
+    Index("vega_turns_order", "queue", "at"),
+)
+
+throttles = Table(
+    "vega_throttles",
+    metadata,
+    Column("id", Name, primary_key=True),
+    *(Column(name, Name, nullable=False) for name in ("app", "queue", "throttle_key")),
+    Column("at", Double, nullable=False),  # when to look at its lines again
+    Index("vega_throttles_order", "queue", "at"),
+    Index("vega_throttles_key", "throttle_key"),
+)
+
+passes = Table(
+    "vega_passes",
+    metadata,
+    Column("task_id", Name, primary_key=True),
+    Column("queue", Name, primary_key=True),
+    *(Column(name, Name, nullable=False) for name in ("fair_key", "throttle_key")),
+    Column("epoch", BigInteger, nullable=False),
+    Column("at", Double, nullable=False),
+    Index("vega_passes_fair", "queue", "fair_key"),
+    Index("vega_passes_key", "throttle_key"),
+)
+
+# Each throttle key's claims, numbered without a gap. No rate needs one after `until`.
+claim_log = Table(
+    "vega_claim_log",
+    metadata,
+    Column("throttle_key", Name, primary_key=True),
+    Column("number", BigInteger, primary_key=True),
+    Column("at", Double, nullable=False),
+    Column("until", Double, nullable=False),
+    Index("vega_claim_log_until", "until"),
+)
+
 workers = Table(
     "vega_workers",
     metadata,
@@ -211,6 +286,7 @@ workers = Table(
     Column("app", Name),
     Column("tasks", Name),  # the names of the tasks that the worker tracks, as JSON
     Column("is_stopping", Boolean),
+    Column("processes", Integer),
     # The judgement on the worker's silence, which holds while `judged_for` equals `expires_at`.
     Column("judged_for", Double),
     Column("likeliest", Name),

@@ -60,10 +60,16 @@ _LOCKED = f"""
 locked AS MATERIALIZED (SELECT pg_advisory_xact_lock_shared(%(space)s, %(stripe)s)),
 clock AS MATERIALIZED (SELECT {POSTGRES_NOW} AS at FROM locked)"""
 
+
+def _is_not_paused(queues: str) -> str:
+    return f"NOT EXISTS (SELECT FROM {{pauses}} p WHERE p.queue = {queues})"
+
+
 _START = f"""
 WITH clock AS MATERIALIZED (SELECT {POSTGRES_NOW} AS at),
 new AS (
     INSERT INTO {{tasks}} (state, created_at, sent_at, {{names}}) SELECT 'queued', at, at, {{values}} FROM clock
+    WHERE {_is_not_paused("%(in_queue)s")}
     ON CONFLICT (id) DO NOTHING RETURNING id, sent_at),
 noted AS (
     INSERT INTO {{events}} (task_id, what, attempt, at)
@@ -76,6 +82,7 @@ WITH clock AS MATERIALIZED (SELECT {POSTGRES_NOW} AS at),
 new AS (
     INSERT INTO {{tasks}} (created_at, sent_at, {{names}})
     SELECT at, at + sent_at, {{names}} FROM clock, json_populate_recordset(NULL::{{tasks}}, %(rows)s::json)
+    WHERE {_is_not_paused("ANY(%(queues)s::text[])")}
     ON CONFLICT (id) DO NOTHING RETURNING created_at),
 noted AS (
     INSERT INTO {{events}} (task_id, what, attempt, at)
@@ -89,15 +96,40 @@ _NO_SWEEP = f"""(t.parent_id IS NULL OR NOT EXISTS (
 
 # `sent_at + 1 > 0` means that `sent_at` is set. Written so, it keeps the planner off the partial index on `sent_at`,
 # and the id finds the row.
-_CLAIM = f"""
-WITH {_LOCKED},
+_CAN_BE_CLAIMED = f"""id = %(id)s AND state = 'queued' AND epoch = %(epoch)s AND sent_at + 1 > 0
+        AND coalesce(shared_losses, 0) < {SUSPECT_FROM} AND {_is_not_paused("t.queue")} AND {_NO_SWEEP}"""
+_IS_THROTTLED = _sql(rules.is_throttled(_t))
+
+
+def _claim(before: str, is_allowed: str) -> str:
+    return f"""
+WITH {_LOCKED},{before}
 claimed AS (
     UPDATE {{tasks}} t SET state = 'running', {_CLAIMED}
-    FROM clock WHERE id = %(id)s AND state = 'queued' AND epoch = %(epoch)s AND sent_at + 1 > 0
-        AND coalesce(shared_losses, 0) < {SUSPECT_FROM} AND {_NO_SWEEP}
+    FROM clock WHERE {_CAN_BE_CLAIMED} AND {is_allowed}
     RETURNING at, {", ".join(Claim._fields)}),
 noted AS (INSERT INTO {{events}} (task_id, what, attempt, at) SELECT id, 'running', attempt, at FROM claimed)
 SELECT {", ".join(Claim._fields)} FROM claimed"""
+
+
+_CLAIM = _claim("", f"NOT ({_IS_THROTTLED})")
+
+# As `claim_log.add`. If this statement's snapshot misses a claim, that has taken the number, and nothing is claimed.
+_LOGGED = f"""
+wanted AS MATERIALIZED (
+    SELECT throttle_key AS key, throttle_claims AS claims, throttle_period AS period, at FROM {{tasks}} t, clock
+    WHERE {_CAN_BE_CLAIMED} AND {_IS_THROTTLED} FOR UPDATE OF t),
+logged AS (
+    INSERT INTO {{claim_log}} (throttle_key, number, at, until)
+    SELECT key, coalesce(latest.number, 0) + 1, wanted.at, wanted.at + greatest(latest.until - latest.at, period)
+    FROM wanted LEFT JOIN LATERAL (
+        SELECT * FROM {{claim_log}} WHERE throttle_key = key ORDER BY number DESC LIMIT 1) latest ON true
+    WHERE coalesce((
+        SELECT earlier.at + period < wanted.at FROM {{claim_log}} earlier
+        WHERE earlier.throttle_key = key AND earlier.number = latest.number + 1 - claims), true)
+    ON CONFLICT DO NOTHING RETURNING 1),"""
+_CLAIM_THROTTLED = _claim(_LOGGED, f"(EXISTS (SELECT FROM logged) OR NOT ({_IS_THROTTLED}))")
+_TRIES_FOR_A_NUMBER = 3
 
 _CAN_END_ALONE = f"t.state = 'running' AND {_sql(rules.has_no_consequence(_t))} AND {_NO_SWEEP}"
 
@@ -177,7 +209,7 @@ def start(database: Database, task_id: str, draft: Draft) -> StoredMessage | Non
     """Starts a root task that waits for nothing. No other transaction can know of its tree, so none is locked."""
     stripe = stripe_of(task_id)
     columns = {**draft.columns(), "id": task_id, "root_id": task_id, "stripe": stripe, "app": database.app.id}
-    found = _run(database, _START, columns, tuple(columns))
+    found = _run(database, _START, {**columns, "in_queue": draft.queue}, tuple(columns))
     if not found:
         return None
     return StoredMessage(
@@ -198,20 +230,30 @@ def start(database: Database, task_id: str, draft: Draft) -> StoredMessage | Non
 
 
 def write_new_tree(database: Database, rows: list[dict[str, Any]], events: list[dict[str, Any]]) -> float | None:
-    """Writes rows with random ids, all or none. Returns the time, or None if an earlier try had written them."""
+    """Writes rows with random ids, all or none. Returns the time.
+
+    Returns None if one of their queues is paused, or if an earlier try had written them.
+    """
     names = sorted({name for row in rows for name in row} - {"created_at", "sent_at"})
     defaults = {name: DEFAULTS[name] for name in names}
     stored = json.dumps([defaults | row for row in rows], ensure_ascii=False, default=lambda blob: f"\\x{blob.hex()}")
-    found = _run(database, _NEW_TREE, {"rows": stored, "events": json.dumps(events, ensure_ascii=False)}, tuple(names))
+    queues = list({row.get("queue") or "" for row in rows})
+    given = {"rows": stored, "events": json.dumps(events, ensure_ascii=False), "queues": queues}
+    found = _run(database, _NEW_TREE, given, tuple(names))
     return float(found[0][0]) if found else None
 
 
-def claim(database: Database, task_id: str, epoch: int, stripe: int, by: Claimant) -> Claim | None:
+def claim(
+    database: Database, task_id: str, epoch: int, stripe: int, by: Claimant, has_throttle: bool = False
+) -> Claim | None:
     """None if the shortcut does not apply, and the settle step must decide."""
     if not database.is_postgres:
         return None
-    found = _run(database, _CLAIM, {"id": task_id, "epoch": epoch, "stripe": stripe, **by._asdict()})
-    return Claim._make(_with_bytes(found[0])) if found else None
+    given = {"id": task_id, "epoch": epoch, "stripe": stripe, **by._asdict()}
+    for template in [_CLAIM_THROTTLED] * _TRIES_FOR_A_NUMBER if has_throttle else [_CLAIM]:
+        if found := _run(database, template, given):
+            return Claim._make(_with_bytes(found[0]))
+    return None
 
 
 def succeed(
@@ -252,20 +294,22 @@ def _with_bytes(row: Sequence[Any]) -> list[Any]:
 
 
 def _run(database: Database, template: str, parameters: dict[str, Any], names: tuple[str, ...] = ()) -> list[Any]:
-    statement = _statement(template, database.schema, database.url.get_driver_name(), names)
+    statement = _statement(template, database.prefix, database.url.get_driver_name(), names)
     parameters["space"] = database.lock_space
     return database.run(lambda connection: script_result(connection, statement, parameters))
 
 
 @lru_cache(maxsize=256)
-def _statement(template: str, schema: str | None, driver: str, names: tuple[str, ...]) -> str:
-    prefix = '"{}".'.format(schema.replace('"', '""').replace("%", "%%")) if schema else ""
+def _statement(template: str, prefix: str, driver: str, names: tuple[str, ...]) -> str:
+    prefix = prefix.replace("%", "%%")
     if driver != "psycopg":
         template = template.replace(")b", ")s")
     return template.format(
         tasks=f"{prefix}vega_tasks",
         events=f"{prefix}vega_events",
         steps=f"{prefix}vega_steps",
+        pauses=f"{prefix}vega_pauses",
+        claim_log=f"{prefix}vega_claim_log",
         deferred=f"{prefix}vega_deferred",
         names=", ".join(f'"{name}"' for name in names),
         values=", ".join(f"%({name})s" for name in names),

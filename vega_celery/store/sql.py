@@ -30,6 +30,7 @@ from sqlalchemy import (
     true,
     update,
 )
+from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
@@ -91,6 +92,21 @@ def among(column: ColumnElement[Any], parameter: str = "ids") -> ColumnElement[b
     return _Among(column, bindparam(parameter, type_=_Strings()))
 
 
+class _AmongFirst(FunctionElement[bool]):
+    inherit_cache = True
+
+
+@compiles(_AmongFirst)
+def _among_first(element: _AmongFirst, compiler: SQLCompiler, **kw: Any) -> str:
+    column, first = (compiler.process(clause, **kw) for clause in element.clauses)
+    return f"({column} IN {first})" if compiler.dialect.name == "sqlite" else f"({column} = ANY(ARRAY{first}))"
+
+
+def among_first(column: ColumnElement[Any], first: Select[Any]) -> ColumnElement[bool]:
+    """`column IN (first)`, for a correlated subquery with a limit. Each value is looked up by the column's index."""
+    return _AmongFirst(column, first.scalar_subquery())
+
+
 def one_of(column: ColumnElement[Any], words: Iterable[str]) -> ColumnElement[bool]:
     """`column IN (...)` for the package's own constants, written into the statement."""
     return column.in_([literal_column(f"'{word}'") for word in sorted(words)])
@@ -124,7 +140,7 @@ def insert_many(
 
 
 @lru_cache(maxsize=256)
-def _unnesting(table: Table, common: tuple[str, ...], varying: tuple[str, ...]) -> Executable:
+def _unnesting(table: Table, common: tuple[str, ...], varying: tuple[str, ...]) -> postgresql.Insert:
     """PostgreSQL's insert for `insert_many`, which takes an array for each `varying` column."""
 
     def uncollated(name: str) -> TypeEngine[Any]:
@@ -134,7 +150,30 @@ def _unnesting(table: Table, common: tuple[str, ...], varying: tuple[str, ...]) 
         *(cast(bindparam(name), uncollated(name)) for name in common),
         *(func.unnest(cast(bindparam(name), ARRAY(uncollated(name)))) for name in varying),
     )
-    return insert(table).from_select([*common, *varying], values).inline()
+    return postgresql.insert(table).from_select([*common, *varying], values).inline()
+
+
+def upsert_many(connection: Connection, table: Table, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Inserts whole rows with one statement. Each takes the place of any row that has its primary key."""
+    if rows and connection.dialect.name == "sqlite":
+        connection.execute(insert(table).prefix_with("OR REPLACE"), rows)
+    elif rows:
+        connection.execute(_upserting(table), {name: [row[name] for row in rows] for name in table.c.keys()})  # noqa: SIM118
+
+
+@lru_cache(maxsize=16)
+def _upserting(table: Table) -> Executable:
+    inserting = _unnesting(table, (), tuple(table.c.keys()))
+    others = {column.name: inserting.excluded[column.name] for column in table.c if not column.primary_key}
+    return inserting.on_conflict_do_update(index_elements=table.primary_key, set_=others)
+
+
+def insert_new(table: Table, **values: Any) -> dict[str, Executable]:
+    """By the dialect's name, an insert that does nothing if a row has the primary key."""
+    return {
+        name: dialect.insert(table).values(values).on_conflict_do_nothing()
+        for name, dialect in (("postgresql", postgresql), ("sqlite", sqlite))
+    }
 
 
 def update_unlocked(table: Table, *conditions: ColumnElement[bool], first: Any = None) -> Update:

@@ -6,13 +6,28 @@ import tempfile
 import weakref
 from typing import Any
 
-from sqlalchemy import URL, Boolean, Connection, Row, and_, bindparam, delete, or_, select, update
+from sqlalchemy import (
+    URL,
+    Boolean,
+    Connection,
+    Row,
+    and_,
+    bindparam,
+    delete,
+    func,
+    or_,
+    select,
+    union,
+    union_all,
+    update,
+)
 
 from vega_celery.lifecycle.sending import IN_OUTBOX
 from vega_celery.lifecycle.states import State
 from vega_celery.lifecycle.workflows import Answer
 from vega_celery.store.database import Database
-from vega_celery.store.schema import identity, metadata, steps, tasks
+from vega_celery.store.flow.pauses import is_paused
+from vega_celery.store.schema import claim_log, identity, metadata, passes, steps, tasks, throttles, turns
 from vega_celery.store.sql import now
 
 
@@ -33,7 +48,7 @@ class TemporaryDatabase(Database):
         self.url = self._target = self._own_file()
         self._id = None
 
-    def _begin(self, connection: Connection, stripes: set[int], shared: bool) -> float:
+    def _begin(self, connection: Connection, stripes: set[int], shared: bool) -> tuple[float, list[str]]:
         if "is_careless" not in connection.info:
             connection.info["is_careless"] = True
             connection.exec_driver_sql("PRAGMA synchronous = OFF")
@@ -75,7 +90,16 @@ _SHIFT_WAITS = (
     .where(steps.c.answer == Answer.NONE.value)
     .values(until=steps.c.until - bindparam("seconds"), at=steps.c.at - bindparam("seconds"))
 )
-_NEXT_WAKE = select(tasks.c.wake_at - now()).where(_has_timer).order_by(tasks.c.wake_at).limit(1)
+_SHIFT_FLOW = [
+    update(table).values({name: table.c[name] - bindparam("seconds") for name in names})
+    for table, names in ((claim_log, ["at", "until"]), (throttles, ["at"]), (passes, ["at"]))
+]
+_wakes = union_all(
+    select(func.min(tasks.c.wake_at).label("at")).where(_has_timer),
+    select(func.min(throttles.c.at)).where(~is_paused(throttles.c.queue)),
+).subquery()
+_NEXT_WAKE = select(func.min(_wakes.c.at) - now())
+_HOLDING_QUEUES = union(select(turns.c.queue), select(throttles.c.queue).where(throttles.c.at <= now()))
 
 
 def timers(database: Database, since: int, skips_countdowns: bool) -> list[Row[Any]]:
@@ -98,13 +122,19 @@ def give_up_report(database: Database, task_id: str) -> None:
 
 
 def seconds_to_next_timer(database: Database) -> float | None:
-    return next((float(found[0]) for found in database.all(_NEXT_WAKE)), None)
+    seconds: float | None = database.all(_NEXT_WAKE)[0][0]
+    return seconds
+
+
+def holding_queues(database: Database) -> list[str]:
+    """The queues that may have tasks to release."""
+    return [found.queue for found in database.all(_HOLDING_QUEUES)]
 
 
 def bring_forward(database: Database, seconds: float) -> None:
     """Moves every timer and due time earlier, as if that much time had passed."""
-    database.write(_SHIFT, seconds=seconds)
-    database.write(_SHIFT_WAITS, seconds=seconds)
+    for statement in (_SHIFT, _SHIFT_WAITS, *_SHIFT_FLOW):
+        database.write(statement, seconds=seconds)
     database.skipped += seconds
 
 

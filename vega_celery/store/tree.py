@@ -75,7 +75,8 @@ def _columns(row: Any) -> list[ColumnElement[Any]]:
     # `windowed` does not matter here: the row's join is stopped too, so no other branch is to get the row's place.
     has_no_consequence = rules.has_no_consequence(row, but=["windowed"])
     is_simply_cancelled = one_of(row.state, WAITING) & (row.kind == Kind.TASK.value) & has_no_consequence
-    return [*(row[name] for name in _WALKED), flag(is_simply_cancelled, "has_no_consequence")]
+    flags = [flag(is_simply_cancelled, "has_no_consequence"), flag(rules.is_in_flow(row), "is_in_flow")]
+    return [*(row[name] for name in _WALKED), *flags]
 
 
 def _always(row: Any) -> Any:
@@ -299,6 +300,7 @@ def cancel_without_consequence(work: UnitOfWork, rows: list[Found[Any]], cause_i
     if ids := [found.id for found in rows]:
         work.execute(_CANCEL, ids=ids, cause=cause_id, at=work.now)
         work.effects.reports += [found.id for found in rows if found.reports]
+        work.left_flow += [found.id for found in rows if found.is_in_flow]
         attempts = [found.attempt for found in rows]
         work.note_many(ids, attempts, State.CANCELLED, reason=CancelReason.PARENT.value, cause_id=cause_id)
 

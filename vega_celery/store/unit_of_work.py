@@ -55,6 +55,7 @@ class Effects:
     followers: dict[str, str] = field(default_factory=dict)  # by a child's id, the parent that took its outcome
     revokes: list[str] = field(default_factory=list)  # cancelled tasks that run, or whose messages are out
     forgets: list[tuple[str, str]] = field(default_factory=list)  # results to take from the backend: (name, id)
+    queues: set[str] = field(default_factory=set)  # those that may now have tasks to release
     trees: dict[str, int] = field(default_factory=dict)  # the trees with deferred jobs: each stripe, by root id
 
 
@@ -89,20 +90,24 @@ class UnitOfWork:
         self.to_admit: deque[Row] = deque()
         self.to_evaluate: deque[Row] = deque()  # races that are decided once all their reused branches have arrived
         self.to_compensate: list[tuple[int, int, Row]] = []  # a heap: see `queue_compensation`
-        self._order = count()  # breaks ties in the heaps
+        self._order = count()  # breaks ties in the heaps, and numbers the events
         # What the caller has said of this change.
         self.caller_waits = False  # a new row's cycle, or its held key, is the caller's error
         self.reported_by_caller: set[str] = set()
         self.caller_has_reported = False
         self.building: set[str] = set()  # joins whose branches are still being written
         self.outgoing: dict[str, Row] = {}  # rows whose messages are to be sent
+        self.let_through: set[str] = set()  # those of them that flow control has passed
+        self.held_back: list[str] = []  # tasks that are to be put in their lines
+        self.left_flow: list[str] = []  # tasks that have ended while they had a place in a line, or a pass
         self.new_waits: list[dict[str, Any]] = []
         self.absent: set[str] = set()  # ids with no row; if one gets a row meanwhile, the unique index says so
         self.in_trees_with_no_sweep: set[str] = set()  # tasks whose trees were found to have no deferred sweep
         self._rows: dict[str, Row] = {}
         self._new: dict[str, dict[str, Any]] = {}
         self._changes: Changes = {}
-        self._events: list[tuple[Any, ...]] = []
+        self._events: dict[int, tuple[Any, ...]] = {}
+        self._just_queued: dict[str, tuple[int, State]] = {}  # the number of the unwritten event, and the state before
         self._numbers = count(UNNUMBERED)
 
     @property
@@ -214,10 +219,14 @@ class UnitOfWork:
         """The only way in which a row changes state."""
         old = row.state
         require_transition(row.id, old, state)
+        if state in FINAL and old in (State.QUEUED, State.PARKED_COORDINATOR) and rules.is_in_flow(row):
+            self.left_flow.append(row.id)
+            row.rides = False
         row.state = state
         if old is State.QUEUED:
             row.set(rules.LEFT_THE_QUEUE)
             self.outgoing.pop(row.id, None)
+            self._just_queued.pop(row.id, None)
         if old is State.PARKED_DEPS and row.is_workflow:
             if row.is_held and state is not State.ERROR:
                 row.error = None  # it said why the run was held
@@ -244,8 +253,10 @@ class UnitOfWork:
 
     def send(self, row: Row, why: str | None = None) -> None:
         """Queues the row with a message of its own, which is held back by a timer until it is due."""
-        if row.state is not State.QUEUED:
+        if (old := row.state) is not State.QUEUED:
             self.move(row, State.QUEUED, why)
+            if why is None:
+                self._just_queued[row.id] = next(reversed(self._events)), old
         row.rides = False
         row.backoff = None
         if self.is_due(row):
@@ -254,6 +265,19 @@ class UnitOfWork:
             self.outgoing[row.id] = row
         else:
             row.set_timer(Timer.DUE, row.due_at)
+
+    def hold_back(self, row: Row) -> None:
+        """Parks a queued row until flow control releases it.
+
+        If only this transaction has seen it queued, and no reason goes with that, its history does not say so.
+        """
+        number, old = self._just_queued.get(row.id, (None, None))
+        self.move(row, State.PARKED_COORDINATOR)
+        self.held_back.append(row.id)
+        if number is not None:
+            del self._events[number]
+        if old is State.PARKED_COORDINATOR:
+            self._events.popitem()  # it has been parked all along
 
     def owe_report(self, row: Row, is_taken: bool = False) -> None:
         """Notes that an ended row needs a report. With `is_taken`, the caller makes the report, or has made it."""
@@ -268,7 +292,7 @@ class UnitOfWork:
 
     def note(self, row: Row, what: str, reason: str | None = None, cause_id: str | None = None) -> None:
         """Adds an event to the row's history."""
-        self._events.append((row.id, what, reason, cause_id, row.attempt))
+        self._events[next(self._order)] = (row.id, what, reason, cause_id, row.attempt)
 
     def note_many(self, ids: Sequence[str], attempts: Sequence[int], state: State, **common: Any) -> None:
         """Writes an event for each of the rows that one statement has moved to `state`."""
@@ -314,13 +338,14 @@ class UnitOfWork:
 
     def flush_events(self) -> None:
         if self._events:
-            columns = dict(zip(_EVENT_COLUMNS, zip(*self._events, strict=True), strict=True))
-            self._events = []
+            columns = dict(zip(_EVENT_COLUMNS, zip(*self._events.values(), strict=True), strict=True))
+            self._events = {}
+            self._just_queued = {}
             insert_many(self.transaction.connection, events, {"at": self.now}, columns)
 
     def unwritten(self) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
         """The new rows and their events, for a caller that writes them itself."""
-        return self._take_new(), [dict(zip(_EVENT_COLUMNS, event, strict=True)) for event in self._events]
+        return self._take_new(), [dict(zip(_EVENT_COLUMNS, event, strict=True)) for event in self._events.values()]
 
     def _take_new(self) -> list[dict[str, Any]]:
         new = [{**columns, **self._changes.pop(task_id, {})} for task_id, columns in self._new.items()]

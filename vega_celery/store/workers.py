@@ -22,7 +22,7 @@ from sqlalchemy import (
 )
 
 from vega_celery.store.apps import is_own
-from vega_celery.store.database import Database
+from vega_celery.store.database import Database, Transaction
 from vega_celery.store.schema import parcels, tasks, workers
 from vega_celery.store.sql import among, now
 
@@ -80,7 +80,12 @@ def _is_silent(worker_id: ColumnElement[Any]) -> ColumnElement[bool]:
     return worker_id.is_not(None) & ~exists().where(workers.c.id == worker_id, workers.c.expires_at > bindparam("at"))
 
 
-_beat = {"queues": bindparam("serves"), "seen_at": now(), "expires_at": now() + bindparam("lease")}
+_beat = {
+    "queues": bindparam("serves"),
+    "processes": bindparam("size"),
+    "seen_at": now(),
+    "expires_at": now() + bindparam("lease"),
+}
 _RENEW = update(workers).where(workers.c.id == bindparam("worker")).values(_beat).returning(workers.c.seen_at)
 _ENTER = (
     insert(workers)
@@ -97,15 +102,25 @@ _ALIVE = (
 _PEERS = select(workers.c.id, workers.c.queues, case((~among(workers.c.id), workers.c.tasks)).label("tasks")).where(
     workers.c.expires_at > now(), workers.c.queues != "[]", is_own(workers.c.app)
 )
+_PROCESSES = (
+    select(workers.c.queues, func.sum(func.coalesce(workers.c.processes, 1)))
+    .where(workers.c.expires_at > now(), is_own(workers.c.app))
+    .group_by(workers.c.queues)
+)
 _IS_ALIVE = select(workers.c.id).where(workers.c.id == bindparam("worker"), workers.c.expires_at > now())
 _DUE = select(tasks.c.id, tasks.c.stripe).where(tasks.c.wake_at <= bindparam("at")).order_by(tasks.c.wake_at).limit(200)
 _HELD_BY = _holdings(lambda worker_id: worker_id == bindparam("worker"))
 _HELD_BY_SILENT = _holdings(_is_silent)
 
 
-def beat(database: Database, worker_id: str, hostname: str, queues: Iterable[str], names: Iterable[str] = ()) -> float:
-    """Renews the lease, and returns the database's time. `names` are the tasks that the worker tracks."""
-    values = {"worker": worker_id, "serves": json.dumps(sorted(queues)), "lease": float(database.lease)}
+def beat(
+    database: Database, worker_id: str, hostname: str, queues: Iterable[str], names: Iterable[str] = (), size: int = 1
+) -> float:
+    """Renews the lease, and returns the database's time.
+
+    `names` are the tasks that the worker tracks, and `size` is how many it can run at once.
+    """
+    values = {"worker": worker_id, "serves": json.dumps(sorted(queues)), "lease": float(database.lease), "size": size}
 
     def action(connection: Connection) -> float:
         seen = connection.execute(_RENEW, values).all()
@@ -138,6 +153,13 @@ def peers(database: Database, earlier: Iterable[Peer]) -> list[Peer]:
         names = known.get(row.id) if row.tasks is None else frozenset(json.loads(row.tasks))
         found.append(Peer(row.id, json.loads(row.queues), names))
     return found
+
+
+def processes(transaction: Transaction, queue: str) -> int:
+    """How many tasks of the queue the app's live workers can run at once. With no name, of any queue."""
+    found = transaction.connection.execute(_PROCESSES, {"apps": transaction.database.app.ids})
+    groups = ((json.loads(queues), size) for queues, size in found)
+    return sum(size for queues, size in groups if (queue in queues if queue else queues))
 
 
 def is_alive(connection: Connection, worker_id: str) -> bool:

@@ -9,11 +9,13 @@ import hashlib
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from vega_celery.calls import flow
 from vega_celery.calls.drafting import Drafter
 from vega_celery.lifecycle.drafts import ANSWERED_AT_THE_CALL, RERUNS, Draft, Policy
 from vega_celery.runtime.broker.messages import CALL_HEADER, CONTINUATIONS, SERIALIZER, Message
 from vega_celery.runtime.core import Runtime
 from vega_celery.settle import attempts, starting
+from vega_celery.settle.flow import holding
 from vega_celery.settle.step import drain
 from vega_celery.store.claims import Claim, Claimant
 from vega_celery.store.unit_of_work import UnitOfWork
@@ -43,13 +45,16 @@ _ADDED_BY_THE_WORKER = (
 class Adopted:
     draft: Draft
     origin: starting.Origin
-    obstacle: Exception | None  # why the task's key could not be made; the task must then not run
+    obstacle: Exception | None  # why one of the task's keys could not be made; the task must then not run
 
     def claim(self, work: UnitOfWork, by: Claimant) -> Claim | None:
         """Writes the row and claims it, in one transaction."""
         row = work.row(starting.start(work, self.draft, self.origin))
         drain(work)
-        return attempts.claim(work, row.id, row.epoch if row.is_new else 0, by)
+        only_fails = self.obstacle is not None
+        if not only_fails:
+            holding.screen(work)  # the message has waited in no line yet
+        return attempts.claim(work, row.id, row.epoch if row.is_new else 0, by, only_fails)
 
 
 def adopt(runtime: Runtime, task: Tracked, request: dict[str, Any], delivery: str) -> Adopted:
@@ -61,9 +66,8 @@ def adopt(runtime: Runtime, task: Tracked, request: dict[str, Any], delivery: st
         draft = Drafter(runtime, task, given).draft(message, message.body[:2], enforce_size_limit=False)
     except Exception as error:
         obstacle = error
-        draft = Drafter(runtime, task, {**given, "key": None}).draft(
-            message, message.body[:2], enforce_size_limit=False
-        )
+        keyless = Drafter(runtime, task, {**given, "key": None, **flow.NONE})
+        draft = keyless.draft(message, message.body[:2], enforce_size_limit=False)
     draft.has_given_id = True
     draft.due_at = None  # Celery has already waited for the message's ETA
     if task.vega_options.by_name:

@@ -108,5 +108,5 @@ def _claim_adopted(runtime: Runtime, task_id: str, adopted: adopting.Adopted, by
 
 
 def _claim(runtime: Runtime, task_id: str, header: VegaHeader, by: Claimant) -> Claim | None:
-    claim = shortcuts.claim(runtime.database, task_id, header.epoch, header.stripe, by)
+    claim = shortcuts.claim(runtime.database, task_id, header.epoch, header.stripe, by, header.has_throttle)
     return claim or runtime.apply(lambda work: attempts.claim(work, task_id, header.epoch, by), [header.stripe])

@@ -32,6 +32,9 @@ class MainProcess:
         self.consumer: Consumer | None = None  # set only while the consumer takes messages
         self.upkeep_wanted = threading.Event()
         self.reports_wanted = threading.Event()
+        self.release_wanted = threading.Event()
+        self.concurrency = 1  # as the worker was started; with autoscaling, the most
+        self._freed_places = 0
         self.deliveries = Deliveries()
         self.deferred_writes = DeferredWrites(runtime, self.id, self.deliveries, on_added=self.wake_upkeep)
         self._report_wakeups = wakeups.listen(wakeups.REPORTS)
@@ -48,10 +51,26 @@ class MainProcess:
     @property
     def has_room(self) -> bool:
         """Whether the worker would begin another task at once."""
+        return len(state.reserved_requests) < self._pool_size
+
+    @property
+    def processes(self) -> int:
+        """How many tasks the worker can run at once."""
+        return max(self.concurrency, self._pool_size)
+
+    @property
+    def _pool_size(self) -> int:
         if (consumer := self.consumer) is None:
-            return False
+            return 0
         # A green pool's `num_processes` counts only what runs, and an autoscaled pool's `limit` is its minimum.
-        return len(state.reserved_requests) < max(consumer.pool.limit or 1, consumer.pool.num_processes or 1)
+        return max(consumer.pool.limit or 1, consumer.pool.num_processes or 1)
+
+    def free_place(self) -> None:
+        """A task with a fair key has begun. Its place is filled together with those of the pool's other processes."""
+        self._freed_places += 1
+        if self._freed_places >= self.processes:
+            self._freed_places = 0
+            self.release_wanted.set()
 
     def wake_upkeep(self) -> None:
         self.upkeep_wanted.set()

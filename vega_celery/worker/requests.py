@@ -95,6 +95,8 @@ class TrackedRequest(celery_private.Request, _Request):  # type: ignore[misc]
 
     def on_accepted(self, pid: int, time_accepted: float) -> None:
         self.main.deliveries.begin(self)
+        if self.header is not None and self.header.has_fair_key:
+            self.main.free_place()
         super().on_accepted(pid, time_accepted)
 
     def reject(self, requeue: bool = False) -> None:

@@ -109,6 +109,7 @@ class EagerMode(_InlineMode):
 
     composes_with_apply = True
     runs_steps_in_place = True
+    controls_flow = False  # the call would return with its task still waiting
     joins_transactions = False  # a test's transaction never commits
     advice = "it waits for something"
 

@@ -21,6 +21,7 @@ from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.tracked import Tracked, is_tracked
 from vega_celery.settle import attempts, cancelling, forgetting, timers
 from vega_celery.settle.attempts import Ending, How
+from vega_celery.settle.flow.releasing import Outcome
 from vega_celery.store import forgotten, outbox, reports, temporary
 from vega_celery.store.claims import Claimant
 from vega_celery.store.database import Database
@@ -105,10 +106,16 @@ def drain(
                 for row in unsent:
                     for stored in outbox.take_unsent(database, [row.id]):
                         ran += _deliver(_runtime_for(runtimes, row.name), stored, aged(row.seq))
-            else:
+            elif not _release(first):
                 if ran and (ids := forgotten.due(database, float("inf"))):
                     first.apply(partial(forgetting.look_again, ids=ids))
                 return ran
+
+
+def _release(runtime: Runtime) -> bool:
+    """Releases what flow control allows. False if that was nothing."""
+    outcomes = [runtime.release(queue) for queue in temporary.holding_queues(runtime.database)]
+    return any(outcome is not Outcome.NOTHING_TO_DO for outcome in outcomes)
 
 
 @contextmanager

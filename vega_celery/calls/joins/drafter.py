@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from celery import Signature
 from celery.result import AsyncResult
 
-from vega_celery.calls import drafting, keys, parts, starter
+from vega_celery.calls import drafting, flow, keys, parts, starter
 from vega_celery.calls.drafting import Drafter
 from vega_celery.calls.joins.call import JoinCall, JoinSignature
 from vega_celery.calls.joins.series import SeriesBuilder
@@ -106,6 +106,9 @@ class JoinDrafter:
             raise ValueError("on_conflict and key_limit need a key, and the join was given none")
         columns = drafting.node_columns(runtime, options)
         columns |= keys.columns(options.get("key"), options.get("on_conflict"), options.get("key_limit"))
+        fair_key = flow.stored_key("fair_key", options.get("fair_key"))
+        if fair_key is not None and runtime.mode.controls_flow:
+            columns["fair_key"] = fair_key
         given_id = columns.pop("id", None)
 
         # Everything goes into the digest first. A single task as `then`, and the compensation, are only prepared
@@ -342,8 +345,11 @@ def branch_name(name: Any) -> str:
 
 
 def _may_be_own_row(then: Drafter) -> bool:
-    """Whether the join's row can run as `then`. A workflow parks and undoes, and needs a row of its own for that."""
-    return then.stands_alone and not then.is_workflow
+    """Whether the join's row can run as `then`.
+
+    A workflow parks and undoes, and needs a row of its own for that. A fair key would pass on to the branches.
+    """
+    return then.stands_alone and not then.is_workflow and not then.flow.has_fair_key
 
 
 def _is_alike(one: Any, other: Any) -> bool:

@@ -55,7 +55,9 @@ class SeriesBuilder:
             yield from self.close()
         drafter = self._drafter
         self._count += 1
-        if self._count == _SHORTEST_SERIES and not composing.is_observed(drafter.task):
+        if self._count == _SHORTEST_SERIES and not (
+            drafter.flow.depends_on_arguments or composing.is_observed(drafter.task)
+        ):
             self._template = self._as_template(Part(drafter, is_template=True).call(args, kwargs))
             if self._series is not None:
                 self._series = replace(self._series, template=self._template, ids=[], options=[])

@@ -90,6 +90,8 @@ class VegaHeader(NamedTuple):
     carries: str = ""  # on a parcel: the name of its branches' task
     join: str = ""  # on a parcel of branches: the id of their join. A backup's parcel has none.
     is_rerun: bool = False  # an earlier run had the same task id
+    has_fair_key: bool = False
+    has_throttle: bool = False
 
     def as_header(self) -> dict[str, Any]:
         """The fields as a dict, without the optional fields that are not set."""
@@ -243,6 +245,8 @@ def for_row(app: Celery[Any], store_id: str, stored: StoredMessage, accept: code
         sent_at=stored.sent_at,
         marked=codec.has_marks(payload),
         is_rerun=stored.run is not None,
+        has_fair_key=stored.fair_key is not None,
+        has_throttle=stored.throttle_key is not None,
     ).as_header()
     empty_args, _, embedded = message.body
     embedded |= canvas.get("embedded", {})

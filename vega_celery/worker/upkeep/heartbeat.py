@@ -52,7 +52,7 @@ class Heartbeat:
         had_tried = self._has_tried
         self._has_tried = True
         uptime = workers.uptime(database) if self._last is None else None
-        at = workers.beat(database, main.id, main.hostname, filter(None, main.queues), main.task_names)
+        at = workers.beat(database, main.id, main.hostname, filter(None, main.queues), main.task_names, main.processes)
         leases.renewed(main.id, began + self._lease)
         if self._last is None:
             # A new worker cannot have seen an earlier outage. The signs of an outage are a failed first try, or a

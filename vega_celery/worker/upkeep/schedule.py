@@ -12,6 +12,7 @@ from vega_celery.store import agenda, workers
 from vega_celery.worker.main_process import MainProcess
 from vega_celery.worker.upkeep import cancels, forgets, retention
 from vega_celery.worker.upkeep.deferred_jobs import DeferredJobs
+from vega_celery.worker.upkeep.flow import Releases
 from vega_celery.worker.upkeep.heartbeat import Heartbeat
 from vega_celery.worker.upkeep.reaper import Reaper
 from vega_celery.worker.upkeep.reconcile import Reconciler
@@ -52,6 +53,7 @@ class Upkeep:
         start(UPKEEP_THREAD, self._round, main.upkeep_wanted)
         start(UPKEEP_THREAD, self._timers.retry_failed, self._retries_wanted)
         start(UPKEEP_THREAD, self._deferred_jobs.go_on, self._deferred_jobs.wanted)
+        start(UPKEEP_THREAD, Releases(main).release_due, main.release_wanted)
         start("vega-reports", self._reports.report_due, main.reports_wanted)
         start("vega-forgets", partial(forgets.erase_due, main.runtime), self._forgets_wanted)
         if (age := main.runtime.settings.retention) is not None:
@@ -94,6 +96,8 @@ class Upkeep:
     def _wake_threads(self, due: agenda.Agenda) -> None:
         if due.has_jobs:
             self._deferred_jobs.look_for_abandoned()
+        if due.has_held_back:
+            self._main.release_wanted.set()
         if due.has_retries:
             self._retries_wanted.set()
         if due.has_reports:

@@ -23,11 +23,12 @@ _COLUMNS: dict[str, dict[str, Any]] = {
         **{"shared_losses": sa.BigInteger, "was_likeliest": sa.Boolean, "is_monitored": sa.Boolean},
         **dict.fromkeys(("is_workflow", "is_waking", "is_held", "is_received"), sa.Boolean),
         **dict.fromkeys(("calls", "parks", "parked_on", "undone_from"), sa.BigInteger),
-        **dict.fromkeys(("lineage", "likeness", "offered_by"), Name),
+        **dict.fromkeys(("lineage", "likeness", "offered_by", "fair_key", "throttle_key"), Name),
+        **{"throttle_claims": sa.BigInteger, "throttle_period": sa.Double},
     },
     "vega_parcels": {"backoff": sa.Double},
     "vega_workers": {
-        **{"app": Name, "tasks": Name, "is_stopping": sa.Boolean},
+        **{"app": Name, "tasks": Name, "is_stopping": sa.Boolean, "processes": sa.Integer},
         **{"judged_for": sa.Double, "likeliest": Name, "is_blamed": sa.Boolean},
     },
 }
@@ -36,6 +37,12 @@ _INDEXES = {
     "vega_revokes": {"task": ["task_id"], "at": ["at"]},
     "vega_deferred": {"tree": ["root_id", "job", "seq"], "task": ["task_id", "job"], "due": ["due_at"]},
     "vega_offers": {"likeness": ["task_id", "call", "context", "fed"], "branch": ["task_id", "number", "branch"]},
+    "vega_waiters": {"line": ["line_id", "seq"]},
+    "vega_lines": {"order": ["waits_for", "rank"], "key": ["throttle_key"]},
+    "vega_turns": {"order": ["queue", "at"]},
+    "vega_throttles": {"order": ["queue", "at"], "key": ["throttle_key"]},
+    "vega_passes": {"fair": ["queue", "fair_key"], "key": ["throttle_key"]},
+    "vega_claim_log": {"until": ["until"]},
 }
 
 
@@ -123,6 +130,28 @@ def upgrade() -> None:
         *(sa.Column(name, Name) for name in ("fed", "catch")),
         schema=schema,
     )
+    _create_flow_tables(schema)
     for table, indexes in _INDEXES.items():
         for name, indexed in indexes.items():
             op.create_index(f"{table}_{name}", table, indexed, schema=schema)
+
+
+def _create_flow_tables(schema: str | None) -> None:
+    def create(table: str, primary_key: int, optional: tuple[str, ...] = (), **columns: Any) -> None:
+        """`primary_key` is how many of the first columns make it up."""
+        made = (
+            sa.Column(name, kind, primary_key=index < primary_key, nullable=name in optional)
+            for index, (name, kind) in enumerate(columns.items())
+        )
+        op.create_table(table, *made, schema=schema)
+
+    big, double = sa.BigInteger, sa.Double
+    in_queue: dict[str, Any] = {"id": Name, "app": Name, "queue": Name}
+    keys: dict[str, Any] = {"fair_key": Name, "throttle_key": Name}
+    create("vega_pauses", 1, queue=Name, at=double)
+    create("vega_waiters", 1, ("claims", "period"), task_id=Name, line_id=Name, seq=big, claims=big, period=double)
+    create("vega_lines", 1, **in_queue, **keys, head=big, served_at=double, waits_for=Name, rank=double)
+    create("vega_turns", 1, **in_queue, fair_key=Name, at=double)
+    create("vega_throttles", 1, **in_queue, throttle_key=Name, at=double)
+    create("vega_passes", 2, task_id=Name, queue=Name, **keys, epoch=big, at=double)
+    create("vega_claim_log", 2, throttle_key=Name, number=big, at=double, until=double)

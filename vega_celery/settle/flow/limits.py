@@ -1,0 +1,68 @@
+"""How many more tasks of each throttle key may be let through, so that their claims will be allowed.
+
+This only spares messages that would be refused. The limit itself is kept by the claim.
+"""
+
+import math
+from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
+
+from vega_celery.lifecycle.flow import Waiter
+from vega_celery.store.flow import claim_log, lines, passes
+from vega_celery.store.flow.claim_log import Span
+from vega_celery.store.unit_of_work import FEW, UnitOfWork
+
+_GRACE = 2.0
+"""For this many seconds a key's share is kept for another queue. That may be paused, or have no free worker."""
+_MOST_PASSES = 1000  # of one key in one queue, however high its rate: each release counts them
+_SOON = 0.1
+
+
+class Limits:
+    def __init__(self, work: UnitOfWork, queue: str, waiters: Sequence[Waiter], has_rivals: bool = False) -> None:
+        """Reads what is needed to judge `waiters`. With `has_rivals`, older ones may be waiting in other queues."""
+        self._now = work.now
+        self.closed_until: dict[str, float] = {}  # by key, once a waiter has been refused: when to look again
+        self._taken = Counter[str]()  # by key: the claims that are to come
+        self._rivals: dict[str, deque[int]] = defaultdict(deque)  # by key: the `seq` of each, in order
+        sizes = Counter(waiter.line.throttle_key for waiter in waiters if waiter.rate)
+        stalled = set()
+        for found in passes.throttled(work, sizes, work.now - _GRACE) if sizes else ():
+            if found.is_recent or (found.queue == queue and found.is_own):
+                self._taken[found.throttle_key] += found.unclaimed
+            else:
+                stalled.add((found.throttle_key, found.queue))
+        unfair_keys = {waiter.line.throttle_key for waiter in waiters if waiter.rate and not waiter.line.fair_key}
+        if has_rivals and unfair_keys:
+            others = lines.throttles_elsewhere(work, queue, unfair_keys, work.now - _GRACE)
+            line_ids = [other.id for other in others if (other.throttle_key, other.queue) not in stalled]
+            for rival in lines.first_waiters(work, line_ids, FEW):
+                self._rivals[rival.line.throttle_key].append(rival.seq)
+                sizes[rival.line.throttle_key] += 1
+        rates = {(waiter.line.throttle_key, waiter.rate.claims) for waiter in waiters if waiter.rate}
+        spans = [Span(key, claims - self._taken[key], sizes[key]) for key, claims in rates]
+        self._times = claim_log.times(work.transaction.connection, spans)
+
+    def allows(self, waiter: Waiter) -> bool:
+        """Once a waiter is refused, so are all after it with its key, whatever their own rates."""
+        key = waiter.line.throttle_key
+        if waiter.rate is None or key in self.closed_until:
+            return waiter.rate is None
+        rivals = self._rivals[key]
+        while rivals and rivals[0] < waiter.seq and not waiter.line.fair_key:
+            rivals.popleft()
+            self._taken[key] += 1
+        taken = self._taken[key]
+        back = waiter.rate.claims - taken
+        earlier_at = self._times.get((key, back)) if back > 0 else self._now
+        if earlier_at is not None and earlier_at + waiter.rate.period >= self._now:
+            # A claim that is to come may never come, and only its own queue hears of that.
+            self.closed_until[key] = min(earlier_at + waiter.rate.period, self._now + _GRACE if taken else math.inf)
+        elif taken >= _MOST_PASSES:
+            self.closed_until[key] = self._now + _SOON
+        return key not in self.closed_until
+
+    def take(self, waiter: Waiter) -> bool:
+        if is_allowed := self.allows(waiter):
+            self._taken[waiter.line.throttle_key] += 1
+        return is_allowed

@@ -1,0 +1,41 @@
+"""How many more tasks with a fair key may be sent to a queue's broker."""
+
+from collections import Counter
+
+from vega_celery.store import workers
+from vega_celery.store.database import Database, Transaction
+from vega_celery.store.flow import passes
+
+# Both are for each process that serves the queue.
+_IN_THE_BROKER = 3
+_FOR_ONE_KEY = 5  # one more than Celery prefetches by default, so busy workers cannot have all of a key's
+
+
+class Places:
+    """A message that has long been in a worker's memory, as behind a slow task, counts only against its own key."""
+
+    def __init__(self, transaction: Transaction, queue: str) -> None:
+        processes = workers.processes(transaction, queue)
+        found = passes.fair(transaction, queue)
+        # With no worker, one message is enough to show that the queue has work.
+        self.free = max(_IN_THE_BROKER * processes, 1) - sum(key.unclaimed - key.prefetched for key in found)
+        self._most_for_one_key = max(_FOR_ONE_KEY * processes, 1)
+        self._unclaimed = Counter({key.fair_key: key.unclaimed for key in found})
+
+    @property
+    def full_keys(self) -> list[str]:
+        return [key for key, unclaimed in self._unclaimed.items() if unclaimed >= self._most_for_one_key]
+
+    def has_one_for(self, fair_key: str) -> bool:
+        return self.free > 0 and self._unclaimed[fair_key] < self._most_for_one_key
+
+    def take(self, fair_key: str) -> bool:
+        if has_one := self.has_one_for(fair_key):
+            self.free -= 1
+            self._unclaimed[fair_key] += 1
+        return has_one
+
+
+def has_free(database: Database, queue: str) -> bool:
+    """A look that takes no lock, so that idle workers do not queue up for a release that would do nothing."""
+    return database.run(lambda connection: Places(Transaction(database, connection, set(), 0), queue).free > 0)

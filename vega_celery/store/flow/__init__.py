@@ -1,0 +1,1 @@
+"""The statements of flow control. `lifecycle/flow.py` explains the terms."""

@@ -1,0 +1,47 @@
+"""The release job: releases what flow control holds back in the queues that this worker serves.
+
+It runs when the pool has freed places, when a throttle falls due, and otherwise once a tick while anything waits.
+"""
+
+import random
+
+from vega_celery.settle.flow import places
+from vega_celery.settle.flow.releasing import Outcome
+from vega_celery.store.agenda import HORIZON
+from vega_celery.store.flow import due
+from vega_celery.worker.main_process import MainProcess
+
+_SHORTEST_REST = 0.002
+_GATHERING = 0.015  # seconds between two releases for throttles, so that each takes several waiters
+
+
+class Releases:
+    """Of the workers that wake for a throttle, only the one that got there first goes on to wait for the next."""
+
+    def __init__(self, main: MainProcess) -> None:
+        self._main = main
+        self._awaited: float | None = None  # when the throttle that this worker is waiting for is due
+
+    def release_due(self) -> float | None:
+        runtime = self._main.runtime
+        queues = due.of(runtime.database, self._main.queues)
+        random.shuffle(queues)  # they may share a throttle key
+        outcomes = {
+            runtime.release(it.queue)
+            for it in queues
+            if it.is_certain or (it.has_turns and places.has_free(runtime.database, it.queue))
+        }
+        awaited, self._awaited = self._awaited, None
+        if Outcome.CUT_SHORT in outcomes:
+            return _SHORTEST_REST
+        if Outcome.DONE in outcomes:
+            return _GATHERING if any(it.next_throttle is not None or it.is_certain for it in queues) else None
+        times = [it.next_throttle for it in queues if it.next_throttle is not None]
+        if not times:
+            return None
+        now = queues[0].now
+        was_forestalled = awaited is not None and awaited <= now
+        if was_forestalled or min(times) > now + HORIZON:
+            return None
+        self._awaited = min(times)
+        return max(_SHORTEST_REST, self._awaited - now)
