@@ -8,10 +8,13 @@ from tests.support.faults import WIDE
 from tests.support.stock import echo
 from vega_celery.settle import attempts
 from vega_celery.settle.attempts import Ending, How
-from vega_celery.store import invariants
+from vega_celery.store import invariants, outbox
 from vega_celery.store.claims import Claimant
+from vega_celery.store.flow import passes
 
-TABLES = ("vega_tasks", "vega_events", "vega_waits", "vega_parcels")
+FLOW_TABLES = ("waiters", "lines", "turns", "throttles", "passes", "claim_log")
+TABLES = [f"vega_{name}" for name in ("tasks", "events", "waits", "parcels", *FLOW_TABLES)]
+ITEMS = {"an item": "map", "a paused item": "paused map"}
 
 
 def change(task_id, assignments):
@@ -50,11 +53,28 @@ DAMAGE = [
     ("key-held", "succeeded", change("succeeded", "key = 'other', key_turn = 1, key_slot = 0")),
     ("key-free", "waiter", change("holder", "key_slot = NULL")),
     ("key-missing", "running", change("running", "key = 'other'")),
+    ("delivery", "an item", "UPDATE vega_parcels SET sent_at = -1"),
+    ("line", "throttled", "DELETE FROM vega_waiters"),
+    ("line", "paused", "DELETE FROM vega_lines"),
+    ("line", "second of its tenant", "UPDATE vega_lines SET head = head + 1"),
+    ("line", "second of its tenant", change("second of its tenant", "fair_key = 'other'")),
+    ("line", "throttled", change("throttled", "throttle_key = 'other'")),
+    ("line", "paused", change("paused", "queue = 'other'")),
+    ("line", "throttled", "UPDATE vega_waiters SET claims = NULL"),
+    ("line", "a paused item", "UPDATE vega_parcels SET sent_at = 0"),
+    ("waiter", "cancelled", "UPDATE vega_waiters SET task_id = 'cancelled' WHERE task_id = 'paused'"),
+    ("waiter", "waiter", "UPDATE vega_waiters SET task_id = 'waiter' WHERE task_id = 'paused'"),
+    ("waiter", "paused", "DELETE FROM vega_tasks WHERE id = 'paused'"),
+    ("turn", "second of its tenant", "DELETE FROM vega_turns"),
+    ("turn", "throttled", "DELETE FROM vega_throttles"),
+    ("pass", "first of its tenant", "DELETE FROM vega_passes"),
+    ("pass", "first of its tenant", "UPDATE vega_passes SET epoch = epoch + 1"),
+    ("burst", "second to begin", change("second to begin", "throttle_claims = 1")),
 ]
 
 
-def run(task_id, ending=None):
-    handle = echo.apply_async(task_id=task_id)
+def run(task_id, ending=None, **options):
+    handle = echo.apply_async(task_id=task_id, **options)
     claim = vega.runtime.apply(lambda work: attempts.claim(work, task_id, 0, Claimant(task_id, "worker", "host")))
     if ending is not None:
         vega.runtime.apply(lambda work: attempts.settle(work, task_id, claim.epoch, ending))
@@ -73,6 +93,20 @@ def write_a_bit_of_everything():
     vega.wait_all([succeeded, cancelled, queued], tolerate=1, task_id="join")
     vega.wait_all([echo.s().set(task_id="gated branch")], countdown=3600, task_id="gated join")
     vega.map(echo, range(WIDE), task_id="map")
+    hold_some_back()
+
+
+def hold_some_back():
+    run("first to begin", throttle="2/h")
+    vega.pause("paused")
+    run("second to begin", throttle="2/h")
+    echo.apply_async(task_id="throttled", throttle="2/h")
+    echo.apply_async(task_id="paused", queue="paused")
+    vega.map(echo.s().set(queue="paused"), range(WIDE), task_id="paused map")
+    echo.apply_async(task_id="not due", fair_key="tenant", countdown=3600)
+    for task_id in ("first of its tenant", "second of its tenant"):
+        echo.apply_async(task_id=task_id, fair_key="tenant")
+    echo.apply_async(fair_key="a tenant that has left its line empty").cancel()
 
 
 @pytest.fixture(scope="module", params=BACKENDS)
@@ -99,10 +133,20 @@ def test_a_healthy_store_has_no_findings(store):
 
 @pytest.mark.parametrize(("rule", "task_id", "damage"), DAMAGE, ids=[f"{rule} of {it}" for rule, it, _ in DAMAGE])
 def test_damage_is_found(store, rule, task_id, damage):
-    if task_id == "an item":
-        task_id = vega.handle("map").tree().children[0].snapshot.id
+    if task_id in ITEMS:
+        task_id = vega.handle(ITEMS[task_id]).tree().children[0].snapshot.id
     store.sql(damage)
     assert (rule, task_id) in {(finding.rule, finding.task_id) for finding in vega.check()}
+
+
+def test_a_message_that_was_passed_over_needs_no_pass(store):
+    database = vega.runtime.database
+    outbox.pass_over(database, [("first of its tenant", 0)])
+    passes.prune(database)
+    assert store.sql("SELECT * FROM vega_passes") == []
+    assert vega.check() == []
+    assert outbox.take_overdue(database, "celery", [echo.name], (0.5, 1))[0]
+    assert vega.check() == []
 
 
 def test_every_finding_is_listed_and_names_its_task(store):

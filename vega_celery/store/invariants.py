@@ -9,11 +9,13 @@ from sqlalchemy import ColumnElement, Select, exists, func, or_, select
 
 from vega_celery.lifecycle.drafts import BRANCH_ROLES, Kind, Phase, Role
 from vega_celery.lifecycle.placeholders import Placeholder
+from vega_celery.lifecycle.sending import PAUSED
 from vega_celery.lifecycle.states import ACTIVE, FINAL, State
 from vega_celery.lifecycle.waits import GATES, ON_END, ON_VERDICT, WaitKind
 from vega_celery.lifecycle.workflows import CARRIED, Answer
 from vega_celery.store import overdue, rules
 from vega_celery.store.database import Database
+from vega_celery.store.flow import invariants as flow_invariants
 from vega_celery.store.schema import deferred, events, parcels, steps, tasks, waits
 from vega_celery.store.sql import one_of
 
@@ -97,6 +99,7 @@ def _rules() -> Iterator[tuple[str, str, Select[Any]]]:
         where((active != task.live_epoch.is_not(None)) | (active & task.worker_id.is_(None))),
     )
     has_parcel = exists().where(parcel.task_id == task.parent_id, parcel.low <= task.branch, task.branch < parcel.high)
+    has_parcel = has_parcel.where(parcel.sent_at.is_distinct_from(PAUSED))
     yield (
         "delivery",
         "it is queued with no message, timer or parcel",
@@ -194,6 +197,7 @@ def _rules() -> Iterator[tuple[str, str, Select[Any]]]:
         where(rules.waits_for_key(task), ~exists().where(other.key == task.key, other.key_slot.is_not(None))),
     )
     yield "key-missing", "it runs without its key", where(active, task.key.is_not(None), task.key_slot.is_(None))
+    yield from flow_invariants.all_rules()
 
 
 @cache

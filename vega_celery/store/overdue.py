@@ -11,6 +11,7 @@ from vega_celery.lifecycle.states import ACTIVE, FINAL, State
 from vega_celery.store import apps, deferred
 from vega_celery.store.agenda import REPORT, TIMER
 from vega_celery.store.database import Database
+from vega_celery.store.flow import overdue as releases
 from vega_celery.store.schema import tasks, workers
 from vega_celery.store.setbacks import has_failed
 from vega_celery.store.sql import now, one_of
@@ -18,6 +19,9 @@ from vega_celery.store.sql import now, one_of
 LEASES_OVERDUE = 4
 _UNTRACKED_SECONDS = 86400  # an untracked step of a canvas leaves no trace while it runs
 _MOST_FINDINGS = 1000
+
+_Work = tuple[str, str | None, str | None]  # a job, an app, and for a release its queue
+_RELEASE = "release"
 
 _task = tasks.c
 _sibling = tasks.alias("sibling").c
@@ -59,24 +63,34 @@ def find(database: Database) -> Iterator[tuple[str, str, str]]:
     served = _apps_with_workers(database, lease)
     for job, (is_owed, problem) in _OWED.items():
         is_stuck = has_failed(job, _task.id)
-        for app_id in {app_id for kind, app_id in stalled if kind == job}:
+        for app_id in {app_id for kind, app_id, _ in stalled if kind == job}:
             is_stuck |= _task.app.is_not_distinct_from(app_id)
         for row in database.all(
             select(_task.id, _task.app).where(is_owed, is_stuck).limit(_MOST_FINDINGS), before=before
         ):
             cause = "" if row.app in served else f", and its app, {row.app}, has no worker"
             yield row.id, f"overdue-{job}", problem + cause
+    for (queue, app_id), ids in releases.find(database, before, lease).items():
+        if (_RELEASE, app_id, queue) in stalled:
+            for task_id in sorted(set(ids))[:_MOST_FINDINGS]:
+                yield task_id, f"overdue-{_RELEASE}", f"its release in queue {queue!r} is overdue, though there is room"
     for root_id in deferred.due(database, for_seconds=LEASES_OVERDUE * lease):
         yield root_id, "overdue-step", "the rest of a wide change to its tree is overdue"
     for row in database.by_index(_PLACEHOLDERS, before=before):
         yield row.id, "overdue-placeholder", "it waits for a canvas of which nothing is left to run"
 
 
-def _standing_still(database: Database, before: float, lease: float) -> set[tuple[str, str | None]]:
-    """The (job, app) pairs whose overdue rows get no fewer. A backlog that is being worked off is not stuck."""
+def _standing_still(database: Database, before: float, lease: float) -> set[_Work]:
+    """The work whose overdue rows get no fewer. A backlog that is being worked off is not stuck."""
 
-    def counts() -> dict[tuple[str, str | None], int]:
-        return {(job, row.app): row.size for job in _OWED for row in database.all(_counting(job), before=before)}
+    def counts() -> dict[_Work, int]:
+        sizes: dict[_Work, int] = {
+            (_RELEASE, app_id, queue): len(ids)
+            for (queue, app_id), ids in releases.find(database, before, lease).items()
+        }
+        for job in _OWED:
+            sizes |= {(job, row.app, None): row.size for row in database.all(_counting(job), before=before)}
+        return sizes
 
     first = counts()
     stalled = set(first)

@@ -1,4 +1,4 @@
-"""`vega check` finds a report, a timer or a placeholder that is overdue while workers live."""
+"""`vega check` finds a report, a timer, a release or a placeholder that is overdue while workers live."""
 
 import time
 
@@ -44,6 +44,36 @@ def test_a_timer_and_a_report_are_overdue_only_while_a_worker_lives(bare):
     bare.sql("UPDATE vega_workers SET seen_at = seen_at + 3600, expires_at = expires_at + 3600")
     assert findings() == {("overdue-timer", timed.id), ("overdue-report", reported.id)}
     bare.is_damaged = True
+
+
+def test_a_release_is_overdue_only_with_room_and_a_worker_in_an_unpaused_queue(bare):
+    def second_of_two(queue, **options):
+        first, second = (echo.apply_async(queue=queue, **options) for _ in range(2))
+        return first, second.id
+
+    first, throttled = second_of_two("due", throttle="1/m", throttle_key="due")
+    by_hand.claim(first)
+    first, _ = second_of_two("used up", throttle="1/d", throttle_key="used up")
+    by_hand.claim(first)
+    first, with_a_place = second_of_two("free", fair_key="tenant")
+    by_hand.claim(first)
+    second_of_two("full", fair_key="tenant")
+    bare.sql("INSERT INTO vega_pauses VALUES ('paused', 0), ('unpaused', 0), ('unserved', 0)")
+    single = {queue: echo.apply_async(queue=queue).id for queue in ("paused", "unpaused", "unserved")}
+    in_parcels = vega.map(echo.s().set(queue="unpaused"), range(faults.WIDE)).id
+    bare.sql("DELETE FROM vega_pauses WHERE queue <> 'paused'")
+    bare.sql("UPDATE vega_throttles SET at = at + 86400 WHERE queue = 'used up'")
+    bare.sql("UPDATE vega_throttles SET at = at - 600")
+    bare.sql("UPDATE vega_lines SET served_at = served_at - 600")
+    age(bare, 600)
+    assert findings() == set()
+    workers.beat(vega.runtime.database, "idle", "host", ["due", "used up", "free", "full", "paused", "unpaused"])
+    bare.sql("UPDATE vega_workers SET seen_at = seen_at + 3600, expires_at = expires_at + 3600")
+    stuck = (throttled, with_a_place, single["unpaused"], in_parcels)
+    assert findings() == {("overdue-release", task_id) for task_id in stuck}
+    for queue in ("due", "free", "unpaused"):
+        vega.runtime.release_all(queue, PATIENCE)
+    assert findings() == set()
 
 
 def slow_timers():
