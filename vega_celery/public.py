@@ -24,6 +24,7 @@ from vega_celery.lifecycle.errors import (
     WaitTimeout,
 )
 from vega_celery.lifecycle.events import Event
+from vega_celery.lifecycle.flow import HeldBy
 from vega_celery.lifecycle.snapshots import Awaited, Counts, Node, Progress, Snapshot, Step, Unreadable
 from vega_celery.lifecycle.states import CancelReason, State
 from vega_celery.runtime.ambient import current_context
@@ -42,6 +43,7 @@ __all__ = [
     "Failure",
     "Finding",
     "Handle",
+    "HeldBy",
     "JoinFailed",
     "KeyHeld",
     "Node",

@@ -12,7 +12,7 @@ EXPORTED = """
     Aborted CancelReason Context Counts DeadlineExceeded Event Failure Finding Handle JoinFailed KeyHeld Node
     NotResumable OpenJoin PayloadTooLarge Progress Scope SetupError Signal Snapshot State TaskCancelled UnknownTask
     TrackedTask Unreadable Vega VegaError WaitCycle current_context shared_task
-    Awaited Promise PromiseRejected ReplayMismatch Step WaitTimeout shared_workflow
+    Awaited Promise PromiseRejected ReplayMismatch Step WaitTimeout shared_workflow HeldBy
 """
 
 
@@ -41,6 +41,7 @@ def test_calls_and_fields():
     assert words("task_id type state reason attempt at") <= {field.name for field in fields(Event)}
     read = "id name label meta state data error reason cause_id progress attempt parent_id root_id worker queue counts"
     assert words(f"{read} is_workflow is_promise is_held waits_for") <= {field.name for field in fields(Snapshot)}
+    assert words("throttle throttle_key fair_key held_by") <= {field.name for field in fields(Snapshot)}
     of_a_step = "number name state value error traceback started_at finished_at is_reused undo_id"
     assert words(of_a_step) <= {field.name for field in fields(Step)}
 

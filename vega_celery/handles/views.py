@@ -11,6 +11,7 @@ from vega_celery.lifecycle import values
 from vega_celery.lifecycle.drafts import Kind
 from vega_celery.lifecycle.errors import TaskCancelled
 from vega_celery.lifecycle.events import Event, describe
+from vega_celery.lifecycle.flow import HeldBy, Rate
 from vega_celery.lifecycle.placeholders import Placeholder
 from vega_celery.lifecycle.snapshots import Awaited, Counts, Node, Progress, Snapshot, Step, Unreadable
 from vega_celery.lifecycle.states import CancelReason, State
@@ -60,6 +61,10 @@ def snapshot(runtime: Runtime, row: Found) -> Snapshot:
         is_promise=row.name == Placeholder.PROMISE,
         is_held=bool(row.is_held),
         waits_for=_awaited(row),
+        throttle=None if row.throttle_key is None else str(Rate(row.throttle_claims, row.throttle_period)),
+        throttle_key=row.throttle_key,
+        fair_key=row.fair_key,
+        held_by=None if row.held_by is None else HeldBy(row.held_by),
     )
 
 
@@ -117,10 +122,10 @@ def celery_meta(runtime: Runtime, row: Found) -> dict[str, Any]:
 
 def _status_from_state_log(runtime: Runtime, row: Found) -> dict[str, Any]:
     """The status and result of a task that has begun and has no outcome to show, from the last state that it logged."""
-    # A task that is queued again reads as RETRY, and a task that succeeded as SUCCESS. The log only adds a result.
-    fixed_status = {State.QUEUED.value: states.RETRY, State.SUCCESS.value: states.SUCCESS}.get(row.state)
-    if row.is_waking and row.state == State.QUEUED:
-        fixed_status = None  # a workflow that goes on is not retried
+    # A task that is to run again reads as RETRY, and a task that succeeded as SUCCESS. The log only adds a result.
+    fixed_status: str | None = states.SUCCESS if row.state == State.SUCCESS else None
+    if row.state in (State.QUEUED, State.PARKED_COORDINATOR) and not row.is_waking:  # a wake is no retry
+        fixed_status = states.RETRY
     log = []
     if fixed_status is not None or row.progress is not None:
         # A row from a workflow's record has its log with it.

@@ -8,8 +8,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from vega_celery.inspection import fleet, lookup, phrases, records
+from vega_celery.inspection.flow import rooms, throttle_of
 from vega_celery.lifecycle import timers
 from vega_celery.lifecycle.drafts import Kind, Phase, Plan, Role
+from vega_celery.lifecycle.flow import NO_KEY, HeldBy
 from vega_celery.lifecycle.placeholders import Placeholder
 from vega_celery.lifecycle.sending import IN_OUTBOX
 from vega_celery.lifecycle.snapshots import Snapshot
@@ -18,7 +20,8 @@ from vega_celery.lifecycle.timers import Timer
 from vega_celery.lifecycle.waits import WaitKind
 from vega_celery.lifecycle.workflows import CallKind
 from vega_celery.runtime.core import Runtime
-from vega_celery.store.reads import causes, overview, step_reads
+from vega_celery.store.flow import pauses
+from vega_celery.store.reads import causes, flow, overview, step_reads
 from vega_celery.store.reads.task_reads import Found
 
 _LONGEST_TEXT = 200
@@ -79,6 +82,11 @@ class Reader:
     def _workers(self) -> list[fleet.Worker]:
         return fleet.workers(self._runtime)
 
+    @cached_property
+    def paused(self) -> dict[str, float]:
+        """By each paused queue, when it was paused."""
+        return pauses.since(self._database)
+
     def subject(self, task_id: str) -> Subject | None:
         """None if there is no such task, as after pruning."""
         while task_id not in self._subjects:
@@ -103,6 +111,8 @@ class Reader:
             return replace(cause, words=f"{despite}was cancelled ({subject.row.reason}) {cause.words}")
         if subject.task.is_promise:
             return self._promise(subject)
+        if subject.task.held_by is not None:
+            return self._held_back(subject, subject.task.held_by)
         describe = {
             State.IDLE: self._idle,
             State.PARKED_DEPS: self._parked,
@@ -242,21 +252,49 @@ class Reader:
 
     def _queued(self, subject: Subject) -> Clause:
         task = subject.task
-        again = f" (for attempt {task.attempt + 1})" if task.attempt else ""
-        if subject.row.is_waking:
-            again = " (to go on)"
-        serving = [worker for worker in self._workers if task.queue is None or task.queue in worker.queues]
-        queue = "a queue that its exchange chooses" if task.queue is None else f'the queue "{task.queue}"'
+        again, queue, serving = _again(subject), _queue(task), self._serving(task)
+        stopped = self._stopped(task)
         if due := self._due(task):
-            unserved = "" if serving else f", in {queue}, which no live worker serves"
-            return Clause(f"{due}{again}{unserved}")
-        if not serving:
-            return Clause(f"waits{again} in {queue}, which no live worker serves")
+            return Clause(f"{due}{again}, in {queue}{stopped}" if stopped else f"{due}{again}")
+        if stopped:
+            return Clause(f"waits{again} in {queue}{stopped}")
         if subject.row.sent_at == IN_OUTBOX or timers.of(subject.row) is Timer.DUE:
             return Clause(f"waits{again} for a worker to send its message to {queue}")
         if holder := next((worker for worker in serving if worker.id == subject.row.worker_id), None):
             return Clause(f"waits{again} for a free slot on {holder.hostname}, which has its message")
         return Clause(f"waits{again} its turn in {queue}, served by {phrases.counted(len(serving), 'live worker')}")
+
+    def _serving(self, task: Snapshot) -> list[fleet.Worker]:
+        return [worker for worker in self._workers if task.queue is None or task.queue in worker.queues]
+
+    def _stopped(self, task: Snapshot) -> str:
+        """The words after the name of a queue in which no task can begin. Empty for any other queue."""
+        reasons = []
+        if task.queue in self.paused:
+            reasons.append(f"which was paused {phrases.span(self._now.timestamp() - self.paused[task.queue])} ago")
+        if not self._serving(task):
+            reasons.append("which no live worker serves")
+        return f", {' and '.join(reasons)}" if reasons else ""
+
+    def _held_back(self, subject: Subject, by: HeldBy) -> Clause:
+        task = subject.task
+        keys = (task.fair_key or NO_KEY, task.throttle_key or NO_KEY)
+        ahead = flow.ahead(self._database, by, subject.row.seq, task.queue or "", *keys)
+        others = f"{phrases.counted(ahead.other_keys, 'other fair key')} waiting" if ahead.other_keys else None
+        place = _notes([_ahead(ahead.tasks), others])
+        held, queue, stopped = f"is held back{_again(subject)}", _queue(task), self._stopped(task)
+        if by is HeldBy.PAUSE:
+            return Clause(f"{held} in {queue}{stopped}{place}")
+        if by is HeldBy.THROTTLE:
+            throttle = throttle_of(subject.row, task.throttle_key or NO_KEY, task.queue)
+            (room_at,) = rooms(self._database, [throttle], self._now.timestamp())
+            words = f'{held} by its throttle of {task.throttle} for the key "{_cut(throttle.key)}"'
+            words += f", which has room {phrases.room(room_at, self._now)}{place}"
+            return Clause(f"{words}, in {queue}{stopped}" if stopped else words)
+        if task.fair_key:
+            return Clause(f'{held} until the turn of its fair key "{_cut(task.fair_key)}" in {queue}{stopped}{place}')
+        released = "waits for a worker to release it" if stopped else "is about to be released"
+        return Clause(f"{released}{_again(subject)} to {queue}{stopped}{place}")
 
     def _in_line(self, subject: Subject) -> Clause:
         key = subject.task.key or ""
@@ -370,6 +408,23 @@ def _notes(notes: Iterable[str | None]) -> str:
     """The notes that are not empty, in parentheses after a space."""
     given = [_cut(note) for note in notes if note]
     return f" ({', '.join(given)})" if given else ""
+
+
+def _again(subject: Subject) -> str:
+    """What a task that has run before waits to do."""
+    if subject.row.is_waking:
+        return " (to go on)"
+    return f" (for attempt {subject.task.attempt + 1})" if subject.task.attempt else ""
+
+
+def _queue(task: Snapshot) -> str:
+    return "a queue that its exchange chooses" if task.queue is None else f'the queue "{task.queue}"'
+
+
+def _ahead(tasks: int) -> str:
+    if tasks >= flow.MOST_COUNTED:
+        return f"{flow.MOST_COUNTED:,} or more ahead"
+    return f"about {tasks:,} ahead" if tasks else "none ahead"
 
 
 def _on_attempt(task: Snapshot) -> str:

@@ -1,6 +1,8 @@
 """The live workers, and the held keys with the tasks in line for each."""
 
 import json
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from vega_celery.inspection import lookup
@@ -38,6 +40,11 @@ def workers(runtime: Runtime) -> list[Worker]:
         Worker(id=row.id, hostname=row.hostname, queues=json.loads(row.queues), seen_at=row.seen_at)
         for row in heartbeats.alive(runtime.database)
     ]
+
+
+def served(by: Iterable[Worker]) -> Counter[str]:
+    """How many of the workers serve each queue."""
+    return Counter(queue for worker in by for queue in worker.queues)
 
 
 def held_keys(runtime: Runtime) -> tuple[list[HeldKey], int]:

@@ -6,11 +6,13 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
+from vega_celery.inspection.flow import Keys
 from vega_celery.inspection.folding import FoldedNode
 from vega_celery.inspection.lookup import Large, shortened
 from vega_celery.inspection.plain import message_of, plain
 from vega_celery.inspection.records import CallName, Entry
 from vega_celery.lifecycle.drafts import Kind
+from vega_celery.lifecycle.flow import HeldBy
 from vega_celery.lifecycle.snapshots import Awaited, Counts, Progress, Snapshot, Unreadable
 from vega_celery.lifecycle.states import ACTIVE, State
 from vega_celery.lifecycle.workflows import CallKind
@@ -124,12 +126,37 @@ def detail(task: Snapshot, now: datetime, undoes: CallName | None = None) -> str
         prefix = "" if task.reason is None else "at "
         parts.append(prefix + progress(task.progress))
     if task.state is State.PARKED_COORDINATOR:
-        parts.append(f"waits for key {task.key}")
+        parts.append(held_back(task) or f"waits for key {task.key}")
     if not task.state.is_final and task.waits_for is None and task.due_at is not None and task.due_at > now:
         parts.append(f"due in {span((task.due_at - now).total_seconds())}")
     if task.attempt > 1:
         parts.insert(0, f"attempt {task.attempt}")
     return ", ".join(parts)
+
+
+def held_back(task: Snapshot) -> str | None:
+    """What holds the task back, if anything does."""
+    if task.held_by is HeldBy.PAUSE:
+        return f"paused in queue {task.queue}"
+    if task.held_by is HeldBy.THROTTLE:
+        return f"throttled to {task.throttle} for {task.throttle_key}"
+    if task.held_by is HeldBy.TURN:
+        return f"waits for the turn of {task.fair_key}" if task.fair_key else "about to be released"
+    return None
+
+
+def room(at: datetime | None, now: datetime) -> str:
+    """When a throttle next has room."""
+    if at is None:
+        return "after its queued tasks"
+    return relative(at, now) if at > now else "now"
+
+
+def other_keys(keys: Keys[Any]) -> str | None:
+    """Counts the keys that are not among the largest, if there are any."""
+    more = keys.count - len(keys.largest)
+    waiting = keys.waiting - sum(key.waiting for key in keys.largest)
+    return f"{counted(more, 'more key')}, with {waiting:,} waiting" if more else None
 
 
 def waiting(awaited: Awaited, now: datetime) -> str:

@@ -1,4 +1,4 @@
-"""What `vega why` adds to its sentence: what is left to do about a held run, a promise, or a workflow's undos.
+"""What `vega why` adds to its sentence: what is left to do about a held run, a pause, a promise, or undos.
 
 A remark is a sentence made of clauses. Users' text in it is not escaped.
 """
@@ -39,6 +39,9 @@ class Remarks:
         if last.task.is_held:
             resume, cancel = (self._command(action, last.task.id) for action in ("resume", "cancel"))
             yield [Clause(f"{resume} replays this same run, and {cancel} ends it and runs its undos")]
+        is_ready = last.task.held_by is not None or last.task.state is State.QUEUED
+        if is_ready and last.task.queue in self._reader.paused:
+            yield [Clause(f"`vega unpause {_argument(last.task.queue)}` ends the pause")]
         if last.task.is_promise and not last.task.state.is_final:
             yield from self._undecided(last)
         ended = [

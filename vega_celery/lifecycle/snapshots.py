@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
+from vega_celery.lifecycle.flow import HeldBy
 from vega_celery.lifecycle.states import CancelReason, State
 
 
@@ -101,6 +102,12 @@ class Snapshot:
     """The workflow cannot be replayed, and `error` says why."""
     waits_for: Awaited | None = None
     """Set while a workflow is parked in a wait or a sleep."""
+    throttle: str | None = None
+    """The rate, such as `10/s`."""
+    throttle_key: str | None = None
+    fair_key: str | None = None
+    held_by: HeldBy | None = None
+    """Set while flow control holds the task back. Any other task in `parked:coordinator` waits for its `key`."""
 
 
 @dataclass(frozen=True, eq=False)

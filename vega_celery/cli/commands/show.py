@@ -59,6 +59,7 @@ def _fields(
     if awaited := task.waits_for:
         yield "waits for", awaited.name if awaited.task_id is None else f"{awaited.name} ({awaited.task_id})"
         yield "until", awaited.until and _time(awaited.until, now)
+    yield "held back", phrases.held_back(task)
     yield "undoes", undoes and phrases.call(undoes)
     yield "reason", task.reason
     if task.cause_id != task.id:
@@ -74,6 +75,9 @@ def _fields(
     yield "resumed from", task.resumed_from
     yield "resumed as", task.resumed_as
     yield "key", task.key
+    yield "throttle", task.throttle
+    yield "throttle key", task.throttle_key
+    yield "fair key", task.fair_key
     yield "queue", task.queue
     yield "worker", task.worker
     yield "attempt", task.attempt or None

@@ -8,6 +8,7 @@ from vega_celery.lifecycle.drafts import Role
 from vega_celery.lifecycle.events import ATTEMPT_DROPPED, BACKUP_STARTED
 from vega_celery.lifecycle.states import FINAL, State
 from vega_celery.lifecycle.waits import GATES, WaitKind
+from vega_celery.store import rules
 from vega_celery.store.database import Database
 from vega_celery.store.reads.task_reads import Found
 from vega_celery.store.schema import events, tasks, waits
@@ -37,6 +38,9 @@ _INTERNAL_COLUMNS = select(
     _task.call,
     _task.parked_on,
     _task.is_waking,
+    _task.seq,
+    _task.throttle_claims,
+    _task.throttle_period,
 ).where(among(_task.id))
 _AWAITED = (
     select(_wait.kind, func.count().label("targets"), func.min(_wait.target_id).label("target_id"))
@@ -64,10 +68,10 @@ _VERDICT_TIMES = (
     .group_by(_event.task_id)
 )
 _HOLDERS = select(_task.key, _task.id).where(among(_task.key, "keys"), _task.key_slot.is_not(None)).order_by(_task.seq)
-_in_line = (_task.key_turn.is_not(None), _task.state == State.PARKED_COORDINATOR.value)
+_in_line = (_task.key_turn.is_not(None), rules.waits_for_key(_task))
 _AHEAD = select(func.count()).where(_task.key == bindparam("key"), *_in_line, _task.key_turn < bindparam("turn"))
 _NEXT = select(_task.id).where(_task.key == bindparam("key"), *_in_line).order_by(_task.key_turn)
-_waiting = func.count(case((_task.state == State.PARKED_COORDINATOR.value, 1)))
+_waiting = func.count(case((rules.waits_for_key(_task), 1)))
 _HELD_KEYS = (
     select(_task.key, _waiting.label("waiting"), func.count().over().label("of"))
     .where(_task.key_turn.is_not(None))

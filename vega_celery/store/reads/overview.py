@@ -14,7 +14,7 @@ from vega_celery.lifecycle import values
 from vega_celery.lifecycle.events import KNOWN
 from vega_celery.lifecycle.states import ACTIVE, FINAL, CancelReason, State
 from vega_celery.store.database import Database
-from vega_celery.store.reads import task_reads
+from vega_celery.store.reads import flow, task_reads
 from vega_celery.store.reads.task_reads import Found
 from vega_celery.store.schema import events, tasks
 from vega_celery.store.sql import among, descending, now, one_of
@@ -28,6 +28,7 @@ _result = task_reads.shown_result(_task)
 _BRIEF = select(
     *(_task[name] for name in task_reads.SHOWN if name != "error"),
     *task_reads.awaited(tasks),
+    *flow.for_snapshot(tasks),
     case((func.length(_result) <= BRIEF_BYTES, _result)).label("result"),
     func.length(_result).label("result_size"),
     func.substr(_task.error, 1, BRIEF_BYTES, type_=LargeBinary).label("error"),

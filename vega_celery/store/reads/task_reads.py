@@ -9,6 +9,7 @@ from sqlalchemy import ColumnElement, FromClause, Row, Select, bindparam, case, 
 from vega_celery.lifecycle.events import KNOWN
 from vega_celery.lifecycle.states import WAITING
 from vega_celery.store.database import Database
+from vega_celery.store.reads import flow
 from vega_celery.store.schema import events, steps, tasks
 from vega_celery.store.sql import among, descending, flag, now, one_of
 
@@ -82,7 +83,7 @@ def last_event_at(table: FromClause) -> ColumnElement[Any]:
 
 
 def _for_snapshot(table: FromClause) -> list[Any]:
-    return [*_shown(table.c), *awaited(table)]
+    return [*_shown(table.c), *awaited(table), *flow.for_snapshot(table)]
 
 
 _BY_ID = select(*_for_snapshot(tasks)).where(among(tasks.c.id))
