@@ -48,7 +48,7 @@ def test_runs_are_searched_filtered_and_counted(bare):
     assert found(before=waiter.id, since="1h") == [holder.id, order.id]
     assert found(q="_") == found(since="0") == []
     text = Page(client.get("/")).text
-    assert "celery 1 worker ◐ 1 parked:coordinator ○ 2 queued mail no live worker ✗ 1 error" in text
+    assert "celery 1 worker Pause… ◐ 1 parked:coordinator ○ 2 queued mail no live worker Pause… ✗ 1 error" in text
     assert "Live workers 1 by-hand" in text
     assert "sync 1 waiting held by stock.echo holder ○ queued next stock.echo waiter" in text
     for query, words in ({"state": "sleepy"}, "unknown state"), ({"since": "x"}, "duration"), ({"q": "\0"}, "search"):

@@ -16,9 +16,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from vega_celery.app.vega import Vega
 from vega_celery.inspection import fleet
 from vega_celery.lifecycle.events import JOIN_REDUNDANT
+from vega_celery.lifecycle.flow import HeldBy
 from vega_celery.lifecycle.states import FINAL, WAITING, State
 from vega_celery.store.database import Database
-from vega_celery.store.reads import metrics, overview
+from vega_celery.store.flow import pauses
+from vega_celery.store.reads import flow, metrics, overview
 from vega_celery.store.reads.census import Census
 from vega_celery.store.reads.task_reads import Found
 
@@ -72,15 +74,16 @@ class Collector(registry.Collector):
     def _gauges(self) -> Iterator[Metric]:
         counts = self.census.read()
         now = overview.clock(self._runtime.database)
-        served = Counter(queue for worker in fleet.workers(self._runtime) for queue in worker.queues)
+        served = fleet.served(fleet.workers(self._runtime))
         tasks = GaugeMetricFamily("vega_tasks", "Tasks in the store.", labels=["queue", "state"])
         oldest = GaugeMetricFamily(
             "vega_oldest_waiting_seconds",
-            "Time since the oldest waiting task was created, fell due or was woken.",
+            "Time since the oldest waiting task was created, fell due, was woken or was let through.",
             labels=["queue", "state"],
         )
         workers = GaugeMetricFamily("vega_workers", "Live workers that serve the queue.", labels=["queue"])
-        for queue in sorted({*served, *(queue for queue, _ in counts)}):
+        queues = {*served, *(queue for queue, _ in counts)}
+        for queue in sorted(queues):
             if queue:
                 workers.add_metric([queue], served[queue])
             for state in State:
@@ -93,7 +96,19 @@ class Collector(registry.Collector):
         self._held = dict.fromkeys(self._held, 0) | self.census.held()
         for name, number in sorted(self._held.items()):
             held.add_metric([name], number)
-        yield from (tasks, oldest, workers, held)
+        yield from (tasks, oldest, workers, held, *self._flow_gauges(queues))
+
+    def _flow_gauges(self, queues: set[str]) -> Iterator[Metric]:
+        paused_queues = pauses.since(self._runtime.database)
+        totals = flow.totals(self._runtime.database)
+        paused = GaugeMetricFamily("vega_paused", "1 if the queue is paused, else 0.", labels=["queue"])
+        held_back = GaugeMetricFamily("vega_held_back", "Tasks that flow control holds back.", labels=["queue", "by"])
+        for queue in sorted({*queues, *paused_queues}):
+            if queue:
+                paused.add_metric([queue], int(queue in paused_queues))
+            for by in HeldBy:
+                held_back.add_metric([queue, by.value], totals[queue, by])
+        yield from (paused, held_back)
 
     def _counters_and_histograms(self) -> Iterator[Metric]:
         for name, (meaning, label_names) in _COUNTERS.items():

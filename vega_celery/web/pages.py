@@ -17,7 +17,7 @@ from vega_celery.app.vega import Vega
 from vega_celery.calls import keys
 from vega_celery.calls.promises import Promise
 from vega_celery.handles import views
-from vega_celery.inspection import fleet, folding, impact, lookup, parsing, timeline, why
+from vega_celery.inspection import fleet, flow, folding, impact, lookup, parsing, timeline, why
 from vega_celery.lifecycle.errors import NotResumable, PromiseRejected, SetupError, UnknownTask
 from vega_celery.lifecycle.snapshots import Snapshot
 from vega_celery.lifecycle.states import State
@@ -32,6 +32,7 @@ logger = logging.getLogger("vega_celery")
 _RUNS_PER_PAGE = 50
 _MOST_EVENTS = 100
 _MOST_TARGETS = 10
+_MOST_KEYS = 6
 _FILTERS = ("q", "state", "queue", "key", "since", "parent", "all", "held")
 _NOTICES = {
     "cancelled": "Cancelled, with whatever was unfinished below it.",
@@ -41,6 +42,12 @@ _NOTICES = {
     "replayed": "This same run is replayed. If it still differs from its record, it is held again.",
     "decided": "You have decided this promise.",
     "decided-before": "This promise had been decided already. Nothing has changed.",
+}
+_QUEUE_NOTICES = {
+    "paused": "You have paused the queue. Its running tasks finish.",
+    "paused-before": "The queue was paused already. Nothing has changed.",
+    "unpaused": "You have unpaused the queue.",
+    "unpaused-before": "The queue was not paused. Nothing has changed.",
 }
 
 
@@ -63,7 +70,9 @@ class Pages:
         totals: Counter[State] = Counter()
         for (_, state), count in counts.items():
             totals[state] += count.tasks
-        served = Counter(queue for worker in workers for queue in worker.queues)
+        served = fleet.served(workers)
+        held_back = flow.load(runtime.database, _MOST_KEYS)
+        paused = {it.queue for it in held_back.paused}
         return self._page(
             request,
             "runs.html",
@@ -75,11 +84,14 @@ class Pages:
             is_counting=counted is None,
             counts=counts,
             totals=totals,
-            queues=sorted({*served, *(queue for queue, _ in counts)}, key=lambda queue: (not queue, queue)),
+            queues=sorted({*served, *paused, *(queue for queue, _ in counts)}, key=lambda queue: (not queue, queue)),
             served=served,
             workers=workers,
             held_workflows=self._collector.census.held().total(),
             held=fleet.held_keys(runtime),
+            flow=held_back,
+            paused=paused,
+            notice=_QUEUE_NOTICES.get(request.query_params.get("did", "")),
             now=lookup.now(runtime),
         )
 
@@ -157,6 +169,20 @@ class Pages:
         has_decided = promise.reject(PromiseRejected(guard.form_field(request, "text").replace("\r\n", "\n")))
         return _redirect_to_task(request, promise.id, "decided" if has_decided else "decided-before")
 
+    def confirm_pause(self, request: Request) -> Response:
+        return self._queue_form(request, "pause")
+
+    def confirm_unpause(self, request: Request) -> Response:
+        return self._queue_form(request, "unpause")
+
+    def pause(self, request: Request) -> Response:
+        has_changed = self._vega.pause(_requested_queue(request))
+        return RedirectResponse(Links(request).runs(did="paused" if has_changed else "paused-before"), 303)
+
+    def unpause(self, request: Request) -> Response:
+        has_changed = self._vega.unpause(_requested_queue(request))
+        return RedirectResponse(Links(request).runs(did="unpaused" if has_changed else "unpaused-before"), 303)
+
     def metrics(self, request: Request) -> Response:
         encode, content_type = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(self._registry), headers={"Content-Type": content_type})
@@ -206,6 +232,18 @@ class Pages:
             longest=guard.LONGEST_FIELD,
         )
 
+    def _queue_form(self, request: Request, action: str) -> Response:
+        queue = _requested_queue(request)
+        return self._form(
+            request,
+            "pause.html",
+            action=action,
+            queue=queue,
+            paused=flow.paused_queue(self._runtime.database, queue),
+            workers=fleet.served(fleet.workers(self._runtime))[queue],
+            now=lookup.now(self._runtime),
+        )
+
     def _form(self, request: Request, template: str, **values: Any) -> Response:
         token = guard.form_token(request)
         return guard.with_form_cookie(request, self._page(request, template, csrf=token, **values), token)
@@ -219,6 +257,13 @@ class Pages:
 def _requested_id(request: Request) -> str:
     """The id in the path or, for an id that cannot go in a path, in the query."""
     return request.path_params["id"] or request.query_params.get("id", "")
+
+
+def _requested_queue(request: Request) -> str:
+    try:
+        return checks.identifier("queue", request.query_params.get("queue", ""))
+    except ValueError as error:
+        raise HTTPException(400, str(error)) from None
 
 
 def _redirect_to_task(request: Request, task_id: str, outcome: str) -> Response:

@@ -33,6 +33,9 @@ class Links:
         tail = task_id if _FITS_A_PATH.fullmatch(task_id) else f"?{urlencode({'id': task_id})}"
         return f"{self.base}/{page}/{tail}"
 
+    def queue(self, name: str, page: str) -> str:
+        return f"{self.base}/{page}?{urlencode({'queue': name})}"
+
 
 def page(request: Request, template: str, status: int = 200, **values: Any) -> HTMLResponse:
     return HTMLResponse(_templates.get_template(template).render(links=Links(request), **values), status)

@@ -60,6 +60,10 @@ def _routes(vega: Vega) -> Starlette:
         Route("/resolve/{id:path}", pages.resolve, methods=["POST"]),
         Route("/reject/{id:path}", pages.confirm_reject),
         Route("/reject/{id:path}", pages.reject, methods=["POST"]),
+        Route("/pause", pages.confirm_pause),
+        Route("/pause", pages.pause, methods=["POST"]),
+        Route("/unpause", pages.confirm_unpause),
+        Route("/unpause", pages.unpause, methods=["POST"]),
         Route("/metrics", pages.metrics),
         Mount("/static", StaticFiles(packages=[("vega_celery.web", "static")])),
     ]

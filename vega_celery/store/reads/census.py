@@ -15,6 +15,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from vega_celery.lifecycle.placeholders import Placeholder
 from vega_celery.lifecycle.states import FINAL, WAITING, State
+from vega_celery.store import rules
 from vega_celery.store.database import Database
 from vega_celery.store.reads.task_reads import Found, last_event_at
 from vega_celery.store.schema import tasks
@@ -27,20 +28,28 @@ _HIGHEST_SEQ = (1 << 63) - 1
 _QUICK_ROWS = 200_000  # a store with fewer rows is counted while the caller waits
 _task = tasks.c
 _SPAN = select(select(func.max(_task.seq)).scalar_subquery() - select(func.min(_task.seq)).scalar_subquery())
+# A task that a throttle or its turn has let through has waited for a worker only since then.
+_IS_LET_THROUGH = _task.sent_at.is_not(None) & rules.needs_pass(_task)
 # A promise or a parked workflow may rightly wait for days, and a workflow that was woken has waited only since then.
 _WAITS_SINCE = case(
-    (_task.is_workflow | one_of(_task.name, [Placeholder.PROMISE]), null()),
+    (_task.is_workflow | one_of(_task.name, [Placeholder.PROMISE]) | _IS_LET_THROUGH, null()),
     else_=func.coalesce(_task.due_at, _task.created_at),
 )
-_WOKEN_AT = case((_task.is_held, null()), else_=func.coalesce(_task.due_at, last_event_at(tasks)))
-_IS_HELD_OR_WOKEN = _task.is_workflow & (_task.is_held | one_of(_task.state, WAITING - {State.PARKED_DEPS}))
+_WOKEN_AT = case(
+    (_task.is_held, null()),
+    (_IS_LET_THROUGH & (_task.due_at < last_event_at(tasks)), last_event_at(tasks)),
+    else_=func.coalesce(_task.due_at, last_event_at(tasks)),
+)
+_IS_READ_APART = _IS_LET_THROUGH | (
+    _task.is_workflow & (_task.is_held | one_of(_task.state, WAITING - {State.PARKED_DEPS}))
+)
 _HELD_NAME = case((_task.is_held, _task.name)).label("held_name")
 
 
 class Count(NamedTuple):
     tasks: int
     oldest: float
-    """The earliest time at which one of the tasks was created, fell due or was woken. Infinite if none counts."""
+    """When the first of the tasks was created, fell due, was woken or was let through. Infinite if none counts."""
 
 
 class Census:
@@ -68,7 +77,7 @@ class Census:
         for block in self._blocks.values():
             for group in block:
                 if group.held_name is not None:
-                    held[group.held_name] += group.workflows
+                    held[group.held_name] += group.apart
         return held
 
     def read_if_quick(self) -> dict[tuple[str, State], Count] | None:
@@ -99,20 +108,20 @@ class Census:
         self._has_counted = True
 
     def _groups(self, ranges: list[tuple[int, int]]) -> list[Found]:
-        """Each has its block, queue and state, its number of tasks, their oldest time, `held_name` and `workflows`."""
+        """Each has its block, queue and state, its number of tasks, their oldest time, `held_name` and `apart`."""
         keys = (_task.seq // literal_column(str(BLOCK), Integer), _task.queue, _task.state)
-        workflows = func.count(case((_IS_HELD_OR_WOKEN, literal_column("1")))).label("workflows")
-        tally = select(*keys, func.count(), func.min(_WAITS_SINCE), null().label("held_name"), workflows)
+        apart = func.count(case((_IS_READ_APART, literal_column("1")))).label("apart")
+        tally = select(*keys, func.count(), func.min(_WAITS_SINCE), null().label("held_name"), apart)
         if ranges != [(0, _HIGHEST_SEQ)]:
             tally = tally.where(_within(ranges))
         groups = self._database.all(tally.group_by(*keys))
-        blocks = {int(group[0]) for group in groups if group.workflows}
+        blocks = {int(group[0]) for group in groups if group.apart}
         if not blocks:
             return groups
         # These have been counted. They are read apart, since a subquery keeps PostgreSQL from counting in parallel.
         again = [(block * BLOCK, (block + 1) * BLOCK - 1) for block in blocks]
-        details = select(*keys, literal_column("0", Integer), func.min(_WOKEN_AT), _HELD_NAME, workflows)
-        details = details.where(_IS_HELD_OR_WOKEN, _within(again if len(again) <= _MOST_RANGES else ranges))
+        details = select(*keys, literal_column("0", Integer), func.min(_WOKEN_AT), _HELD_NAME, apart)
+        details = details.where(_IS_READ_APART, _within(again if len(again) <= _MOST_RANGES else ranges))
         return groups + self._database.all(details.group_by(*keys, _HELD_NAME))
 
     def _stale_ranges(self) -> list[tuple[int, int]]:

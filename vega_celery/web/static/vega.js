@@ -62,34 +62,34 @@ async function refresh() {
 }
 
 async function follow() {
-  const pause = byId("pause");
-  let isPaused = false;
+  const freeze = byId("freeze");
+  let isFrozen = false;
   let cost = 0;
   const say = (words, style = "muted") => {
     if (byId("status").textContent !== words) Object.assign(byId("status"), { textContent: words, className: style });
   };
-  pause.onclick = () => {
-    isPaused = !isPaused;
-    pause.textContent = isPaused ? "Go live" : "Pause";
-    say(isPaused ? "Paused" : "Live");
+  freeze.onclick = () => {
+    isFrozen = !isFrozen;
+    freeze.textContent = isFrozen ? "Go live" : "Freeze";
+    say(isFrozen ? "Frozen" : "Live");
   };
   if (!byId("main").hasAttribute("data-live")) return;
-  pause.hidden = false;
+  freeze.hidden = false;
   say("Live");
   while (byId("main").hasAttribute("data-live")) {
     // However large the store, the database rests for longer than it worked.
     await new Promise((wake) => setTimeout(wake, Math.min(Math.max(700, 4 * cost), 10000)));
-    if (isPaused || document.hidden) continue;
+    if (isFrozen || document.hidden) continue;
     const began = performance.now();
     try {
       await refresh();
-      if (!isPaused) say("Live");
+      if (!isFrozen) say("Live");
     } catch (error) {
       say(`Out of date (${error.message}), trying again`, "error");
     }
     cost = performance.now() - began;
   }
-  pause.hidden = true;
+  freeze.hidden = true;
   say("Ended");
 }
 
