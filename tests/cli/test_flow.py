@@ -33,22 +33,24 @@ def test_why_gives_the_pause_and_what_follows_it(bare, why):
     sent, later = start("Sent"), start("Later", countdown=7200)
     vega.pause("celery")
     first = start("First")
-    join = vega.map(echo, range(30))
-    branch, cancelled = children(join)[20], children(join)[3]
+    join = vega.map(echo, range(70))
+    assert bare.sql("SELECT id FROM vega_parcels")
+    branches = children(join)
+    branch, cancelled = branches[20], branches[3]
     cancelled.cancel()
     last, fair = start("Last"), start("Fair", fair_key="acme")
     assert why(sent) == f"Sent waits in {PAUSED}. {UNPAUSE}"
     assert why(later) == f"Later is not due for another T, in {PAUSED}. {UNPAUSE}"
     assert why(first) == f"First is held back in {PAUSED} (none ahead). {UNPAUSE}"
-    assert why(last) == f"Last is held back in {PAUSED} (about 30 ahead). {UNPAUSE}"
-    assert why(fair) == f"Fair is held back in {PAUSED} (about 31 ahead). {UNPAUSE}"
+    assert why(last) == f"Last is held back in {PAUSED} (about 70 ahead). {UNPAUSE}"
+    assert why(fair) == f"Fair is held back in {PAUSED} (about 71 ahead). {UNPAUSE}"
     assert branch.snapshot().held_by is HeldBy.PAUSE and "(about 20 ahead)" in why(branch)
-    assert report(bare, "flow")["paused"][0]["waiting"] == 32
+    assert report(bare, "flow")["paused"][0]["waiting"] == 72
 
     run(bare, "unpause", "celery")  # with no app, the release is left to the workers
     assert why(first) == 'First is about to be released to the queue "celery" (none ahead)'
     assert "about to be released" in run(bare, "show", branch.id)
-    assert report(bare, "flow")["held_back"] == {"pause": 0, "throttle": 0, "turn": 32}
+    assert report(bare, "flow")["held_back"] == {"pause": 0, "throttle": 0, "turn": 72}
     bare.sql("UPDATE vega_workers SET queues = '[]'")
     unserved = 'to the queue "celery", which no live worker serves (none ahead)'
     assert why(first) == f"First waits for a worker to release it {unserved}"

@@ -69,11 +69,12 @@ def test_the_gauges_count_by_queue_and_cause(bare):
         echo.apply_async(fair_key="acme")
     for queue in ("mail", "empty"):
         vega.pause(queue)
-    vega.map(echo.s().set(queue="mail"), range(30))
+    vega.map(echo.s().set(queue="mail"), range(70))
+    assert bare.sql("SELECT id FROM vega_parcels")
     echo.apply_async(queue="mail", **HOURLY)
     samples = scraper(bare)()
     held_back = {key[1:]: count for key, count in samples.items() if key[0] == "vega_held_back" and count}
-    assert held_back == {("throttle", "celery"): 1, ("turn", "celery"): 2, ("pause", "mail"): 31}
+    assert held_back == {("throttle", "celery"): 1, ("turn", "celery"): 2, ("pause", "mail"): 71}
     assert [samples["vega_paused", queue] for queue in ("celery", "mail", "empty")] == [0, 1, 1]
     assert samples["vega_held_back", "pause", "celery"] == 0
 
