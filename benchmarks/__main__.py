@@ -43,6 +43,32 @@ TARGETS = [
     ("time of a wake-up, p50, against DBOS", "vega wake-up p50", "dbos wake-up p50", "<=", 2.5),
     ("ms to replay 1,000 steps", "vega replay of steps", None, "<=", 100),
     ("ms to replay 1,000 mixed calls", "vega replay of a mix", None, "<=", 100),
+    *(
+        (name, name, None, sign, bound)
+        for name, sign, bound in (
+            ("most claims in a second at 100/s", "<=", 100),
+            ("% of 100/s that is used", ">=", 90),
+            ("begun for each process before a newcomer, singles", "<=", 10),
+            ("begun for each process before a newcomer, a map", "<=", 10),
+            ("% by which a tenant of 1,000 is off its share, at worst", "<=", 10),
+            ("rows that a release could read, 10,000 idle keys", "<=", 0),
+            ("rows left of them after pruning", "<=", 0),
+        )
+    ),
+    ("one tenant alone, against no fair key", "tasks of 50 ms, a fair key", "tasks of 50 ms, no fair key", ">=", 0.9),
+    *(
+        (
+            f"statements of a release, {many} against {few}",
+            *(f"statements of a release, {it}" for it in (many, few)),
+            "<=",
+            1,
+        )
+        for many, few in (
+            ("100,000 waiters", "100 waiters"),
+            ("10,000 keys", "10 keys"),
+            ("10 keys beside 10,000 throttled", "10 keys"),
+        )
+    ),
 ]
 
 # Comparisons that have no bound.

@@ -1,4 +1,4 @@
-"""Fills a store with copies of one parked workflow, quicker than workers could park them. No copy is ever woken."""
+"""Fills a store with copies of waiting tasks, quicker than they could be started."""
 
 import psycopg
 

@@ -2,6 +2,7 @@
 
 from contextlib import closing
 
+from benchmarks.flow import flow
 from benchmarks.keys import keys
 from benchmarks.proxy import Proxy
 from benchmarks.workflows import workflows
@@ -93,5 +94,5 @@ def isolation(bench):
 
 PARTS = {
     part.__name__: part
-    for part in (speed, peers, cancels, million, distance, costs, crowd, upkeep, keys, isolation, workflows)
+    for part in (speed, peers, cancels, million, distance, costs, crowd, upkeep, keys, isolation, workflows, flow)
 }

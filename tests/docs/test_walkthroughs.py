@@ -1,4 +1,4 @@
-"""Runs every script in signals/, joins/ and workflows/, and reads what it printed. The slow ones are in faults/."""
+"""Runs every script of the walk-throughs, and reads what it printed. The slow ones are in faults/."""
 
 import os
 import re
@@ -45,7 +45,7 @@ def drawn(output):
 
 
 def test_each_script_has_a_test():
-    folders = ("signals", "joins", "workflows")
+    folders = ("signals", "joins", "workflows", "flow")
     scripts = {f"test_{it}_{path.stem}" for it in folders for path in (ROOT / it).glob("*.py")}
     prefixes = tuple(f"test_{it}_" for it in folders)
     assert scripts == {name for name in [*globals(), *vars(slow)] if name.startswith(prefixes)}
@@ -173,3 +173,10 @@ def test_workflows_approval(printed):
         "yacht: refused: over the budget",
         "lunch: lapsed, since nobody answered",
     ]
+
+
+def test_flow_crm_import(printed):
+    paused, order, most = (line.rpartition(" ")[2] for line in printed.splitlines())
+    assert paused == "parked:coordinator"
+    assert sorted(order) == [*"a" * 20, *"bbbccc"] and set(order[20:]) == {"a"}
+    assert int(most) <= 10

@@ -3,9 +3,10 @@
 import hashlib
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from importlib import import_module
+from itertools import count
 from string import Formatter
 from typing import Any, NoReturn, get_args, get_type_hints
 
@@ -34,17 +35,25 @@ def check_format(option: str, key: Key, function: Callable[..., Any]) -> None:
     parameters = inspect.signature(function).parameters
     kinds = {parameter.kind for parameter in parameters.values()}
     try:
-        fields = [field for _, field, _, _ in Formatter().parse(key)]
+        fields = list(_fields(key))
     except ValueError as error:
         raise ValueError(f"{option} {key!r} is no format string: {error}") from None
+    unnumbered = count()
     for field in fields:
-        name = re.split(r"[.\[]", field or "")[0]
+        name = re.split(r"[.\[]", field)[0] or str(next(unnumbered))
         if name.isdigit():
             fits = int(name) < len(parameters) or inspect.Parameter.VAR_POSITIONAL in kinds
         else:
-            fits = not name or name in parameters or inspect.Parameter.VAR_KEYWORD in kinds
+            fits = name in parameters or inspect.Parameter.VAR_KEYWORD in kinds
         if not fits:
             raise ValueError(f"{option} {key!r} names {name!r}, which is no argument of {function.__name__}")
+
+
+def _fields(format_string: str) -> Iterator[str]:
+    for _, field, specification, _ in Formatter().parse(format_string):
+        if field is not None:
+            yield field
+            yield from _fields(specification or "")
 
 
 def from_arguments(

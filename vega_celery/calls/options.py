@@ -77,6 +77,8 @@ def refuse_at_join(kind: str, options: dict[str, Any]) -> None:
     """Raises for a misplaced or misspelt option. The join's own rule has been taken out of `options` already."""
     if "timeout" in options:
         _refuse(kind, "timeout", "use deadline= for the whole join, or time_limit= for each branch")
+    if kind == "scope" and (name := next((name for name in OF_A_THROTTLE if name in options), None)):
+        _refuse(kind, name, "give it to the calls in the block")
     for name in _unknown(options, _AT_A_JOIN):
         if name in OF_A_TASK:
             _refuse(kind, name, _ON_THE_DECORATOR)

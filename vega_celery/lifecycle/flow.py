@@ -18,6 +18,9 @@ NO_KEY = ""
 FIRST = 0.0
 """The turn of the tasks that have no fair key. They are not in the rotation, and need no place."""
 
+LEAD = 0.1
+"""A task may be sent this many seconds before its throttle has room, so that no room is lost to its message's trip."""
+
 _UNITS: dict[str, tuple[Fraction | int, tuple[str, ...]]] = {
     "ms": (Fraction(1, 1000), ("ms", "msec", "millisecond")),
     "s": (1, ("s", "sec", "second")),

@@ -1,7 +1,8 @@
 """What the `sent_at` of a task or a parcel means.
 
 The column is empty while no message is wanted: the row is not queued, is not due, or travels in a parcel. Otherwise
-it is one of the values below, or the time at which the message was handed to the broker. The values are stored, and
+it is one of the values below, or the time at which the message was handed to the broker. For a message that the broker
+hides, or that is ahead of its throttle, it is the time from which the task can begin. The values are stored, and
 statements rely on their order.
 """
 

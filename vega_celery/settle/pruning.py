@@ -48,7 +48,7 @@ def prune(database: Database, age: float, dry_run: bool = False, on_progress: On
     if not dry_run:
         floors.prune(database, cutoff)
         claim_log.prune(database, cutoff)
-        passes.prune(database)
+        passes.prune(database, cutoff)
     return deleted
 
 

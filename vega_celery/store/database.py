@@ -205,6 +205,10 @@ class Database:
         """As `all`, but PostgreSQL plans the read by index, as in the settle step. For reads that walk a tree."""
         return self._run(lambda connection: list(connection.execute(statement, parameters)), _PLAN_BY_INDEX)
 
+    def look(self, action: Callable[[Transaction], T]) -> T:
+        """Runs reads of the settle step with no lock, for a hint. Their transaction knows no time and no pause."""
+        return self._run(lambda connection: action(Transaction(self, connection, set(), 0.0)), _PLAN_BY_INDEX)
+
     def write(self, statement: Executable, **parameters: Any) -> int:
         """Runs one statement, and returns how many rows it changed."""
         return self.run(lambda connection: connection.execute(statement, parameters).rowcount)

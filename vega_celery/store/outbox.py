@@ -166,7 +166,7 @@ def collect(work: UnitOfWork) -> None:
         return
     unread_ids = []
     for row in rows:
-        row.sent_at = work.now
+        row.sent_at = work.let_through.get(row.id, work.now)
         if all(name in vars(row) for name in ("payload", "options", "canvas")):
             work.effects.messages.append(StoredMessage(*(getattr(row, name) for name in StoredMessage._fields)))
         else:

@@ -92,6 +92,14 @@ def among(column: ColumnElement[Any], parameter: str = "ids") -> ColumnElement[b
     return _Among(column, bindparam(parameter, type_=_Strings()))
 
 
+def each_of(parameter: str, on_postgres: bool) -> ColumnElement[str]:
+    """A column that has a row for each of the strings in the parameter."""
+    strings = bindparam(parameter, type_=_Strings())
+    if on_postgres:
+        return func.unnest(cast(strings, ARRAY(Text))).column_valued(parameter)
+    return func.json_each(strings).table_valued("value").c.value
+
+
 class _AmongFirst(FunctionElement[bool]):
     inherit_cache = True
 
@@ -135,8 +143,17 @@ def insert_many(
         rows = zip(*varying.values(), strict=True)
         connection.execute(insert(table), [{**common, **dict(zip(varying, row, strict=True))} for row in rows])
     else:
-        arrays = {name: list(column) for name, column in varying.items()}
+        arrays = {name: _array(table.c[name], column) for name, column in varying.items()}
         connection.execute(_unnesting(table, tuple(common), tuple(varying)), {**common, **arrays})
+
+
+def _array(column: ColumnElement[Any], values: Sequence[Any]) -> list[Any]:
+    """psycopg refuses a list that has both ints and floats."""
+    return (
+        [value if value is None else float(value) for value in values]
+        if isinstance(column.type, Double)
+        else list(values)
+    )
 
 
 @lru_cache(maxsize=256)
@@ -158,7 +175,8 @@ def upsert_many(connection: Connection, table: Table, rows: Sequence[Mapping[str
     if rows and connection.dialect.name == "sqlite":
         connection.execute(insert(table).prefix_with("OR REPLACE"), rows)
     elif rows:
-        connection.execute(_upserting(table), {name: [row[name] for row in rows] for name in table.c.keys()})  # noqa: SIM118
+        arrays = {column.name: _array(column, [row[column.name] for row in rows]) for column in table.c}
+        connection.execute(_upserting(table), arrays)
 
 
 @lru_cache(maxsize=16)

@@ -97,7 +97,7 @@ class UnitOfWork:
         self.caller_has_reported = False
         self.building: set[str] = set()  # joins whose branches are still being written
         self.outgoing: dict[str, Row] = {}  # rows whose messages are to be sent
-        self.let_through: set[str] = set()  # those of them that flow control has passed
+        self.let_through: dict[str, float] = {}  # those that flow control has passed, and when each can be claimed
         self.held_back: list[str] = []  # tasks that are to be put in their lines
         self.left_flow: list[str] = []  # tasks that have ended while they had a place in a line, or a pass
         self.new_waits: list[dict[str, Any]] = []

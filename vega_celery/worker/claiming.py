@@ -2,10 +2,12 @@
 
 import logging
 import os
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from vega_celery.lifecycle.flow import LEAD
 from vega_celery.runtime import codec
 from vega_celery.runtime.broker.messages import CALL_HEADER, HEADER, VegaHeader
 from vega_celery.runtime.celery_results import end_events
@@ -13,9 +15,10 @@ from vega_celery.runtime.core import Runtime, runtime_of
 from vega_celery.runtime.outages import through_outage
 from vega_celery.runtime.tracked import Tracked
 from vega_celery.settle import attempts, starting
-from vega_celery.store import shortcuts
+from vega_celery.store import shortcuts, stopwatch
 from vega_celery.store.claims import Claim, Claimant
 from vega_celery.store.database import stripe_of
+from vega_celery.store.reads import overview
 from vega_celery.worker import adopting, leases, running
 from vega_celery.worker.running import TracedAttempt
 
@@ -52,6 +55,8 @@ class Tracer:
             claim = _claim_adopted(runtime, task_id, adopted, by)
             obstacle = adopted.obstacle
         elif is_ours(runtime, header, task_id):
+            if header.has_throttle:
+                _wait_for_room(runtime, header)
             with suppress(leases.Lapsed):
                 claim = leases.claim(by, lambda: _claim(runtime, task_id, header, by))
             if header.marked:
@@ -105,6 +110,13 @@ def _claim_adopted(runtime: Runtime, task_id: str, adopted: adopting.Adopted, by
             return through_outage(lambda: runtime.apply(lambda work: adopted.claim(work, by), stripes))
         through_outage(lambda: runtime.apply(lambda work: starting.start(work, adopted.draft, adopted.origin), stripes))
         return None
+
+
+@stopwatch.paused
+def _wait_for_room(runtime: Runtime, header: VegaHeader) -> None:
+    """The message may have been sent a little before its throttle has room."""
+    early = header.sent_at - through_outage(lambda: overview.clock(runtime.database))
+    time.sleep(min(max(early, 0), 2 * LEAD))
 
 
 def _claim(runtime: Runtime, task_id: str, header: VegaHeader, by: Claimant) -> Claim | None:

@@ -148,7 +148,7 @@ def _report(runtime: Runtime, task_id: str) -> None:
 
 
 def _deliver(runtime: Runtime, stored: StoredMessage, aged: float) -> bool:
-    """Runs the message's task. Returns False if the message is dropped, because it is unreadable or has expired."""
+    """Runs the message's task. Returns False if it did not run: its message was dropped, or it was held back."""
     task = runtime.app.tasks.get(stored.name)
     error = None
     try:
@@ -161,17 +161,17 @@ def _deliver(runtime: Runtime, stored: StoredMessage, aged: float) -> bool:
         runtime.apply(lambda work: cancelling.drop(work, stored.id, stored.epoch, error))
         return False
     try:
-        _run(runtime, task, stored, message)  # type: ignore[arg-type]
+        has_run = _run(runtime, task, stored, message)  # type: ignore[arg-type]
     except BaseException as escaped:
         # No worker will recover the task, and it may hold a key.
         runtime.apply(partial(_fail, task_id=stored.id, error=codec.encode_error(escaped, "json")))
         raise
-    if stored.canvas is not None:
+    if has_run and stored.canvas is not None:
         temporary.give_up_report(runtime.database, stored.id)
-    return True
+    return has_run
 
 
-def _run(runtime: Runtime, task: Tracked, stored: StoredMessage, message: messages.Message) -> None:
+def _run(runtime: Runtime, task: Tracked, stored: StoredMessage, message: messages.Message) -> bool:
     args, kwargs, embedded = message.body
     hostname = socket.gethostname()
     request: dict[str, Any] = {**message.headers, **embedded}
@@ -186,9 +186,17 @@ def _run(runtime: Runtime, task: Tracked, stored: StoredMessage, message: messag
         claiming.CLAIMANT: Claimant(new_id(), "inline", hostname),
         messages.SERIALIZER: message.options.get("serializer"),
     }
-    tracer = claiming.Tracer(task, build_tracer(task.name, task, eager=True, app=runtime.app), _InlineAttempt)
+    celerys_tracer = build_tracer(task.name, task, eager=True, app=runtime.app)
+    attempts_made = []
+
+    def once_claimed(*given: Any) -> Any:
+        attempts_made.append(stored.id)
+        return celerys_tracer(*given)
+
+    tracer = claiming.Tracer(task, once_claimed, _InlineAttempt)
     with celery_private.as_in_worker_task():
         tracer(stored.id, args, kwargs, request)
+    return bool(attempts_made)
 
 
 def _fail(work: UnitOfWork, task_id: str, error: bytes) -> None:

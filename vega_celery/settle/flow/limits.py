@@ -7,7 +7,7 @@ import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 
-from vega_celery.lifecycle.flow import Waiter
+from vega_celery.lifecycle.flow import LEAD, Waiter
 from vega_celery.store.flow import claim_log, lines, passes
 from vega_celery.store.flow.claim_log import Span
 from vega_celery.store.unit_of_work import FEW, UnitOfWork
@@ -16,12 +16,16 @@ _GRACE = 2.0
 """For this many seconds a key's share is kept for another queue. That may be paused, or have no free worker."""
 _MOST_PASSES = 1000  # of one key in one queue, however high its rate: each release counts them
 _SOON = 0.1
+_LONGEST_LED = 5  # seconds. A longer period loses little to the trip.
+_CLOCK_STEP = 0.001  # SQLite's clock is no finer
 
 
 class Limits:
     def __init__(self, work: UnitOfWork, queue: str, waiters: Sequence[Waiter], has_rivals: bool = False) -> None:
         """Reads what is needed to judge `waiters`. With `has_rivals`, older ones may be waiting in other queues."""
-        self._now = work.now
+        self._now = self._room_at = work.now
+        self._leads = work.publishes
+        self.room_at: dict[str, float] = {}  # by the id of each waiter that was taken: when it can be claimed
         self.closed_until: dict[str, float] = {}  # by key, once a waiter has been refused: when to look again
         self._taken = Counter[str]()  # by key: the claims that are to come
         self._rivals: dict[str, deque[int]] = defaultdict(deque)  # by key: the `seq` of each, in order
@@ -54,10 +58,12 @@ class Limits:
             self._taken[key] += 1
         taken = self._taken[key]
         back = waiter.rate.claims - taken
-        earlier_at = self._times.get((key, back)) if back > 0 else self._now
-        if earlier_at is not None and earlier_at + waiter.rate.period >= self._now:
+        lead = min(LEAD, waiter.rate.period / 2) if self._leads and waiter.rate.period <= _LONGEST_LED else 0
+        earlier_at = self._times.get((key, back), -math.inf) if back > 0 else self._now
+        self._room_at = earlier_at + waiter.rate.period
+        if self._room_at - lead >= self._now:
             # A claim that is to come may never come, and only its own queue hears of that.
-            self.closed_until[key] = min(earlier_at + waiter.rate.period, self._now + _GRACE if taken else math.inf)
+            self.closed_until[key] = min(self._room_at - lead, self._now + _GRACE if taken else math.inf)
         elif taken >= _MOST_PASSES:
             self.closed_until[key] = self._now + _SOON
         return key not in self.closed_until
@@ -65,4 +71,5 @@ class Limits:
     def take(self, waiter: Waiter) -> bool:
         if is_allowed := self.allows(waiter):
             self._taken[waiter.line.throttle_key] += 1
+            self.room_at[waiter.task_id] = max(self._now, self._room_at + _CLOCK_STEP) if waiter.rate else self._now
         return is_allowed

@@ -38,4 +38,4 @@ class Places:
 
 def has_free(database: Database, queue: str) -> bool:
     """A look that takes no lock, so that idle workers do not queue up for a release that would do nothing."""
-    return database.run(lambda connection: Places(Transaction(database, connection, set(), 0), queue).free > 0)
+    return database.look(lambda transaction: Places(transaction, queue).free > 0)

@@ -78,6 +78,7 @@ class _Release:
         chosen = self._take_turns(shares, limits)
         self._save(shares, limits)
         self._send(chosen)
+        work.let_through |= limits.room_at
         if parcels.unpause(work, self._queue) or len(due) == FEW or self._may_have_more(shares):
             return Outcome.CUT_SHORT
         return Outcome.DONE if due or shares else Outcome.NOTHING_TO_DO
@@ -178,7 +179,6 @@ class _Release:
         passes.add(work, self._queue, rows)
         for row in rows:
             work.send(row)
-            work.let_through.add(row.id)
 
     def _may_have_more(self, shares: list[_Share]) -> bool:
         def has_room(share: _Share) -> bool:

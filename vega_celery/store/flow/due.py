@@ -1,10 +1,10 @@
 """Whether a queue has tasks to release. These reads take no lock."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from functools import cache
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Executable, bindparam, exists, select, union_all
+from sqlalchemy import ColumnElement, Executable, exists, select
 
 from vega_celery.lifecycle.flow import FIRST
 from vega_celery.lifecycle.sending import PAUSED
@@ -13,7 +13,7 @@ from vega_celery.store.database import Database
 from vega_celery.store.flow.lines import is_own_in
 from vega_celery.store.flow.pauses import is_paused
 from vega_celery.store.schema import parcels, throttles, turns
-from vega_celery.store.sql import among, flag, now
+from vega_celery.store.sql import among, each_of, flag, now
 
 
 class Due(NamedTuple):
@@ -41,24 +41,22 @@ def has_any(until: ColumnElement[float]) -> ColumnElement[bool]:
     return in_a_queue(turns) | in_a_queue(throttles, throttles.c.at <= until) | in_a_queue(parcels, _is_paused_parcel())
 
 
-def of(database: Database, queues: Sequence[str]) -> list[Due]:
+def of(database: Database, queues: Collection[str]) -> list[Due]:
     """For those of the queues that are not paused."""
-    given = {f"queue{index}": queue for index, queue in enumerate(queues)}
-    return [Due._make(found) for found in database.all(_due(len(queues)), apps=database.app.ids, **given)]
+    found = database.all(_due(database.is_postgres), queues=queues, apps=database.app.ids)
+    return [Due._make(it) for it in found]
 
 
 @cache
-def _due(queues: int) -> Executable:
-    def of_one(queue: ColumnElement[str]) -> Any:
-        next_throttle = select(throttles.c.at).where(is_own_in(throttles, queue)).order_by(throttles.c.at).limit(1)
-        has_turn = exists().where(is_own_in(turns, queue))
-        has_parcels = exists().where(parcels.c.queue == queue, _is_paused_parcel())
-        return select(
-            queue,
-            now(),
-            next_throttle.scalar_subquery(),
-            flag(has_turn.where(turns.c.at > FIRST), "has_turns"),
-            flag(has_turn.where(turns.c.at == FIRST) | has_parcels, "needs_no_place"),
-        ).where(~is_paused(queue))
-
-    return union_all(*(of_one(bindparam(f"queue{index}", type_=turns.c.queue.type)) for index in range(queues)))
+def _due(on_postgres: bool) -> Executable:
+    queue = select(each_of("queues", on_postgres).label("name")).subquery("served").c.name
+    next_throttle = select(throttles.c.at).where(is_own_in(throttles, queue)).order_by(throttles.c.at).limit(1)
+    has_turn = exists().where(is_own_in(turns, queue))
+    has_parcels = exists().where(parcels.c.queue == queue, _is_paused_parcel())
+    return select(
+        queue,
+        now(),
+        next_throttle.scalar_subquery(),
+        flag(has_turn.where(turns.c.at > FIRST), "has_turns"),
+        flag(has_turn.where(turns.c.at == FIRST) | has_parcels, "needs_no_place"),
+    ).where(~is_paused(queue))

@@ -54,7 +54,13 @@ _is_spent = ~exists().where(_counts)
 _DROP_FAIR = delete(passes).where(_is_fair, _is_spent)
 # `||` keeps the planner off the index by queue, which has the passes of every key.
 _DROP_THROTTLED = delete(passes).where(_of_keys, _pass.queue + "" == bindparam("queue"), _is_spent)
-_spent = select(_pass.task_id, _pass.queue).where(_is_spent).limit(_PRUNED_AT_ONCE).with_for_update(skip_locked=True)
+# The time spares a pass that a retry has just renewed, whose task this statement may see as it was before.
+_spent = (
+    select(_pass.task_id, _pass.queue)
+    .where(_is_spent, _pass.at <= bindparam("cutoff"))
+    .limit(_PRUNED_AT_ONCE)
+    .with_for_update(skip_locked=True)
+)
 _PRUNE = delete(passes).where(tuple_(_pass.task_id, _pass.queue).in_(_spent))
 
 
@@ -85,6 +91,6 @@ def add(work: UnitOfWork, queue: str, rows: Sequence[Row]) -> None:
     upsert_many(connection, passes, new)
 
 
-def prune(database: Database) -> None:
-    while database.write(_PRUNE) == _PRUNED_AT_ONCE:
+def prune(database: Database, cutoff: float) -> None:
+    while database.write(_PRUNE, cutoff=cutoff) == _PRUNED_AT_ONCE:
         pass

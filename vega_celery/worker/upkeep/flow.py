@@ -12,7 +12,7 @@ from vega_celery.store.flow import due
 from vega_celery.worker.main_process import MainProcess
 
 _SHORTEST_REST = 0.002
-_GATHERING = 0.015  # seconds between two releases for throttles, so that each takes several waiters
+_GATHERING = 0.03  # seconds between two releases for throttles, so that each takes several waiters
 
 
 class Releases:
