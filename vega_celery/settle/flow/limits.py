@@ -31,7 +31,7 @@ class Limits:
         self._rivals: dict[str, deque[int]] = defaultdict(deque)  # by key: the `seq` of each, in order
         sizes = Counter(waiter.line.throttle_key for waiter in waiters if waiter.rate)
         stalled = set()
-        for found in passes.throttled(work, sizes, work.now - _GRACE) if sizes else ():
+        for found in passes.throttled(work.transaction, sizes, work.now - _GRACE) if sizes else ():
             if found.is_recent or (found.queue == queue and found.is_own):
                 self._taken[found.throttle_key] += found.unclaimed
             else:

@@ -69,10 +69,10 @@ def fair(transaction: Transaction, queue: str) -> Sequence[Any]:
     return transaction.connection.execute(_FAIR, {"queue": queue, "apps": transaction.database.app.ids}).all()
 
 
-def throttled(work: UnitOfWork, keys: Collection[str], since: float) -> Sequence[Any]:
+def throttled(transaction: Transaction, keys: Collection[str], since: float) -> Sequence[Any]:
     """How many tasks are `unclaimed`, by `throttle_key`, `queue`, `is_own` (this app's) and `is_recent`."""
-    given = {"keys": keys, "since": since, "apps": work.transaction.database.app.ids}
-    return work.transaction.connection.execute(_THROTTLED, given).all()
+    given = {"keys": keys, "since": since, "apps": transaction.database.app.ids}
+    return transaction.connection.execute(_THROTTLED, given).all()
 
 
 def add(work: UnitOfWork, queue: str, rows: Sequence[Row]) -> None:

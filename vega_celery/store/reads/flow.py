@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from sqlalchemy import (
     BigInteger,
     ColumnElement,
-    Connection,
     Executable,
     FromClause,
     Row,
@@ -35,7 +34,6 @@ from vega_celery.store.flow.claim_log import Span
 from vega_celery.store.flow.pauses import is_paused
 from vega_celery.store.schema import lines, parcels, tasks, throttles, waiters
 from vega_celery.store.sql import among
-from vega_celery.store.unit_of_work import UnitOfWork
 
 MOST_COUNTED = 100_000
 """Where a count of the tasks that are ahead may stop."""
@@ -219,9 +217,10 @@ def room_at(database: Database, wanted: Sequence[Throttled]) -> list[float | Non
     """When each throttle next has room, perhaps in the past. None if all of it is kept for tasks that were sent."""
     keys = {it.key for it in wanted}
 
-    def read(connection: Connection) -> list[float | None]:
+    def read(transaction: Transaction) -> list[float | None]:
+        connection = transaction.connection
         sent = Counter[tuple[str, str]]()
-        for found in passes.throttled(UnitOfWork(Transaction(database, connection, set(), 0)), keys, since=0):
+        for found in passes.throttled(transaction, keys, since=0):
             sent[found.throttle_key, found.queue] += found.unclaimed
         free = [it.rate.claims - sent[it.key, it.queue] for it in wanted]
         times = claim_log.times(connection, [Span(it.key, back, 1) for it, back in zip(wanted, free, strict=True)])
@@ -234,4 +233,4 @@ def room_at(database: Database, wanted: Sequence[Throttled]) -> list[float | Non
 
         return [room(it, back) if back > 0 else None for it, back in zip(wanted, free, strict=True)]
 
-    return database.run(read) if wanted else []
+    return database.look(read) if wanted else []
