@@ -20,19 +20,24 @@ endings = st.sampled_from([How.RETURNED] * 4 + [How.RAISED, How.RAISED, How.HALT
 
 class Attempts(Base):
     def with_messages(self):
-        return [node for node in self.model.nodes if node.state == "queued" and not node.rides]
+        return [node for node in self.model.nodes if node.has_message and not node.rides]
 
     @move(3, when=with_messages, pick=picks, worker=st.sampled_from("xy"))
     def claim(self, pick, worker):
+        """False if flow control has refused it."""
         node = choose(self.with_messages(), pick)
         row, by = self.rows()[node.id], self.claimant(worker)
-        self.begin(node, self.deliver(row, row.epoch, by), by)
+        if claim := self.deliver(row, row.epoch, by):
+            self.begin(node, claim, by)
+        else:
+            self.judge_claim(row, is_granted=False)
+        return claim is not None
 
     @move(7, when=with_messages, pick=picks, how=endings, to=picks, celery_reports=st.booleans())
     def run(self, pick, how, to, celery_reports):
         """Two steps in one, so that more joins come to their end."""
-        self.claim(pick, "x")
-        self.finish(0, how, to, celery_reports)
+        if self.claim(pick, "x"):
+            self.finish(0, how, to, celery_reports)
 
     def expiring(self):
         return [node for node in self.with_messages() if node.expires]
@@ -134,6 +139,10 @@ class Attempts(Base):
         self.runtime.apply(lambda step: timers.wake(step, [task_id], early=True))
         for (parcel_id,) in self.site.sql("SELECT id FROM vega_parcels WHERE epoch IS NOT NULL"):
             claim = self.runtime.apply(lambda step, parcel_id=parcel_id: attempts.claim_backup(step, parcel_id, by))
+            self.judge_claim(self.rows()[node.id], is_granted=claim is not None)
+            if claim is None:
+                assert self.rows()[node.id].wake_at is not None, "the backup is not tried again"
+                continue
             assert node.is_branch
             assert [it[0] for it in self.live].count(node.id) == 1
             node.attempts += 1

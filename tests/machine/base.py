@@ -8,10 +8,11 @@ from hypothesis import note
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from tests.machine import moves, orders
+from tests.machine import gate, moves, orders
 from tests.machine.model import FAILED, FINAL, UNKEPT, Model, Refused
 from tests.support import current, task, vega
 from vega_celery import Failure, NotResumable, WaitCycle
+from vega_celery.lifecycle.sending import PAUSED
 from vega_celery.runtime import codec
 from vega_celery.runtime.broker.messages import VegaHeader
 from vega_celery.settle.attempts import Ending, How
@@ -22,8 +23,8 @@ from vega_celery.worker import claiming, running
 MAX_RECOVERIES = 1
 HOUR = 3600
 ERROR = codec.encode_error(ValueError("it broke"), "json")
-_READ = """id, parent_id, origin_id, role, branch, stripe, state, reason, epoch, attempt, rides, key, key_slot,
-    finished_at, report_at, options, result"""
+_READ = f"""id, parent_id, origin_id, role, branch, stripe, state, reason, epoch, attempt, finished_at, report_at,
+    wake_at, options, result, {gate.COLUMNS}"""
 
 picks = st.integers(0, 50)
 sometimes = st.sampled_from([False, False, True])
@@ -68,9 +69,20 @@ class Base(RuleBasedStateMachine):
 
     @rule(data=st.data())
     def make_a_move(self, data):
+        self.data = data
         self.unsettled.clear()
         if not self.has_forked:
             moves.make_one(self, data)
+
+    def flow_options(self):
+        """Of the next call. This and the next two methods are for a machine with flow control to replace."""
+        return {}
+
+    def judge_claim(self, row, is_granted):
+        assert is_granted
+
+    def let_all_through(self):
+        return False
 
     def rows(self):
         found = self.site.sql(f"SELECT {_READ} FROM vega_tasks ORDER BY seq")
@@ -80,7 +92,7 @@ class Base(RuleBasedStateMachine):
         """Those that carry branches, in an order that does not depend on their random ids."""
         return self.site.sql(
             "SELECT p.* FROM vega_parcels p JOIN vega_tasks t ON t.id = p.task_id "
-            "WHERE p.epoch IS NULL ORDER BY t.seq, p.low, p.high"
+            f"WHERE p.epoch IS NULL AND p.sent_at <> {PAUSED} ORDER BY t.seq, p.low, p.high"
         )
 
     def real(self, node):
@@ -137,20 +149,21 @@ class Base(RuleBasedStateMachine):
     @invariant()
     def agrees_with_the_model(self):
         def stored(row):
-            is_queued = row.state == "queued"
+            state = gate.state_of(row)
             # A report that is taken falls due again in a lease.
             report = row.report_at and ("taken" if row.report_at > row.finished_at + HOUR / 2 else "due")
             value = plain(codec.decode(row.result, None))
-            return row.state, row.reason, value, report, is_queued and (bool(row.rides), expires(row))
+            return state, row.reason, value, report, state == "queued" and (bool(row.rides), expires(row), row.fair_key)
 
         def modelled(node):
-            waiting = node.state == "queued" and (node.rides, node.expires)
+            waiting = node.state == "queued" and (node.rides, node.expires, node.fair_key)
             return node.state, node.reason, plain(node.value), node.report_standing, waiting
 
         if self.has_forked:
             return
         rows = self.rows()
         for node in self.model.nodes:
+            node.is_held_back = node.id in rows and gate.is_held_back(rows[node.id])
             if node.rides is None and node.state == "queued":
                 node.rides = bool(node.id in rows and rows[node.id].rides)
         real = {node_id: stored(row) for node_id, row in rows.items()}
@@ -193,7 +206,7 @@ class Base(RuleBasedStateMachine):
             queued = [row for row in self.rows().values() if row.state == "queued" and not row.rides]
             assert not any(expires(row) for row in queued if row.role == "undo")
             carriers = self.parcels()
-            if not queued and not carriers:
+            if not queued and not carriers and not self.let_all_through():
                 break
             claims = [self.deliver(row, row.epoch, self.claimant()) for row in queued]
             claims += [claim for parcel in carriers for claim in self.carry(parcel, 10, self.claimant())]

@@ -46,7 +46,7 @@ class Calls(Base):
         """With more under way, few tasks would come to their end."""
         return sum(node.state not in FINAL for node in self.model.nodes) < 12
 
-    def draft(self, place, key, extras, **more):
+    def draft(self, place, key, extras, flow=None, **more):
         """A new node, and the options that ask for it."""
         nodes = self.model.nodes
         parent = self.any_node(place["parent"]) if nodes and place["parent"] is not None else None
@@ -56,7 +56,9 @@ class Calls(Base):
         node.expires, node.links = extras.get("expires", False), extras.get("link", False)
         has_body = node.branches is None or node.has_then
         node.keeps = not (has_body and extras.get("ignore_result")) or node.links or node.is_branch
-        options = {"task_id": node.id, "after": [self.real(it) for it in after], **key, **as_options(extras)}
+        flow = self.flow_options() if flow is None else flow
+        node.own_fair_key = flow.get("fair_key")
+        options = {"task_id": node.id, "after": [self.real(it) for it in after], **key, **as_options(extras), **flow}
         return node, options | ({"parent": self.real(parent)} if parent else {})
 
     @move(when=has_room, place=places, key=keys, extras=extras)
@@ -132,8 +134,10 @@ class Calls(Base):
     def map(self, place, key, extras, flags, size, max_parallel, own_key, tolerate):
         join, options = self.draft_join(place, key, extras, flags, tolerate)
         join.max_parallel = max_parallel
-        rides = size >= SHORTEST_PARCEL and not (max_parallel or own_key)
-        items = [self.part(join, own_key, rides=rides)[0] for _ in range(size)]
+        flow = self.flow_options()
+        needs_pass = join.fair_key or "fair_key" in flow or "throttle" in flow | options
+        rides = size >= SHORTEST_PARCEL and not (max_parallel or own_key or needs_pass)
+        items = [self.part(join, own_key, flow=flow, rides=rides)[0] for _ in range(size)]
 
         def predict():
             self.model.add(join)
@@ -144,7 +148,7 @@ class Calls(Base):
                 item.rides = None
 
         def make():
-            vega.map(work.s().set(**own_key), range(size), max_parallel=max_parallel, **options)
+            vega.map(work.s().set(**own_key, **flow), range(size), max_parallel=max_parallel, **options)
             for row in self.site.sql("SELECT id, branch FROM vega_tasks WHERE parent_id = :id", id=join.id):
                 items[row.branch].id = row.id
 

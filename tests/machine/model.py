@@ -27,6 +27,7 @@ class Node:
     is_wanted: bool = False  # what its body returns may become an input
     expires: bool = False
     links: bool = False
+    own_fair_key: str | None = None
     # As a join.
     branches: list | None = None
     need: int | None = None
@@ -49,6 +50,7 @@ class Node:
     attempts: int = 0
     recoveries: int = 0
     ended_at: int = 0
+    is_held_back: bool = False  # by flow control, while it is queued; the store's choice
     rides: bool | None = False  # in a parcel, while it is queued; None if that is the store's choice
     report: str | None = None  # then: taken, made
 
@@ -62,6 +64,14 @@ class Node:
     @property
     def verdict(self):
         return "cancelled" if self.reason else self.state if self.state in FINAL else None
+
+    @property
+    def fair_key(self):
+        return self.own_fair_key or (self.parent and self.parent.fair_key)
+
+    @property
+    def has_message(self):
+        return self.state == "queued" and not self.is_held_back
 
     @property
     def owes_undo(self):

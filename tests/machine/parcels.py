@@ -10,7 +10,7 @@ from vega_celery.store.parcels import Address
 
 class Parcels(Base):
     def riding(self):
-        return [node for node in self.model.nodes if node.state == "queued" and node.rides]
+        return [node for node in self.model.nodes if node.has_message and node.rides]
 
     def open_parcel(self, pick, most=None):
         """One that has a rider, with the riders among its first rows."""
@@ -23,7 +23,11 @@ class Parcels(Base):
     @move(7, when=riding, pick=picks, most=st.integers(1, 4))
     def claim_part_of_a_parcel(self, pick, most):
         (parcel, expected), by = self.open_parcel(pick, most), self.claimant()
+        rows = self.rows()
         claims = self.carry(parcel, most, by)
+        for node in expected:
+            self.judge_claim(rows[node.id], is_granted=bool(claims))
+        expected = expected if claims else []
         assert [claim.id for claim in claims] == [node.id for node in expected]
         for node, claim in zip(expected, claims, strict=True):
             self.begin(node, claim, by)
@@ -34,7 +38,7 @@ class Parcels(Base):
         """Some may have been cancelled, backed up or taken for lost meanwhile."""
         batch = choose(self.batches, pick)
         self.batches.remove(batch)
-        route = Address("work", "celery", None, None)
+        route = Address("work", self.rows()[batch[0][0]].queue if batch else None, None, None)
         self.runtime.apply(lambda step: recovery.give_back(step, [it[1] for it in batch[started:]], route))
         for attempt in batch[started:]:
             node = self.model[attempt[0]]

@@ -18,14 +18,18 @@ class Machine(Calls, Attempts, Parcels, Reports):
     pass
 
 
-@pytest.mark.parametrize(("budget", "examples"), [(unit_of_work.BUDGET, 14), (1, 6)], ids=["whole", "deferred"])
-def test_the_store_agrees_with_the_model(bare, monkeypatch, budget, examples):
-    """With a budget of 1 a step defers all that it can, and no answer may change that its order does not decide."""
-    monkeypatch.setattr(unit_of_work, "BUDGET", budget)
+@pytest.fixture
+def store(bare, monkeypatch):
     monkeypatch.setattr(series, "_SHORTEST_SERIES", SHORTEST_PARCEL)
     monkeypatch.setattr(parcels, "_FIRST_PIECES", 1)
     monkeypatch.setattr(floors, "_ONE_IN", 2)
     bare.modules.append(base.__name__)
     bare.configure()
     vega.runtime.has_broker = False
+
+
+@pytest.mark.parametrize(("budget", "examples"), [(unit_of_work.BUDGET, 14), (1, 6)], ids=["whole", "deferred"])
+def test_the_store_agrees_with_the_model(store, monkeypatch, budget, examples):
+    """With a budget of 1 a step defers all that it can, and no answer may change that its order does not decide."""
+    monkeypatch.setattr(unit_of_work, "BUDGET", budget)
     searching.search(Machine, examples)

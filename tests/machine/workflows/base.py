@@ -6,13 +6,13 @@ from itertools import count
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from tests.machine import moves
+from tests.machine import gate, moves
 from tests.machine.workflows.model import Model
 from tests.support import current, vega
 from vega_celery.lifecycle import promises
 
 _TABLES = ("tasks", "steps", "waits", "events", "deferred", "forgotten")
-_READ = "id, name, parent_id, stripe, state, epoch, attempt, is_held, key_slot, wake_at, result"
+_READ = f"id, name, parent_id, stripe, state, epoch, attempt, is_held, wake_at, result, {gate.COLUMNS}"
 PLACEHOLDERS = ("vega.promise", "vega.decision")
 
 
@@ -30,7 +30,21 @@ class Base(RuleBasedStateMachine):
 
     @rule(data=st.data())
     def make_a_move(self, data):
+        self.data = data
         moves.make_one(self, data)
+
+    def flow_options(self):
+        """Of the next start. This and the next two methods are for a machine with flow control to replace."""
+        return {}
+
+    def passes_the_gate(self, task):
+        return True
+
+    def let_all_through(self):
+        return False
+
+    def with_messages(self):
+        return [it for it in self.tasks("queued") if self.rows[it.id].state == "queued"]
 
     def tell(self, task, what):
         """Adds a line to what a failure prints. A task is known there by its place in the model."""
@@ -56,7 +70,7 @@ class Base(RuleBasedStateMachine):
             known.add(task.id)
             role = "an undo" if task.undoes else task.program or "a task"
             self.tell(task, f"is {task.id}, below {self.model.tasks.index(task.parent)}: {role}")
-        real = {row.id: (row.state, row.attempt, bool(row.is_held)) for row in rows}
+        real = {row.id: (gate.state_of(row), row.attempt, bool(row.is_held)) for row in rows}
         expected = {it.id: (it.state, it.attempts, it.is_held) for it in self.tasks()}
         for name, promise in self.model.promises.items():
             row = self.row_of_promise(name)

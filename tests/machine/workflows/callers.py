@@ -29,8 +29,9 @@ class Callers(Base):
 
     @move(2, when=has_room, program=programs, key=st.sampled_from([None, "k"]))
     def start(self, program, key):
-        run = self.model.add(Task(acted_out.apply_async([program], key=key).id, program=program, key=key))
-        self.tell(run, f"is {run.id}, with the key {key}: {program}")
+        options = {"key": key, **self.flow_options()}
+        run = self.model.add(Task(acted_out.apply_async([program], **options).id, program=program, key=key))
+        self.tell(run, f"is {run.id}, with {options}: {program}")
 
     def waits_for_promises(self):
         return any(call["kind"] == "promise" for it in self.tasks() if it.program for call in it.program["calls"])

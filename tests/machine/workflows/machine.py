@@ -37,6 +37,6 @@ class Machine(Workers, Callers):
                 self.decide(next(filter(None, awaited)), rejects=False, ending=None)
             elif self.with_timers():
                 self.reach_a_timer(0)
-            else:
+            elif not self.let_all_through():
                 break
         assert all(map(self.model.is_at_rest, self.model.tasks))

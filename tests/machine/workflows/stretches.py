@@ -116,13 +116,13 @@ class Stretch(threading.Thread):
     def _deviate(self, how):
         if how == "raises":
             raise KeyError(how)
-        return None if how == "returns" else current_context().step(self._step, -1)
+        return None if how == "returns" else current_context().step(_step, -1)
 
     def _make(self, index, call, handles):
         undo = plain.s() if call.get("has_undo") else None
         match call["kind"]:
             case "step":
-                return current_context().step(self._step, index, undo=undo)
+                return current_context().step(_step, index, undo=undo)
             case "start":
                 child = acted_out.s(call["program"], index) if call["program"] else plain.s(index)
                 handles[index] = child.apply_async(undo=undo)
@@ -134,9 +134,12 @@ class Stretch(threading.Thread):
         handle = handles[call["start"]] if call["kind"] == "wait" else vega.promise(call["name"])
         return handle.get(timeout=call["timeout"])
 
-    def _step(self, index):
-        self.step_id = current_context().step_id
-        how, what = self.stop_at("step", index).outcome
-        if how == "error":
-            raise ArithmeticError("it broke")
-        return what
+
+def _step(index):
+    """No method of the stretch, whose attributes would count as the step's input, and differ in each attempt."""
+    stretch = threading.current_thread()
+    stretch.step_id = current_context().step_id
+    how, what = stretch.stop_at("step", index).outcome
+    if how == "error":
+        raise ArithmeticError("it broke")
+    return what

@@ -35,6 +35,7 @@ def program(*calls, retries=0):
 STEP = {"kind": "step", "has_undo": False}
 START = {"kind": "start", "has_undo": False, "program": None}
 WAIT = {"kind": "wait", "start": 0, "timeout": None}
+TIMES_OUT = WAIT | {"timeout": base.HOUR, "is_caught": True}
 RUN, RESUME, CANCEL = ("begin_a_stretch", 0, None, ALL_THE_WAY, ()), ("resume", 0), ("cancel_in_a_stretch", 0)
 LOSE = ("lose_a_stretch", 0, False)
 GO_ON_UNTOLD = ("go_on", 0, ALL_THE_WAY, (), False)
@@ -63,6 +64,10 @@ RACES = {
     "two losses between a wait and its park": [
         ("start", program(START, WAIT), None),
         *(run_for(2), LOSE, run_for(1), LOSE),
+    ],
+    "a step after a start that a resume makes anew": [
+        ("start", program(START | {"has_undo": True}, TIMES_OUT, STEP, WAIT | {"timeout": 0}, retries=1), None),
+        *(RUN, ("reach_a_timer", 0), RUN, RUN, RESUME, RUN),
     ],
     "a retry while a child's undo is resumed": [
         ("start", program(START | {"program": program(STEP | {"has_undo": True}, STEP)}, WAIT, retries=1), None),

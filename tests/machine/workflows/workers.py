@@ -30,11 +30,13 @@ class Workers(Base):
         self.step_ids = {}  # by what stands for it in the model
 
     def queued_runs(self):
-        return [it for it in self.tasks("queued") if it.program]
+        return [it for it in self.with_messages() if it.program]
 
     @move(10, when=queued_runs, pick=picks, deviates=deviations, stops=distances, failing=failing_calls)
     def begin_a_stretch(self, pick, deviates, stops, failing):
         run = choose(self.queued_runs(), pick)
+        if not self.passes_the_gate(run):
+            return
         can_deviate = deviates and run.made and not run.carries
         deviation = (choose(sorted(run.made), pick), deviates) if can_deviate else (None, None)
         self.stretches[run] = Stretch(run.id, deviation), Replay(self.model, run, deviation)
@@ -100,11 +102,13 @@ class Workers(Base):
         return [self.site.sql(f"SELECT * FROM vega_{table} ORDER BY 1, 2, 3") for table in ("tasks", "steps", "waits")]
 
     def queued_tasks(self):
-        return [it for it in self.tasks("queued") if not it.program]
+        return [it for it in self.with_messages() if not it.program]
 
     @move(8, when=queued_tasks, pick=picks, how=st.sampled_from([How.RETURNED, How.RETURNED, How.RAISED, None]))
     def begin_a_task(self, pick, how):
         task = choose(self.queued_tasks(), pick)
+        if not self.passes_the_gate(task):
+            return
         claim = self.claims[task] = by_hand.claim(vega.handle(task.id), self.rows[task.id].epoch)
         task.state, task.attempts = "running", 1
         self.tell(task, "begins")
