@@ -34,10 +34,14 @@ def report_for_duty():
     current.site.sql("UPDATE vega_workers SET expires_at = expires_at + 3600")
 
 
-def delivery(handle, epoch=0):
-    """A function that claims the task as its message would. It gives the claim, or None."""
+def delivery(handle, epoch=0, has_throttle=False):
+    """A function that claims the task as its message would. It gives the claim, or None.
+
+    On PostgreSQL a throttled task is claimed by the shortcut with `has_throttle`, and otherwise by the settle step.
+    """
     database = _runtime().database
     stamp = VegaHeader(database.id, task_reads.standing(database, handle.id).stripe, epoch, "celery", 0, 0)
+    stamp = stamp._replace(has_throttle=has_throttle)
     return lambda: claiming._claim(_runtime(), handle.id, stamp, Claimant(new_id(), WORKER_ID, WORKER_ID))
 
 
@@ -53,6 +57,11 @@ def succeed(claimed, value=None):
 
 def fail(claimed):
     return running.commit(_runtime(), claimed, Ending(How.RAISED, codec.encode_error(ValueError("it broke"), "json")))
+
+
+def follow(claimed, handle):
+    """The end of a body that returned the handle."""
+    return running.commit(_runtime(), claimed, Ending(How.FOLLOWS, follows=handle.id))
 
 
 def halt(claimed):
