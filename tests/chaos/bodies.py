@@ -106,7 +106,7 @@ def fan_out(spec):
         options = {**spec["rule"], "then": gather.s(path), "compensate": undo.s(path) if spec["compensates"] else None}
         if kind == "map":
             each = sync if "domain" in spec["branches"][0] else work
-            return vega.map(each.s().set(**spec["limits"]), spec["branches"], **options)
+            return vega.map(each.s().set(**spec["limits"], **spec.get("item_flow", {})), spec["branches"], **options)
         branches = [signature(branch) for branch in spec["branches"]]
         if kind == "open":
             return add_one_by_one(branches, spec.get("waits_after"), options)

@@ -6,13 +6,15 @@ from random import Random
 
 from celery.result import denied_join_result
 
-from tests.chaos import bodies, workload
+from tests.chaos import bodies, flow, workload
 from tests.chaos.workflows.caller import WorkflowCaller
 from vega_celery import NotResumable, UnknownTask
 from vega_celery.runtime.outages import through_outage
 
 UNFINISHED = "finished_at IS NULL"
 OWING = f"{UNFINISHED} OR report_at IS NOT NULL OR (compensates AND state <> 'success')"
+_UNSTARTED = "(sent_at IS NOT NULL OR id IN (SELECT task_id FROM vega_waiters))"
+_FLOW_TABLES = ("vega_waiters", "vega_lines", "vega_turns", "vega_throttles")
 
 
 class Caller:
@@ -23,7 +25,8 @@ class Caller:
         self.roots, self.canvases, self.resumed = {}, {}, set()
         self.cancels = {}  # by id, when the call had returned
         self._to_cancel_midway = []
-        self.workflows = WorkflowCaller(site, Random(random.random()))
+        self._seed = random.random()
+        self.workflows = WorkflowCaller(site, Random(self._seed))
 
     def look(self, open_if=UNFINISHED):
         """How many tasks there are, and how many of them are open."""
@@ -34,8 +37,13 @@ class Caller:
         waits = "SELECT 1 FROM {} WHERE sent_at + backoff > date_part('epoch', clock_timestamp())"
         return any(self._sql(waits.format(table)) for table in ("vega_tasks", "vega_parcels"))
 
+    def flow_left(self):
+        """How many rows each of flow control's tables has, if any."""
+        sizes = {table: self._sql(f"SELECT count(*) FROM {table}")[0][0] for table in _FLOW_TABLES}
+        return {table: size for table, size in sizes.items() if size}
+
     def unstarted_roots(self):
-        return self._sql("SELECT count(*) FROM vega_tasks WHERE sent_at IS NOT NULL AND parent_id IS NULL")[0][0]
+        return self._sql(f"SELECT count(*) FROM vega_tasks WHERE {_UNSTARTED} AND parent_id IS NULL")[0][0]
 
     def act(self):
         for _ in range(20):
@@ -63,12 +71,13 @@ class Caller:
 
     def _start(self, spec):
         path = spec["path"]
+        flow.add_to_tree(Random(f"{self._seed} {path}"), spec)
         # This keeps Celery from subscribing to each result, which nobody would read.
         with denied_join_result():
             if "stages" in spec:
                 through_outage(lambda: bodies.native_canvas(spec).apply_async())
             else:
-                through_outage(lambda: bodies.signature(spec).apply_async(task_id=path))
+                through_outage(lambda: bodies.signature(spec).apply_async(task_id=path, **spec.get("flow", {})))
         (self.canvases if "stages" in spec else self.roots)[path] = spec
         if spec.get("is_cancelled_midway"):
             self._to_cancel_midway.append(path)

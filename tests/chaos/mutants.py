@@ -2,12 +2,14 @@
 
 from vega_celery.lifecycle.workflows import CARRIED, Answer, CallKind
 from vega_celery.runtime.workflows.record import Record
+from vega_celery.settle.flow import holding
 from vega_celery.settle.workflows import undoing
 from vega_celery.store import shortcuts, workflows
+from vega_celery.store.flow import claim_log
 from vega_celery.store.rows import Row
 from vega_celery.worker.upkeep.resending import Resender
 
-NAMES = ("epoch", "resend", "replay", "undo", "order")
+NAMES = ("epoch", "resend", "replay", "undo", "order", "throttle", "pause")
 
 
 def epoch():
@@ -45,3 +47,14 @@ def order():
         return [call for call in calls if below == 2 * CARRIED or call.number > below][:most]
 
     workflows.with_undos = earliest_first
+
+
+def throttle():
+    """Claims are neither logged nor refused."""
+    claim_log.add = shortcuts.claim = lambda *_: None
+
+
+def pause():
+    """A message that is out is claimed, though its queue is paused."""
+    grants_claim = holding.grants_claim
+    holding.grants_claim = lambda work, row: row.queue in work.transaction.paused or grants_claim(work, row)

@@ -11,7 +11,7 @@ from vega_celery.runtime import codec
 FINAL = ("success", "error", "cancelled")
 _COLUMNS = """
     id, name, kind, state, reason, cause_id, attempt, recoveries, result, error, parent_id, root_id, role, branch,
-    origin_id, worker, created_at, started_at, finished_at, epoch, is_held
+    origin_id, worker, created_at, started_at, finished_at, epoch, is_held, fair_key, throttle_key
 """
 
 
@@ -25,8 +25,9 @@ def described(fault):
 
 
 class Record:
-    def __init__(self, site, caller, faults):
+    def __init__(self, site, caller, faults, pauses):
         self.site, self.faults, self.lease = site, faults, caller.lease
+        self.pauses, self.flow_left = pauses, caller.flow_left()
         self.roots, self.canvases = caller.roots, caller.canvases
         self.cancels = caller.cancels | caller.workflows.cancels
         tops = [*self.roots.values(), *self.canvases.values()]

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from tests.chaos import bodies, verdict
 from tests.chaos.caller import OWING, Caller
 from tests.chaos.faults import Saboteur
+from tests.chaos.flow import Pauser
 from tests.chaos.record import Record
 from tests.chaos.workflows import bodies as workflow_bodies
 from tests.support import servers
@@ -67,7 +68,9 @@ def run(
         proxy = stack.enter_context(closing(Proxy(site.postgres.port)))
         saboteur = Saboteur(site, proxy, random.Random(-seed), pause, mutant)
         caller = Caller(site, random.Random(seed), lease)
+        pauser = Pauser(site, random.Random(seed))
         saboteur.start()
+        pauser.start()
         try:
             written = said = 0
             while (written < tasks or len(saboteur.faults) < faults or saboteur.unmet) and saboteur.is_alive():
@@ -84,9 +87,11 @@ def run(
                     said = time.monotonic()
                     say(f"{said - began:5.0f} s: {written} tasks, {unfinished} open, {len(saboteur.faults)} faults")
         finally:
+            pauser.done.set()
             saboteur.finish()
+        pauser.finish()
         _let_finish(caller, saboteur, quiet_limit)
-        record = Record(site, caller, saboteur.faults + saboteur.exits)
+        record = Record(site, caller, saboteur.faults + saboteur.exits, pauser.pauses)
         problems = [*saboteur.problems, *verdict.problems(record)]
         if len(record.rows) < tasks or len(saboteur.faults) < faults or saboteur.unmet:
             done = f"{len(record.rows)} tasks and {len(saboteur.faults)} faults"
@@ -123,7 +128,7 @@ def _let_finish(caller, saboteur, quiet_limit):
     """Until all has ended and nothing is owed, or nothing has changed for `quiet_limit` seconds past any back-off."""
     last, changed_at = None, time.monotonic()
     while time.monotonic() - changed_at < quiet_limit:
-        if not (now := caller.look(OWING))[1] and not caller.workflows.followed:
+        if not (now := caller.look(OWING))[1] and not caller.workflows.followed and not caller.flow_left():
             break
         if now != last or caller.is_backing_off():
             last, changed_at = now, time.monotonic()

@@ -1,13 +1,14 @@
 """The rules that a run's record must meet. Each yields its problems."""
 
 from tests.chaos import workload
-from tests.chaos.verdict import canvas, costs, effects, joins, tasks, undos, workflows
+from tests.chaos.verdict import canvas, costs, effects, flow, joins, tasks, undos, workflows
 
 RULES = (
     *(tasks.check, tasks.unfinished, tasks.outcomes, tasks.doubled, tasks.stale, tasks.cancelled, tasks.keys),
     *(costs.reruns, costs.recoveries, costs.time_limits),
     *(joins.merged, joins.late_branches, joins.undone, joins.undo_order),
     canvas.canvases,
+    *(flow.throttles, flow.pauses, flow.flow_keys, flow.lines),
     *(workflows.endings, workflows.replays, workflows.answers, workflows.timers, workflows.workflow_keys),
     *(effects.effects, effects.step_ids, effects.complete),
     *(undos.undos, undos.undo_turns),
@@ -34,6 +35,7 @@ def work_met(record):
         "open joins that failed at a deadline": sum(join.state == "error" for join in late),
         "nested compensations": sum(1 for _ in joins.nested_compensations(record)),
         "tasks with a time limit": sum(runs[0]["is_limited"] for runs in record.runs.values()),
+        **flow.met(record),
     }
 
 

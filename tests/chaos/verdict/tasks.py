@@ -36,7 +36,7 @@ def doubled(record):
         if len({run["attempt"] for run in runs}) < len(runs):
             yield f"{task_id} ran twice on one claim{record.story(task_id)}"
     for task_id, events in list(record.events.items()):
-        if sum(it.what == "queued" and it.reason is None for it in events) > 1:
+        if _dispatches(events) > 1:
             yield f"{task_id} was dispatched twice{record.story(task_id)}"
         if sum(it.what in FINAL for it in events) > 1:
             yield f"{task_id} ended twice{record.story(task_id)}"
@@ -44,6 +44,14 @@ def doubled(record):
         earlier = record.rows.get(row.origin_id)
         if earlier and earlier.state == "success" and row.id in record.runs and row.kind == "task":
             yield f"{row.id} did again what {earlier.id} had done"
+
+
+def _dispatches(events):
+    """A task that flow control took out of the queue comes back without being dispatched again."""
+    moves = [it for it in events if it.what in ("running", "queued") or it.what.startswith("parked")]
+    path = [it.what for it in moves]
+    queued = (at for at, it in enumerate(moves) if it.what == "queued" and it.reason is None)
+    return sum(path[:at][-2:] != ["queued", "parked:coordinator"] for at in queued)
 
 
 def stale(record):

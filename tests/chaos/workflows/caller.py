@@ -6,6 +6,7 @@ from functools import partial
 
 from sqlalchemy import NullPool
 
+from tests.chaos import flow
 from tests.chaos.workflows import bodies, workload
 from vega_celery import NotResumable
 from vega_celery.runtime.outages import through_outage
@@ -37,7 +38,8 @@ class WorkflowCaller:
             self._undecided[promise["path"]] = promise
             if promise["is_early"]:
                 self._decide(promise["path"])
-        through_outage(lambda: bodies.signature(spec).apply_async(task_id=path, key=spec["key"]))
+        options = {"task_id": path, "key": spec["key"], **flow.for_workflow(self.random)}
+        through_outage(lambda: bodies.signature(spec).apply_async(**options))
         self.roots[path], self.runs[path], self.followed[path] = spec, [path], spec
 
     def attend(self):
