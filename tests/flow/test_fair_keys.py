@@ -11,6 +11,7 @@ from tests.support import by_hand, vega
 from tests.support.joined import WIDE, children
 from tests.support.stock import echo
 from vega_celery import current_context
+from vega_celery.lifecycle.sending import PASSED_OVER
 from vega_celery.store import workers
 from vega_celery.store.unit_of_work import FEW
 
@@ -126,7 +127,7 @@ def test_cancelled_tasks_leak_no_place(floor, how):
     assert floor.out == ids(new[:3])
 
 
-def test_a_cancel_hands_its_places_to_the_next_key_at_once(floor):
+def test_a_cancel_hands_its_places_to_the_next_key(floor):
     first, second = backlog("a", 5), backlog("b", 5)
     first.cancel()
     assert floor.out[3] == floor.branches(second)[0]
@@ -171,6 +172,21 @@ def test_a_task_takes_no_place_until_it_is_due_and_has_its_key(floor):
     by_hand.reach_timers(*waiting)
     assert len(floor.out) == 3
     assert sorted(floor.work()) == sorted(ids([*waiting, *keyed, free]))
+
+
+def test_a_wide_map_that_waited_for_another_task_takes_turns(floor):
+    gate = echo.delay()
+    join = backlog("a", WIDE, after=gate)
+    floor.work(1)
+    assert floor.out == floor.branches(join)[:3]
+
+
+def test_messages_that_wait_for_a_worker_that_knows_their_task_keep_no_place(floor):
+    fill_the_places(floor)
+    waiting = serve.delay("a")
+    floor.sql("UPDATE vega_tasks SET sent_at = :mark WHERE state = 'queued'", mark=PASSED_OVER)
+    floor.upkeep()
+    assert floor.out[3:] == [waiting.id]
 
 
 def test_a_wide_map_with_max_parallel_takes_turns(floor):

@@ -36,6 +36,13 @@ def stubborn(self, account):
         raise self.retry(args=[f"{account}+"], countdown=0)
 
 
+@vega.task(bind=True, fair_key="mover")
+def moves(self):
+    ran.append(self.request.delivery_info["routing_key"])
+    if not self.request.retries:
+        raise self.retry(queue="other", countdown=0)
+
+
 @vega.workflow(throttle="1/h")
 def napper(name):
     for _ in range(2):
@@ -88,6 +95,16 @@ def test_a_retry_keeps_the_rate_and_the_key_of_its_call(runtime):
     stubborn.apply_async(["a"], throttle="1/h")
     assert [runtime.drain(), runtime.advance(60), runtime.advance(HOUR), runtime.advance(HOUR)] == [1, 0, 1, 1]
     assert ran == ["a", "a+", "a++"]
+
+
+def test_a_retry_in_another_queue_obeys_that_queues_pause(runtime):
+    vega.pause("other")
+    handle = moves.delay()
+    runtime.advance(60)
+    assert (ran, state(handle)) == (["celery"], HELD)
+    vega.unpause("other")
+    runtime.drain()
+    assert ran == ["celery", "other"]
 
 
 def test_a_change_to_the_decorator_applies_only_to_later_calls(runtime, monkeypatch):

@@ -101,6 +101,17 @@ def test_a_retry_or_a_recovery_waits(floor, end):
     assert work_after_unpausing(floor) == [handle.id]
 
 
+def test_the_tasks_of_a_callers_transaction_wait(floor):
+    engine = floor.site.engine()
+    with engine.begin() as connection, vega.transaction(connection):
+        single, join = echo.delay(), vega.map(echo, range(WIDE))
+    engine.dispose()
+    vega.pause("celery")
+    by_hand.reach_timers(single, join)
+    assert floor.work() == []
+    assert floor.states([single, *floor.branches(join)]) == [HELD] * (WIDE + 1)
+
+
 def test_a_resumed_run_waits(floor):
     failed = echo.delay()
     by_hand.fail(floor.claim())
@@ -277,6 +288,17 @@ def test_a_wide_map_that_is_cancelled_while_it_is_paused_leaves_nothing(floor, h
     assert set(floor.states(floor.branches(join))) == {"cancelled"}
     assert work_after_unpausing(floor) == []
     assert (floor.leftovers(), floor.sql("SELECT id FROM vega_parcels")) == ({}, [])
+
+
+def test_a_wide_map_is_cancelled_resumed_and_pruned_within_one_pause(floor):
+    join = paused_map(floor, "new")
+    join.cancel()
+    resumed = join.resume()
+    assert (floor.states(floor.branches(resumed)), floor.out) == ([HELD] * WIDE, [])
+    resumed.cancel()
+    vega.prune(0)
+    assert floor.sql("SELECT id FROM vega_tasks UNION ALL SELECT id FROM vega_parcels") == []
+    assert work_after_unpausing(floor) == []
 
 
 def test_one_item_of_a_paused_parcel_is_cancelled_and_the_others_run(floor):

@@ -6,10 +6,12 @@ import pytest
 
 from tests.flow.floor import HELD, HOUR, flat, ids, lose, retry, state
 from tests.flow.tasks import hourly, process, push, thrice
-from tests.support import by_hand, path, vega
+from tests.support import by_hand, path, until, vega
+from tests.support.faults import clock
 from tests.support.joined import WIDE, child, children
 from tests.support.stock import add, echo
 from vega_celery import KeyHeld, WaitCycle, current_context
+from vega_celery.worker import claiming
 
 MODULES = ["tests.flow.tasks"]
 SHARED = {"throttle": "1/h", "throttle_key": "shared"}
@@ -135,6 +137,20 @@ def test_clear_cancels_the_waiters_of_its_queue_and_gives_back_no_claim(floor):
     assert floor.hours(2) == [[], [new.id]]
 
 
+@pytest.mark.parametrize(("period", "lead"), [(5, 0.1), (6, 0)])
+def test_only_for_a_short_period_is_a_message_sent_ahead_of_its_room_and_then_its_process_waits(floor, period, lead):
+    use_up(floor, echo, throttle="1/h")
+    handle = echo.apply_async(throttle=f"1/{period}s")
+    room_at = clock(floor.site) + 0.15
+    floor.sql("UPDATE vega_claim_log SET at = :at", at=room_at - period)
+    floor.sql("UPDATE vega_throttles SET at = 0")
+    until(lambda: floor.upkeep() or floor.out)
+    [(queued_at,)] = floor.sql("SELECT max(at) FROM vega_events WHERE task_id = :id", id=handle.id)
+    assert queued_at >= room_at - lead - 0.001
+    claiming._wait_for_room(vega.runtime, floor.messages[0].stamp)
+    assert floor.claim().id == handle.id
+
+
 # The ways to a claim.
 
 
@@ -215,6 +231,11 @@ def test_a_throttle_on_a_join_is_the_rate_of_each_part_unless_that_has_its_own(f
 def test_a_throttle_on_a_wide_map_is_the_rate_of_its_items(floor):
     join = vega.map(echo, range(WIDE), throttle="2/h")
     assert floor.work() == floor.branches(join)[:2]
+
+
+def test_a_joins_options_take_the_place_of_the_decorators_of_its_parts(floor):
+    rated, keyed = vega.map(hourly, range(3), throttle="2/h"), vega.map(hourly, range(2), throttle_key="k")
+    assert floor.work() == floor.branches(rated)[:2] + floor.branches(keyed)[:1]
 
 
 def test_the_throttle_of_then_holds_neither_the_join_nor_its_branches(floor):

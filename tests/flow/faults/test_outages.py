@@ -44,7 +44,7 @@ def test_a_worker_is_killed_with_tasks_and_messages_and_two_others_go_on(bare):
     assert_all_places_are_free(2)
 
 
-def test_a_flushed_broker_and_killed_processes(bare):
+def test_work_goes_on_within_the_limit_after_flushes_of_the_broker_and_killed_processes(bare):
     joins = backlogs()
     assert len(bare.take_messages()) == 1
     throttled = [record.apply_async([number], **LIMIT) for number in range(6)]

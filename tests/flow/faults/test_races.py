@@ -7,12 +7,13 @@ from itertools import count
 
 import pytest
 
-from tests.flow.floor import HELD, Floor, ids, state
+from tests.flow.floor import HELD, Floor, ids, retry, state
 from tests.support import by_hand, until, vega
 from tests.support.joined import WIDE
 from tests.support.postgres import holding, on_postgres, someone_waits
 from tests.support.races import race  # noqa: F401
 from tests.support.stock import echo
+from vega_celery.store.flow.lines import stripe_of_queue
 
 ROUNDS = 10
 
@@ -25,6 +26,10 @@ def floor(bare, race):  # noqa: F811
         floor.race = race
         yield floor
         floor.assert_lines_are_whole()
+
+
+def is_waiting_for_a_stripe(site):
+    return site.sql("SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'advisory'")
 
 
 def rivals(floor, key, size, rate="1/h"):
@@ -169,12 +174,25 @@ def test_a_claim_that_has_not_seen_the_last_one_is_refused_once_that_commits(bar
 def test_pause_waits_for_a_claim_that_is_under_way(bare, has_shortcut):
     by_hand.report_for_duty()
     handle = echo.apply_async(throttle="2/h", throttle_key="k")
-    waiting = "SELECT count(*) FROM pg_locks WHERE NOT granted AND locktype = 'advisory'"
     with ThreadPoolExecutor(2) as threads:
         with holding(bare.url, "INSERT INTO vega_claim_log VALUES ('k', 1, 0, 0)"):
             claim = threads.submit(by_hand.delivery(handle, has_throttle=has_shortcut))
             someone_waits(bare.url)
             seen = threads.submit(lambda: vega.pause("celery") and state(handle))
-            until(lambda: seen.done() or bare.sql(waiting)[0][0])
+            until(lambda: seen.done() or is_waiting_for_a_stripe(bare))
             assert not seen.done()
         assert bool(claim.result()) == (seen.result() == "running")
+
+
+@on_postgres
+def test_a_retry_joins_its_line_only_once_a_release_that_may_delete_the_line_is_over(bare):
+    by_hand.report_for_duty()
+    handle = echo.apply_async(throttle="1/h")
+    claimed = by_hand.claim(handle)
+    releasing = vega.runtime.database.locking("pg_advisory_xact_lock", [stripe_of_queue("celery")])
+    with ThreadPoolExecutor(1) as thread:
+        with holding(bare.url, releasing):
+            retrying = thread.submit(retry, claimed)
+            until(lambda: retrying.done() or is_waiting_for_a_stripe(bare))
+            assert state(handle) == "running"
+        assert (retrying.result() is not None, state(handle)) == (True, HELD)

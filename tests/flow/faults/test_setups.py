@@ -10,6 +10,7 @@ from tests.support.joined import WIDE
 from tests.support.postgres import on_postgres
 from tests.support.sites import Site, embedded_conf
 from tests.support.stock import echo
+from vega_celery.store import workers
 from vega_celery.store.unit_of_work import BUDGET
 
 SHARED = {"throttle": "2/h", "throttle_key": "shared"}
@@ -93,7 +94,7 @@ def test_a_map_that_is_written_and_cancelled_in_several_transactions_is_held_bac
 @on_postgres
 def test_every_control_works_in_a_schema_of_its_own(bare):
     bare.configure(vega_schema='Flow "%s')
-    by_hand.workers.beat(vega.runtime.database, by_hand.WORKER_ID, "host", ["celery"])
+    workers.beat(vega.runtime.database, by_hand.WORKER_ID, "host", ["celery"])
     with Floor(bare).as_broker() as floor:
         floor.queues = ["celery"]
         throttled = [echo.apply_async(**SHARED) for _ in range(3)]
