@@ -142,7 +142,7 @@ def test_damage_is_found(store, rule, task_id, damage):
 def test_a_message_that_was_passed_over_needs_no_pass(store):
     database = vega.runtime.database
     outbox.pass_over(database, [("first of its tenant", 0)])
-    passes.prune(database)
+    passes.prune(database, cutoff=float("inf"))
     assert store.sql("SELECT * FROM vega_passes") == []
     assert vega.check() == []
     assert outbox.take_overdue(database, "celery", [echo.name], (0.5, 1))[0]
