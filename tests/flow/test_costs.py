@@ -142,6 +142,14 @@ def test_pruning_leaves_nothing_of_waiters_in_a_queue_that_no_worker_serves(floo
     assert floor.leftovers() == {}
 
 
+def test_pruning_leaves_nothing_of_waiters_that_were_cancelled_in_a_queue_that_stays_paused(floor):
+    vega.pause("celery")
+    echo.delay(), serve.delay("a"), push.delay("b", "eu")
+    assert vega.clear("celery") == 3
+    vega.prune(0)
+    assert floor.leftovers() == {"pauses": 1}
+
+
 def test_pruning_forgets_no_claim_that_still_counts_and_no_waiter(floor):
     hourly.delay()
     floor.work()

@@ -15,7 +15,7 @@ from vega_celery.settle.joins import compensation
 from vega_celery.settle.workflows import undoing
 from vega_celery.store import deferred, floors, pruning, rules
 from vega_celery.store.database import Database, Transaction
-from vega_celery.store.flow import claim_log, passes
+from vega_celery.store.flow import pruning as flow_pruning
 from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import UnitOfWork
 
@@ -47,8 +47,7 @@ def prune(database: Database, age: float, dry_run: bool = False, on_progress: On
             on_progress(start - position, start - first, deleted)
     if not dry_run:
         floors.prune(database, cutoff)
-        claim_log.prune(database, cutoff)
-        passes.prune(database, cutoff)
+        flow_pruning.prune(database, cutoff)
     return deleted
 
 
