@@ -47,7 +47,7 @@ TARGETS = [
         (name, name, None, sign, bound)
         for name, sign, bound in (
             ("most claims in a second at 100/s", "<=", 100),
-            ("% of 100/s that is used", ">=", 90),
+            ("% used of 100/s", ">=", 90),
             ("begun for each process before a newcomer, singles", "<=", 10),
             ("begun for each process before a newcomer, a map", "<=", 10),
             ("% by which a tenant of 1,000 is off its share, at worst", "<=", 10),

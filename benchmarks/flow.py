@@ -25,11 +25,6 @@ def nap(number, seconds=0):
     time.sleep(seconds)
 
 
-@task(throttle="100/s")
-def limited(number):
-    pass
-
-
 @contextmanager
 def _site(bench):
     url = bench.postgres.create()
@@ -67,17 +62,18 @@ def _rate(times):
     return (len(times) - 1) / (times[-1] - times[0])
 
 
-def _throttle(bench):
+def _throttle(bench, rate, size, tenants=0):
+    name = f"{rate}/s" + (f", shared by {tenants:,} tenants" if tenants else "")
     with _site(bench) as site:
-        backlog = vega.map(limited, range(THROTTLED), merge="none")
+        calls = (nap.s(number).set(fair_key=number % tenants if tenants else None) for number in range(size))
+        backlog = vega.wait_all(calls, throttle=f"{rate}/s", merge="none")
         _start_workers(site, 3, 2)
         backlog.get(PATIENCE)
         times = [at for at, _ in _claims(site)]
-        bench.add(
-            "most claims in a second at 100/s", max(bisect_right(times, at + 1) - n for n, at in enumerate(times))
-        )
+        most = max(bisect_right(times, at + 1) - index for index, at in enumerate(times))
+        bench.add(f"most claims in a second at {name}", most)
         # From the first claim of the first second to that of the last, so that no period is counted short.
-        bench.add("% of 100/s that is used", _rate(times[: THROTTLED - 99]))
+        bench.add(f"% used of {name}", 100 * _rate(times[: size - rate + 1]) / rate)
 
 
 def _singles(site, size):
@@ -206,11 +202,13 @@ def _idle_keys(bench):
         bench.add("rows that a release could read, 10,000 idle keys", left("waiters", "lines", "turns", "throttles"))
         time.sleep(1)  # the throttles' period
         vega.prune(0)
-        bench.add("rows left of them after pruning", left("passes", "claim_log"))
+        bench.add("rows left of them after pruning", left("passes", "claim_log", "last_claims"))
 
 
 def flow(bench):
-    _throttle(bench)
+    _throttle(bench, 100, THROTTLED)
+    _throttle(bench, 100, 3 * TENANTS, TENANTS)
+    _throttle(bench, 300, 6000)
     _newcomer(bench, "singles", _singles)
     _newcomer(bench, "a map", _map)
     _shares(bench)

@@ -23,7 +23,7 @@ from vega_celery.worker.upkeep import flow
 HOUR = 3601
 """Seconds after which a rate such as "3/h" has its whole count again."""
 HELD = "parked:coordinator"
-FLOW_TABLES = ("pauses", "waiters", "lines", "turns", "throttles", "passes", "claim_log")
+FLOW_TABLES = ("pauses", "waiters", "lines", "turns", "throttles", "passes", "claim_log", "last_claims")
 
 
 class Message(NamedTuple):
@@ -140,7 +140,8 @@ class Floor:
 
     def later(self, seconds=HOUR):
         """Lets time pass for the throttles, and for nothing else."""
-        self.sql("UPDATE vega_claim_log SET at = at - :seconds, until = until - :seconds", seconds=seconds)
+        for table in ("vega_claim_log", "vega_last_claims"):
+            self.sql(f"UPDATE {table} SET at = at - :seconds, until = until - :seconds", seconds=seconds)
         for table in ("vega_throttles", "vega_passes"):
             self.sql(f"UPDATE {table} SET at = at - :seconds", seconds=seconds)
         return self

@@ -77,13 +77,13 @@ def test_plain_tasks_pay_no_statement_for_flow_control_even_beside_tasks_that_us
         assert [len(beside[name]) for name in ("start", "claim", "success", "join")] == [1] * 4
 
 
-def test_a_throttled_claim_is_one_statement_on_postgres_and_two_more_than_a_plain_one_on_sqlite(floor):
+def test_a_throttled_claim_is_one_statement_on_postgres_and_four_more_than_a_plain_one_on_sqlite(floor):
     echo.delay(), thrice.delay()
     with statements() as plain:
         floor.claim()
     with statements() as throttled:
         floor.claim()
-    assert len(throttled) == (1 if floor.is_postgres else len(plain) + 2)
+    assert len(throttled) == (1 if floor.is_postgres else len(plain) + 4)
 
 
 SHAPES = {

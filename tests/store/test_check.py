@@ -12,7 +12,7 @@ from vega_celery.store import invariants, outbox
 from vega_celery.store.claims import Claimant
 from vega_celery.store.flow import passes
 
-FLOW_TABLES = ("waiters", "lines", "turns", "throttles", "passes", "claim_log")
+FLOW_TABLES = ("waiters", "lines", "turns", "throttles", "passes", "claim_log", "last_claims")
 TABLES = [f"vega_{name}" for name in ("tasks", "events", "waits", "parcels", *FLOW_TABLES)]
 ITEMS = {"an item": "map", "a paused item": "paused map"}
 

@@ -109,5 +109,6 @@ class Waiter(NamedTuple):
 
     seq: int
     task_id: str
+    stripe: int
     line: LineName
     rate: Rate | None

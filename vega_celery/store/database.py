@@ -85,13 +85,17 @@ class Transaction:
     def holds(self, stripe: int) -> bool:
         return not self.database.is_postgres or stripe in self._stripes
 
-    def lock(self, stripes: Iterable[int]) -> None:
-        """Takes more stripes without waiting. If one is busy, `Database.transact` starts again with all of them."""
+    def lock(self, stripes: Iterable[int], shared: bool = False) -> None:
+        """Takes more stripes without waiting. If one is busy, `Database.transact` starts again with all of them.
+
+        With `shared`, the caller must change only rows of those trees that no shortcut touches, and decide on no other.
+        """
         missing = {stripe for stripe in stripes if not self.holds(stripe)}
         if not missing:
             return
         self._stripes |= missing  # in place: `Database.transact` locks this same set on its next try
-        tried = self.connection.exec_driver_sql(self.database.locking("pg_try_advisory_xact_lock", missing))
+        function = "pg_try_advisory_xact_lock_shared" if shared else "pg_try_advisory_xact_lock"
+        tried = self.connection.exec_driver_sql(self.database.locking(function, missing))
         if not all(tried.scalars()):
             raise _StripeBusy
 

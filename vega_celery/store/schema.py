@@ -208,13 +208,14 @@ pauses = Table(
     Column("at", Double, nullable=False),
 )
 
-# The tasks that are held back. `seq` is the task's.
+# The tasks that are held back. `seq` and `stripe` are the task's.
 waiters = Table(
     "vega_waiters",
     metadata,
     Column("task_id", Name, primary_key=True),
     Column("line_id", Name, nullable=False),
     Column("seq", BigInteger, nullable=False),
+    Column("stripe", Integer, nullable=False),
     Column("claims", BigInteger),
     Column("period", Double),
     Index("vega_waiters_line", "line_id", "seq"),
@@ -262,6 +263,15 @@ passes = Table(
     Column("at", Double, nullable=False),
     Index("vega_passes_fair", "queue", "fair_key"),
     Index("vega_passes_key", "throttle_key"),
+)
+
+# A copy of each throttle key's last row in `vega_claim_log`. A claim locks it to take the next number.
+last_claims = Table(
+    "vega_last_claims",
+    metadata,
+    Column("throttle_key", Name, primary_key=True),
+    Column("number", BigInteger, nullable=False),
+    *(Column(name, Double, nullable=False) for name in ("at", "until")),
 )
 
 # Each throttle key's claims, numbered without a gap. No rate needs one after `until`.

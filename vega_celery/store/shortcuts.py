@@ -25,6 +25,7 @@ from vega_celery.store import rules
 from vega_celery.store.claims import Claim, Claimant
 from vega_celery.store.connections.raw import script_result
 from vega_celery.store.database import Database, stripe_of
+from vega_celery.store.flow.claim_log import NUMBERS_A_SECOND
 from vega_celery.store.losses import SUSPECT_FROM
 from vega_celery.store.outbox import StoredMessage
 from vega_celery.store.schema import steps, tasks
@@ -101,35 +102,41 @@ _CAN_BE_CLAIMED = f"""id = %(id)s AND state = 'queued' AND epoch = %(epoch)s AND
 _IS_THROTTLED = _sql(rules.is_throttled(_t))
 
 
-def _claim(before: str, is_allowed: str) -> str:
+def _claim(before: str, clock: str, is_allowed: str) -> str:
     return f"""
 WITH {_LOCKED},{before}
 claimed AS (
     UPDATE {{tasks}} t SET state = 'running', {_CLAIMED}
-    FROM clock WHERE {_CAN_BE_CLAIMED} AND {is_allowed}
+    FROM {clock} WHERE {_CAN_BE_CLAIMED} AND {is_allowed}
     RETURNING at, {", ".join(Claim._fields)}),
 noted AS (INSERT INTO {{events}} (task_id, what, attempt, at) SELECT id, 'running', attempt, at FROM claimed)
 SELECT {", ".join(Claim._fields)} FROM claimed"""
 
 
-_CLAIM = _claim("", f"NOT ({_IS_THROTTLED})")
+_CLAIM = _claim("", "clock", f"NOT ({_IS_THROTTLED})")
 
-# As `claim_log.add`. If this statement's snapshot misses a claim, that has taken the number, and nothing is claimed.
+# As `claim_log.add`. `latest` is the key's row as it is once locked, and the time is read only then. The subqueries see
+# the statement's snapshot, so a claim that is newer than that is left to the settle step to judge by.
 _LOGGED = f"""
 wanted AS MATERIALIZED (
     SELECT throttle_key AS key, throttle_claims AS claims, throttle_period AS period, at FROM {{tasks}} t, clock
     WHERE {_CAN_BE_CLAIMED} AND {_IS_THROTTLED} FOR UPDATE OF t),
-logged AS (
-    INSERT INTO {{claim_log}} (throttle_key, number, at, until)
-    SELECT key, coalesce(latest.number, 0) + 1, wanted.at, wanted.at + greatest(latest.until - latest.at, period)
-    FROM wanted LEFT JOIN LATERAL (
-        SELECT * FROM {{claim_log}} WHERE throttle_key = key ORDER BY number DESC LIMIT 1) latest ON true
-    WHERE coalesce((
-        SELECT earlier.at + period < wanted.at FROM {{claim_log}} earlier
-        WHERE earlier.throttle_key = key AND earlier.number = latest.number + 1 - claims), true)
-    ON CONFLICT DO NOTHING RETURNING 1),"""
-_CLAIM_THROTTLED = _claim(_LOGGED, f"(EXISTS (SELECT FROM logged) OR NOT ({_IS_THROTTLED}))")
-_TRIES_FOR_A_NUMBER = 3
+numbered AS (
+    INSERT INTO {{last_claims}} AS latest (throttle_key, number, at, until)
+    SELECT key, at * {NUMBERS_A_SECOND}, at, at + period FROM wanted
+    ON CONFLICT (throttle_key) DO UPDATE SET (number, at, until) = (
+        SELECT latest.number + 1, locked_at, locked_at + greatest(latest.until - latest.at, period)
+        FROM wanted, (SELECT {POSTGRES_NOW} AS locked_at OFFSET 0) now)
+    WHERE (
+        SELECT latest.number + 1 - claims <= (SELECT number FROM {{last_claims}} WHERE throttle_key = key)
+            AND coalesce((
+                SELECT earlier.at + period < {POSTGRES_NOW} FROM {{claim_log}} earlier
+                WHERE earlier.throttle_key = key AND earlier.number = latest.number + 1 - claims), true)
+        FROM wanted)
+    RETURNING throttle_key, number, at, until),
+logged AS (INSERT INTO {{claim_log}} (throttle_key, number, at, until) SELECT * FROM numbered),
+granted AS MATERIALIZED (SELECT coalesce((SELECT at FROM numbered), at) AS at FROM clock),"""
+_CLAIM_THROTTLED = _claim(_LOGGED, "granted", f"(EXISTS (SELECT FROM numbered) OR NOT ({_IS_THROTTLED}))")
 
 _CAN_END_ALONE = f"t.state = 'running' AND {_sql(rules.has_no_consequence(_t))} AND {_NO_SWEEP}"
 
@@ -250,10 +257,8 @@ def claim(
     if not database.is_postgres:
         return None
     given = {"id": task_id, "epoch": epoch, "stripe": stripe, **by._asdict()}
-    for template in [_CLAIM_THROTTLED] * _TRIES_FOR_A_NUMBER if has_throttle else [_CLAIM]:
-        if found := _run(database, template, given):
-            return Claim._make(_with_bytes(found[0]))
-    return None
+    found = _run(database, _CLAIM_THROTTLED if has_throttle else _CLAIM, given)
+    return Claim._make(_with_bytes(found[0])) if found else None
 
 
 def succeed(
@@ -310,6 +315,7 @@ def _statement(template: str, prefix: str, driver: str, names: tuple[str, ...]) 
         steps=f"{prefix}vega_steps",
         pauses=f"{prefix}vega_pauses",
         claim_log=f"{prefix}vega_claim_log",
+        last_claims=f"{prefix}vega_last_claims",
         deferred=f"{prefix}vega_deferred",
         names=", ".join(f'"{name}"' for name in names),
         values=", ".join(f"%({name})s" for name in names),

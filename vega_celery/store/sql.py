@@ -41,6 +41,8 @@ POSTGRES_STARTED = "date_part('epoch', pg_postmaster_start_time())"
 READ_COMMITTED = "SET LOCAL transaction_isolation = 'read committed'"
 SQLITE_NOW = "((julianday('now') - 2440587.5) * 86400.0)"
 
+DIALECTS: dict[str, Any] = {"postgresql": postgresql, "sqlite": sqlite}
+
 BATCH = 200
 """How many messages or reports are taken at once."""
 
@@ -188,10 +190,7 @@ def _upserting(table: Table) -> Executable:
 
 def insert_new(table: Table, **values: Any) -> dict[str, Executable]:
     """By the dialect's name, an insert that does nothing if a row has the primary key."""
-    return {
-        name: dialect.insert(table).values(values).on_conflict_do_nothing()
-        for name, dialect in (("postgresql", postgresql), ("sqlite", sqlite))
-    }
+    return {name: dialect.insert(table).values(values).on_conflict_do_nothing() for name, dialect in DIALECTS.items()}
 
 
 def update_unlocked(table: Table, *conditions: ColumnElement[bool], first: Any = None) -> Update:

@@ -27,7 +27,7 @@ from vega_celery.lifecycle.states import State
 from vega_celery.lifecycle.workflows import Answer
 from vega_celery.store.database import Database
 from vega_celery.store.flow.pauses import is_paused
-from vega_celery.store.schema import claim_log, identity, metadata, passes, steps, tasks, throttles, turns
+from vega_celery.store.schema import claim_log, identity, last_claims, metadata, passes, steps, tasks, throttles, turns
 from vega_celery.store.sql import now
 
 
@@ -92,7 +92,11 @@ _SHIFT_WAITS = (
 )
 _SHIFT_FLOW = [
     update(table).values({name: table.c[name] - bindparam("seconds") for name in names})
-    for table, names in ((claim_log, ["at", "until"]), (throttles, ["at"]), (passes, ["at"]))
+    for table, names in (
+        *((it, ["at", "until"]) for it in (claim_log, last_claims)),
+        (throttles, ["at"]),
+        (passes, ["at"]),
+    )
 ]
 _wakes = union_all(
     select(func.min(tasks.c.wake_at).label("at")).where(_has_timer),

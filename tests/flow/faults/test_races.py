@@ -67,7 +67,7 @@ def test_two_deliveries_of_one_message_use_one_slot(floor):
         handle = echo.apply_async(throttle="2/h", throttle_key=key)
         one, other = floor.race.run(*(by_hand.delivery(handle, has_throttle=True) for _ in range(2)))
         assert bool(one) != bool(other)
-        assert floor.sql("SELECT number FROM vega_claim_log WHERE throttle_key = :key", key=key) == [(1,)]
+        assert floor.sql("SELECT count(*) FROM vega_claim_log WHERE throttle_key = :key", key=key) == [(1,)]
         floor.race.score(one)
 
 
@@ -158,12 +158,20 @@ def test_a_parcel_that_meets_the_unpause_loses_no_item(floor):
 
 @on_postgres
 @pytest.mark.parametrize("has_shortcut", [True, False])
-def test_a_claim_that_has_not_seen_the_last_one_is_refused_once_that_commits(bare, has_shortcut):
+@pytest.mark.parametrize("is_new_key", [True, False])
+def test_a_claim_that_has_not_seen_the_last_one_is_refused_once_that_commits(bare, has_shortcut, is_new_key):
     by_hand.report_for_duty()
     handle = echo.apply_async(throttle="1/h", throttle_key="k")
     at = "extract(epoch FROM now())"
+    if not is_new_key:
+        bare.sql("INSERT INTO vega_last_claims VALUES ('k', 6, 0, 0)")
+    another_claim = (
+        f"WITH taken AS (INSERT INTO vega_last_claims VALUES ('k', 7, {at}, {at} + 3600) ON CONFLICT (throttle_key)"
+        " DO UPDATE SET number = 7, at = excluded.at, until = excluded.until RETURNING *)"
+        " INSERT INTO vega_claim_log SELECT * FROM taken"
+    )
     with ThreadPoolExecutor(1) as thread:
-        with holding(bare.url, f"INSERT INTO vega_claim_log VALUES ('k', 1, {at}, {at} + 3600)"):
+        with holding(bare.url, another_claim):
             claim = thread.submit(by_hand.delivery(handle, has_throttle=has_shortcut))
             someone_waits(bare.url)
         assert (claim.result(), state(handle)) == (None, HELD)
@@ -175,7 +183,7 @@ def test_pause_waits_for_a_claim_that_is_under_way(bare, has_shortcut):
     by_hand.report_for_duty()
     handle = echo.apply_async(throttle="2/h", throttle_key="k")
     with ThreadPoolExecutor(2) as threads:
-        with holding(bare.url, "INSERT INTO vega_claim_log VALUES ('k', 1, 0, 0)"):
+        with holding(bare.url, "INSERT INTO vega_last_claims VALUES ('k', 1, 0, 0)"):
             claim = threads.submit(by_hand.delivery(handle, has_throttle=has_shortcut))
             someone_waits(bare.url)
             seen = threads.submit(lambda: vega.pause("celery") and state(handle))

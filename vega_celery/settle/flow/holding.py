@@ -44,7 +44,7 @@ def screen(work: UnitOfWork) -> None:
 def _let_through_or_hold_back(work: UnitOfWork, queue: str, rows: list[Row]) -> None:
     """A row goes on at once only if nobody may be ahead of it. For any other, a release decides."""
     transaction, database = work.transaction, work.transaction.database
-    waiters = [Waiter(row.seq, row.id, row.line, row.rate) for row in rows]
+    waiters = [Waiter(row.seq, row.id, row.stripe, row.line, row.rate) for row in rows]
     keys = {waiter.line.throttle_key for waiter in waiters if waiter.rate}
     is_fair = any(row.fair_key for row in rows)
     is_first = (

@@ -16,6 +16,7 @@ _GRACE = 2.0
 """For this many seconds a key's share is kept for another queue. That may be paused, or have no free worker."""
 _MOST_PASSES = 1000  # of one key in one queue, however high its rate: each release counts them
 _SOON = 0.1
+_GATHERING = 0.4  # a throttle stays closed for this share of its lead, so that one release takes several waiters
 _LONGEST_LED = 5  # seconds. A longer period loses little to the trip.
 _CLOCK_STEP = 0.001  # SQLite's clock is no finer
 
@@ -63,7 +64,8 @@ class Limits:
         self._room_at = earlier_at + waiter.rate.period
         if self._room_at - lead >= self._now:
             # A claim that is to come may never come, and only its own queue hears of that.
-            self.closed_until[key] = min(self._room_at - lead, self._now + _GRACE if taken else math.inf)
+            until = min(self._room_at - lead, self._now + _GRACE if taken else math.inf)
+            self.closed_until[key] = max(until, self._now + lead * _GATHERING)
         elif taken >= _MOST_PASSES:
             self.closed_until[key] = self._now + _SOON
         return key not in self.closed_until

@@ -4,7 +4,8 @@ from collections import Counter
 
 from vega_celery.store import workers
 from vega_celery.store.database import Database, Transaction
-from vega_celery.store.flow import passes
+from vega_celery.store.flow import lines, passes
+from vega_celery.store.unit_of_work import UnitOfWork
 
 # Both are for each process that serves the queue.
 _IN_THE_BROKER = 3
@@ -15,7 +16,7 @@ class Places:
     """A message that has long been in a worker's memory, as behind a slow task, counts only against its own key."""
 
     def __init__(self, transaction: Transaction, queue: str) -> None:
-        processes = workers.processes(transaction, queue)
+        self.processes = processes = workers.processes(transaction, queue)
         found = passes.fair(transaction, queue)
         # With no worker, one message is enough to show that the queue has work.
         self.free = max(_IN_THE_BROKER * processes, 1) - sum(key.unclaimed - key.prefetched for key in found)
@@ -36,6 +37,13 @@ class Places:
         return has_one
 
 
-def has_free(database: Database, queue: str) -> bool:
-    """A look that takes no lock, so that idle workers do not queue up for a release that would do nothing."""
-    return database.look(lambda transaction: Places(transaction, queue).free > 0)
+def is_worth_a_release(database: Database, queue: str) -> bool:
+    """A look that takes no lock, so that a large fleet does not queue up for releases that do little or nothing."""
+
+    def look(transaction: Transaction) -> bool:
+        places = Places(transaction, queue)
+        if places.free < max(places.processes // 2, 1):
+            return False
+        return not places.full_keys or bool(lines.next_turns(UnitOfWork(transaction), queue, 1, but=places.full_keys))
+
+    return database.look(look)

@@ -63,6 +63,7 @@ class _Release:
         self._work = work
         self._queue = queue
         self._clock = count(work.now, STEP)
+        self._has_more_turns = False
 
     @cached_property
     def _places(self) -> Places:
@@ -104,12 +105,14 @@ class _Release:
 
     def _read_shares(self) -> list[_Share]:
         work = self._work
-        turns = lines.next_turns(work, self._queue, FEW)
+        turns = lines.next_turns(work, self._queue, FEW + 1)
         if any(turn.fair_key for turn in turns):
             if self._places.free <= 0:
                 turns = [turn for turn in turns if not turn.fair_key]
             elif full_keys := self._places.full_keys:
-                turns = lines.next_turns(work, self._queue, FEW, but=full_keys)
+                turns = lines.next_turns(work, self._queue, FEW + 1, but=full_keys)
+        self._has_more_turns = len(turns) > FEW
+        del turns[FEW:]
         shares: list[_Share] = []
         if unfair := [turn for turn in turns if not turn.fair_key]:
             shares += self._shares(unfair, FEW)
@@ -173,6 +176,7 @@ class _Release:
     def _send(self, chosen: list[Waiter]) -> None:
         work = self._work
         ids = [waiter.task_id for waiter in chosen]
+        work.transaction.lock((waiter.stripe for waiter in chosen), shared=True)  # so that claims in a wide map go on
         # A waiter may have been cancelled before its tree was locked.
         rows = [row for row in work.rows(ids).values() if rules.is_held_back(row)]
         lines.remove(work, ids)
@@ -184,7 +188,7 @@ class _Release:
         def has_room(share: _Share) -> bool:
             return not share.turn.fair_key or self._places.has_one_for(share.turn.fair_key)
 
-        has_room_for_others = len(shares) == FEW and self._places.free > 0
+        has_room_for_others = self._has_more_turns and self._places.free > 0
         return has_room_for_others or any(_has_lines(share) and has_room(share) for share in shares)
 
 

@@ -1,8 +1,8 @@
 """The claims that count against each throttle key.
 
 A claim is allowed if the claim `rate.claims` numbers before it is more than a period old. Of any `rate.claims + 1`
-claims, two have numbers a multiple of that apart, so no period holds them all. The primary key gives each number to one
-claim, so no lock is needed.
+claims, two have numbers a multiple of that apart, so no period holds them all. A claim takes its number under the lock
+of its key's row in `vega_last_claims`.
 """
 
 import json
@@ -15,41 +15,47 @@ from sqlalchemy import (
     BigInteger,
     Connection,
     Executable,
+    Table,
     Text,
     bindparam,
     cast,
     delete,
     func,
+    insert,
     select,
     tuple_,
+    update,
 )
 
 from vega_celery.lifecycle.flow import Rate
 from vega_celery.store.database import Database
-from vega_celery.store.schema import claim_log
-from vega_celery.store.sql import insert_new
+from vega_celery.store.schema import claim_log, last_claims
+from vega_celery.store.sql import DIALECTS
 
+NUMBERS_A_SECOND = 1_000_000
+"""A key's first number is the time in these units, so a key that was pruned never uses a number again."""
 _PRUNED_AT_ONCE = 2000
 
 _log = claim_log.c
-_of_key = _log.throttle_key == bindparam("key")
-_last = select(claim_log).where(_of_key).order_by(_log.number.desc()).limit(1).subquery("latest").c
-_LAST = select(
-    _last.number,
-    (_last.until - _last.at).label("keeps"),
-    select(_log.at).where(_of_key, _log.number == _last.number + 1 - bindparam("claims")).scalar_subquery().label("at"),
-)
-_ADD = {
-    name: statement.returning(_log.number)  # type: ignore[attr-defined]
-    for name, statement in insert_new(claim_log, **{column.name: bindparam(column.name) for column in _log}).items()
+_key = bindparam("key", type_=_log.throttle_key.type)
+_LOCK = {
+    name: dialect.insert(last_claims)
+    .values(throttle_key=_key, number=bindparam("first"), at=0, until=0)
+    .on_conflict_do_update(index_elements=["throttle_key"], set_={"number": last_claims.c.number})
+    .returning(*last_claims.c["number", "at", "until"])
+    for name, dialect in DIALECTS.items()
 }
-_old = (
-    select(_log.throttle_key, _log.number)
-    .where(_log.until <= bindparam("cutoff"))
-    .limit(_PRUNED_AT_ONCE)
-    .with_for_update(skip_locked=True)
-)
-_PRUNE = delete(claim_log).where(tuple_(_log.throttle_key, _log.number).in_(_old))
+_TIME = select(_log.at).where(_log.throttle_key == _key, _log.number == bindparam("earlier"))
+_SET_LAST = update(last_claims).where(last_claims.c.throttle_key == _key)
+_ADD = insert(claim_log).values(throttle_key=_key)
+
+
+def _pruning(table: Table) -> Executable:
+    old = select(*table.primary_key).where(table.c.until <= bindparam("cutoff")).limit(_PRUNED_AT_ONCE)
+    return delete(table).where(tuple_(*table.primary_key).in_(old.with_for_update(skip_locked=True)))
+
+
+_PRUNE = [_pruning(claim_log), _pruning(last_claims)]
 
 
 class Span(NamedTuple):
@@ -62,15 +68,16 @@ class Span(NamedTuple):
 
 def add(connection: Connection, key: str, rate: Rate, at: float) -> float | None:
     """Logs a claim if the rate allows one. If not, returns the time after which it will."""
-    while True:
-        last = connection.execute(_LAST, {"key": key, "claims": rate.claims}).first()
-        number, keeps, earlier_at = last or (0, 0.0, None)
-        if earlier_at is not None and earlier_at + rate.period >= at:
-            return float(earlier_at + rate.period)
-        # The key's slowest rate is judged by all its claims, so each is kept for as long as the one before it.
-        claim = {"throttle_key": key, "number": number + 1, "at": at, "until": at + max(keeps, rate.period)}
-        if connection.execute(_ADD[connection.dialect.name], claim).all():
-            return None
+    last = connection.execute(_LOCK[connection.dialect.name], {"key": key, "first": int(at * NUMBERS_A_SECOND)}).one()
+    number = last.number + 1
+    earlier_at = connection.scalar(_TIME, {"key": key, "earlier": number - rate.claims})
+    if earlier_at is not None and earlier_at + rate.period >= at:
+        return float(earlier_at + rate.period)
+    # The key's slowest rate is judged by all its claims, so each is kept for as long as the one before it.
+    claim = {"key": key, "number": number, "at": at, "until": at + max(last.until - last.at, rate.period)}
+    connection.execute(_SET_LAST, claim)
+    connection.execute(_ADD, claim)
+    return None
 
 
 def times(connection: Connection, spans: Sequence[Span]) -> dict[tuple[str, int], float]:
@@ -102,5 +109,6 @@ def _times(dialect: str) -> Executable:
 
 
 def prune(database: Database, cutoff: float) -> None:
-    while database.write(_PRUNE, cutoff=cutoff) == _PRUNED_AT_ONCE:
-        pass
+    for statement in _PRUNE:
+        while database.write(statement, cutoff=cutoff) == _PRUNED_AT_ONCE:
+            pass

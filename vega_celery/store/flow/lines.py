@@ -79,7 +79,7 @@ _waiter = waiters.c
 _queue = bindparam("in_queue", type_=_line.queue.type)
 _most = bindparam("most", type_=Integer)
 _HELD_BACK = select(
-    *(_task[name] for name in ("seq", "id", "app", "queue", "fair_key", "is_waking")),
+    *(_task[name] for name in ("seq", "id", "stripe", "app", "queue", "fair_key", "is_waking")),
     *(_task[f"throttle_{name}"] for name in ("key", "claims", "period")),
 ).where(among(_task.id), _task.state == State.PARKED_COORDINATOR.value)
 _KEYS_OF = select(_task.queue, _task.throttle_key).where(among(_task.id)).distinct()
@@ -142,12 +142,12 @@ def add(work: UnitOfWork, ids: Collection[str]) -> set[str]:
     lock(work, {row.queue for row in found})
     connection = work.transaction.connection
     wanted: dict[LineName, Line] = {}
-    columns: dict[str, list[Any]] = {name: [] for name in ("task_id", "line_id", "seq", "claims", "period")}
+    columns: dict[str, list[Any]] = {name: [] for name in ("task_id", "line_id", "seq", "stripe", "claims", "period")}
     for row in found:
         name = line_of(row)
         line = wanted.get(name) or wanted.setdefault(name, Line(name, row.seq, work.now + len(wanted) * STEP))
         rate = (row.throttle_claims, row.throttle_period) if name.throttle_key else (None, None)
-        for column, value in zip(columns.values(), (row.id, line.id, row.seq, *rate), strict=True):
+        for column, value in zip(columns.values(), (row.id, line.id, row.seq, row.stripe, *rate), strict=True):
             column.append(value)
     insert_many(connection, waiters, {}, columns)
 
@@ -228,8 +228,8 @@ def first_lines(work: UnitOfWork, of: Sequence[Turn] | Sequence[Throttle], most:
 def first_waiters(work: UnitOfWork, line_ids: Collection[str], most: int) -> list[Waiter]:
     """Up to `most` of each line's waiters, oldest first."""
     return [
-        Waiter(found.seq, found.task_id, _name_from(found), found.claims and Rate(found.claims, found.period))
-        for found in (_read(work, _FIRST_WAITERS, ids=line_ids, most=most) if line_ids else ())
+        Waiter(it.seq, it.task_id, it.stripe, _name_from(it), it.claims and Rate(it.claims, it.period))
+        for it in (_read(work, _FIRST_WAITERS, ids=line_ids, most=most) if line_ids else ())
     ]
 
 

@@ -12,7 +12,7 @@ from vega_celery.store.flow import due
 from vega_celery.worker.main_process import MainProcess
 
 _SHORTEST_REST = 0.002
-_GATHERING = 0.03  # seconds between two releases for throttles, so that each takes several waiters
+_LOOK_AGAIN = 0.005  # after a release, to learn when the next throttle is due
 
 
 class Releases:
@@ -29,13 +29,14 @@ class Releases:
         outcomes = {
             runtime.release(it.queue)
             for it in queues
-            if it.is_certain or (it.has_turns and places.has_free(runtime.database, it.queue))
+            if it.is_certain or (it.has_turns and places.is_worth_a_release(runtime.database, it.queue))
         }
         awaited, self._awaited = self._awaited, None
         if Outcome.CUT_SHORT in outcomes:
             return _SHORTEST_REST
         if Outcome.DONE in outcomes:
-            return _GATHERING if any(it.next_throttle is not None or it.is_certain for it in queues) else None
+            may_have_throttles = any(it.next_throttle is not None or it.is_certain for it in queues)
+            return _LOOK_AGAIN if may_have_throttles else None
         times = [it.next_throttle for it in queues if it.next_throttle is not None]
         if not times:
             return None

@@ -149,9 +149,11 @@ def _create_flow_tables(schema: str | None) -> None:
     in_queue: dict[str, Any] = {"id": Name, "app": Name, "queue": Name}
     keys: dict[str, Any] = {"fair_key": Name, "throttle_key": Name}
     create("vega_pauses", 1, queue=Name, at=double)
-    create("vega_waiters", 1, ("claims", "period"), task_id=Name, line_id=Name, seq=big, claims=big, period=double)
+    rate: dict[str, Any] = {"claims": big, "period": double}
+    create("vega_waiters", 1, tuple(rate), task_id=Name, line_id=Name, seq=big, stripe=sa.Integer, **rate)
     create("vega_lines", 1, **in_queue, **keys, head=big, served_at=double, waits_for=Name, rank=double)
     create("vega_turns", 1, **in_queue, fair_key=Name, at=double)
     create("vega_throttles", 1, **in_queue, throttle_key=Name, at=double)
     create("vega_passes", 2, task_id=Name, queue=Name, **keys, epoch=big, at=double)
-    create("vega_claim_log", 2, throttle_key=Name, number=big, at=double, until=double)
+    for table, primary_key in (("vega_last_claims", 1), ("vega_claim_log", 2)):
+        create(table, primary_key, throttle_key=Name, number=big, at=double, until=double)
