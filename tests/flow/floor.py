@@ -116,9 +116,9 @@ class Floor:
     def is_refused(self, handle=None):
         return self.deliver(self.take(handle)) == []
 
-    def upkeep(self):
+    def upkeep(self, has_room=True):
         """Runs a worker's release job until it rests."""
-        releases = flow.Releases(SimpleNamespace(runtime=vega.runtime, queues=self.queues))
+        releases = flow.Releases(SimpleNamespace(runtime=vega.runtime, queues=self.queues, has_room=has_room))
         assert any(releases.release_due() != flow._SHORTEST_REST for _ in range(200)), "the release job never rests"
 
     def work(self, most=None):

@@ -11,6 +11,7 @@ from tests.support.faults import clock
 from tests.support.joined import WIDE, child, children
 from tests.support.stock import add, echo
 from vega_celery import KeyHeld, WaitCycle, current_context
+from vega_celery.store import outbox
 from vega_celery.worker import claiming
 
 MODULES = ["tests.flow.tasks"]
@@ -137,14 +138,14 @@ def test_clear_cancels_the_waiters_of_its_queue_and_gives_back_no_claim(floor):
     assert floor.hours(2) == [[], [new.id]]
 
 
-@pytest.mark.parametrize(("period", "lead"), [(5, 0.1), (6, 0)])
-def test_only_for_a_short_period_is_a_message_sent_ahead_of_its_room_and_then_its_process_waits(floor, period, lead):
+@pytest.mark.parametrize(("period", "is_idle", "lead"), [(5, True, 0.1), (6, True, 0), (5, False, 0)])
+def test_only_an_idle_worker_sends_a_message_ahead_of_a_short_periods_room(floor, period, is_idle, lead):
     use_up(floor, echo, throttle="1/h")
     handle = echo.apply_async(throttle=f"1/{period}s")
     room_at = clock(floor.site) + 0.15
     floor.sql("UPDATE vega_claim_log SET at = :at", at=room_at - period)
     floor.sql("UPDATE vega_throttles SET at = 0")
-    until(lambda: floor.upkeep() or floor.out)
+    until(lambda: floor.upkeep(is_idle) or floor.out)
     [(queued_at,)] = floor.sql("SELECT max(at) FROM vega_events WHERE task_id = :id", id=handle.id)
     assert queued_at >= room_at - lead - 0.001
     claiming._wait_for_room(vega.runtime, floor.messages[0].stamp)
@@ -421,3 +422,12 @@ def test_a_queue_that_stands_still_keeps_no_share_from_another(floor, is_paused)
     assert floor.work() == []
     assert floor.states(stuck) == [HELD] * 5
     assert [len(floor.later().work() + floor.later(10).work()) for _ in range(2)] == [3, 3]
+
+
+def test_messages_that_sit_in_a_busy_worker_keep_no_share_from_a_free_one(floor):
+    handles = [thrice.delay() for _ in range(6)]
+    prefetched, floor.messages = floor.messages, []
+    outbox.hold(vega.runtime.database, "busy", ids(prefetched))
+    assert floor.later(3).work() == ids(handles[3:])
+    assert [floor.deliver(message) for message in prefetched] == [[], [], []]
+    assert floor.later().work() == ids(handles[:3])

@@ -153,9 +153,9 @@ class Runtime:
             time.sleep(max(0.0, committed + pause - time.monotonic()))
         return effects.trees
 
-    def release(self, queue: str) -> Outcome:
+    def release(self, queue: str, leads: bool = False) -> Outcome:
         """Runs one transaction that releases tasks which flow control holds back, and sends their messages."""
-        outcome, effects = self.commit(partial(releasing.release, queue=queue), [stripe_of_queue(queue)])
+        outcome, effects = self.commit(partial(releasing.release, queue=queue, leads=leads), [stripe_of_queue(queue)])
         freed: set[str] = set()
         token = _freed_while_sending.set(freed)
         try:

@@ -53,21 +53,20 @@ def _let_through_or_hold_back(work: UnitOfWork, queue: str, rows: list[Row]) -> 
         and not (is_fair and lines.has_turns(work, queue))
         and not (keys and lines.has_lines(work, keys))
     )
-    if is_first and (room_at := _room_for_all(work, queue, waiters)):
+    if is_first and _has_room_for_all(work, queue, waiters):
         passes.add(work, queue, rows)
-        work.let_through |= room_at
+        work.let_through.update((row.id, work.now) for row in rows)
     else:
         for row in rows:
             work.hold_back(row)
 
 
-def _room_for_all(work: UnitOfWork, queue: str, waiters: list[Waiter]) -> dict[str, float] | None:
+def _has_room_for_all(work: UnitOfWork, queue: str, waiters: list[Waiter]) -> bool:
     if fair_keys := [waiter.line.fair_key for waiter in waiters if waiter.line.fair_key]:
         places = Places(work.transaction, queue)
         if not all(map(places.take, fair_keys)):
-            return None
-    limits = Limits(work, queue, waiters)
-    return limits.room_at if all(map(limits.take, waiters)) else None
+            return False
+    return all(map(Limits(work, queue, waiters).take, waiters))
 
 
 def grants_claim(work: UnitOfWork, row: Row) -> bool:

@@ -22,10 +22,15 @@ _CLOCK_STEP = 0.001  # SQLite's clock is no finer
 
 
 class Limits:
-    def __init__(self, work: UnitOfWork, queue: str, waiters: Sequence[Waiter], has_rivals: bool = False) -> None:
-        """Reads what is needed to judge `waiters`. With `has_rivals`, older ones may be waiting in other queues."""
+    def __init__(
+        self, work: UnitOfWork, queue: str, waiters: Sequence[Waiter], has_rivals: bool = False, leads: bool = False
+    ) -> None:
+        """Reads what is needed to judge `waiters`.
+
+        With `has_rivals`, older ones may be waiting in other queues. With `leads`, a waiter may go up to `LEAD` early.
+        """
         self._now = self._room_at = work.now
-        self._leads = work.publishes
+        self._leads = leads
         self.room_at: dict[str, float] = {}  # by the id of each waiter that was taken: when it can be claimed
         self.closed_until: dict[str, float] = {}  # by key, once a waiter has been refused: when to look again
         self._taken = Counter[str]()  # by key: the claims that are to come

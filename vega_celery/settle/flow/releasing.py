@@ -51,11 +51,12 @@ class _Share:
     left: int  # how many more of its waiters this release may take
 
 
-def release(work: UnitOfWork, queue: str) -> Outcome:
+def release(work: UnitOfWork, queue: str, leads: bool = False) -> Outcome:
+    """`leads` is for a worker with a free process, since a message that comes early keeps a process waiting."""
     lines.lock(work, [queue])
     if queue in work.transaction.paused:
         return Outcome.NOTHING_TO_DO
-    return _Release(work, queue).run()
+    return _Release(work, queue).run(leads)
 
 
 class _Release:
@@ -69,13 +70,13 @@ class _Release:
     def _places(self) -> Places:
         return Places(self._work.transaction, self._queue)
 
-    def run(self) -> Outcome:
+    def run(self, leads: bool) -> Outcome:
         work = self._work
         due = lines.due_throttles(work, self._queue, FEW)
         self._wake(due)
         shares = self._read_shares()
         waiters = [waiter for share in shares for front in share.fronts for waiter in front.waiters]
-        limits = Limits(work, self._queue, waiters, has_rivals=True)
+        limits = Limits(work, self._queue, waiters, has_rivals=True, leads=leads)
         chosen = self._take_turns(shares, limits)
         self._save(shares, limits)
         self._send(chosen)

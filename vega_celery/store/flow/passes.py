@@ -45,7 +45,7 @@ _throttled = (
         flag(is_own(), "is_own"),
         flag(_pass.at > bindparam("since"), "is_recent"),
     )
-    .where(_of_keys, _counts)
+    .where(_of_keys, _counts, _task.worker_id.is_(None))
     .subquery()
     .c
 )
@@ -70,7 +70,10 @@ def fair(transaction: Transaction, queue: str) -> Sequence[Any]:
 
 
 def throttled(transaction: Transaction, keys: Collection[str], since: float) -> Sequence[Any]:
-    """How many tasks are `unclaimed`, by `throttle_key`, `queue`, `is_own` (this app's) and `is_recent`."""
+    """How many tasks are `unclaimed`, by `throttle_key`, `queue`, `is_own` (this app's) and `is_recent`.
+
+    A message that has long been in a busy worker's memory is left out, or it would keep its share from a free worker.
+    """
     given = {"keys": keys, "since": since, "apps": transaction.database.app.ids}
     return transaction.connection.execute(_THROTTLED, given).all()
 

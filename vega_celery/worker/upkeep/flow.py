@@ -27,7 +27,7 @@ class Releases:
         queues = due.of(runtime.database, self._main.queues)
         random.shuffle(queues)  # they may share a throttle key
         outcomes = {
-            runtime.release(it.queue)
+            runtime.release(it.queue, leads=self._main.has_room)
             for it in queues
             if it.is_certain or (it.has_turns and places.is_worth_a_release(runtime.database, it.queue))
         }
