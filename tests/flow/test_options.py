@@ -1,5 +1,6 @@
 """How rates and keys are given, and what is refused."""
 
+from functools import partial
 from uuid import UUID
 
 import pytest
@@ -7,7 +8,7 @@ from celery import Celery
 from kombu.common import Broadcast
 
 from tests.flow.floor import state
-from tests.flow.tasks import hourly, push, serve
+from tests.flow.tasks import hourly, push, serve, thrice
 from tests.support import task, vega
 from tests.support.joined import WIDE, written
 from tests.support.stock import echo
@@ -191,3 +192,23 @@ def test_a_broadcast_has_no_row_and_so_takes_neither_option(floor):
     with pytest.raises(ValueError, match="fair_key= needs a row"):
         serve.apply_async(["a"], queue="everyone")
     assert floor.out == []
+
+
+@task(tracked=False)
+def untracked():
+    pass
+
+
+@pytest.mark.parametrize("option", [{"throttle": "3/s"}, {"fair_key": "acme"}])
+def test_a_send_that_writes_no_row_refuses_the_options_that_it_would_ignore(floor, option):
+    for send in (untracked.apply_async, partial(floor.site.app.send_task, echo.name)):
+        with pytest.raises(TypeError, match=f"{next(iter(option))}= needs a row"):
+            send(**option)
+    assert floor.messages == []
+
+
+@pytest.mark.parametrize("make", [lambda it: it.chunks([()], 1), lambda it: it.map([1]), lambda it: it.starmap([()])])
+def test_celerys_ways_to_make_many_calls_in_one_task_refuse_a_throttled_task(floor, make):
+    with pytest.raises(TypeError, match="past its throttle"):
+        make(thrice)
+    assert make(echo).task.startswith("celery.")

@@ -14,7 +14,7 @@ from celery.app.control import Control
 from celery.utils.functional import maybe_list
 from kombu import Producer
 
-from vega_celery.calls import revoking
+from vega_celery.calls import flow, revoking
 from vega_celery.calls.composing import Recorder
 from vega_celery.lifecycle.drafts import new_id
 from vega_celery.runtime import ambient, celery_private, time_limits
@@ -70,6 +70,7 @@ def _wrap_sender(app: Celery[Any], original: Callable[..., Any]) -> Callable[...
         else:
             ambient.refuse_in_workflow(f"the untracked send of {name}", _TRACK_IT)
         if hasattr(app, "vega"):
+            flow.refuse_with_no_row(name, options)
             is_by_name = not isinstance(producer, Recorder) and is_tracked_by_name(app, name)
             if is_by_name or inheriting.must_rewrite(options.get("headers")):
                 producer = _FinishingProducer(producer, partial(_finish_headers, is_by_name))

@@ -14,7 +14,7 @@ from celery import Celery, Signature, Task
 from kombu import Producer
 
 from vega_celery.app.inline import composing
-from vega_celery.calls import addon_locks, options, replacing, task_call, workflows
+from vega_celery.calls import addon_locks, flow, options, replacing, task_call, workflows
 from vega_celery.handles import handle
 from vega_celery.runtime import ambient, celery_private
 from vega_celery.runtime.attempt import Attempt
@@ -73,6 +73,18 @@ class CallMixin(_Task):  # type: ignore[misc]
         if given.pop(_FROM_APPLY_ASYNC, False) or runtime.mode.tracks_apply(self):
             return task_call.make(runtime, self, partial(composing.eagerly, self), args, kwargs, given)
         return super().apply(args, kwargs, *positional, **given)
+
+    def map(self, *args: Any, **kwargs: Any) -> Any:
+        flow.refuse_many_calls_in_one(self, "map")
+        return super().map(*args, **kwargs)
+
+    def starmap(self, *args: Any, **kwargs: Any) -> Any:
+        flow.refuse_many_calls_in_one(self, "starmap")
+        return super().starmap(*args, **kwargs)
+
+    def chunks(self, *args: Any, **kwargs: Any) -> Any:
+        flow.refuse_many_calls_in_one(self, "chunks")
+        return super().chunks(*args, **kwargs)
 
     def replace(self, sig: Signature[Any]) -> Any:
         # Celery hands the replacement this task's id, links and chain. Here they stay with the row.

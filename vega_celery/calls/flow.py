@@ -8,7 +8,7 @@ from uuid import UUID
 from vega_celery.calls import keys
 from vega_celery.lifecycle.flow import Rate
 from vega_celery.runtime import checks
-from vega_celery.runtime.tracked import TaskOptions
+from vega_celery.runtime.tracked import TaskOptions, Tracked
 
 KEYS = ("throttle_key", "fair_key")
 NONE = dict.fromkeys(("throttle", *KEYS))
@@ -21,6 +21,19 @@ def check_decorator(declared: TaskOptions, function: Callable[..., Any]) -> None
     for option in KEYS:
         keys.check_format(option, getattr(declared, option), function)
     _check_throttle(declared.throttle, declared.throttle_key)
+
+
+def refuse_with_no_row(name: str, options: Mapping[str, Any]) -> None:
+    """For the options that reach Celery's sender, which would send the task with no limit."""
+    for option in NONE:
+        if options.get(option) is not None:
+            raise TypeError(f"{option}= needs a row: decorate {name} with @vega.task, and call its own apply_async()")
+
+
+def refuse_many_calls_in_one(task: Tracked, method: str) -> None:
+    """Celery's `map`, `starmap` and `chunks` call the function again and again inside one task of their own."""
+    if task.vega_options.throttle is not None:
+        raise TypeError(f"{task.name}.{method}() would run it past its throttle: use vega.map or vega.wait_all")
 
 
 class FlowOptions:

@@ -33,6 +33,7 @@ class Deliveries:
     def __init__(self) -> None:
         self._lock = threading.RLock()  # a cold shutdown cancels tasks from a signal handler
         self._waiting: dict[str, Delivery] = {}
+        self._with_pass: dict[str, Delivery] = {}  # of the waiting: see `take_stalled`
         self._begun: dict[str, Delivery] = {}
         self._finished: set[str] = set()
         self.may_run_unseen = False  # see `drop_waiting`
@@ -44,19 +45,25 @@ class Deliveries:
         with self._lock:
             self._waiting[request.token] = request
             if header := request.header:
+                if header.has_throttle or header.has_fair_key:
+                    self._with_pass[request.token] = request
                 key = (header.store, header.queue, header.priority)
                 self._newest_sent[key] = max(header.sent_at, self._newest_sent.get(key, 0))
 
     def begin(self, request: Delivery) -> None:
         with self._lock:
-            self._waiting.pop(request.token, None)
+            self._stop_waiting(request)
             self._begun[request.token] = request
 
     def finish(self, request: Delivery) -> None:
         with self._lock:
-            self._waiting.pop(request.token, None)
+            self._stop_waiting(request)
             self._begun.pop(request.token, None)
             self._finished.add(request.token)
+
+    def _stop_waiting(self, request: Delivery) -> None:
+        self._waiting.pop(request.token, None)
+        self._with_pass.pop(request.token, None)
 
     def drop_waiting(self) -> None:
         """Forgets the messages that had not begun. The broker takes those back when the consumer stops.
@@ -67,6 +74,7 @@ class Deliveries:
             if self._waiting:
                 self.may_run_unseen = True
             self._waiting.clear()
+            self._with_pass.clear()
 
     def dismiss(self, pids: Collection[int]) -> None:
         """Notes that the pool has ended these processes in order to shrink."""
@@ -100,6 +108,15 @@ class Deliveries:
         since = time.monotonic() - longer_than
         with self._lock:
             return {request.id for request in self._waiting.values() if request.header and request.received_at <= since}
+
+    def take_stalled(self, longer_than: float) -> list[str]:
+        """The ids of the messages with a throttle or a fair key that have waited for that long. Gives each once."""
+        since = time.monotonic() - longer_than
+        with self._lock:
+            stalled = [request for request in self._with_pass.values() if request.received_at <= since]
+            for request in stalled:
+                del self._with_pass[request.token]
+        return [request.id for request in stalled]
 
     def newest_sent(self, store_id: str) -> dict[tuple[str, int], float]:
         """By queue and priority: when the latest message that has arrived here was sent."""

@@ -102,3 +102,17 @@ def test_the_database_is_restarted_and_the_broker_is_flushed_meanwhile(own_serve
     vega.unpause("other")
     paused.get(PATIENCE)
     assert_all_places_are_free(2)
+
+
+def test_a_busy_worker_that_has_prefetched_a_throttles_messages_does_not_stall_it(bare):
+    # The heartbeat's own look at prefetched messages comes after the test has given up.
+    bare.configure(vega_lease_seconds=600)
+    bare.start_worker(concurrency=1)
+    gated.delay("long")
+    probe.noted("long")
+    handles = [echo.apply_async([number], throttle="1/100ms") for number in range(8)]
+    until(lambda: bare.sql("SELECT 1 FROM vega_tasks WHERE id = :id AND worker_id IS NOT NULL", id=handles[0].id))
+    bare.start_worker(concurrency=1)
+    until(lambda: sum(handle.ready() for handle in handles) >= 3, "those that the busy worker has no room for")
+    probe.release("long")
+    assert [handle.get(PATIENCE) for handle in handles] == list(range(8))

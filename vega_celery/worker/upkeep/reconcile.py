@@ -25,6 +25,9 @@ class Reconciler:
 
     def reconcile(self, agenda: Agenda) -> None:
         main = self._main
+        # These keep a place or a throttle's share from free workers until they are marked, so that is not put off.
+        if stalled := main.deliveries.take_stalled(longer_than=main.tick):
+            outbox.hold(main.runtime.database, main.id, stalled)
         if agenda.now < self._next_look:
             return
         self._next_look = agenda.now + main.beat_interval
