@@ -336,3 +336,10 @@ def test_a_resumed_map_keeps_its_key_and_takes_turns(floor, size):
     floor.messages.clear()
     items = floor.branches(join.resume())
     assert (tenants(floor, items), floor.out) == ("a" * size, items[:3])
+
+
+def test_tasks_with_no_fair_key_take_turns_with_the_tenants_at_a_throttle_that_they_share(floor):
+    shared = {"throttle": "1/h", "throttle_key": "shared"}
+    keys = {echo.apply_async(fair_key=key, **shared).id: key for key in [None] * 4 + ["a"] * 3 + ["b"] * 3}
+    begun = [keys[task_id] for (task_id,) in floor.hours(7)]
+    assert Counter(begun[1:]) == {None: 2, "a": 2, "b": 2}

@@ -20,7 +20,13 @@ QUEUES = ("celery", "other")
 # Seconds. No sum of an example's steps comes so near a period that the time which really passes could matter.
 TICK, A_WHILE, A_PERIOD, EVERY_PERIOD = 3, 400, 1100, 2200
 _MOST_RELEASES = 50
-_TIMES = {"claim_log": ("at", "until"), "last_claims": ("at", "until"), "throttles": ("at",), "passes": ("at",), "tasks": ("started_at",)}
+_TIMES = {
+    "claim_log": ("at", "until"),
+    "last_claims": ("at", "until"),
+    "throttles": ("at",),
+    "passes": ("at",),
+    "tasks": ("started_at",),
+}
 _TABLES = ("pauses", "waiters", "lines", "turns", "throttles", "passes", "claim_log", "last_claims", "workers")
 
 

@@ -138,7 +138,7 @@ class _Release:
     def _take_turns(self, shares: list[_Share], limits: Limits) -> list[Waiter]:
         """Goes round the shares, and takes one waiter from each, until none has one that may go."""
         chosen = []
-        rotation = deque(shares)
+        rotation = deque(sorted(shares, key=lambda share: _gives_way(share, shares)))
         while rotation:
             share = rotation.popleft()
             fair_key = share.turn.fair_key
@@ -191,6 +191,15 @@ class _Release:
 
         has_room_for_others = self._has_more_turns and self._places.free > 0
         return has_room_for_others or any(_has_lines(share) and has_room(share) for share in shares)
+
+
+def _gives_way(share: _Share, shares: list[_Share]) -> bool:
+    """The tasks with no fair key come first, unless a fair key has waited longer for one of their throttles."""
+    if share.turn.fair_key:
+        return False
+    served_at = {it.line.name.throttle_key: it.line.served_at for it in share.fronts if it.line.name.throttle_key}
+    others = (front.line for other in shares if other.turn.fair_key for front in other.fronts)
+    return any(line.served_at < served_at.get(line.name.throttle_key, 0) for line in others)
 
 
 def _has_lines(share: _Share) -> bool:
