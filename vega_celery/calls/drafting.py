@@ -209,13 +209,14 @@ class Drafter:
         ignores_result = bool(headers.get("ignore_result"))
         from_arguments = partial(self._from_arguments, [stored, called_with])
         flow_columns = self.flow.columns(self.task.name, from_arguments)
+        is_controlled = any(flow_columns.values()) and runtime.mode.controls_flow  # the mode is slow to look up
         columns = {
             "reports": reporter.is_needed(runtime, self.task, ignores_result),
             **{name: value for name, value in self._node_columns.items() if name not in ("delay", "due_at")},
             **self._timing(headers.get("eta")),
             **canvas_columns(runtime, canvas, serializer, self.given_id),
             **self._key(from_arguments),
-            **(flow_columns if runtime.mode.controls_flow else {}),
+            **(flow_columns if is_controlled else {}),
         }
         return Draft(
             headers["task"],

@@ -105,11 +105,8 @@ _MOVE = (
     .values(state=bindparam("new"))
     .returning(tasks.c.id, tasks.c.attempt)
 )
-_PAUSED = (
-    select(parcels)
-    .where(parcels.c.queue == bindparam("in_queue"), parcels.c.sent_at == PAUSED, is_of_own_task(parcels.c.task_id))
-    .limit(_FIRST_PIECES)
-)
+IS_OWN_PAUSED = (parcels.c.sent_at == PAUSED) & is_of_own_task(parcels.c.task_id)
+_PAUSED = select(parcels).where(parcels.c.queue == bindparam("in_queue"), IS_OWN_PAUSED).limit(_FIRST_PIECES)
 
 
 def add(work: UnitOfWork, task: Row, route: Route, low: int | None, high: int | None, epoch: int | None = None) -> None:

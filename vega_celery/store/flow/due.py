@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, Executable, exists, select
 
 from vega_celery.lifecycle.flow import FIRST
-from vega_celery.lifecycle.sending import PAUSED
-from vega_celery.store.apps import is_of_own_task
 from vega_celery.store.database import Database
 from vega_celery.store.flow.lines import is_own_in
 from vega_celery.store.flow.pauses import is_paused
+from vega_celery.store.parcels import IS_OWN_PAUSED
 from vega_celery.store.schema import parcels, throttles, turns
 from vega_celery.store.sql import among, each_of, flag, now
 
@@ -28,17 +27,13 @@ class Due(NamedTuple):
         return bool(self.needs_no_place) or (self.next_throttle is not None and self.next_throttle <= self.now)
 
 
-def _is_paused_parcel() -> ColumnElement[bool]:
-    return (parcels.c.sent_at == PAUSED) & is_of_own_task(parcels.c.task_id)
-
-
 def has_any(until: ColumnElement[float]) -> ColumnElement[bool]:
     """Whether any of the queues in the parameter `queues` may have something to release by that time."""
 
     def in_a_queue(table: Any, *conditions: ColumnElement[bool]) -> ColumnElement[bool]:
         return exists().where(among(table.c.queue, "queues"), ~is_paused(table.c.queue), *conditions)
 
-    return in_a_queue(turns) | in_a_queue(throttles, throttles.c.at <= until) | in_a_queue(parcels, _is_paused_parcel())
+    return in_a_queue(turns) | in_a_queue(throttles, throttles.c.at <= until) | in_a_queue(parcels, IS_OWN_PAUSED)
 
 
 def of(database: Database, queues: Collection[str]) -> list[Due]:
@@ -52,7 +47,7 @@ def _due(on_postgres: bool) -> Executable:
     queue = select(each_of("queues", on_postgres).label("name")).subquery("served").c.name
     next_throttle = select(throttles.c.at).where(is_own_in(throttles, queue)).order_by(throttles.c.at).limit(1)
     has_turn = exists().where(is_own_in(turns, queue))
-    has_parcels = exists().where(parcels.c.queue == queue, _is_paused_parcel())
+    has_parcels = exists().where(parcels.c.queue == queue, IS_OWN_PAUSED)
     return select(
         queue,
         now(),

@@ -7,10 +7,10 @@ from sqlalchemy import ColumnElement, Double, Select, Table, bindparam, exists, 
 
 from vega_celery.lifecycle.apps import ids_of
 from vega_celery.lifecycle.flow import NO_KEY
-from vega_celery.lifecycle.sending import PASSED_OVER, PAUSED
-from vega_celery.lifecycle.states import State
+from vega_celery.lifecycle.sending import PAUSED
 from vega_celery.store import apps
 from vega_celery.store.database import Database
+from vega_celery.store.flow.passes import STILL_COUNTS
 from vega_celery.store.flow.pauses import is_paused
 from vega_celery.store.schema import lines, parcels, passes, tasks, throttles, turns, waiters, workers
 from vega_celery.store.sql import now
@@ -26,14 +26,7 @@ def _one_waiter_of(table: Table, *conditions: ColumnElement[bool]) -> Select[Any
 
 
 # Only a queue that has no unclaimed message with a fair key is sure to have a place for one.
-_may_be_full = exists().where(
-    passes.c.queue == turns.c.queue,
-    passes.c.fair_key > NO_KEY,
-    _task.id == passes.c.task_id,
-    _task.state == State.QUEUED.value,
-    _task.epoch == passes.c.epoch,
-    _task.sent_at + 0 != PASSED_OVER,
-)
+_may_be_full = exists().where(passes.c.queue == turns.c.queue, passes.c.fair_key > NO_KEY, STILL_COUNTS)
 _was_served = exists().where(_line.waits_for == turns.c.id, _line.served_at >= _before)
 _due = union_all(
     _one_waiter_of(throttles, throttles.c.at < _before),

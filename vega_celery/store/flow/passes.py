@@ -24,7 +24,7 @@ _pass = passes.c
 _task = tasks.c
 # A message that was passed over waits for a worker that knows its task, and must not hold up the others meanwhile.
 # `+ 0` keeps the planner off the partial index on `sent_at`.
-_counts = (
+STILL_COUNTS = (
     (_task.id == _pass.task_id)
     & (_task.state == State.QUEUED.value)
     & (_task.epoch == _pass.epoch)
@@ -35,7 +35,7 @@ _is_fair = _in_queue & (_pass.fair_key > NO_KEY)
 _of_keys = among(_pass.throttle_key, "keys")
 _FAIR = (
     select(_pass.fair_key, func.count().label("unclaimed"), func.count(_task.worker_id).label("prefetched"))
-    .where(_is_fair, _counts, is_own())
+    .where(_is_fair, STILL_COUNTS, is_own())
     .group_by(_pass.fair_key)
 )
 _throttled = (
@@ -45,12 +45,12 @@ _throttled = (
         flag(is_own(), "is_own"),
         flag(_pass.at > bindparam("since"), "is_recent"),
     )
-    .where(_of_keys, _counts, _task.worker_id.is_(None))
+    .where(_of_keys, STILL_COUNTS, _task.worker_id.is_(None))
     .subquery()
     .c
 )
 _THROTTLED = select(*_throttled, func.count().label("unclaimed")).group_by(*_throttled)
-_is_spent = ~exists().where(_counts)
+_is_spent = ~exists().where(STILL_COUNTS)
 _DROP_FAIR = delete(passes).where(_is_fair, _is_spent)
 # `||` keeps the planner off the index by queue, which has the passes of every key.
 _DROP_THROTTLED = delete(passes).where(_of_keys, _pass.queue + "" == bindparam("queue"), _is_spent)
