@@ -57,4 +57,6 @@ def throttle():
 def pause():
     """A message that is out is claimed, though its queue is paused."""
     grants_claim = holding.grants_claim
-    holding.grants_claim = lambda work, row: row.queue in work.transaction.paused or grants_claim(work, row)
+    holding.grants_claim = lambda work, row, queue: (
+        row.queue in work.transaction.paused or grants_claim(work, row, queue)
+    )

@@ -63,6 +63,7 @@ class Floor:
         self.site = site
         self.messages = []
         self.queues = ()
+        self.bindings = {}
         self.is_postgres, self.sql = site.is_postgres, site.sql
 
     @contextmanager
@@ -71,7 +72,7 @@ class Floor:
 
         def publish(producer, body, headers=None, routing_key=None, **options):
             if "task" in (headers or ()):
-                self.messages.append(Message(headers["id"], routing_key, headers, body))
+                self.messages.append(Message(headers["id"], self.bindings.get(routing_key, routing_key), headers, body))
 
         with mock.patch.object(Producer, "publish", publish), mock.patch.object(pausing, "PARCEL_SECONDS", 0):
             yield self
@@ -94,7 +95,7 @@ class Floor:
     def deliver(self, message):
         """What a pool process does with the message. Gives the claims that it gets."""
         runtime, stamp = vega.runtime, message.stamp
-        by = Claimant(f"{new_id()}/1", by_hand.WORKER_ID, by_hand.WORKER_ID)
+        by = Claimant(f"{new_id()}/1", by_hand.WORKER_ID, by_hand.WORKER_ID, queue=message.queue)
         if stamp is None:
             args, kwargs, _ = message.body
             delivery = {"exchange": "", "routing_key": message.queue}
@@ -108,6 +109,10 @@ class Floor:
         else:
             claimed = claiming._claim(runtime, message.id, stamp, by)
         return [claimed] if claimed else []
+
+    def route(self, routing_key, queue):
+        """As an exchange does, by a binding that the app does not know."""
+        self.bindings[routing_key] = queue
 
     def claim(self, handle=None):
         [claimed] = self.deliver(self.take(handle))

@@ -343,3 +343,12 @@ def test_tasks_with_no_fair_key_take_turns_with_the_tenants_at_a_throttle_that_t
     keys = {echo.apply_async(fair_key=key, **shared).id: key for key in [None] * 4 + ["a"] * 3 + ["b"] * 3}
     begun = [keys[task_id] for (task_id,) in floor.hours(7)]
     assert Counter(begun[1:]) == {None: 2, "a": 2, "b": 2}
+
+
+@pytest.mark.parametrize("options", [{}, {"throttle": "3/h"}], ids=str)
+def test_a_queue_with_no_worker_holds_up_no_other_behind_the_same_exchange(floor, options):
+    floor.route("served", "celery")
+    for _ in range(3):
+        echo.apply_async(exchange="elsewhere", routing_key="unserved", fair_key="a", **options)
+    served = echo.apply_async(exchange="elsewhere", routing_key="served", fair_key="b", **options)
+    assert floor.later(5).work() == [served.id]

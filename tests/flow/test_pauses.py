@@ -216,10 +216,51 @@ def test_a_task_that_has_expired_is_cancelled_when_it_is_released(floor, size):
     assert set(floor.states(floor.branches(join))) == {"cancelled"}
 
 
-def test_a_pause_does_not_reach_an_exchange_whose_queues_are_unknown(floor):
+ROUTES = {"no queue": {"exchange": "elsewhere", "routing_key": "x"}, "another queue": {"queue": "x"}}
+
+
+@pytest.mark.parametrize("options", [{}, {"throttle": "1/h"}, {"fair_key": "a"}], ids=str)
+@pytest.mark.parametrize("names", ROUTES)
+def test_the_queue_that_a_message_comes_from_holds_it_whatever_its_row_names(floor, names, options):
+    floor.route("x", "celery")
     vega.pause("celery")
-    handle = echo.apply_async(exchange="elsewhere", routing_key="x")
-    assert floor.claim().id == handle.id
+    handle = echo.apply_async(**ROUTES[names], **options)
+    assert floor.is_refused()
+    assert (state(handle), handle.snapshot().queue) == (HELD, "celery")
+    assert work_after_unpausing(floor) == [handle.id]
+
+
+@pytest.mark.parametrize("names", ROUTES)
+def test_the_queue_that_they_come_from_holds_the_items_of_a_wide_map(floor, names):
+    floor.route("x", "celery")
+    vega.pause("celery")
+    join = vega.map(echo.s().set(**ROUTES[names]), range(WIDE))
+    assert floor.work() == []
+    assert (set(floor.states(floor.branches(join))), set(floor.column("queue", floor.branches(join)))) == (
+        {HELD},
+        {"celery"},
+    )
+    assert sorted(work_after_unpausing(floor)) == sorted(floor.branches(join))
+
+
+@pytest.mark.parametrize("names", ROUTES)
+def test_the_queue_that_it_comes_from_holds_a_backup(floor, names):
+    floor.route("x", "celery")
+    branch = child(vega.wait_all([echo.s().set(**ROUTES[names])], backup_after=9000), 0)
+    floor.claim()
+    vega.pause("celery")
+    by_hand.reach_timers(branch)
+    assert floor.is_refused()
+    vega.unpause("celery")
+    by_hand.reach_timers(branch)
+    assert floor.claim().attempt == 2
+
+
+def test_a_pause_holds_no_task_that_the_same_exchange_gives_to_another_queue(floor):
+    floor.route("x", "celery")
+    vega.pause("other")
+    handle = echo.apply_async(**ROUTES["no queue"])
+    assert floor.work() == [handle.id]
 
 
 def test_unpausing_lets_no_burst_past_a_throttle_or_the_places(floor):

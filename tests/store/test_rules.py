@@ -7,10 +7,12 @@ from sqlalchemy import create_engine, insert, literal, select, update
 
 from vega_celery.lifecycle.columns import BLOBS, DEFAULTS
 from vega_celery.store import rules
+from vega_celery.store.claims import Claimant
 from vega_celery.store.rows import Row
 from vega_celery.store.schema import tasks
 
 REQUIRED = {"id": "one", "name": "charge", "state": "queued", "root_id": "one", "stripe": 1, "created_at": 1.0}
+BY = Claimant("token", "worker", "host")
 AT = 100.0
 
 
@@ -72,16 +74,16 @@ def test_a_claim(stored, backup_after, wake_at):
         **{"started_at": AT, "wake_at": wake_at, "sent_at": None, "rides": False, "is_monitored": None},
         "is_waking": None,
     }
-    assert rules.claimed(row, AT, "token", "worker", "host", False) == expected
-    claim = update(tasks).values(rules.claimed(tasks.c, literal(AT), "token", "worker", "host", literal(False)))
+    assert rules.claimed(row, AT, BY) == expected
+    claim = update(tasks).values(rules.claimed(tasks.c, literal(AT), BY._replace(is_monitored=literal(False))))
     assert dict(run(claim.returning(*(tasks.c[name] for name in expected)))) == expected
 
 
 def test_the_claim_of_a_woken_workflow_goes_on_with_its_attempt(stored):
     row, run = stored(attempt=1, started_at=5.0, is_waking=True)
     expected = {"attempt": 1, "started_at": 5.0, "is_waking": None}
-    assert rules.claimed(row, AT, "token", "worker", "host", False).items() >= expected.items()
-    claim = update(tasks).values(rules.claimed(tasks.c, literal(AT), "token", "worker", "host", literal(False)))
+    assert rules.claimed(row, AT, BY).items() >= expected.items()
+    claim = update(tasks).values(rules.claimed(tasks.c, literal(AT), BY._replace(is_monitored=literal(False))))
     assert dict(run(claim.returning(*(tasks.c[name] for name in expected)))) == expected
 
 

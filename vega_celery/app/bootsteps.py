@@ -10,7 +10,7 @@ from vega_celery.app import tracking
 from vega_celery.runtime import celery_private, wakeups
 from vega_celery.runtime.broker.messages import CARRIER
 from vega_celery.store.connections.errors import is_outage
-from vega_celery.worker import consumer, main_process, requests, revokes
+from vega_celery.worker import consumer, main_process, requests, revokes, sources
 from vega_celery.worker.parcel import carrier
 from vega_celery.worker.pool import preparing
 from vega_celery.worker.upkeep.schedule import Upkeep
@@ -25,6 +25,7 @@ def install(app: Celery[Any]) -> None:
     app.steps["worker"].add(UpkeepStep)
     app.steps["worker"].add(PoolStep)
     app.steps["consumer"].add(ConsumerStep)
+    app.steps["consumer"].add(SourcesStep)
     app.task(
         name=CARRIER,
         bind=True,
@@ -89,6 +90,15 @@ class ConsumerStep(bootsteps.StartStopStep):
     def stop(self, parent: Consumer) -> None:
         self._main.consumer = None
         self._main.deliveries.drop_waiting()
+
+
+class SourcesStep(bootsteps.StartStopStep):
+    """Starts with each new connection, after Celery has made the consumer of tasks and before that consumes."""
+
+    requires = ("celery.worker.consumer.tasks:Tasks",)
+
+    def start(self, parent: Consumer) -> None:
+        sources.note_on(parent.task_consumer.channel)  # type: ignore[attr-defined]
 
 
 @signals.task_rejected.connect

@@ -94,11 +94,11 @@ def claim(work: UnitOfWork, task_id: str, epoch: int, by: Claimant, only_fails: 
         return None
     if row.claim == by.token and row.live_epoch is not None:
         return as_claim(work, row, row.live_epoch)  # this claim was committed before, and the reply was lost
-    if not (_grants_claim(work, row, epoch, by) and (only_fails or holding.grants_claim(work, row))):
+    if not (_grants_claim(work, row, epoch, by) and (only_fails or holding.grants_claim(work, row, by.queue))):
         if by.is_monitored and row.state in WAITING:
             row.is_monitored = row.reports = True  # Celery has said that it started, and will say no more
         return None
-    claimed = rules.claimed(row, work.now, *by)
+    claimed = rules.claimed(row, work.now, by)
     row.attempt = claimed["attempt"]  # set first, since the move's event records it
     work.move(row, State.RUNNING)
     row.set(claimed)
@@ -125,7 +125,7 @@ def claim_backup(work: UnitOfWork, parcel_id: str, by: Claimant) -> Claim | None
     row = work.find(parcel.task_id) if parcel else None
     if parcel is None or row is None or row.state is not State.RUNNING or row.live_epoch != parcel.epoch:
         return None
-    if not holding.grants_backup(work, row):
+    if not holding.grants_backup(work, row, by.queue):
         return None
     row.epoch += 1
     row.attempt += 1

@@ -18,6 +18,7 @@ class Claimant(NamedTuple):
     worker_id: str
     hostname: str
     is_monitored: bool = False  # the worker sends Celery's events for this delivery
+    queue: str = ""  # which the message came from. An exchange may have chosen another than its row names.
 
 
 class Claim(NamedTuple):

@@ -82,6 +82,9 @@ class Transaction:
         self.now = now
         self._stripes = stripes
 
+    def first_paused(self, *queues: str | None) -> str | None:
+        return next((queue for queue in queues if queue in self.paused), None)
+
     def holds(self, stripe: int) -> bool:
         return not self.database.is_postgres or stripe in self._stripes
 

@@ -81,20 +81,14 @@ _in_range = (
 _in_parcel = _in_range & (tasks.c.state == State.QUEUED.value)
 _BRANCHES = select(tasks.c.id).where(_in_parcel)
 _ANY_BRANCH = _BRANCHES.limit(1)
+_by = Claimant._make(
+    bindparam(f"by_{name}", type_=Boolean if name == "is_monitored" else None) for name in Claimant._fields
+)
 _CLAIM = (
     update(tasks)
     .where(_in_parcel)
     .values(state=State.RUNNING.value)
-    .values(
-        rules.claimed(
-            tasks.c,
-            at=bindparam("at", type_=Double),
-            token=bindparam("token"),
-            worker_id=bindparam("by"),
-            hostname=bindparam("hostname"),
-            is_monitored=bindparam("monitored", type_=Boolean),
-        )
-    )
+    .values(rules.claimed(tasks.c, bindparam("at", type_=Double), _by))
     .returning(*CLAIMED, tasks.c.payload, tasks.c.options, tasks.c.branch)
 )
 
@@ -102,7 +96,7 @@ _CLAIM = (
 _MOVE = (
     update(tasks)
     .where(_in_range, tasks.c.state == bindparam("old"))
-    .values(state=bindparam("new"))
+    .values(state=bindparam("new"), queue=bindparam("in_queue"))
     .returning(tasks.c.id, tasks.c.attempt)
 )
 IS_OWN_PAUSED = (parcels.c.sent_at == PAUSED) & is_of_own_task(parcels.c.task_id)
@@ -180,10 +174,10 @@ def unpause(work: UnitOfWork, queue: str) -> bool:
 
 def _move(work: UnitOfWork, parcel: Parcel, old: State, new: State) -> bool:
     given = {"join": parcel.task_id, "low": parcel.low, "high": parcel.high, "old": old.value, "new": new.value}
-    moved = work.execute(_MOVE, **given).all()
+    moved = work.execute(_MOVE, **given, in_queue=parcel.queue).all()
     if moved:
         ids, attempts = zip(*moved, strict=True)
-        work.was_set(ids, state=new)
+        work.was_set(ids, state=new, queue=parcel.queue)
         work.note_many(ids, attempts, new)
     return bool(moved)
 
@@ -205,14 +199,14 @@ def claim(
             return [], []
         if deferred.will_branches_be_swept(work, parcel.task_id):
             return [], []
-        if parcel.queue in transaction.paused:
+        if paused := transaction.first_paused(parcel.queue, by.queue):
             take(work, parcel_id)
-            pause(work, parcel)
+            pause(work, parcel._replace(queue=paused))
             return [], []
         high = parcel.high
         cut = high if high - parcel.low <= max(most, whole) else parcel.low + most
         where = {"join": parcel.task_id, "low": parcel.low, "high": cut, "at": work.now}
-        claimant = {"token": by.token, "by": by.worker_id, "hostname": by.hostname, "monitored": by.is_monitored}
+        claimant = {f"by_{name}": value for name, value in by._asdict().items() if name != "queue"}
         found = list(work.execute(_CLAIM, **where, **claimant))
         found.sort(key=lambda row: row.branch)
         if found:

@@ -61,18 +61,18 @@ def is_in_flow(row: Any) -> Any:
     return _any(is_held_back(row), _all(row.state == State.QUEUED.value, needs_pass(row)))
 
 
-def claimed(row: Any, at: Any, token: Any, worker_id: Any, hostname: Any, is_monitored: Any) -> dict[str, Any]:
-    """What a claim sets, besides the state. The row's timer becomes the time at which a backup starts."""
+def claimed(row: Any, at: Any, by: Any) -> dict[str, Any]:
+    """What a `Claimant`'s claim sets, besides the state. The row's timer becomes the time at which a backup starts."""
     return {
         **LEFT_THE_QUEUE,
         "epoch": row.epoch + 1,
         "live_epoch": row.epoch + 1,
         "attempt": row.attempt + _either(row.is_waking, 0, 1),
         "is_waking": None,
-        "claim": token,
-        "worker_id": worker_id,
-        "worker": hostname,
-        "is_monitored": _either(is_monitored, True, row.is_monitored),
+        "claim": by.token,
+        "worker_id": by.worker_id,
+        "worker": by.hostname,
+        "is_monitored": _either(by.is_monitored, True, row.is_monitored),
         "started_at": _either(row.is_waking, row.started_at, at),
         "wake_at": _after(at, row.backup_after),
     }

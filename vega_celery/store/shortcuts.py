@@ -47,7 +47,9 @@ def _assignments(columns: Mapping[str, Any]) -> str:
     return ", ".join(f"{name} = {_sql(value)}" for name, value in columns.items())
 
 
-_CLAIMED = _assignments(rules.claimed(_t, _at, *(literal_column(f"%({name})s") for name in Claimant._fields)))
+_CLAIMED = _assignments(
+    rules.claimed(_t, _at, Claimant._make(literal_column(f"%({name})s") for name in Claimant._fields))
+)
 _ENDED = _assignments(
     {
         **rules.ended(_at),
@@ -98,7 +100,8 @@ _NO_SWEEP = f"""(t.parent_id IS NULL OR NOT EXISTS (
 # `sent_at + 1 > 0` means that `sent_at` is set. Written so, it keeps the planner off the partial index on `sent_at`,
 # and the id finds the row.
 _CAN_BE_CLAIMED = f"""id = %(id)s AND state = 'queued' AND epoch = %(epoch)s AND sent_at + 1 > 0
-        AND coalesce(shared_losses, 0) < {SUSPECT_FROM} AND {_is_not_paused("t.queue")} AND {_NO_SWEEP}"""
+        AND coalesce(shared_losses, 0) < {SUSPECT_FROM} AND {_NO_SWEEP}
+        AND {_is_not_paused("ANY(ARRAY[t.queue, %(queue)s])")}"""
 _IS_THROTTLED = _sql(rules.is_throttled(_t))
 
 

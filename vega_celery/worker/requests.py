@@ -22,7 +22,7 @@ from vega_celery.runtime import celery_private
 from vega_celery.runtime.broker import routing
 from vega_celery.runtime.broker.messages import BROADCAST, CALL_HEADER, SERIALIZER, VegaHeader
 from vega_celery.store.claims import Claimant
-from vega_celery.worker import claiming, main_process
+from vega_celery.worker import claiming, main_process, sources
 
 if TYPE_CHECKING:
     from datetime import datetime
@@ -50,7 +50,9 @@ class TrackedRequest(celery_private.Request, _Request):  # type: ignore[misc]
         # A message with no vega header gets its row when the pool adopts it, unless it is a broadcast.
         self.has_row = self.header is not None or not self._is_broadcast()
         if self.has_row:
-            claimant = Claimant(self.token, self.main.id, self.hostname, self._is_monitored())
+            claimant = Claimant(
+                self.token, self.main.id, self.hostname, self._is_monitored(), sources.queue_of(message)
+            )
             self.request_dict["properties"] = {
                 **self.request_dict["properties"],
                 claiming.CLAIMANT: tuple(claimant),

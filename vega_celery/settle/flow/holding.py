@@ -69,17 +69,17 @@ def _has_room_for_all(work: UnitOfWork, queue: str, waiters: list[Waiter]) -> bo
     return all(map(Limits(work, queue, waiters).take, waiters))
 
 
-def grants_claim(work: UnitOfWork, row: Row) -> bool:
+def grants_claim(work: UnitOfWork, row: Row, came_from: str) -> bool:
     """Counts the claim of a queued row against its throttle, or holds the row back. Call when all else allows it."""
-    if _refused_until(work, row) is None:
+    if _refused_until(work, row, came_from) is None:
         return True
     work.hold_back(row)
     return False
 
 
-def grants_backup(work: UnitOfWork, row: Row) -> bool:
+def grants_backup(work: UnitOfWork, row: Row, came_from: str = "") -> bool:
     """As `grants_claim`, for the backup of a running row. A backup waits as its row's timer."""
-    if (until := _refused_until(work, row)) is not None:
+    if (until := _refused_until(work, row, came_from)) is not None:
         row.set_timer(Timer.BACKUP, until)
     return until is None
 
@@ -89,8 +89,9 @@ def may_send_backup(work: UnitOfWork, row: Row) -> bool:
     return row.queue not in work.transaction.paused or grants_backup(work, row)
 
 
-def _refused_until(work: UnitOfWork, row: Row) -> float | None:
-    if row.queue in work.transaction.paused:
+def _refused_until(work: UnitOfWork, row: Row, came_from: str) -> float | None:
+    if paused := work.transaction.first_paused(row.queue, came_from):
+        row.queue = paused  # so that it waits for the right queue to be unpaused
         return work.now + _BACKUP_PAUSE
     if (rate := row.rate) is None:
         return None

@@ -10,10 +10,9 @@ from collections.abc import Sequence
 from vega_celery.lifecycle.flow import LEAD, Waiter
 from vega_celery.store.flow import claim_log, lines, passes
 from vega_celery.store.flow.claim_log import Span
+from vega_celery.store.flow.passes import GRACE
 from vega_celery.store.unit_of_work import FEW, UnitOfWork
 
-_GRACE = 2.0
-"""For this many seconds a key's share is kept for another queue. That may be paused, or have no free worker."""
 _MOST_PASSES = 1000  # of one key in one queue, however high its rate: each release counts them
 _SOON = 0.1
 _GATHERING = 0.4  # a throttle stays closed for this share of its lead, so that one release takes several waiters
@@ -37,14 +36,15 @@ class Limits:
         self._rivals: dict[str, deque[int]] = defaultdict(deque)  # by key: the `seq` of each, in order
         sizes = Counter(waiter.line.throttle_key for waiter in waiters if waiter.rate)
         stalled = set()
-        for found in passes.throttled(work.transaction, sizes, work.now - _GRACE) if sizes else ():
-            if found.is_recent or (found.queue == queue and found.is_own):
+        for found in passes.throttled(work.transaction, sizes, work.now - GRACE) if sizes else ():
+            # A queue with no name stands for several.
+            if found.is_recent or (queue and found.queue == queue and found.is_own):
                 self._taken[found.throttle_key] += found.unclaimed
             else:
                 stalled.add((found.throttle_key, found.queue))
         unfair_keys = {waiter.line.throttle_key for waiter in waiters if waiter.rate and not waiter.line.fair_key}
         if has_rivals and unfair_keys:
-            others = lines.throttles_elsewhere(work, queue, unfair_keys, work.now - _GRACE)
+            others = lines.throttles_elsewhere(work, queue, unfair_keys, work.now - GRACE)
             line_ids = [other.id for other in others if (other.throttle_key, other.queue) not in stalled]
             for rival in lines.first_waiters(work, line_ids, FEW):
                 self._rivals[rival.line.throttle_key].append(rival.seq)
@@ -69,7 +69,7 @@ class Limits:
         self._room_at = earlier_at + waiter.rate.period
         if self._room_at - lead >= self._now:
             # A claim that is to come may never come, and only its own queue hears of that.
-            until = min(self._room_at - lead, self._now + _GRACE if taken else math.inf)
+            until = min(self._room_at - lead, self._now + GRACE if taken else math.inf)
             self.closed_until[key] = max(until, self._now + lead * _GATHERING)
         elif taken >= _MOST_PASSES:
             self.closed_until[key] = self._now + _SOON

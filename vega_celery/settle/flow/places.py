@@ -13,13 +13,13 @@ _FOR_ONE_KEY = 5  # one more than Celery prefetches by default, so busy workers 
 
 
 class Places:
-    """A message that has long been in a worker's memory, as behind a slow task, counts only against its own key."""
+    """A message that is stuck, as in a worker's memory behind a slow task, counts only against its own key."""
 
     def __init__(self, transaction: Transaction, queue: str) -> None:
         self.processes = processes = workers.processes(transaction, queue)
         found = passes.fair(transaction, queue)
         # With no worker, one message is enough to show that the queue has work.
-        self.free = max(_IN_THE_BROKER * processes, 1) - sum(key.unclaimed - key.prefetched for key in found)
+        self.free = max(_IN_THE_BROKER * processes, 1) - sum(key.unclaimed - key.stuck for key in found)
         self._most_for_one_key = max(_FOR_ONE_KEY * processes, 1)
         self._unclaimed = Counter({key.fair_key: key.unclaimed for key in found})
 

@@ -15,9 +15,11 @@ from vega_celery.store.apps import is_own
 from vega_celery.store.database import Database, Transaction
 from vega_celery.store.rows import Row
 from vega_celery.store.schema import passes, tasks
-from vega_celery.store.sql import among, flag, upsert_many
+from vega_celery.store.sql import among, flag, now, upsert_many
 from vega_celery.store.unit_of_work import UnitOfWork
 
+GRACE = 2.0
+"""For this many seconds a share is kept for another queue. That may be paused, or have no free worker."""
 _PRUNED_AT_ONCE = 2000
 
 _pass = passes.c
@@ -33,8 +35,10 @@ STILL_COUNTS = (
 _in_queue = _pass.queue == bindparam("queue")
 _is_fair = _in_queue & (_pass.fair_key > NO_KEY)
 _of_keys = among(_pass.throttle_key, "keys")
+# Where only an exchange knows the queue, an old message may be in one that has no worker.
+_is_stuck = _task.worker_id.is_not(None) | ((_pass.queue == "") & (_pass.at <= now() - GRACE))
 _FAIR = (
-    select(_pass.fair_key, func.count().label("unclaimed"), func.count(_task.worker_id).label("prefetched"))
+    select(_pass.fair_key, func.count().label("unclaimed"), func.count().filter(_is_stuck).label("stuck"))
     .where(_is_fair, STILL_COUNTS, is_own())
     .group_by(_pass.fair_key)
 )
@@ -65,7 +69,7 @@ _PRUNE = delete(passes).where(tuple_(_pass.task_id, _pass.queue).in_(_spent))
 
 
 def fair(transaction: Transaction, queue: str) -> Sequence[Any]:
-    """For each fair key, how many of its tasks are `unclaimed`, and how many of those a worker has `prefetched`."""
+    """For each fair key, how many of its tasks are `unclaimed`, and how many of those are `stuck`."""
     return transaction.connection.execute(_FAIR, {"queue": queue, "apps": transaction.database.app.ids}).all()
 
 
