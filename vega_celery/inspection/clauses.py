@@ -3,70 +3,24 @@
 Users' text in a clause is not escaped.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 
-from vega_celery.inspection import fleet, lookup, phrases, records
-from vega_celery.inspection.flow import rooms, throttle_of
+from vega_celery.inspection import lookup, phrases, records
+from vega_celery.inspection.queue_clauses import QueueReader, not_due
+from vega_celery.inspection.subjects import Clause, Subject, cut, in_parentheses
 from vega_celery.lifecycle import timers
-from vega_celery.lifecycle.drafts import Kind, Phase, Plan, Role
-from vega_celery.lifecycle.flow import NO_KEY, HeldBy
+from vega_celery.lifecycle.drafts import Kind, Phase, Role
 from vega_celery.lifecycle.placeholders import Placeholder
-from vega_celery.lifecycle.sending import IN_OUTBOX
 from vega_celery.lifecycle.snapshots import Snapshot
 from vega_celery.lifecycle.states import CancelReason, State
 from vega_celery.lifecycle.timers import Timer
 from vega_celery.lifecycle.waits import WaitKind
 from vega_celery.lifecycle.workflows import CallKind
 from vega_celery.runtime.core import Runtime
-from vega_celery.store.flow import pauses
-from vega_celery.store.reads import causes, flow, overview, step_reads
+from vega_celery.store.reads import causes, overview, step_reads
 from vega_celery.store.reads.task_reads import Found
 
-_LONGEST_TEXT = 200
 _LONGEST_MISMATCH = 2000  # it has both calls and the line
-
-
-@dataclass(frozen=True)
-class Clause:
-    """Part of a sentence: `words`, then a mention of the task whose id is `about`, then `after`."""
-
-    words: str
-    about: str | None = None
-    after: str = ""
-    leads_on: bool = True
-    """The sentence goes on to explain the task `about`."""
-    for_key: bool = False
-    """The task `about` is mentioned because it holds a key."""
-
-
-@dataclass(frozen=True)
-class Subject:
-    """A task to explain: its snapshot, and the columns of its row that a snapshot leaves out."""
-
-    task: Snapshot
-    row: Found
-
-    @property
-    def title(self) -> str:
-        name = "promise" if self.task.is_promise else _cut(self.task.name)
-        return f'{name} "{_cut(self.task.label)}"' if self.task.label else name
-
-    @property
-    def plan(self) -> Plan:
-        return Plan.load(self.row.plan or "{}")
-
-    @property
-    def has_failed(self) -> bool:
-        """Whether other tasks count this task as failed. An accepted cancel counts, whatever the body did next."""
-        return self.task.state is State.ERROR or self.row.reason is not None
-
-    @property
-    def compensation_note(self) -> str:
-        if self.has_failed and self.row.compensates and self.row.blockers and not self.task.is_workflow:
-            return f"; its compensation waits for {phrases.counted(self.row.blockers, 'task')} to stop"
-        return ""
 
 
 class Reader:
@@ -76,16 +30,8 @@ class Reader:
         self._runtime = runtime
         self._database = runtime.database
         self._now = lookup.now(runtime)
+        self.queues = QueueReader(runtime, self._now)
         self._subjects: dict[str, Subject | None] = {}
-
-    @cached_property
-    def _workers(self) -> list[fleet.Worker]:
-        return fleet.workers(self._runtime)
-
-    @cached_property
-    def paused(self) -> dict[str, float]:
-        """By each paused queue, when it was paused."""
-        return pauses.since(self._database)
 
     def subject(self, task_id: str) -> Subject | None:
         """None if there is no such task, as after pruning."""
@@ -112,12 +58,12 @@ class Reader:
         if subject.task.is_promise:
             return self._promise(subject)
         if subject.task.held_by is not None:
-            return self._held_back(subject, subject.task.held_by)
+            return self.queues.held_back(subject, subject.task.held_by)
         describe = {
             State.IDLE: self._idle,
             State.PARKED_DEPS: self._parked,
             State.PARKED_COORDINATOR: self._in_line,
-            State.QUEUED: self._queued,
+            State.QUEUED: self.queues.queued,
             State.RUNNING: self._running,
             State.SUCCESS: self._succeeded,
             State.ERROR: self._failed,
@@ -129,7 +75,7 @@ class Reader:
         if subject.task.state is State.CANCELLING:
             return f"{self._running(subject).words}, though it "
         if subject.task.error is not None:
-            return f"failed with {_cut(phrases.error(subject.task.error))}, after it "
+            return f"failed with {cut(phrases.error(subject.task.error))}, after it "
         if subject.task.state is State.SUCCESS:
             return "succeeded without looking at its signal, after it "
         return ""
@@ -138,7 +84,7 @@ class Reader:
         """The words after "was cancelled (reason)"."""
         reason = subject.row.reason
         cause_id = subject.row.cause_id
-        key = _cut(subject.task.key or "")
+        key = cut(subject.task.key or "")
         if reason == CancelReason.ABORT:
             other = "an exception in its block" if subject.task.kind == Kind.SCOPE else "its expiry"
             return Clause(f"by a request to cancel it, or by {other}")
@@ -181,7 +127,7 @@ class Reader:
     def _promise(self, subject: Subject) -> Clause:
         task = subject.task
         if task.error is not None:
-            return Clause(f"was rejected {self._ago(task)} with {_cut(phrases.error(task.error))}")
+            return Clause(f"was rejected {self._ago(task)} with {cut(phrases.error(task.error))}")
         if task.state is State.SUCCESS:
             return Clause(f"was resolved {self._ago(task)}")
         if staged := overview.notable_children(self._database, task.id, State.IDLE, 1):
@@ -203,11 +149,11 @@ class Reader:
                 return Clause(f"failed because of its branch {_branch_prefix(cause, subject)}", cause_id)
         if cause is not None and cause.has_failed:
             return Clause("failed with the task whose result it waited for, ", cause_id)
-        error = _cut(phrases.error(subject.task.error or Exception()))
+        error = cut(phrases.error(subject.task.error or Exception()))
         failed = f"failed{_on_attempt(subject.task)}"
         fatal = self._fatal_call(subject)
         if fatal is not None and fatal.kind == CallKind.STEP:
-            return Clause(f"{failed} in its step {_cut(fatal.name)} (#{fatal.number}) with {error}")
+            return Clause(f"{failed} in its step {cut(fatal.name)} (#{fatal.number}) with {error}")
         if fatal is not None and fatal.timed_out:
             return Clause(f"{failed} when its wait for ", fatal.target_id, " timed out", leads_on=False)
         if fatal is not None and fatal.kind == CallKind.WAIT and fatal.target_id is not None:
@@ -238,7 +184,7 @@ class Reader:
 
     def _running(self, subject: Subject) -> Clause:
         task = subject.task
-        if all(worker.id != subject.row.worker_id for worker in self._workers):
+        if all(worker.id != subject.row.worker_id for worker in self.queues.workers):
             return Clause(f"waits for a live worker to recover it from {task.worker}, which has gone silent")
         took = phrases.span((self._now - (task.started_at or self._now)).total_seconds())
         notes = []
@@ -247,60 +193,14 @@ class Reader:
         if task.progress:
             notes.append(phrases.progress(task.progress))
         if task.is_workflow:  # it may have been parked for most of that time
-            return Clause(f"began {took} ago, and is running on {task.worker}{_notes(notes)}")
-        return Clause(f"has been running on {task.worker} for {took}{_notes(notes)}")
-
-    def _queued(self, subject: Subject) -> Clause:
-        task = subject.task
-        again, queue, serving = _again(subject), _queue(task), self._serving(task)
-        stopped = self._stopped(task)
-        if due := self._due(task):
-            return Clause(f"{due}{again}, in {queue}{stopped}" if stopped else f"{due}{again}")
-        if stopped:
-            return Clause(f"waits{again} in {queue}{stopped}")
-        if subject.row.sent_at == IN_OUTBOX or timers.of(subject.row) is Timer.DUE:
-            return Clause(f"waits{again} for a worker to send its message to {queue}")
-        if holder := next((worker for worker in serving if worker.id == subject.row.worker_id), None):
-            return Clause(f"waits{again} for a free slot on {holder.hostname}, which has its message")
-        return Clause(f"waits{again} its turn in {queue}, served by {phrases.counted(len(serving), 'live worker')}")
-
-    def _serving(self, task: Snapshot) -> list[fleet.Worker]:
-        return [worker for worker in self._workers if task.queue is None or task.queue in worker.queues]
-
-    def _stopped(self, task: Snapshot) -> str:
-        """The words after the name of a queue in which no task can begin. Empty for any other queue."""
-        reasons = []
-        if task.queue in self.paused:
-            reasons.append(f"which was paused {phrases.span(self._now.timestamp() - self.paused[task.queue])} ago")
-        if not self._serving(task):
-            reasons.append("which no live worker serves")
-        return f", {' and '.join(reasons)}" if reasons else ""
-
-    def _held_back(self, subject: Subject, by: HeldBy) -> Clause:
-        task = subject.task
-        keys = (task.fair_key or NO_KEY, task.throttle_key or NO_KEY)
-        ahead = flow.ahead(self._database, by, subject.row.seq, task.queue or "", *keys)
-        others = f"{phrases.counted(ahead.other_keys, 'other fair key')} waiting" if ahead.other_keys else None
-        place = _notes([_ahead(ahead.tasks), others])
-        held, queue, stopped = f"is held back{_again(subject)}", _queue(task), self._stopped(task)
-        if by is HeldBy.PAUSE:
-            return Clause(f"{held} in {queue}{stopped}{place}")
-        if by is HeldBy.THROTTLE:
-            throttle = throttle_of(subject.row, task.throttle_key or NO_KEY, task.queue)
-            (room_at,) = rooms(self._database, [throttle], self._now.timestamp())
-            words = f'{held} by its throttle of {task.throttle} for the key "{_cut(throttle.key)}"'
-            words += f", which has room {phrases.room(room_at, self._now)}{place}"
-            return Clause(f"{words}, in {queue}{stopped}" if stopped else words)
-        if task.fair_key:
-            return Clause(f'{held} until the turn of its fair key "{_cut(task.fair_key)}" in {queue}{stopped}{place}')
-        released = "waits for a worker to release it" if stopped else "is about to be released"
-        return Clause(f"{released}{_again(subject)} to {queue}{stopped}{place}")
+            return Clause(f"began {took} ago, and is running on {task.worker}{in_parentheses(notes)}")
+        return Clause(f"has been running on {task.worker} for {took}{in_parentheses(notes)}")
 
     def _in_line(self, subject: Subject) -> Clause:
         key = subject.task.key or ""
         holders = causes.holders(self._database, [key])
         ahead = causes.ahead_in_line(self._database, key, subject.row.key_turn or 0)
-        words = f'waits for the key "{_cut(key)}"'
+        words = f'waits for the key "{cut(key)}"'
         if ahead:
             words += f" behind {phrases.counted(ahead, 'other')}"
         if not holders:
@@ -311,7 +211,7 @@ class Reader:
     def _parked(self, subject: Subject) -> Clause:
         if subject.task.is_held:
             mismatch = phrases.error(subject.task.error or Exception())
-            return Clause(f"is held by {_cut(mismatch, _LONGEST_MISMATCH)}")
+            return Clause(f"is held by {cut(mismatch, _LONGEST_MISMATCH)}")
         waits = causes.awaited(self._database, subject.task.id)
         if subject.row.parked_on is not None:
             return self._waiting_workflow(subject, waits)
@@ -329,7 +229,7 @@ class Reader:
             return self._waiting_for_branches(subject, waits)
         if subject.task.name == Placeholder.REPLACEMENT:
             return Clause("waits for the replacement that Celery runs in its place")
-        return Clause(self._due(subject.task) or "waits for a live worker to take it further")
+        return Clause(not_due(subject.task, self._now) or "waits for a live worker to take it further")
 
     def _waiting_workflow(self, subject: Subject, waits: dict[str, Found]) -> Clause:
         awaited = subject.task.waits_for
@@ -355,7 +255,7 @@ class Reader:
         if subject.row.wake_at is not None:
             deadline = f"deadline in {phrases.span(subject.row.wake_at - self._now.timestamp())}"
         if counts is None or not counts.pending:
-            words = f"waits for its block to be closed{_notes([deadline])} by "
+            words = f"waits for its block to be closed{in_parentheses([deadline])} by "
             if owner := waits.get(WaitKind.OWNER):
                 return Clause(words, owner.target_id)
             return Clause(f"{words}the process that opened it")
@@ -367,7 +267,7 @@ class Reader:
             notes.append(deadline)
         if subject.row.is_open:
             notes.append("its block is still open")
-        words = f"waits for {counts.pending:,} of {_counted_branches(subject, counts.total)}{_notes(notes)}"
+        words = f"waits for {counts.pending:,} of {_counted_branches(subject, counts.total)}{in_parentheses(notes)}"
         slowest_id = causes.slowest_branches(self._database, [task.id]).get(task.id)
         slowest = None if slowest_id is None else self.subject(slowest_id)
         lead = ", among them " if counts.pending > 1 else ": "
@@ -380,7 +280,7 @@ class Reader:
 
     def _idle(self, subject: Subject) -> Clause:
         if timers.of(subject.row) is Timer.ADMISSION:
-            nobody = "" if any(worker.queues for worker in self._workers) else ", and none is up"
+            nobody = "" if any(worker.queues for worker in self.queues.workers) else ", and none is up"
             return Clause(f"was committed with its caller's transaction and waits for a worker to admit it{nobody}")
         if not subject.row.is_open and (owner := causes.awaited(self._database, subject.task.id).get(WaitKind.OWNER)):
             return Clause("may be clean-up, and waits for the end of ", owner.target_id)
@@ -392,39 +292,6 @@ class Reader:
         if join is None:
             return Clause("waits to be admitted")
         return Clause("waits for the start of ", join.task.id)
-
-    def _due(self, task: Snapshot) -> str | None:
-        """The words for a task whose due time is still ahead, else None."""
-        if task.due_at is None or task.due_at <= self._now:
-            return None
-        return f"is not due for another {phrases.span((task.due_at - self._now).total_seconds())}"
-
-
-def _cut(text: str, most: int = _LONGEST_TEXT) -> str:
-    return text if len(text) <= most else f"{text[:most]}..."
-
-
-def _notes(notes: Iterable[str | None]) -> str:
-    """The notes that are not empty, in parentheses after a space."""
-    given = [_cut(note) for note in notes if note]
-    return f" ({', '.join(given)})" if given else ""
-
-
-def _again(subject: Subject) -> str:
-    """What a task that has run before waits to do."""
-    if subject.row.is_waking:
-        return " (to go on)"
-    return f" (for attempt {subject.task.attempt + 1})" if subject.task.attempt else ""
-
-
-def _queue(task: Snapshot) -> str:
-    return "a queue that its exchange chooses" if task.queue is None else f'the queue "{task.queue}"'
-
-
-def _ahead(tasks: int) -> str:
-    if tasks >= flow.MOST_COUNTED:
-        return f"{flow.MOST_COUNTED:,} or more ahead"
-    return f"about {tasks:,} ahead" if tasks else "none ahead"
 
 
 def _on_attempt(task: Snapshot) -> str:
@@ -440,4 +307,4 @@ def _counted_branches(join: Subject, total: int) -> str:
 def _branch_prefix(branch: Subject, join: Subject) -> str:
     """The branch's name or number in brackets. Empty for a borrowed task."""
     is_own = branch.task.parent_id == join.task.id and branch.task.branch is not None
-    return f"[{_cut(str(branch.task.branch))}] " if is_own else ""
+    return f"[{cut(str(branch.task.branch))}] " if is_own else ""

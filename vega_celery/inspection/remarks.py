@@ -9,8 +9,9 @@ from dataclasses import replace
 from itertools import groupby
 
 from vega_celery.inspection import lookup, phrases
-from vega_celery.inspection.clauses import Clause, Reader, Subject
+from vega_celery.inspection.clauses import Reader
 from vega_celery.inspection.records import CallName
+from vega_celery.inspection.subjects import Clause, Subject
 from vega_celery.lifecycle.states import State
 from vega_celery.lifecycle.waits import WaitKind
 from vega_celery.lifecycle.workflows import Answer
@@ -40,7 +41,7 @@ class Remarks:
             resume, cancel = (self._command(action, last.task.id) for action in ("resume", "cancel"))
             yield [Clause(f"{resume} replays this same run, and {cancel} ends it and runs its undos")]
         is_ready = last.task.held_by is not None or last.task.state is State.QUEUED
-        if is_ready and last.task.queue in self._reader.paused:
+        if is_ready and last.task.queue in self._reader.queues.paused:
             yield [Clause(f"`vega unpause {_argument(last.task.queue)}` ends the pause")]
         if last.task.is_promise and not last.task.state.is_final:
             yield from self._undecided(last)

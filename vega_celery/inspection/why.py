@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from vega_celery.inspection import lookup
-from vega_celery.inspection.clauses import Clause, Reader, Subject
+from vega_celery.inspection.clauses import Reader
 from vega_celery.inspection.remarks import Remarks
+from vega_celery.inspection.subjects import Clause, Subject
 from vega_celery.lifecycle.errors import UnknownTask
 from vega_celery.runtime.core import Runtime
 

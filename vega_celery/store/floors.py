@@ -10,9 +10,10 @@ the lowest free slot, and turn 1 or the turn after the last in line: each is bel
 
 import zlib
 
-from sqlalchemy import BigInteger, ColumnElement, Sequence, bindparam, delete, func, insert, select, tuple_, update
+from sqlalchemy import BigInteger, ColumnElement, Sequence, bindparam, func, insert, select, update
 
 from vega_celery.lifecycle.states import State
+from vega_celery.store import leftovers
 from vega_celery.store.database import Database
 from vega_celery.store.schema import key_floors, tasks
 from vega_celery.store.unit_of_work import UnitOfWork
@@ -22,7 +23,6 @@ HIGH = 1 << 32
 # Drawn numbers are this far apart, since code for schema 0001 counts its turns on from the last in line.
 _GAP = 1 << 20
 _ONE_IN = 32  # about one look-up in this many lifts the floor
-_BATCH = 2000
 
 # The floor's column for each state of a contender that does not hold the key: in line, or not yet due.
 COLUMNS = {State.PARKED_COORDINATOR: "line_from", State.QUEUED: "queued_from", State.PARKED_DEPS: "gated_from"}
@@ -69,13 +69,7 @@ def _first_turn(state: State) -> ColumnElement[int]:
 _values = {"number": bindparam("new"), **{name: _first_turn(state) for state, name in COLUMNS.items()}}
 _ADD = insert(key_floors).values(key=KEY, **_values).inline()
 _MOVE = update(key_floors).where(_floors.key == KEY, _floors.number == bindparam("old")).values(_values)
-_old = (
-    select(_floors.key, _floors.number)
-    .where(_floors.at <= bindparam("cutoff"))
-    .limit(_BATCH)
-    .with_for_update(skip_locked=True)
-)
-_PRUNE = delete(key_floors).where(tuple_(_floors.key, _floors.number).in_(_old))
+_PRUNE = leftovers.deletion(key_floors, _floors.at <= bindparam("cutoff"))
 
 
 def is_due(number: int) -> bool:
@@ -96,5 +90,5 @@ def lift(work: UnitOfWork, key: str, old: int | None, new: int, slots: list[int]
 
 
 def prune(database: Database, cutoff: float) -> None:
-    while database.is_postgres and database.write(_PRUNE, cutoff=cutoff) == _BATCH:
-        pass
+    if database.is_postgres:
+        leftovers.delete_all(database, _PRUNE, cutoff=cutoff)

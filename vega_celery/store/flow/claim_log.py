@@ -15,26 +15,23 @@ from sqlalchemy import (
     BigInteger,
     Connection,
     Executable,
-    Table,
     Text,
     bindparam,
     cast,
-    delete,
     func,
     insert,
     select,
-    tuple_,
     update,
 )
 
 from vega_celery.lifecycle.flow import Rate
+from vega_celery.store import leftovers
 from vega_celery.store.database import Database
 from vega_celery.store.schema import claim_log, last_claims
 from vega_celery.store.sql import DIALECTS
 
 NUMBERS_A_SECOND = 1_000_000
 """A key's first number is the time in these units, so a key that was pruned never uses a number again."""
-_PRUNED_AT_ONCE = 2000
 
 _log = claim_log.c
 _key = bindparam("key", type_=_log.throttle_key.type)
@@ -48,14 +45,7 @@ _LOCK = {
 _TIME = select(_log.at).where(_log.throttle_key == _key, _log.number == bindparam("earlier"))
 _SET_LAST = update(last_claims).where(last_claims.c.throttle_key == _key)
 _ADD = insert(claim_log).values(throttle_key=_key)
-
-
-def _pruning(table: Table) -> Executable:
-    old = select(*table.primary_key).where(table.c.until <= bindparam("cutoff")).limit(_PRUNED_AT_ONCE)
-    return delete(table).where(tuple_(*table.primary_key).in_(old.with_for_update(skip_locked=True)))
-
-
-_PRUNE = [_pruning(claim_log), _pruning(last_claims)]
+_PRUNE = [leftovers.deletion(table, table.c.until <= bindparam("cutoff")) for table in (claim_log, last_claims)]
 
 
 class Span(NamedTuple):
@@ -110,5 +100,4 @@ def _times(dialect: str) -> Executable:
 
 def prune(database: Database, cutoff: float) -> None:
     for statement in _PRUNE:
-        while database.write(statement, cutoff=cutoff) == _PRUNED_AT_ONCE:
-            pass
+        leftovers.delete_all(database, statement, cutoff=cutoff)

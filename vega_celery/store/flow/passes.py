@@ -6,11 +6,12 @@ Nothing gives a pass back. It counts only while its task is queued with that mes
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from sqlalchemy import bindparam, delete, exists, func, select, tuple_
+from sqlalchemy import bindparam, delete, exists, func, select
 
 from vega_celery.lifecycle.flow import NO_KEY
 from vega_celery.lifecycle.sending import PASSED_OVER
 from vega_celery.lifecycle.states import State
+from vega_celery.store import leftovers
 from vega_celery.store.apps import is_own
 from vega_celery.store.database import Database, Transaction
 from vega_celery.store.rows import Row
@@ -20,7 +21,6 @@ from vega_celery.store.unit_of_work import UnitOfWork
 
 GRACE = 2.0
 """For this many seconds a share is kept for another queue. That may be paused, or have no free worker."""
-_PRUNED_AT_ONCE = 2000
 
 _pass = passes.c
 _task = tasks.c
@@ -59,13 +59,7 @@ _DROP_FAIR = delete(passes).where(_is_fair, _is_spent)
 # `||` keeps the planner off the index by queue, which has the passes of every key.
 _DROP_THROTTLED = delete(passes).where(_of_keys, _pass.queue + "" == bindparam("queue"), _is_spent)
 # The time spares a pass that a retry has just renewed, whose task this statement may see as it was before.
-_spent = (
-    select(_pass.task_id, _pass.queue)
-    .where(_is_spent, _pass.at <= bindparam("cutoff"))
-    .limit(_PRUNED_AT_ONCE)
-    .with_for_update(skip_locked=True)
-)
-_PRUNE = delete(passes).where(tuple_(_pass.task_id, _pass.queue).in_(_spent))
+_PRUNE = leftovers.deletion(passes, _is_spent, _pass.at <= bindparam("cutoff"))
 
 
 def fair(transaction: Transaction, queue: str) -> Sequence[Any]:
@@ -99,5 +93,4 @@ def add(work: UnitOfWork, queue: str, rows: Sequence[Row]) -> None:
 
 
 def prune(database: Database, cutoff: float) -> None:
-    while database.write(_PRUNE, cutoff=cutoff) == _PRUNED_AT_ONCE:
-        pass
+    leftovers.delete_all(database, _PRUNE, cutoff=cutoff)

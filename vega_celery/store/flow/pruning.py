@@ -16,14 +16,20 @@ _IS_EMPTY = {
     lines: ~exists().where(waiters.c.line_id == lines.c.id),
     **{table: ~exists().where(lines.c.waits_for == table.c.id) for table in (turns, throttles)},
 }
+_STATEMENTS = [
+    (
+        select(table.c.id, table.c.queue).where(is_empty).limit(_AT_ONCE),
+        delete(table).where(among(table.c.id), is_empty),
+    )
+    for table, is_empty in _IS_EMPTY.items()
+]
 
 
 def prune(database: Database, cutoff: float) -> None:
     claim_log.prune(database, cutoff)
     passes.prune(database, cutoff)
-    for table, is_empty in _IS_EMPTY.items():
-        remove = delete(table).where(among(table.c.id), is_empty)
-        while found := database.by_index(select(table.c.id, table.c.queue).where(is_empty).limit(_AT_ONCE)):
+    for find, remove in _STATEMENTS:
+        while found := database.by_index(find):
             stripes = [stripe_of_queue(it.queue) for it in found]
             database.transact(partial(_run, remove, [it.id for it in found]), stripes)
             if len(found) < _AT_ONCE:
