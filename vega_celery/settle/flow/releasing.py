@@ -8,7 +8,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
-from itertools import count
+from itertools import count, pairwise
 from math import ceil
 
 from vega_celery.lifecycle.flow import LineName, Waiter
@@ -96,13 +96,27 @@ class _Release:
         for line in woken:
             line.is_throttled = False
         lines.save(work, woken)
-        have_turns = lines.existing(work, [line.waits_for for line in woken])
-        new = {line.waits_for: line.name for line in woken if line.waits_for not in have_turns}
-        lines.save_turns(work, [Turn.of(name, next(self._clock)) for name in new.values()])
+        lines.save_turns(work, self._turns_for([its_lines[:most] for its_lines in first.values()]))
         with_more = [throttle for throttle in due if len(first[throttle.id]) > most]
         at = work.now + (_NEXT_ROUND if with_more and self._places.free <= 0 else 0)
         gone = [throttle.id for throttle in due if throttle not in with_more]
         lines.save_throttles(work, [throttle._replace(at=at) for throttle in with_more], gone)
+
+    def _turns_for(self, woken: list[list[Line]]) -> list[Turn]:
+        """The new and changed turns of each throttle's lines, which must come in the lines' order.
+
+        A new turn is the last in the rotation. A key that never leaves the rotation would always come before it, and
+        take all the room.
+        """
+        names = {line.waits_for: line.name for its_lines in woken for line in its_lines}
+        stored = lines.existing(self._work, names)
+        times = {turn_id: stored.get(turn_id) or next(self._clock) for turn_id in names}
+        for its_lines in woken:
+            turn_ids = [line.waits_for for line in reversed(its_lines) if line.name.fair_key]
+            for later, earlier in pairwise(turn_ids):
+                times[earlier] = min(times[earlier], times[later] - STEP)
+        turns = (Turn.of(name, times[turn_id]) for turn_id, name in names.items())
+        return [turn for turn in turns if turn.at != stored.get(turn.id)]
 
     def _read_shares(self) -> list[_Share]:
         work = self._work

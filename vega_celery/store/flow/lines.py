@@ -85,7 +85,7 @@ _HELD_BACK = select(
 _KEYS_OF = select(_task.queue, _task.throttle_key).where(among(_task.id)).distinct()
 _REMOVE_WAITERS = delete(waiters).where(among(_waiter.task_id))
 _LINES = select(lines).where(among(_line.id))
-_EXISTING = union_all(*(select(table.c.id).where(among(table.c.id)) for table in (turns, throttles)))
+_EXISTING = union_all(*(select(table.c.id, table.c.at).where(among(table.c.id)) for table in (turns, throttles)))
 _REMOVE = {table: delete(table).where(among(table.c.id)) for table in (lines, turns, throttles)}
 _WAKE = (
     update(throttles)
@@ -196,9 +196,9 @@ def has_lines(work: UnitOfWork, throttle_keys: Collection[str]) -> bool:
     return bool(_read(work, _HAS_LINES, keys=throttle_keys)[0][0])
 
 
-def existing(work: UnitOfWork, ids: Collection[str]) -> set[str]:
-    """Those of the turns and throttles that exist."""
-    return {found.id for found in _read(work, _EXISTING, ids=ids)} if ids else set()
+def existing(work: UnitOfWork, ids: Collection[str]) -> dict[str, float]:
+    """The `at` of those of the turns and throttles that exist."""
+    return {found.id: found.at for found in _read(work, _EXISTING, ids=ids)} if ids else {}
 
 
 def next_turns(work: UnitOfWork, queue: str, most: int, but: Collection[str] = ()) -> list[Turn]:

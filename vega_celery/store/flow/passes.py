@@ -46,6 +46,8 @@ _throttled = (
     select(
         _pass.throttle_key,
         _pass.queue,
+        _task.throttle_claims,
+        _task.throttle_period,
         flag(is_own(), "is_own"),
         flag(_pass.at > bindparam("since"), "is_recent"),
     )
@@ -68,7 +70,7 @@ def fair(transaction: Transaction, queue: str) -> Sequence[Any]:
 
 
 def throttled(transaction: Transaction, keys: Collection[str], since: float) -> Sequence[Any]:
-    """How many tasks are `unclaimed`, by `throttle_key`, `queue`, `is_own` (this app's) and `is_recent`.
+    """How many tasks are `unclaimed`, by `throttle_key`, `queue`, rate, `is_own` (this app's) and `is_recent`.
 
     A message that has long been in a busy worker's memory is left out, or it would keep its share from a free worker.
     """
