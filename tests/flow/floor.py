@@ -123,7 +123,8 @@ class Floor:
 
     def upkeep(self, has_room=True):
         """Runs a worker's release job until it rests."""
-        releases = flow.Releases(SimpleNamespace(runtime=vega.runtime, queues=self.queues, has_room=has_room))
+        main = SimpleNamespace(runtime=vega.runtime, queues=self.queues, overlapping_queues=set(), has_room=has_room)
+        releases = flow.Releases(main, roster=None)
         assert any(releases.release_due() != flow._SHORTEST_REST for _ in range(200)), "the release job never rests"
 
     def work(self, most=None):

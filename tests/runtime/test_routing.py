@@ -39,3 +39,11 @@ def test_a_fanout_with_one_ordinary_queue_is_a_broadcast_except_on_amqp():
     assert [routing.is_broadcast(app, "news", driver) for driver in ("amqp", "redis")] == [False, True]
     assert [routing.is_broadcast(app, "everyone", driver) for driver in ("amqp", "redis")] == [True, True]
     assert not routing.is_broadcast(app, "events", "redis")
+
+
+@pytest.mark.parametrize(("served", "others"), [("eu", {"audit"}), ("mail", {"copy"}), ("sms", set()), ("", set())])
+def test_the_queues_that_may_share_a_message(served, others):
+    direct, wide = Exchange("direct"), Celery(set_as_current=False)
+    keys = {"mail": "mail", "copy": "mail", "sms": "sms"}
+    wide.conf.task_queues = [*app.conf.task_queues, *(Queue(name, direct, key) for name, key in keys.items())]
+    assert routing.overlapping(wide, [served]) == others

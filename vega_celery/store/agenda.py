@@ -97,9 +97,10 @@ _FORGETS = (
 )
 
 
-def read(database: Database, queues: Collection[str]) -> Agenda:
+def read(database: Database, queues: Collection[str], also_released: Collection[str] = ()) -> Agenda:
     """The one statement that an idle worker repeats."""
-    at, next_wake, next_expiry, *flags = list(database.all(_AGENDA, queues=queues, apps=database.app.ids)[0])
+    [found] = database.all(_AGENDA, queues=queues, released=[*queues, *also_released], apps=database.app.ids)
+    at, next_wake, next_expiry, *flags = list(found)
     return Agenda(at, next_wake, next_expiry, *map(bool, flags))
 
 

@@ -9,6 +9,7 @@ from celery.worker import state
 
 from vega_celery.lifecycle.drafts import new_id
 from vega_celery.runtime import task_names, wakeups
+from vega_celery.runtime.broker import routing
 from vega_celery.runtime.broker.routing import ANY_QUEUE
 from vega_celery.runtime.core import Runtime, runtime_of
 from vega_celery.runtime.presence import BEATS_PER_LEASE
@@ -43,6 +44,11 @@ class MainProcess:
     @property
     def queues(self) -> list[str]:
         return [*self.runtime.app.amqp.queues.consume_from, ANY_QUEUE]
+
+    @property
+    def overlapping_queues(self) -> set[str]:
+        """The other queues whose messages may reach this worker too."""
+        return routing.overlapping(self.runtime.app, self.queues)
 
     @property
     def task_names(self) -> list[str]:

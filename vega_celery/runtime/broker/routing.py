@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from datetime import datetime
 from typing import Any
 
@@ -45,6 +45,17 @@ def destination(app: Celery[Any], options: dict[str, Any]) -> str:
         if matches_without_pattern or (kind == "topic" and _matches_topic(binding_key, routing_key)):
             return checks.identifier("queue", known.name)
     return ANY_QUEUE
+
+
+def overlapping(app: Celery[Any], queues: Collection[str]) -> set[str]:
+    """The other known queues whose messages an exchange may give to one of `queues` too."""
+    bindings = [binding for binding in _bindings(list(app.amqp.queues.values())) if binding[1].name]
+    keys = {(exchange.name, key) for known, exchange, key in bindings if known.name in queues}
+    by_pattern = {
+        exchange.name for known, exchange, _ in bindings if known.name in queues and exchange.type != "direct"
+    }
+    found = {known.name for known, it, key in bindings if (it.name, key) in keys or it.name in by_pattern}
+    return found - set(queues)
 
 
 def is_broadcast(
@@ -116,13 +127,19 @@ def _exchange_name(exchange: Exchange | str | None) -> str:
 
 def _bindings_of(app: Celery[Any], exchange: str, also_known: Iterable[object]) -> Iterator[tuple[Queue, str, str]]:
     """For each known binding to the exchange: the queue, the type of the exchange, and the binding's key."""
-    for known in (*also_known, *app.amqp.queues.values()):
+    for known, its_exchange, key in _bindings((*also_known, *app.amqp.queues.values())):
+        if its_exchange.name == exchange:
+            yield known, its_exchange.type, key
+
+
+def _bindings(entities: Iterable[object]) -> Iterator[tuple[Queue, Exchange, str]]:
+    for known in entities:
         if not isinstance(known, Queue):
             continue
         bindings: Any = (known, *known.bindings)
         for binding in bindings:
-            if binding.exchange is not None and binding.exchange.name == exchange:
-                yield known, binding.exchange.type, binding.routing_key or ""
+            if binding.exchange is not None:
+                yield known, binding.exchange, binding.routing_key or ""
 
 
 def _matches_topic(pattern: str, routing_key: str) -> bool:

@@ -28,10 +28,10 @@ class Due(NamedTuple):
 
 
 def has_any(until: ColumnElement[float]) -> ColumnElement[bool]:
-    """Whether any of the queues in the parameter `queues` may have something to release by that time."""
+    """Whether any of the queues in the parameter `released` may have something to release by that time."""
 
     def in_a_queue(table: Any, *conditions: ColumnElement[bool]) -> ColumnElement[bool]:
-        return exists().where(among(table.c.queue, "queues"), ~is_paused(table.c.queue), *conditions)
+        return exists().where(among(table.c.queue, "released"), ~is_paused(table.c.queue), *conditions)
 
     return in_a_queue(turns) | in_a_queue(throttles, throttles.c.at <= until) | in_a_queue(parcels, IS_OWN_PAUSED)
 

@@ -10,6 +10,7 @@ from vega_celery.settle.flow.releasing import Outcome
 from vega_celery.store.agenda import HORIZON
 from vega_celery.store.flow import due
 from vega_celery.worker.main_process import MainProcess
+from vega_celery.worker.upkeep.roster import Roster
 
 _SHORTEST_REST = 0.002
 _LOOK_AGAIN = 0.005  # after a release, to learn when the next throttle is due
@@ -18,13 +19,14 @@ _LOOK_AGAIN = 0.005  # after a release, to learn when the next throttle is due
 class Releases:
     """Of the workers that wake for a throttle, only the one that got there first goes on to wait for the next."""
 
-    def __init__(self, main: MainProcess) -> None:
+    def __init__(self, main: MainProcess, roster: Roster) -> None:
         self._main = main
+        self._roster = roster
         self._awaited: float | None = None  # when the throttle that this worker is waiting for is due
 
     def release_due(self) -> float | None:
         runtime = self._main.runtime
-        queues = due.of(runtime.database, self._main.queues)
+        queues = due.of(runtime.database, self._queues())
         random.shuffle(queues)  # they may share a throttle key
         outcomes = {
             runtime.release(it.queue, leads=self._main.has_room)
@@ -46,3 +48,10 @@ class Releases:
             return None
         self._awaited = min(times)
         return max(_SHORTEST_REST, self._awaited - now)
+
+    def _queues(self) -> list[str]:
+        """A row names only one of the queues that its message reaches, and that one may have no worker."""
+        main = self._main
+        if others := main.overlapping_queues:
+            others -= {queue for peer in self._roster.peers(main.beat_interval) for queue in peer.queues}
+        return [*main.queues, *others]

@@ -53,7 +53,7 @@ class Upkeep:
         start(UPKEEP_THREAD, self._round, main.upkeep_wanted)
         start(UPKEEP_THREAD, self._timers.retry_failed, self._retries_wanted)
         start(UPKEEP_THREAD, self._deferred_jobs.go_on, self._deferred_jobs.wanted)
-        start(UPKEEP_THREAD, Releases(main).release_due, main.release_wanted)
+        start(UPKEEP_THREAD, Releases(main, self.roster).release_due, main.release_wanted)
         start("vega-reports", self._reports.report_due, main.reports_wanted)
         start("vega-forgets", partial(forgets.erase_due, main.runtime), self._forgets_wanted)
         if (age := main.runtime.settings.retention) is not None:
@@ -76,7 +76,7 @@ class Upkeep:
         ):
             threads.guarded(chore)
         try:
-            due = agenda.read(main.runtime.database, main.queues)
+            due = agenda.read(main.runtime.database, main.queues, main.overlapping_queues)
         except Exception as error:
             threads.complain(error, may_halt=True)
             return main.tick

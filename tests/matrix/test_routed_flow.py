@@ -1,4 +1,4 @@
-"""A pause holds what an exchange routes by a binding that only the broker knows."""
+"""Flow control, where an exchange gives a message to another queue than its row names."""
 
 from kombu import Exchange, Queue
 
@@ -26,3 +26,18 @@ def test_a_worker_of_two_queues_holds_only_what_comes_from_the_paused_one(on_bot
         vega.unpause(paused)
         assert held.get(PATIENCE) == paused
     assert probe.notes("record") == [added, site.queue, site.queue, added]
+
+
+def test_a_worker_releases_the_tasks_of_a_queue_that_has_none_and_whose_messages_reach_its_own(on_rabbitmq):
+    site, unserved = on_rabbitmq, f"{on_rabbitmq.queue}-unserved"
+    exchange = Exchange(f"{site.queue}-events", type="topic")
+    site.configure(task_queues=[Queue(unserved, exchange, "order.*"), Queue(site.queue, exchange, "#")])
+    site.start_worker("--queues", site.queue, concurrency=1)
+    route = {"queue": unserved, "exchange": exchange, "routing_key": "order.paid"}
+    handles = [
+        record.apply_async([number], **route, **options)
+        for options in ({"throttle": "1/100ms"}, {"fair_key": "acme"})
+        for number in range(5)
+    ]
+    assert [handle.get(PATIENCE) for handle in handles] == [*range(5)] * 2
+    assert {handle.snapshot().queue for handle in handles} == {unserved}
