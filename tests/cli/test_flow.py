@@ -163,3 +163,19 @@ def test_pausing_a_name_that_nobody_serves_suggests_a_close_one(bare, why):
     assert remark("\x1b[2J") == "No live worker serves the queue \\x1b[2J.\n"
     assert "must have 1 to" in invoke("--database", bare.url, "pause", "", code=2).stderr
     assert vega.paused() == ["\x1b[2J", "celry"]
+
+
+def test_why_counts_nobody_of_a_paused_queue_as_ahead_at_a_throttle(bare, why):
+    by_hand.claim(start("First", **HOURLY))
+    vega.pause("other")
+    for _ in range(3):
+        start("Paused", queue="other", **HOURLY)
+    assert "(none ahead)" in why(start("Next", **HOURLY))
+
+
+def test_why_counts_no_worker_of_another_app_as_serving_the_queue(bare, why):
+    fill_the_places()
+    sent, held = start("Sent"), start("Held", fair_key="acme")
+    assert "no live worker" not in why(sent) + why(held)
+    bare.sql("UPDATE vega_workers SET app = 'another'")
+    assert all('"celery", which no live worker serves' in why(handle) for handle in (sent, held))

@@ -22,6 +22,7 @@ class Worker:
     queues: list[str]
     """Empty for a process that only keeps a block open."""
     seen_at: float
+    app: str | None
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class HeldKey:
 
 def workers(runtime: Runtime) -> list[Worker]:
     return [
-        Worker(id=row.id, hostname=row.hostname, queues=json.loads(row.queues), seen_at=row.seen_at)
+        Worker(id=row.id, hostname=row.hostname, queues=json.loads(row.queues), seen_at=row.seen_at, app=row.app)
         for row in heartbeats.alive(runtime.database)
     ]
 

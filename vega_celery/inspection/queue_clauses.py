@@ -1,7 +1,7 @@
 """The clauses of `vega why` for a task that waits for its queue: in the broker, or held back by flow control."""
 
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 
 from vega_celery.inspection import fleet, phrases
 from vega_celery.inspection.flow import rooms, throttle_of
@@ -12,6 +12,7 @@ from vega_celery.lifecycle.sending import IN_OUTBOX
 from vega_celery.lifecycle.snapshots import Snapshot
 from vega_celery.lifecycle.timers import Timer
 from vega_celery.runtime.core import Runtime
+from vega_celery.store import apps
 from vega_celery.store.flow import pauses
 from vega_celery.store.reads import flow
 
@@ -31,10 +32,14 @@ class QueueReader:
         """By each paused queue, when it was paused."""
         return pauses.since(self._database)
 
+    @cached_property
+    def _app_ids(self) -> dict[str, set[str]]:
+        return self._database.run(partial(apps.ids_by_app, lease=self._database.lease))
+
     def queued(self, subject: Subject) -> Clause:
         task = subject.task
-        again, queue, serving = _again(subject), _queue(task), self._serving(task)
-        stopped = self._stopped(task)
+        again, queue, serving = _again(subject), _queue(task), self._serving(subject)
+        stopped = self._stopped(subject)
         if due := not_due(task, self._now):
             return Clause(f"{due}{again}, in {queue}{stopped}" if stopped else f"{due}{again}")
         if stopped:
@@ -45,15 +50,17 @@ class QueueReader:
             return Clause(f"waits{again} for a free slot on {holder.hostname}, which has its message")
         return Clause(f"waits{again} its turn in {queue}, served by {phrases.counted(len(serving), 'live worker')}")
 
-    def _serving(self, task: Snapshot) -> list[fleet.Worker]:
-        return [worker for worker in self.workers if task.queue is None or task.queue in worker.queues]
+    def _serving(self, subject: Subject) -> list[fleet.Worker]:
+        queue, app = subject.task.queue, subject.row.app
+        in_queue = (worker for worker in self.workers if queue is None or queue in worker.queues)
+        return [it for it in in_queue if not app or it.app in (None, app) or app in self._app_ids.get(it.app or "", ())]
 
-    def _stopped(self, task: Snapshot) -> str:
+    def _stopped(self, subject: Subject) -> str:
         """The words after the name of a queue in which no task can begin. Empty for any other queue."""
-        reasons = []
+        task, reasons = subject.task, []
         if task.queue in self.paused:
             reasons.append(f"which was paused {phrases.span(self._now.timestamp() - self.paused[task.queue])} ago")
-        if not self._serving(task):
+        if not self._serving(subject):
             reasons.append("which no live worker serves")
         return f", {' and '.join(reasons)}" if reasons else ""
 
@@ -63,7 +70,7 @@ class QueueReader:
         ahead = flow.ahead(self._database, by, subject.row.seq, task.queue or "", *keys)
         others = f"{phrases.counted(ahead.other_keys, 'other fair key')} waiting" if ahead.other_keys else None
         place = in_parentheses([_ahead(ahead.tasks), others])
-        held, queue, stopped = f"is held back{_again(subject)}", _queue(task), self._stopped(task)
+        held, queue, stopped = f"is held back{_again(subject)}", _queue(task), self._stopped(subject)
         if by is HeldBy.PAUSE:
             return Clause(f"{held} in {queue}{stopped}{place}")
         if by is HeldBy.THROTTLE:

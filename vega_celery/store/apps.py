@@ -102,6 +102,12 @@ def read(connection: Connection) -> tuple[float, dict[str, App]]:
     return at, known
 
 
+def ids_by_app(connection: Connection, lease: float) -> dict[str, set[str]]:
+    """By each app id, the ids whose rows its workers count as their own."""
+    at, known = read(connection)
+    return {app.id: ids_of(app, known.values(), at, lease) for app in known.values()}
+
+
 def add_tasks(connection: Connection, app_id: str, marks: Set[str]) -> None:
     """Adds `marks` to the app's tasks, and adds the app if it is new. Tries again if another process wrote first."""
     while not (stored := connection.scalar(_TASKS, {"app": app_id})) or not marks <= _load_set(stored):

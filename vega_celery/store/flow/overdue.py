@@ -1,11 +1,11 @@
 """The releases that are overdue: nothing holds their tasks back any longer, and a live worker serves their queue."""
 
 import json
+from functools import partial
 from typing import Any
 
 from sqlalchemy import ColumnElement, Double, Select, Table, bindparam, exists, func, select, union_all
 
-from vega_celery.lifecycle.apps import ids_of
 from vega_celery.lifecycle.flow import NO_KEY
 from vega_celery.lifecycle.sending import PAUSED
 from vega_celery.store import apps
@@ -50,10 +50,10 @@ def find(database: Database, before: float, lease: float) -> dict[tuple[str, str
 
 def _served(database: Database, lease: float) -> set[tuple[str, str]]:
     """The (queue, app) pairs that a live worker releases. An empty name stands for any."""
-    at, known = database.run(apps.read)
+    known = database.run(partial(apps.ids_by_app, lease=lease))
     served: set[tuple[str, str]] = set()
     for worker in database.all(_SERVING):
-        ids = ids_of(known[worker.app], known.values(), at, lease) if worker.app in known else [worker.app]
+        ids = known.get(worker.app, {worker.app})
         if queues := json.loads(worker.queues):
             served.update((queue, it) for queue in ("", *queues) for it in ("", *ids))
     return served

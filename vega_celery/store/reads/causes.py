@@ -39,6 +39,7 @@ _INTERNAL_COLUMNS = select(
     _task.parked_on,
     _task.is_waking,
     _task.seq,
+    _task.app,
     _task.throttle_claims,
     _task.throttle_period,
 ).where(among(_task.id))

@@ -135,7 +135,7 @@ def _counted(rows: Select[Any], most: Any = MOST_COUNTED) -> ScalarSelect[int]:
 def _rivals(by: HeldBy) -> ColumnElement[bool]:
     """The lines whose waiters may go before a task that is held so."""
     if by is HeldBy.THROTTLE:
-        return _line.throttle_key == bindparam("throttle_key")
+        return (_line.throttle_key == bindparam("throttle_key")) & ~is_paused(_line.queue)
     in_queue = _line.queue == bindparam("queue")
     return in_queue if by is HeldBy.PAUSE else in_queue & ~_waits_for_throttle
 
