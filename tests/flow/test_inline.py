@@ -186,3 +186,32 @@ def test_eager_mode_honours_a_pause_and_runs_the_tasks_inside_unpause(eager):
     assert ([state(handle) for handle in handles], ran) == ([HELD] * 2, [])
     vega.unpause("celery")
     assert (ran[:2], state(join)) == (["plain", "limited"], "success")
+
+
+@vega.task(bind=True, throttle="9/s", throttle_key="crm", fair_key="old")
+def refused(self, **options):
+    if not self.request.retries:
+        raise self.retry(countdown=0, **options)
+
+
+@pytest.mark.parametrize(
+    ("given", "stored"),
+    [
+        ({"throttle": "1/h"}, ("1/h", "crm", "old")),
+        ({"throttle": "2/h", "throttle_key": "spare"}, ("2/h", "spare", "old")),
+        ({"throttle": None}, (None, None, "old")),
+        ({"fair_key": "new"}, ("9/s", "crm", "new")),
+    ],
+)
+def test_a_retry_can_be_given_another_rate_or_key(runtime, given, stored):
+    handle = refused.delay(**given)
+    runtime.advance(60)
+    task = handle.snapshot()
+    assert (task.throttle, task.throttle_key, task.fair_key) == stored
+    assert state(handle) == (HELD if task.throttle == "1/h" else "success")
+
+
+def test_a_retry_that_is_given_the_first_rate_has_the_default_key(runtime):
+    handle = refused.apply_async(kwargs={"throttle": "1/h"}, throttle=None)
+    runtime.drain()
+    assert (handle.snapshot().throttle_key, state(handle)) == (refused.name, "success")

@@ -12,8 +12,9 @@ from tests.flow.tasks import hourly, push, serve, thrice
 from tests.support import task, vega
 from tests.support.joined import WIDE, written
 from tests.support.stock import echo
-from vega_celery import Vega
+from vega_celery import SetupError, Vega
 from vega_celery.lifecycle.flow import Rate
+from vega_celery.runtime import celery_private
 
 MODULES = ["tests.flow.tasks"]
 CONF = {"task_queues": [Broadcast("everyone")], "task_default_queue": "celery"}
@@ -212,3 +213,23 @@ def test_celerys_ways_to_make_many_calls_in_one_task_refuse_a_throttled_task(flo
     with pytest.raises(TypeError, match="past its throttle"):
         make(thrice)
     assert make(echo).task.startswith("celery.")
+
+
+@pytest.mark.parametrize("option", ["throttle", "throttle_key", "fair_key"])
+def test_an_option_that_is_only_an_attribute_of_a_tracked_task_is_refused(option):
+    def pay(): ...
+
+    app = Celery(set_as_current=False)
+    app.conf.vega_track = ["shop.*"]
+    own = Vega(app, "sqlite:////no/such/folder/store.sqlite3")
+    base = type("Base", (app.Task,), {option: "2/s"})
+    app.task(name="untracked", lazy=False, shared=False, **{option: "2/s"})(pay)
+    for decorator in (partial(app.task, **{option: "2/s"}), partial(own.task, base=base)):
+        with pytest.raises(SetupError, match=f"shop.pay has '{option}' as an attribute"):
+            decorator(name="shop.pay", lazy=False, shared=False)(pay)
+        celery_private.registry(app).pop("shop.pay")
+
+
+def test_a_key_from_an_argument_that_is_still_to_come_is_refused_by_its_name(floor):
+    with pytest.raises(ValueError, match=f"the fair_key of {serve.name} cannot be made from an argument"):
+        vega.wait_all([echo.s()], then=serve.s())

@@ -11,6 +11,7 @@ import celery
 from vega_celery.app import decorators
 from vega_celery.app.task import tracked_class
 from vega_celery.app.typing import Decorator
+from vega_celery.calls import flow
 from vega_celery.lifecycle.errors import SetupError
 from vega_celery.runtime import celery_private, task_names
 from vega_celery.runtime.settings import is_tracked_by_name, track_patterns
@@ -99,4 +100,5 @@ def _track_if_wanted(app: celery.Celery[Any], task: celery.Task[Any, Any]) -> No
         task.vega_options = TaskOptions(cascade_errors=False, by_name=True)  # type: ignore[attr-defined]
     if any(base.__module__.partition(".")[0] == "celery_batches" for base in type(task).__mro__):
         raise SetupError(f"{task.name} cannot be tracked, since celery-batches runs many calls as one")
+    flow.refuse_attributes(task)
     task.__class__ = tracked_class(type(task))

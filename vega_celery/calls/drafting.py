@@ -268,7 +268,8 @@ class Drafter:
         return {"delay": delay if abs(left - delay) < 1 else left}
 
     def _from_arguments(self, forms: list[Arguments], option: str, key: Key) -> str | None:
-        forms = [((keys.Pending(), *args) if self.is_fed else args, kwargs) for args, kwargs in forms]
+        if self.is_fed:
+            forms = [((keys.Pending(f"the {option} of {self.task.name}"), *args), kwargs) for args, kwargs in forms]
         return keys.from_arguments(option, key, self.task, forms, self._task_options.as_models)
 
     def _key(self, from_arguments: Callable[[str, Key], str | None]) -> dict[str, Any]:

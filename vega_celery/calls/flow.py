@@ -6,6 +6,7 @@ from typing import Any
 from uuid import UUID
 
 from vega_celery.calls import keys
+from vega_celery.lifecycle.errors import SetupError
 from vega_celery.lifecycle.flow import Rate
 from vega_celery.runtime import checks
 from vega_celery.runtime.tracked import TaskOptions, Tracked
@@ -21,6 +22,16 @@ def check_decorator(declared: TaskOptions, function: Callable[..., Any]) -> None
     for option in KEYS:
         keys.check_format(option, getattr(declared, option), function)
     _check_throttle(declared.throttle, declared.throttle_key)
+
+
+def refuse_attributes(task: Any) -> None:
+    """Celery's own decorator, a base class and `task_annotations` set only an attribute, which limits nothing."""
+    for option in NONE:
+        if isinstance(getattr(task, option, None), str) and getattr(task.vega_options, option) is None:
+            raise SetupError(
+                f"{task.name} has {option!r} as an attribute, where it has no effect: give it to @vega.task or "
+                "@vega_celery.shared_task, or rename it if it is your own"
+            )
 
 
 def refuse_with_no_row(name: str, options: Mapping[str, Any]) -> None:

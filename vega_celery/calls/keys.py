@@ -18,8 +18,13 @@ from vega_celery.runtime.tracked import Arguments, AsModels, Key, Tracked
 class Pending:
     """Takes the place of an argument that a join or a chain will give later. Using it in a key raises."""
 
+    def __init__(self, what: str) -> None:
+        self._what = what
+
     def _refuse(self, *_: Any) -> NoReturn:
-        raise ValueError("a key cannot be made from an argument that is not known until a join or chain gives it")
+        raise ValueError(
+            f"{self._what} cannot be made from an argument that is not known until a join or chain gives it"
+        )
 
     __format__ = __str__ = __repr__ = __getitem__ = __iter__ = __len__ = __getattr__ = _refuse
 

@@ -94,7 +94,7 @@ def _retry(attempt: Attempt, send: Send, args: Any, kwargs: Any, given: dict[str
     args = args or ()
     request = attempt.task.request
     is_fed = bool(attempt.fed and args and args[0] is attempt.fed[0])
-    retry_options = {"serializer": attempt.serializer, **given, "key": None, **flow.NONE}
+    retry_options = {"serializer": attempt.serializer, **flow.NONE, **given, "key": None}
     has_same_arguments = tuple(args) == tuple(request.args or ()) and (kwargs or {}) == (request.kwargs or {})
     if attempt.workflow is not None:
         attempt.workflow.has_new_arguments = not has_same_arguments
@@ -108,6 +108,7 @@ def _retry(attempt: Attempt, send: Send, args: Any, kwargs: Any, given: dict[str
 
     def take(message: Message) -> None:
         attempt.retry = drafter.draft(message, (args[first_own:], kwargs or {}))
+        attempt.retry.replaces = frozenset(given.keys() & flow.NONE)
 
     return composing.compose(drafter, send, attempt.claim.id, args[first_own:], kwargs, take)
 

@@ -104,6 +104,7 @@ class Draft(CallColumns):
     has_next_step: bool = False  # it has a chain or a chord
     sequel: str = ""  # a digest of its links, chain and chord
     ignores_result: bool = False
+    replaces: frozenset[str] = frozenset()  # of a retry: the options of flow control that it was given
     decides: str | None = None  # the promise that it is a decision on
     follows: str | None = None  # the task whose outcome it takes, in place of running
     branches: Iterable[Entry] = ()

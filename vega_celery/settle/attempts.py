@@ -262,6 +262,12 @@ def _retry(work: UnitOfWork, row: Row, retry: Draft) -> None:
         row.queue = retry.queue
         row.priority = retry.priority
         row.shown = retry.shown
+    if "throttle" in retry.replaces:
+        row.throttle_claims, row.throttle_period = retry.throttle_claims, retry.throttle_period
+        if "throttle_key" in retry.replaces or None in (row.throttle_key, retry.throttle_key):
+            row.throttle_key = retry.throttle_key
+    if "fair_key" in retry.replaces:
+        row.fair_key = retry.fair_key
     row.retries = max(retry.retries, row.retries + 1)
     row.redelivered = None
     row.calls = row.parks = None  # a workflow's next attempt carries its record over
