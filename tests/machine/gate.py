@@ -25,6 +25,10 @@ def throttle_of(row):
     return None if row.is_waking else row.throttle_key
 
 
+def rate_of(row):
+    return row.throttle_claims, row.throttle_period
+
+
 def line_of(row):
     return row.queue, row.fair_key, throttle_of(row)
 
@@ -79,10 +83,17 @@ class Gate:
         return row.throttle_claims - sum(at + row.throttle_period >= self.now for at in self.claims[row.throttle_key])
 
     def _may_be_throttled(self, row, rows):
-        """A waiter with a slower rate holds up the others. Room is kept for messages, and for other queues."""
+        """A task with a slower rate holds up the others. Room is kept for messages, and for other queues."""
         same = [it for it in rows if throttle_of(it) and throttle_of(it) == throttle_of(row)]
         kept = sum(it.state == "queued" or (is_held_back(it) and it.queue != row.queue) for it in same)
-        return any(self._room(it) <= kept for it in same if is_held_back(it) and it.queue == row.queue)
+        here = [it for it in same if is_held_back(it) and it.queue == row.queue]
+        out = [it for it in same if it.state == "queued" and any(rate_of(it) != rate_of(own) for own in here)]
+        rivals = [
+            it
+            for it in same
+            if is_held_back(it) and any(it.seq < own.seq and rate_of(it) != rate_of(own) for own in here)
+        ]
+        return any(self._room(it) <= kept for it in here + out) or any(self._room(it) <= 0 for it in rivals)
 
     def _free_places(self, rows, queue):
         unclaimed = sum(row.state == "queued" and row.queue == queue and row.fair_key is not None for row in rows)
