@@ -27,18 +27,20 @@ def test_a_faster_task_does_not_take_the_gap_that_a_slow_one_has_waited_for(floo
     floor.work()
     slow, fast = start("1/h", slow_key), [start("9/m", fast_key) for _ in range(3)]
     assert floor.work() == []
-    assert work_newest_first(floor.later()) == [slow.id]
-    assert floor.later(1).work() == ids(fast)
+    assert work_newest_first(floor.later()) + floor.later(1).work() == ids([slow, *fast])
 
 
 def test_a_new_faster_task_waits_for_the_claim_of_a_slow_one_that_is_out(floor):
-    slow, fast = start("1/h"), start("9/m")
-    assert work_newest_first(floor) == [slow.id]
-    assert floor.later(1).work() == [fast.id]
+    slow = start("1/h")
+    floor.later(-HOUR)  # its message stays new, however long the test takes
+    fast = start("9/m")
+    assert work_newest_first(floor) + floor.later(1).work() == ids([slow, fast])
 
 
 def test_tasks_with_different_rates_go_together_as_far_as_each_rate_allows(floor):
-    handles = [start(rate) for rate in ("9/h", "3/h", "9/h", "9/h")]
+    handles = [start("9/h"), start("3/h")]
+    floor.later(-HOUR)
+    handles += [start("9/h"), start("9/h")]
     assert floor.out == ids(handles[:3])
     assert len(work_newest_first(floor) + floor.later(1).work()) == 4
 
@@ -72,3 +74,13 @@ def test_a_tenant_that_never_leaves_the_rotation_takes_no_more_than_its_turns_at
     for _ in range(4):
         floor.later().work(most=others + 6)
     assert [floor.states(its).count("success") for its in (busy, quiet)] == [2, 2]
+
+
+def test_a_slow_task_keeps_no_gap_while_its_tenants_older_tasks_are_ahead_of_it(floor):
+    for _ in range(40):
+        serve.delay("a")
+    slow, fast = start("1/h", "a"), [start("2/m", "b") for _ in range(6)]
+    begun = [floor.later(61).work(most=8) for _ in range(3)]
+    assert [len(set(its) & set(ids(fast))) for its in begun] == [2, 2, 2]
+    floor.work()
+    assert floor.later().work() == [slow.id]

@@ -8,7 +8,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
-from itertools import count, pairwise
+from itertools import count, pairwise, takewhile
 from math import ceil
 
 from vega_celery.lifecycle.flow import LineName, Waiter
@@ -49,6 +49,10 @@ class _Share:
     fronts: list[_Front]
     is_whole: bool  # it has no other line
     left: int  # how many more of its waiters this release may take
+
+    @property
+    def oldest_first(self) -> list[_Front]:
+        return sorted((front for front in self.fronts if front.waiters), key=lambda front: front.waiters[0].seq)
 
 
 def release(work: UnitOfWork, queue: str, leads: bool = False) -> Outcome:
@@ -158,8 +162,7 @@ class _Release:
             fair_key = share.turn.fair_key
             if not share.left or (fair_key and not self._places.has_one_for(fair_key)):
                 continue
-            oldest_first = sorted((front for front in share.fronts if front.waiters), key=lambda it: it.waiters[0].seq)
-            front = next((front for front in oldest_first if limits.take(front.waiters[0])), None)
+            front = next((front for front in share.oldest_first if limits.take(front.waiters[0])), None)
             if front is None:
                 continue
             chosen.append(front.waiters.popleft())
@@ -177,11 +180,13 @@ class _Release:
         throttles = {}
         for front in fronts:
             if front.waiters:
+                front.line.head = front.waiters[0].seq
+        for share in shares:
+            # The lines after one that may go are not judged: a refusal would close their throttle to other fair keys.
+            for front in takewhile(lambda front: not limits.allows(front.waiters[0]), share.oldest_first):
                 line = front.line
-                line.head = front.waiters[0].seq
-                line.is_throttled = not limits.allows(front.waiters[0])
-                if line.is_throttled:
-                    throttles[line.waits_for] = Throttle.of(line.name, limits.closed_until[line.name.throttle_key])
+                line.is_throttled = True
+                throttles[line.waits_for] = Throttle.of(line.name, limits.closed_until[line.name.throttle_key])
         work = self._work
         lines.save(work, [it.line for it in fronts if not it.is_gone], [it.line.id for it in fronts if it.is_gone])
         lines.save_throttles(work, throttles.values())
