@@ -47,6 +47,7 @@ _REQUIRED_NAMES = {
     "celery.local": ["Proxy._Proxy__args", "Proxy._Proxy__kwargs"],
     "celery.result": ["AsyncResult._get_task_meta", "denied_join_result", "task_join_will_block"],
     "celery.utils.dispatch": ["Signal._live_receivers"],
+    "celery.worker.consumer": ["Consumer._restore_prefetch_count_after_connection_restart"],
     "celery.worker.control": ["Panel.data"],
     "celery.worker.request": [
         "Request._announce_revoked",
@@ -188,6 +189,15 @@ def wrap_exit_handler(processes: Any, wrap: Callable[..., None]) -> None:
     """
     handlers = processes._result_handler.state_handlers
     handlers[_pool.DEATH] = partial(wrap, handlers[_pool.DEATH])
+
+
+def restore_prefetch_in_the_loop(consumer: Any) -> None:
+    """After a reconnect, Celery raises the prefetch count from the thread that acknowledges a task.
+
+    On AMQP that thread would read the consumer's socket and take the replies that the loop waits for, for ever.
+    """
+    restore = consumer._restore_prefetch_count_after_connection_restart
+    consumer._restore_prefetch_count_after_connection_restart = partial(consumer.call_soon, restore)
 
 
 def sqs_length(channel: Any, queue: str) -> int:

@@ -7,8 +7,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from celery.concurrency import thread
 from celery.exceptions import InvalidTaskError
 
+from vega_celery.runtime import celery_private
 from vega_celery.runtime.broker.messages import CARRIER, HEADER, SENDER, VegaHeader
 from vega_celery.runtime.tracked import is_tracked
 from vega_celery.worker import main_process
@@ -58,6 +60,8 @@ def hook_into(consumer: Consumer, main: MainProcess, upkeep: Upkeep) -> None:
     consumer.on_unknown_task = on_unknown  # type: ignore[method-assign,assignment]
     consumer.on_decode_error = on_undecodable  # type: ignore[method-assign,assignment]
     consumer.update_strategies = update_strategies  # type: ignore[method-assign]
+    if isinstance(consumer.pool, thread.TaskPool):
+        celery_private.restore_prefetch_in_the_loop(consumer)
 
 
 def _screened(strategy: Callable[..., Any], consumer: Consumer, upkeep: Upkeep) -> Callable[..., Any]:
