@@ -26,7 +26,7 @@ from vega_celery.worker import running
 from vega_celery.worker.parcel import request as parcel_requests
 from vega_celery.worker.parcel import successes
 from vega_celery.worker.parcel.events import Events
-from vega_celery.worker.parcel.request import HANDLING
+from vega_celery.worker.parcel.request import HANDLING, Handling
 from vega_celery.worker.parcel.status import ParcelStatus
 from vega_celery.worker.pool.recycling import allowance
 
@@ -51,7 +51,7 @@ class Batch:
         self._task = task
         self._request = request
         self._header = header
-        self._status = ParcelStatus(by.worker_id, by.token)
+        self._status = ParcelStatus(by.worker_id, Handling.of(request).slot)
         self._watch = CancelWatch(runtime.database, by.token)
         self._events = Events(runtime, by.hostname, by.is_monitored)
         self._unstarted: deque[_Claimed] = deque()

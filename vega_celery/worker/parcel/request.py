@@ -28,7 +28,8 @@ from vega_celery.store.reads import task_reads
 from vega_celery.store.unit_of_work import UnitOfWork
 from vega_celery.store.workers import Held
 from vega_celery.worker import deferred_writes, main_process, requests
-from vega_celery.worker.parcel.status import ParcelStatus
+from vega_celery.worker.parcel.status import ParcelStatus, reserve_slot
+from vega_celery.worker.shared_memory import RUNNING_BRANCHES
 
 if TYPE_CHECKING:
     from billiard.einfo import ExceptionInfo
@@ -55,6 +56,7 @@ class Handling(NamedTuple):
 
     unpacks: bool = False  # the worker does something for each message of this task, so each branch needs a message
     rules: float = 0.0  # `ParcelStatus.rules` when the message arrived
+    slot: int = RUNNING_BRANCHES.start  # for `ParcelStatus.show_running`
 
     @classmethod
     def of(cls, request: dict[str, Any]) -> Handling:
@@ -102,7 +104,9 @@ class ParcelRequest(requests.TrackedRequest, _WithoutSignals):
             _branch_limit(sent) if sent else default
             for sent, default in zip(self.time_limits, defaults, strict=True)  # type: ignore[has-type]
         ]
-        handling = Handling(unpacks=_needs_messages(task), rules=ParcelStatus(self.main.id).rules)
+        slot = reserve_slot(self)
+        self._status = ParcelStatus(self.main.id, slot)
+        handling = Handling(unpacks=_needs_messages(task), rules=self._status.rules, slot=slot)
         self.request_dict["properties"][HANDLING] = tuple(handling)
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
@@ -144,12 +148,12 @@ class ParcelRequest(requests.TrackedRequest, _WithoutSignals):
                 return
             holdings = workers.held_by(database, self.main.id)
             claims = [held for held in holdings if held.epoch is not None and held.delivery == self.token]
-            running = [claim for claim in claims if ParcelStatus(self.main.id, self.token).is_running(claim.id)]
+            running = [claim for claim in claims if self._status.is_running(claim.id)]
             self._branch_ids = [claim.id for claim in running or claims]
             if len(running) == 1 and len(claims) > 1:
                 self.main.runtime.apply(lambda work: _release_others(work, claims, running[0]), [claims[0].stripe])
 
-        if self._branch_ids is None and self.carried is not None:
+        if self._branch_ids is None and is_tracked(self.carried):
             self._branch_ids = []
             self.main.deferred_writes.later(find)
 
