@@ -25,6 +25,11 @@ def limited_twice():
     probe.note("limited")
 
 
+@task(bind=True, throttle="1000/s", throttle_key="backs-off", fair_key="old")
+def backs_off(self):
+    raise self.retry(countdown=0, throttle="1/h", fair_key="new")
+
+
 @task(tracked=False)
 def untracked():
     probe.note("untracked")
@@ -36,6 +41,14 @@ def test_a_backlog_with_retries_is_worked_off_within_the_limit(site):
     times = claim_times(site, "crm-eu")
     assert len(times) == 18
     assert_within(times, 4, 0.2)
+
+
+def test_a_retry_waits_for_the_rate_that_it_was_given(site):
+    handle = backs_off.delay()
+    until(lambda: handle.snapshot().attempt and state(handle) in (HELD, "error"))
+    held = handle.snapshot()
+    handle.cancel()
+    assert (held.attempt, held.throttle, held.throttle_key, held.fair_key) == (1, "1/h", "backs-off", "new")
 
 
 def test_a_key_that_is_alone_gets_every_process_and_a_new_tenant_overtakes_its_backlog(site):

@@ -38,6 +38,7 @@ class Limits:
         self._coming: dict[str, set[Rate]] = defaultdict(set)  # the rates of those that are to come soon
         self._rivals: dict[str, deque[int]] = defaultdict(deque)  # the `seq` of each that has no fair key, in order
         self._oldest_rivals: dict[str, dict[Rate, int]] = defaultdict(dict)  # the lowest `seq` that has each rate
+        self._times: dict[tuple[str, int], float] = {}
         sizes = Counter(waiter.line.throttle_key for waiter in waiters if waiter.rate)
         if not sizes:
             return
