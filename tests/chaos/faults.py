@@ -20,7 +20,6 @@ from tests.chaos.fleet import (
     Fleet,
     Silence,
     exits_within,
-    hangs_in_celery,
     is_ready,
     is_up,
     log_stacks,
@@ -111,9 +110,6 @@ class Saboteur(threading.Thread):
         self.problems.append(f"workers: {worker.hostname()} {problem}; see the end of {worker.name()}.log")
         if is_up(worker):
             log_stacks(worker)
-        self._end(worker)
-
-    def _end(self, worker):
         began = time.time()
         worker.kill()
         self.exits.append(Fault("exit", worker.hostname(), began, time.time()))
@@ -168,9 +164,7 @@ class Saboteur(threading.Thread):
         if worker := self._pick(places, must_serve=True):
             os.kill(worker.pid, how)
             self.fleet.replace(worker)
-            if how == signal.SIGQUIT and not exits_within(worker, 3 * self.lease) and hangs_in_celery(worker):
-                self._end(worker)
-            elif not exits_within(worker, PATIENCE * self.lease):
+            if not exits_within(worker, PATIENCE * self.lease):
                 self._give_up(worker, f"had not exited {PATIENCE} leases after {how.name}")
             self._note_if_broker_lost(worker)
         return worker

@@ -55,21 +55,14 @@ def lost_its_broker(worker):
 
 
 def log_stacks(worker):
-    """Has Celery print the stack of each thread, and returns the main one's."""
+    """Has Celery print the stack of each thread."""
     before, give_up = len(worker.logs()), time.monotonic() + 5
     with suppress(ProcessLookupError):
         os.kill(worker.pid, signal.SIGUSR1)
-    while "LOCAL VARIABLES" not in (main := worker.logs()[before:].partition("\nMainThread\n")[2]):
+    while "LOCAL VARIABLES" not in worker.logs()[before:].partition("\nMainThread\n")[2]:
         if not is_up(worker) or time.monotonic() > give_up:
             break
         time.sleep(0.1)
-    return main.partition("LOCAL VARIABLES")[0]
-
-
-def hangs_in_celery(worker):
-    """A cold shutdown waits for the pool inside the signal handler, also for a job that it has cut off half sent."""
-    stack = log_stacks(worker)
-    return "in on_cold_shutdown" in stack and "in on_stop_not_started" in stack
 
 
 class Silence:

@@ -33,7 +33,7 @@ def prepare(worker: WorkController, main: MainProcess, stop_upkeep: Callable[[],
         _time_tracked_tasks(pool, limits.apply)
     elif any(base.__module__ == "celery.concurrency.gevent" for base in type(pool).__mro__):
         _time_tracked_tasks(pool, GreenLimits(pool.timeout).apply)
-    shutdown.watch(worker, main, stop_upkeep, ends_its_tasks=has_processes or pool.is_green)
+    shutdown.watch(worker, main, stop_upkeep)
 
 
 def _start_processes(

@@ -7,9 +7,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from celery import signals
+from celery.concurrency import prefork
 
 from vega_celery.worker import leases
 from vega_celery.worker.main_process import MainProcess
+from vega_celery.worker.pool import watchdog
 
 if TYPE_CHECKING:
     from celery.worker import WorkController
@@ -18,9 +20,10 @@ _PATIENCE = 10
 """A cold shutdown waits this many seconds for the store. Other workers recover the rest once the lease ends."""
 
 
-def watch(worker: WorkController, main: MainProcess, stop_upkeep: Callable[[], None], ends_its_tasks: bool) -> None:
-    """Wraps the stages of a shutdown. `ends_its_tasks` says whether terminating the pool stops its running tasks."""
+def watch(worker: WorkController, main: MainProcess, stop_upkeep: Callable[[], None]) -> None:
+    """Wraps the stages of a shutdown."""
     pool: Any = worker.pool
+    has_processes = isinstance(pool, prefork.TaskPool)
     original_wait = worker.wait_for_soft_shutdown
     original_close, original_terminate = pool.close, pool.terminate
 
@@ -35,6 +38,8 @@ def watch(worker: WorkController, main: MainProcess, stop_upkeep: Callable[[], N
         on_signal(worker.hostname)  # type: ignore[attr-defined]
         original_wait()
         leases.give_up(main.id)  # a message may still arrive, even that of a task which was just cut off
+        if has_processes:
+            watchdog.start(worker.blueprint.shutdown_complete)  # type: ignore[union-attr]
 
     def close() -> None:
         leases.stop_waiting(main.id)
@@ -43,7 +48,7 @@ def watch(worker: WorkController, main: MainProcess, stop_upkeep: Callable[[], N
     def terminate() -> None:
         """The last stage of a cold shutdown, which sends no `worker_shutdown`."""
         original_terminate()
-        if not ends_its_tasks:
+        if not (has_processes or pool.is_green):
             pool.stop()  # Python waits for the pool's threads before it exits, and their tasks need the lease
         leaving = threading.Thread(target=stop_upkeep, name="vega-leaving", daemon=True)
         leaving.start()
