@@ -11,7 +11,9 @@ from tests.support import by_hand, vega
 from tests.support.joined import WIDE, children
 from tests.support.stock import echo
 from vega_celery import current_context
+from vega_celery.lifecycle.drafts import Draft
 from vega_celery.lifecycle.sending import PASSED_OVER
+from vega_celery.settle.attempts import Ending, How
 from vega_celery.store import workers
 from vega_celery.store.unit_of_work import FEW
 
@@ -262,6 +264,17 @@ def test_a_bodys_calls_inherit_its_key_at_any_depth_unless_they_have_their_own(f
     with by_hand.body_of(floor.claim(inherits)):
         grandchild = echo.delay()
     assert tenants(floor, [inherits, decorated, given, shared, grandchild]) == "abcaa"
+
+
+def test_a_retry_that_gives_up_its_own_key_inherits_one(floor):
+    serve.delay("a")
+    with by_hand.body_of(floor.claim()):
+        child = serve.delay("b")
+    root = serve.delay("c")
+    for handle in (child, root):
+        claimed = floor.claim(handle)
+        by_hand.end(claimed, Ending(How.RETRIES, retry=Draft("", claimed.id, replaces=frozenset(["fair_key"]))))
+    assert floor.column("fair_key", [child, root]) == ["a", None]
 
 
 def test_a_child_inherits_no_throttle(floor):

@@ -15,7 +15,7 @@ from vega_celery.lifecycle.events import ATTEMPT_DROPPED, BACKUP_STARTED
 from vega_celery.lifecycle.states import WAITING, CancelReason, State
 from vega_celery.lifecycle.waits import WaitKind
 from vega_celery.lifecycle.workflows import Call
-from vega_celery.settle import cascade, resuming, suspects, waiting
+from vega_celery.settle import cascade, resuming, suspects, waiting, writing
 from vega_celery.settle.flow import holding
 from vega_celery.settle.joins import joining
 from vega_celery.settle.step import announce
@@ -267,7 +267,7 @@ def _retry(work: UnitOfWork, row: Row, retry: Draft) -> None:
         if "throttle_key" in retry.replaces or None in (row.throttle_key, retry.throttle_key):
             row.throttle_key = retry.throttle_key
     if "fair_key" in retry.replaces:
-        row.fair_key = retry.fair_key
+        row.fair_key = writing.fair_key(retry, work.find(row.parent_id))
     row.retries = max(retry.retries, row.retries + 1)
     row.redelivered = None
     row.calls = row.parks = None  # a workflow's next attempt carries its record over

@@ -21,17 +21,22 @@ def position(task_id: str, parent: Row | None) -> dict[str, Any]:
     return {"parent_id": parent.id, "root_id": parent.root_id, "stripe": parent.stripe}
 
 
+def fair_key(draft: Draft, parent: Row | None) -> str | None:
+    """A task's own, or else the one that it inherits."""
+    return draft.fair_key or (parent.fair_key if parent else None)
+
+
 def detached(draft: Draft, caller: Row | None) -> Draft:
     """The draft of a task that `caller` starts as the root of a tree, for others to share."""
-    return draft if caller is None else replace(draft, fair_key=draft.fair_key or caller.fair_key)
+    return replace(draft, fair_key=fair_key(draft, caller))
 
 
 def write(work: UnitOfWork, draft: Draft, parent: Row | None, fed_by: Row | None = None, **columns: Any) -> Row:
     """Writes the draft's row and its unarmed waits. `fed_by` is the step before it in a chain."""
     task_id = draft.id or new_id()
     columns.setdefault("app", draft.app or work.transaction.database.app.id)
-    if parent is not None and parent.fair_key is not None and draft.fair_key is None:
-        columns["fair_key"] = parent.fair_key
+    if key := fair_key(draft, parent):
+        columns.setdefault("fair_key", key)
     if draft.decides is not None:  # the promise is not read, since a caller's transaction may not see it
         columns |= {"parent_id": draft.decides, **position(draft.decides, None)}
     row = work.create({**draft.columns(), "id": task_id, **position(task_id, parent), **columns})
