@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 from sqlalchemy import make_url
 
-from tests.support import PATIENCE, current, faults, probe, until, vega
+from tests.support import PATIENCE, any_pool, current, faults, probe, reaches, until, vega
 from tests.support.stock import echo, gated
 from vega_celery.worker import report_marks
 from vega_celery.worker.upkeep import cancels
@@ -122,3 +122,15 @@ def test_a_process_that_exits_waits_for_the_marks_on_their_way(monkeypatch):
     threading.Timer(0.05, may_end.set).start()
     report_marks._flush()
     assert order == [["a"]]
+
+
+def test_a_gevent_worker_keeps_its_lease_while_it_waits_to_reconnect_to_its_broker(own_servers):
+    site = own_servers
+    site.configure(vega_lease_seconds=3)
+    worker, handle = any_pool.start(site, "gevent"), gated.delay("a")
+    probe.noted("a")
+    site.redis.stop()
+    until(lambda: "Trying again in 6.00 seconds" in worker.logs(), worker.logs)
+    probe.release("a")
+    assert reaches(handle, "success").attempt == 1
+    assert "lease had run out" not in worker.logs()

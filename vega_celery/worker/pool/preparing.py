@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from celery.concurrency import prefork
+from kombu.utils import functional
 
 from vega_celery.runtime import celery_private
 from vega_celery.worker import shared_memory
@@ -33,6 +35,9 @@ def prepare(worker: WorkController, main: MainProcess, stop_upkeep: Callable[[],
         _time_tracked_tasks(pool, limits.apply)
     elif any(base.__module__ == "celery.concurrency.gevent" for base in type(pool).__mro__):
         _time_tracked_tasks(pool, GreenLimits(pool.timeout).apply)
+        # gevent's patching imports this module before it has replaced `sleep`. kombu's waits between its tries to
+        # reconnect would block the process, and so the heartbeat.
+        functional.sleep = time.sleep  # type: ignore[attr-defined]
     shutdown.watch(worker, main, stop_upkeep)
 
 
