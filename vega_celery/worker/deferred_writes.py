@@ -1,6 +1,7 @@
 """Database writes that the consumer asks for and must not wait for.
 
-Upkeep makes them in order. During an outage they stay queued.
+Upkeep makes them in order. During an outage they stay queued. A write that would let a task begin beside a body which
+it excludes, as its next attempt or the next holder of its key, is put off until that body has stopped.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ import logging
 import os
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -25,8 +27,10 @@ from vega_celery.settle.attempts import Ending, How
 from vega_celery.store import outbox, reports, workers
 from vega_celery.store.connections.errors import is_outage
 from vega_celery.store.reads import task_reads
+from vega_celery.store.workers import Held
 from vega_celery.worker import adopting
 from vega_celery.worker.deliveries import Deliveries
+from vega_celery.worker.processes import is_alive
 from vega_celery.worker.turns import Turns
 
 if TYPE_CHECKING:
@@ -37,6 +41,12 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("vega_celery")
 
+_Write = tuple[str | None, Callable[[], object]]  # with the token of the delivery that it settles, if any
+
+
+class _Lingers(Exception):
+    """The delivery's body was told to stop, and may still run."""
+
 
 class DeferredWrites:
     def __init__(self, runtime: Runtime, worker_id: str, deliveries: Deliveries, on_added: Callable[[], None]) -> None:
@@ -44,23 +54,33 @@ class DeferredWrites:
         self._worker_id = worker_id
         self._deliveries = deliveries
         self._on_added = on_added
-        # Each write, with the token of the delivery that it settles, if any.
-        self._queue: deque[tuple[str | None, Callable[[], object]]] = deque()
+        self._queue: deque[_Write] = deque()
+        self._put_off: list[_Write] = []
         self._turns = Turns()
 
     def tokens(self) -> set[str | None]:
-        """The tokens of the deliveries that a queued write will settle."""
-        return {token for token, _ in self._queue.copy()}
+        """The tokens of the deliveries that a write will settle."""
+        return {token for token, _ in self._queue.copy()} | self.lingering()
+
+    def lingering(self) -> set[str]:
+        """The tokens of the deliveries whose writes wait for their bodies to stop."""
+        return {token for token, _ in self._put_off if token is not None}
 
     def run(self) -> None:
         """Makes the queued writes. Each leaves the queue only afterwards, so an outage does not lose it."""
         self._turns.run(self._run)
 
     def _run(self) -> None:
+        self._queue.extendleft(reversed(self._put_off))
+        self._put_off = []
         while self._queue:
+            token, write = self._queue[0]
             try:
-                _, write = self._queue[0]
+                if token in self.lingering():
+                    raise _Lingers  # the writes of one delivery keep their order
                 write()
+            except _Lingers:
+                self._put_off.append((token, write))
             except Exception as error:
                 if is_outage(error):
                     raise
@@ -85,7 +105,7 @@ class DeferredWrites:
         self._add(None, partial(revoking.cancel, self._runtime, ids))
 
     def terminate(self, ids: set[str], signal: int) -> None:
-        """Signals the processes that run these branches in a parcel. Celery cannot: it knows only the parcel's id."""
+        """Signals those of these tasks that Celery cannot find: a parcel's branches, and bodies that linger."""
         self._add(None, partial(self._terminate, ids, signal))
 
     def later(self, write: Callable[[], object]) -> None:
@@ -100,18 +120,25 @@ class DeferredWrites:
             self._deliveries.finish(request)
         self._on_added()
 
-    def _end_claims(self, request: Delivery, ending: Ending) -> list[str]:
-        """Ends the claims that were made for this delivery, and returns the ids of their tasks."""
+    def _claims(self, request: Delivery) -> list[Held]:
         holdings = workers.held_by(self._runtime.database, self._worker_id)
-        claims = [held for held in holdings if held.epoch is not None and held.delivery == request.token]
+        return [held for held in holdings if held.epoch is not None and held.delivery == request.token]
+
+    def _end_claims(self, claims: list[Held], ending: Ending) -> list[str]:
+        """Ends the claims of one delivery, and returns the ids of their tasks."""
         if claims:
             self._runtime.apply(lambda work: recovery.end_claims(work, claims, ending), [claims[0].stripe])
         return [claim.id for claim in claims]
 
     def _end(self, request: Delivery, error: BaseException | None, celery_reports: bool) -> None:
+        claims = self._claims(request)
+        if _lingers(request, claims) and task_reads.holds_key(self._runtime.database, request.id):
+            if error is None:
+                revoking.cancel(self._runtime, [request.id])
+            raise _Lingers
         stored = None if error is None else codec.encode_error(error, "json")
         how = How.HALTED if error is None else How.RAISED
-        ended = self._end_claims(request, Ending(how, stored, by_body=False, celery_reports=celery_reports))
+        ended = self._end_claims(claims, Ending(how, stored, by_body=False, celery_reports=celery_reports))
         if ended and celery_reports:
             reports.mark_made(self._runtime.database, ended)
         elif not ended and request.header is not None:
@@ -121,11 +148,14 @@ class DeferredWrites:
                 self._drop(request.id, request.header, stored)
 
     def _recover(self, request: Delivery, error: BaseException, was_cancelled: bool) -> None:
+        claims = self._claims(request)
+        if _lingers(request, claims):
+            raise _Lingers
         lost = error if isinstance(error, WorkerLostError) else WorkerLostError(f"Worker exited prematurely: {error!r}")
         runtime = self._runtime
         is_workers_doing = was_cancelled or self._deliveries.was_cut_off(request.worker_pid)  # type: ignore[arg-type]
         how = How.INTERRUPTED if is_workers_doing else How.LOST
-        ended = self._end_claims(request, Ending(how, codec.encode_error(lost, "json"), by_body=False))
+        ended = self._end_claims(claims, Ending(how, codec.encode_error(lost, "json"), by_body=False))
         if ended:
             row = task_reads.standing(runtime.database, request.id) if ended == [request.id] else None
             if row and row.state == State.ERROR:
@@ -153,12 +183,19 @@ class DeferredWrites:
 
     def _terminate(self, ids: set[str], signal: int) -> None:
         for held in workers.held_by(self._runtime.database, self._worker_id):
-            request = self._deliveries.request(held.delivery)
-            if held.id not in ids or request is None:
+            if held.id not in ids or held.epoch is None or held.pid == os.getpid():
                 continue
-            if request.type == CARRIER and held.pid != os.getpid():
-                self._end_claims(request, Ending(How.HALTED, by_body=False))
+            request = self._deliveries.request(held.delivery)
+            if request is not None and request.type == CARRIER:
+                self._end_claims(self._claims(request), Ending(How.HALTED, by_body=False))
+            elif held.delivery not in self.lingering():
+                continue
+            with suppress(ProcessLookupError):
                 os.kill(held.pid, signal)
+
+
+def _lingers(request: Delivery, claims: list[Held]) -> bool:
+    return request.may_linger and any(is_alive(claim.pid) for claim in claims)
 
 
 def signal_failure(request: Request, error: BaseException) -> None:

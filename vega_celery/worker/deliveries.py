@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         token: str
         header: VegaHeader | None
         received_at: float
+        may_linger: bool
         context: Context
 
 

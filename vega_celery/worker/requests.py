@@ -7,6 +7,7 @@ Nothing here touches the database, which would hold up the consumer. Each write 
 from __future__ import annotations
 
 import logging
+import math
 import os
 import time
 from functools import cache
@@ -36,9 +37,12 @@ else:
 
 logger = logging.getLogger("vega_celery")
 
+_HOOK_SECONDS = 30  # at a hard time limit, Celery runs the task's hooks before it kills the process
+
 
 class TrackedRequest(celery_private.Request, _Request):  # type: ignore[misc]
     _skips_backend = False
+    _lingers_until = 0.0
     header: VegaHeader | None = None
 
     def __init__(self, message: Message, *args: Any, **kwargs: Any) -> None:
@@ -83,6 +87,15 @@ class TrackedRequest(celery_private.Request, _Request):  # type: ignore[misc]
     def store_errors(self) -> bool:
         return not self._skips_backend and super().store_errors
 
+    @property
+    def may_linger(self) -> bool:
+        """Whether the body was told to stop and the pool has not seen it end: it may clean up, or miss the signal."""
+        return time.monotonic() < self._lingers_until
+
+    def _note_signal(self) -> None:
+        if self.main.deliveries.request(self.token) is not None:  # a green pool may have seen the end already
+            self._lingers_until = math.inf
+
     def revoked(self) -> Any:
         if self.header is not None and self.header.is_rerun:
             # The entry may be for an earlier run under this id. A revoke of this run is stored in its row.
@@ -113,6 +126,8 @@ class TrackedRequest(celery_private.Request, _Request):  # type: ignore[misc]
 
     def on_failure(self, exc_info: ExceptionInfo, send_failed_event: bool = True, return_ok: bool = False) -> Any:
         error = error_of(exc_info)
+        is_out_of_time = isinstance(error, TimeLimitExceeded) and not return_ok  # the pool says no more of such a task
+        self._lingers_until = time.monotonic() + _HOOK_SECONDS if is_out_of_time else 0.0
         was_cut_off = isinstance(error, Terminated) and self.was_cancelled
         is_lost = isinstance(error, WorkerLostError | SystemExit | KeyboardInterrupt) and not return_ok
         if self.has_row and return_ok and isinstance(error, WorkerLostError):
@@ -135,6 +150,7 @@ class TrackedRequest(celery_private.Request, _Request):  # type: ignore[misc]
     def _on_returned(self, *args: Any, **kwargs: Any) -> Any:
         """Runs as `on_success`, and then calls the class's own method of that name."""
         del self.on_success
+        self._lingers_until = 0.0
         self.main.hear_of_reports()
         self.main.deliveries.finish(self)
         return self.on_success(*args, **kwargs)
@@ -144,10 +160,13 @@ class TrackedRequest(celery_private.Request, _Request):  # type: ignore[misc]
             # The row's report tells the backend and the chord, once. This message may be a duplicate.
             self._skips_backend = True
             self.context.chord = None
+        if terminated:
+            self._note_signal()
         self.main.deferred_writes.end(self, error=None)
 
     def before_cancelled(self) -> None:
         if self.has_row:
+            self._note_signal()
             lost = WorkerLostError("the worker cancelled it on losing its broker or shutting down")
             self.main.deferred_writes.recover(self, lost, was_cancelled=True)
 

@@ -96,6 +96,7 @@ _STATES = select(tasks.c.states).where(tasks.c.id == bindparam("id"))
 _STANDING = select(
     *tasks.c["state", "reason", "attempt", "cause_id", "stripe", "name", "is_received", "settled_epoch"]
 ).where(tasks.c.id == bindparam("id"))
+_HOLDS_KEY = select(tasks.c.id).where(tasks.c.id == bindparam("id"), tasks.c.key_slot.is_not(None))
 _STRIPES = select(tasks.c.id, tasks.c.seq, tasks.c.stripe, tasks.c.state, tasks.c.reason).where(among(tasks.c.id))
 _HISTORY = (
     select(events)
@@ -148,6 +149,10 @@ def for_report(database: Database, ids: Collection[str]) -> list[Found]:
 def standing(database: Database, task_id: str) -> Found | None:
     """Enough of the task's row to know whether a wait for it is over."""
     return next(iter(database.all(_STANDING, id=task_id)), None)
+
+
+def holds_key(database: Database, task_id: str) -> bool:
+    return bool(database.all(_HOLDS_KEY, id=task_id))
 
 
 def states(database: Database, task_id: str) -> bytes | None:

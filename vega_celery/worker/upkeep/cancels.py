@@ -11,7 +11,7 @@ from vega_celery.worker.main_process import MainProcess
 
 def wake_stopped(main: MainProcess) -> None:
     begun = main.deliveries.begun()
-    if not begun and not main.deliveries.may_run_unseen:
+    if not (begun or main.deliveries.may_run_unseen or main.deferred_writes.lingering()):
         return
     claims = [held for held in workers.held_by(main.runtime.database, main.id) if held.epoch is not None]
     cancelled = {claim.delivery for claim in claims if claim.state == State.CANCELLING}
