@@ -4,7 +4,7 @@ import os
 import signal
 
 import pytest
-from celery import Task
+from celery import signals
 from celery.exceptions import TimeLimitExceeded
 
 from tests.support import PATIENCE, any_pool, faults, probe, reaches, task, until
@@ -32,14 +32,16 @@ def deaf_to_signals():
     probe.hold("end")
 
 
-class SlowHook(Task):
-    def on_failure(self, *_):
-        """Celery calls this before it kills the process."""
+def with_a_slow_hook():
+    """At a hard time limit, Celery sends this signal before it kills the process."""
+
+    @signals.task_failure.connect(weak=False)
+    def hook(**_):
         probe.note("hook")
         probe.hold("hook", heed=False)
 
 
-@task(base=SlowHook, time_limit=0.3)
+@task(time_limit=0.3)
 def overrunning():
     probe.hold("never", heed=False)
 
@@ -172,7 +174,7 @@ def test_a_body_that_outlasts_the_signal_still_hears_of_a_cancel(bare):
 
 
 def test_a_task_that_is_out_of_time_keeps_its_key_until_its_process_is_dead(bare):
-    bare.start_worker(concurrency=2)
+    bare.start_worker(concurrency=2, prelude=with_a_slow_hook)
     first, second = with_a_follower(overrunning)
     probe.noted("hook")
     assert states_a_while_later(bare, first, second) == ["running", "parked:coordinator"]
