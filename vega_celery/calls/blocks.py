@@ -15,6 +15,7 @@ from vega_celery.lifecycle.drafts import Branch
 from vega_celery.runtime import ambient, presence
 from vega_celery.runtime.attempt import Unwinding
 from vega_celery.runtime.core import Runtime
+from vega_celery.runtime.exits import cut_off_by
 from vega_celery.settle import starting
 from vega_celery.settle.starting import Origin
 from vega_celery.store.unit_of_work import UnitOfWork
@@ -144,7 +145,7 @@ def _block(runtime: Runtime, handle_class: type[B], call: JoinCall) -> Iterator[
             yield block
         except BaseException as error:
             # When a worker's process is told to exit, the task is recovered and its next attempt continues the block.
-            if origin.claim is None or not isinstance(error, SystemExit | KeyboardInterrupt):
+            if origin.claim is None or not (isinstance(error, SystemExit | KeyboardInterrupt) or cut_off_by(error)):
                 close(error)
             raise
         close(None)

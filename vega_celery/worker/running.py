@@ -25,7 +25,7 @@ from vega_celery.runtime.cancel_signal import CancelWatch
 from vega_celery.runtime.celery_results import continuations, signatures
 from vega_celery.runtime.celery_results.backends import chord_reads_stored_results, for_backend
 from vega_celery.runtime.core import Runtime
-from vega_celery.runtime.exits import ends_the_process
+from vega_celery.runtime.exits import cut_off_by, ends_the_process
 from vega_celery.runtime.outages import through_outage
 from vega_celery.runtime.workflows.stops import Held, Parked
 from vega_celery.runtime.workflows.workflow import Workflow
@@ -152,7 +152,7 @@ class TracedAttempt(Attempt):
         if self.obstacle is not None:
             raise self.obstacle
         with stopwatch.body(self._stopwatch) if self._stopwatch else nullcontext():
-            return _with_exit_as_error(call)
+            return _sorting_exits(call)
 
     def _call_as_workflow(self, call: Callable[[], Any]) -> Any:
         check_undo = partial(workflows.check_undo, self.runtime)
@@ -293,11 +293,18 @@ def _remove_next_steps(request: Context) -> None:
     request.callbacks = request.chain = request.chord = None
 
 
-def _with_exit_as_error(call: Callable[[], Any]) -> Any:
-    """A body's own `sys.exit()` fails its task, with the error that Celery would give, and the process lives on."""
+def _sorting_exits(call: Callable[[], Any]) -> Any:
+    """A body's own `sys.exit()` fails its task, with the error that Celery would give, and the process lives on.
+
+    The worker's own exit goes on, even if the body's clean-up has raised something else.
+    """
     try:
         return call()
     except SystemExit as exited:
         if isinstance(exited, WorkerShutdown | WorkerTerminate) or celery_private.was_told_to_exit():
             raise
         raise WorkerLostError(f"the task called sys.exit({exited.code!r})") from exited
+    except Exception as error:
+        if exiting := cut_off_by(error):
+            raise exiting from error
+        raise

@@ -7,7 +7,8 @@ import pytest
 from celery import signals
 from celery.exceptions import TimeLimitExceeded
 
-from tests.support import PATIENCE, any_pool, faults, probe, reaches, task, until
+from tests.support import PATIENCE, any_pool, faults, probe, reaches, task, until, vega
+from tests.support.current import workflow
 from tests.support.stock import record
 from tests.worker.faults.test_deploys import on_postgres, paid, reasons, restoring_nothing
 from vega_celery import current_context
@@ -182,3 +183,60 @@ def test_a_task_that_is_out_of_time_keeps_its_key_until_its_process_is_dead(bare
     reaches(second, "success")
     with pytest.raises(TimeLimitExceeded):
         first.get(PATIENCE)
+
+
+def fail_to_roll_back():
+    """As a driver does whose query the signal has interrupted."""
+    try:
+        probe.note("begun")
+        probe.hold("end", heed=False)
+    except BaseException:
+        raise OSError("another command is already in progress") from None
+    return "done"
+
+
+@task(acks_late=True)
+def masking():
+    return fail_to_roll_back()
+
+
+@workflow(acks_late=True)
+def masking_in_a_step():
+    return current_context().step(fail_to_roll_back)
+
+
+@task(acks_late=True)
+def masking_in_a_block():
+    with vega.open_join() as join:
+        join.add(record.s("done"))
+        fail_to_roll_back()
+    return join
+
+
+@on_postgres
+@pytest.mark.parametrize("pool", ["prefork", "gevent"])
+def test_an_error_in_the_clean_up_after_a_shutdowns_signal_fails_no_task(bare, pool):
+    worker = any_pool.start(bare, pool)
+    handles = [masking.delay(), masking_in_a_step.delay(), masking_in_a_block.delay()]
+    probe.noted("begun", 3)
+    os.kill(worker.pid, signal.SIGQUIT)
+    worker.wait_for_exit()
+    probe.release("end")
+    bare.start_worker()
+    assert [handle.get(PATIENCE) for handle in handles] == ["done", "done", ["done"]]
+    assert [paid(bare, handle) for handle in handles] == [0, 0, 0]
+
+
+@task
+def wrapping_its_own_exit():
+    try:
+        raise SystemExit(2)
+    except SystemExit as exited:
+        raise ValueError("bad arguments") from exited
+
+
+@on_postgres
+def test_an_error_that_a_body_makes_of_its_own_exit_fails_it(bare):
+    bare.start_worker(concurrency=1)
+    with pytest.raises(ValueError, match="bad arguments"):
+        wrapping_its_own_exit.delay().get(PATIENCE)

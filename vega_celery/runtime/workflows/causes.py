@@ -12,6 +12,7 @@ from celery.exceptions import CeleryError, MaxRetriesExceededError, Retry
 
 from vega_celery.lifecycle.errors import Aborted
 from vega_celery.lifecycle.workflows import Call, last_failures
+from vega_celery.runtime.exits import being_handled
 
 
 class Causes:
@@ -53,15 +54,6 @@ class Causes:
             seen.add(id(error))
             yield error
             error = None if id(error) in self._raised else _reason_for(error)
-
-
-def being_handled(error: BaseException | None) -> Iterator[BaseException]:
-    """The exception that a handler has, and those of the handlers around it."""
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__context__
 
 
 def _reason_for(error: BaseException) -> BaseException | None:

@@ -22,12 +22,12 @@ from vega_celery.lifecycle.workflows import MOST_CALLS, TASK_WORK, Call, CallKin
 from vega_celery.runtime import codec, django_link
 from vega_celery.runtime.cancel_signal import Signal
 from vega_celery.runtime.core import Runtime
-from vega_celery.runtime.exits import ends_the_process
+from vega_celery.runtime.exits import being_handled, cut_off_by, ends_the_process
 from vega_celery.runtime.outages import through_outage
 from vega_celery.runtime.workflows import doubts, matching, mismatches, sites
 from vega_celery.runtime.workflows.awaiting import Awaiting
 from vega_celery.runtime.workflows.branches import Pairs
-from vega_celery.runtime.workflows.causes import Causes, being_handled
+from vega_celery.runtime.workflows.causes import Causes
 from vega_celery.runtime.workflows.closures import Closures
 from vega_celery.runtime.workflows.digests import Digests
 from vega_celery.runtime.workflows.inputs import Inputs
@@ -380,6 +380,8 @@ class Workflow:
 
     def _fail(self, opened: OpenCall, error: Exception) -> None:
         """Records the error as the call's answer. `Retry` and its like are for Celery, and are no answer."""
+        if exiting := cut_off_by(error):
+            raise exiting
         if self._stop is not None or isinstance(error, TaskPredicate) or not opened.is_due:
             raise error
         self.write(opened, opened.call.failed(codec.encode_error(error, self.serializer)))
