@@ -120,7 +120,7 @@ class DeferredWrites:
             self._deliveries.finish(request)
         self._on_added()
 
-    def _claims(self, request: Delivery) -> list[Held]:
+    def claims_of(self, request: Delivery) -> list[Held]:
         holdings = workers.held_by(self._runtime.database, self._worker_id)
         return [held for held in holdings if held.epoch is not None and held.delivery == request.token]
 
@@ -131,7 +131,7 @@ class DeferredWrites:
         return [claim.id for claim in claims]
 
     def _end(self, request: Delivery, error: BaseException | None, celery_reports: bool) -> None:
-        claims = self._claims(request)
+        claims = self.claims_of(request)
         if _lingers(request, claims) and task_reads.holds_key(self._runtime.database, request.id):
             if error is None:
                 revoking.cancel(self._runtime, [request.id])
@@ -148,7 +148,7 @@ class DeferredWrites:
                 self._drop(request.id, request.header, stored)
 
     def _recover(self, request: Delivery, error: BaseException, was_cancelled: bool) -> None:
-        claims = self._claims(request)
+        claims = self.claims_of(request)
         if _lingers(request, claims):
             raise _Lingers
         lost = error if isinstance(error, WorkerLostError) else WorkerLostError(f"Worker exited prematurely: {error!r}")
@@ -187,7 +187,7 @@ class DeferredWrites:
                 continue
             request = self._deliveries.request(held.delivery)
             if request is not None and request.type == CARRIER:
-                self._end_claims(self._claims(request), Ending(How.HALTED, by_body=False))
+                self._end_claims(self.claims_of(request), Ending(How.HALTED, by_body=False))
             elif held.delivery not in self.lingering():
                 continue
             with suppress(ProcessLookupError):

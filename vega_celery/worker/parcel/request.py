@@ -23,7 +23,7 @@ from vega_celery.runtime.broker.messages import HEADER, PARCEL_SECONDS
 from vega_celery.runtime.tracked import is_tracked
 from vega_celery.settle import recovery
 from vega_celery.settle.attempts import Ending, How
-from vega_celery.store import outbox, parcels, workers
+from vega_celery.store import outbox, parcels
 from vega_celery.store.reads import task_reads
 from vega_celery.store.unit_of_work import UnitOfWork
 from vega_celery.store.workers import Held
@@ -142,12 +142,10 @@ class ParcelRequest(requests.TrackedRequest, _WithoutSignals):
         """
 
         def find() -> None:
-            database = self.main.runtime.database
             if waiting:
-                self._branch_ids = parcels.branch_ids(database, self.id)
+                self._branch_ids = parcels.branch_ids(self.main.runtime.database, self.id)
                 return
-            holdings = workers.held_by(database, self.main.id)
-            claims = [held for held in holdings if held.epoch is not None and held.delivery == self.token]
+            claims = self.main.deferred_writes.claims_of(self)
             running = [claim for claim in claims if self._status.is_running(claim.id)]
             self._branch_ids = [claim.id for claim in running or claims]
             if len(running) == 1 and len(claims) > 1:
