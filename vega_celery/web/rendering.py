@@ -25,16 +25,16 @@ class Links:
         self.base = quote(request.scope.get("root_path", "").rstrip("/"))
 
     def runs(self, **query: object) -> str:
+        return self.to("", **query)
+
+    def to(self, page: str, /, **query: object) -> str:
         given = urlencode({name: value for name, value in query.items() if value})
-        return f"{self.base}/?{given}" if given else f"{self.base}/"
+        return f"{self.base}/{page}?{given}" if given else f"{self.base}/{page}"
 
     def task(self, task_id: str, page: str = "tasks") -> str:
         """Browsers and proxies rewrite paths with slashes and dots, so such an id goes in the query."""
         tail = task_id if _FITS_A_PATH.fullmatch(task_id) else f"?{urlencode({'id': task_id})}"
         return f"{self.base}/{page}/{tail}"
-
-    def queue(self, name: str, page: str) -> str:
-        return f"{self.base}/{page}?{urlencode({'queue': name})}"
 
 
 def page(request: Request, template: str, status: int = 200, **values: Any) -> HTMLResponse:

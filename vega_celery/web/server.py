@@ -7,14 +7,19 @@ import uvicorn
 from sqlalchemy.exc import SQLAlchemyError
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.routing import Mount, Route
+from starlette.routing import Mount
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
 from vega_celery.app.vega import Vega
 from vega_celery.lifecycle.errors import SetupError, VegaError
 from vega_celery.web import guard
-from vega_celery.web.pages import Pages
+from vega_celery.web.pages.actions import ActionPages
+from vega_celery.web.pages.lists import ListPages
+from vega_celery.web.pages.problems import problem
+from vega_celery.web.pages.promises import PromisePages
+from vega_celery.web.pages.queues import QueuePages
+from vega_celery.web.pages.task import TaskPages
 
 
 def dashboard(vega: Vega, *, authorize: guard.Authorize | None = None, hosts: Iterable[str] | None = None) -> ASGIApp:
@@ -48,24 +53,8 @@ def run(app: ASGIApp, listener: socket.socket) -> None:
 
 
 def _routes(vega: Vega) -> Starlette:
-    pages = Pages(vega)
-    routes = [
-        Route("/", pages.runs),
-        Route("/tasks/{id:path}", pages.task),
-        Route("/cancel/{id:path}", pages.confirm_cancel),
-        Route("/cancel/{id:path}", pages.cancel, methods=["POST"]),
-        Route("/resume/{id:path}", pages.confirm_resume),
-        Route("/resume/{id:path}", pages.resume, methods=["POST"]),
-        Route("/resolve/{id:path}", pages.confirm_resolve),
-        Route("/resolve/{id:path}", pages.resolve, methods=["POST"]),
-        Route("/reject/{id:path}", pages.confirm_reject),
-        Route("/reject/{id:path}", pages.reject, methods=["POST"]),
-        Route("/pause", pages.confirm_pause),
-        Route("/pause", pages.pause, methods=["POST"]),
-        Route("/unpause", pages.confirm_unpause),
-        Route("/unpause", pages.unpause, methods=["POST"]),
-        Route("/metrics", pages.metrics),
-        Mount("/static", StaticFiles(packages=[("vega_celery.web", "static")])),
-    ]
-    handlers = dict.fromkeys([HTTPException, VegaError, SQLAlchemyError], pages.problem)
-    return Starlette(routes=routes, exception_handlers=handlers)
+    groups = (ListPages, TaskPages, ActionPages, PromisePages, QueuePages)
+    routes = [route for pages in groups for route in pages(vega).routes()]
+    static = Mount("/static", StaticFiles(packages=[("vega_celery.web", "static")]))
+    handlers = dict.fromkeys([HTTPException, VegaError, SQLAlchemyError], problem)
+    return Starlette(routes=[*routes, static], exception_handlers=handlers)
