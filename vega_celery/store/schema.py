@@ -145,8 +145,20 @@ events = Table(
     Column("cause_id", Name),
     Column("attempt", BigInteger, nullable=False),
     Column("at", Double, nullable=False),
+    Column("detail", Name),  # JSON: what the row will not say later, such as the error that a retry was for
     Index("vega_events_task", "task_id"),
     sqlite_autoincrement=True,
+)
+
+# What bodies have logged, under `vega_log_level`. `epoch` is the claim's, and `part` orders its rows.
+logs = Table(
+    "vega_logs",
+    metadata,
+    Column("task_id", Name, primary_key=True),
+    Column("epoch", BigInteger, primary_key=True),
+    Column("part", BigInteger, primary_key=True),
+    Column("attempt", BigInteger, nullable=False),
+    Column("lines", LargeBinary, nullable=False),
 )
 
 # Tasks whose value is to be erased once nothing needs it. Upkeep looks again at `due_at`.

@@ -107,6 +107,7 @@ class UnitOfWork:
         self._new: dict[str, dict[str, Any]] = {}
         self._changes: Changes = {}
         self._events: dict[int, tuple[Any, ...]] = {}
+        self._details: dict[int, str] = {}  # by the number of an unwritten event
         self._just_queued: dict[str, tuple[int, State]] = {}  # the number of the unwritten event, and the state before
         self._numbers = count(UNNUMBERED)
 
@@ -294,6 +295,10 @@ class UnitOfWork:
         """Adds an event to the row's history."""
         self._events[next(self._order)] = (row.id, what, reason, cause_id, row.attempt)
 
+    def describe(self, row: Row, detail: str) -> None:
+        """Gives a detail to the event that has just been added to the row's history."""
+        self._details[next(number for number in reversed(self._events) if self._events[number][0] == row.id)] = detail
+
     def note_many(self, ids: Sequence[str], attempts: Sequence[int], state: State, **common: Any) -> None:
         """Writes an event for each of the rows that one statement has moved to `state`."""
         self.flush()
@@ -339,7 +344,10 @@ class UnitOfWork:
     def flush_events(self) -> None:
         if self._events:
             columns = dict(zip(_EVENT_COLUMNS, zip(*self._events.values(), strict=True), strict=True))
+            if self._details:
+                columns["detail"] = tuple(self._details.get(number) for number in self._events)
             self._events = {}
+            self._details = {}
             self._just_queued = {}
             insert_many(self.transaction.connection, events, {"at": self.now}, columns)
 

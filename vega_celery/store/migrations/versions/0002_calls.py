@@ -27,6 +27,7 @@ _COLUMNS: dict[str, dict[str, Any]] = {
         **{"throttle_claims": sa.BigInteger, "throttle_period": sa.Double},
     },
     "vega_parcels": {"backoff": sa.Double},
+    "vega_events": {"detail": Name},
     "vega_workers": {
         **{"app": Name, "tasks": Name, "is_stopping": sa.Boolean, "processes": sa.Integer},
         **{"judged_for": sa.Double, "likeliest": Name, "is_blamed": sa.Boolean},
@@ -128,6 +129,14 @@ def upgrade() -> None:
         *(sa.Column(name, Name, nullable=False) for name in ("task_id", "part_id", "call", "context", "form")),
         *(sa.Column(name, sa.Integer, nullable=False) for name in ("number", "branch")),
         *(sa.Column(name, Name) for name in ("fed", "catch")),
+        schema=schema,
+    )
+    op.create_table(
+        "vega_logs",
+        sa.Column("task_id", Name, primary_key=True),
+        *(sa.Column(name, sa.BigInteger, primary_key=True) for name in ("epoch", "part")),
+        sa.Column("attempt", sa.BigInteger, nullable=False),
+        sa.Column("lines", sa.LargeBinary, nullable=False),
         schema=schema,
     )
     _create_flow_tables(schema)
