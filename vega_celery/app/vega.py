@@ -1,47 +1,51 @@
 """`Vega`, which an application creates once for its Celery app, and through which it reaches most features."""
 
+from __future__ import annotations
+
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from celery import Celery
 
 from vega_celery.app import bootsteps, celery_hooks, decorators, spawning, tracking
 from vega_celery.app.inline import modes
 from vega_celery.app.typing import Decorator
-from vega_celery.calls import blocks, keys, pausing, promises, replacing, transaction
+from vega_celery.calls import blocks, bulk, finding, pausing, promises, replacing, transaction
 from vega_celery.calls.drafting import task_id_of
+from vega_celery.calls.finding import ErrorGroup, Filters
 from vega_celery.calls.joins import methods as join_methods
 from vega_celery.calls.joins.call import JoinCall
 from vega_celery.calls.joins.methods import JoinMethod
 from vega_celery.calls.promises import Promise
 from vega_celery.handles import recorded, views
 from vega_celery.handles.handle import Handle, existing
-from vega_celery.lifecycle import values
 from vega_celery.lifecycle.errors import UnknownTask
 from vega_celery.lifecycle.events import Event
 from vega_celery.lifecycle.placeholders import Placeholder
 from vega_celery.lifecycle.snapshots import Snapshot
-from vega_celery.lifecycle.states import State
 from vega_celery.runtime import ambient, checks, waiting
 from vega_celery.runtime.core import Runtime
 from vega_celery.settle import cancelling, pruning
 from vega_celery.settle.pruning import OnProgress
-from vega_celery.store import invariants
+from vega_celery.store import indexing, invariants
 from vega_celery.store.connections import engines
 from vega_celery.store.flow import pauses
 from vega_celery.store.invariants import Finding
 from vega_celery.store.reads import stream, task_reads
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 
 class Vega:
     """Tracks a Celery app's tasks in a database. Creating it opens no connection."""
 
-    def __init__(self, app: "Celery[Any]", database: engines.Source | None = None) -> None:
+    def __init__(self, app: Celery[Any], database: engines.Source | None = None) -> None:
         if not isinstance(app, Celery):
             raise TypeError(f"Vega takes a Celery app first, not {checks.brief(app)}")
         self.app = app
@@ -106,41 +110,31 @@ class Vega:
         """The handle of a value that comes from outside. Every process gets the same promise for a name."""
         return promises.named(self.runtime, name)
 
-    def find(
-        self,
-        *,
-        state: Any = None,
-        name: str | None = None,
-        label: str | None = None,
-        key: str | None = None,
-        queue: str | None = None,
-        limit: int | None = 100,
-    ) -> list[Snapshot]:
-        """Snapshots, newest first. `state` may be a list, and `limit=None` gives all."""
-        if state is None:
-            states = []
-        elif isinstance(state, list | tuple | set):
-            states = list(state)
-        else:
-            states = [state]
-        for option, text in (("label", label), ("key", key)):
-            if not isinstance(text, str | None):
-                raise TypeError(f"{option} must be a string, not {checks.brief(text)}")
-        wanted = {
-            "name": None if name is None else checks.identifier("name", getattr(name, "name", name)),
-            "queue": None if queue is None else checks.identifier("queue", queue),
-            "key": None if key is None else keys.stored(key),
-            "label": values.from_text(label),
-        }
-        if state is not None and not states:
-            return []
-        rows = task_reads.find(
-            self.runtime.database,
-            {column: value for column, value in wanted.items() if value is not None},
-            [checks.word("state", given, State) for given in states],
-            limit=None if limit is None else checks.count("limit", limit),
-        )
-        return [views.snapshot(self.runtime, row) for row in rows]
+    def find(self, *, limit: int | None = 100, **filters: Unpack[Filters]) -> list[Snapshot]:
+        """Snapshots of the tasks that match, newest first. `limit=None` gives all."""
+        limit = None if limit is None else checks.count("limit", limit)
+        return finding.find(self.runtime, finding.filter_of(filters), limit)
+
+    def count(self, **filters: Unpack[Filters]) -> int:
+        return finding.search(self.runtime, finding.filter_of(filters)).total
+
+    def errors(self, **filters: Unpack[Filters]) -> list[ErrorGroup]:
+        """The failures that match, grouped by task name, error type and place. The group seen last comes first."""
+        return finding.errors(self.runtime, finding.filter_of(filters))[0]
+
+    def resume(
+        self, *, dry_run: bool = False, on_progress: bulk.OnProgress | None = None, **filters: Unpack[Filters]
+    ) -> bulk.Tally:
+        """Resumes each match once, from the top of its unbroken line of failed ancestors."""
+        sweep = bulk.Resumes(self.runtime, finding.filter_of(filters))
+        return (sweep.preview if dry_run else sweep.act)(on_progress=on_progress).tally
+
+    def cancel(
+        self, *, dry_run: bool = False, on_progress: bulk.OnProgress | None = None, **filters: Unpack[Filters]
+    ) -> bulk.Tally:
+        """Cancels each match that has not stopped, with all below it. Compensations and clean-up are skipped."""
+        sweep = bulk.Cancels(self.runtime, finding.filter_of(filters))
+        return (sweep.preview if dry_run else sweep.act)(on_progress=on_progress).tally
 
     def subscribe(self, cursor: str | None = None, *, follow: bool = True) -> Iterator[Event]:
         """Every task's events, from the first or from after an event's `cursor`, and with `follow` for ever."""
@@ -204,3 +198,4 @@ class Vega:
     def migrate(self) -> None:
         """Creates or upgrades the tables, whatever `vega_auto_migrate` says."""
         self.runtime.database.migrate()
+        indexing.finish(self.runtime.database)

@@ -2,6 +2,7 @@
 
 from datetime import datetime
 
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
 from vega_celery.cli.screen import Screen, text
@@ -26,12 +27,21 @@ _LONGEST_TITLE = 200
 _LONGEST_DETAIL = 300
 
 
+def progress_bar(screen: Screen, as_json: bool) -> Progress:
+    """Draws nothing unless the output is text for a terminal."""
+    columns = (TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
+    return Progress(*columns, console=screen.console, transient=True, disable=as_json or not screen.is_live)
+
+
 def colour(state: State | None) -> str:
     return "" if state is None else _COLOURS[state]
 
 
 def state(task: Snapshot | Entry) -> Text:
-    return Text.assemble((task.state.value, colour(task.state)), held(isinstance(task, Snapshot) and task.is_held))
+    word = Text(task.state.value, colour(task.state))
+    if isinstance(task, Entry):
+        return word
+    return Text.assemble(word, held(task.is_held), (" (resumed)" if task.is_resumed else "", "dim"))
 
 
 def held(is_held: bool) -> Text:

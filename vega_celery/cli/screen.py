@@ -12,7 +12,7 @@ from rich.text import Text
 
 from vega_celery.inspection.plain import escaped, plain
 
-_ASCII = str.maketrans("├└│─━╌…✓✗⊘●◐○◌█▓▒·", "|`|-#.~+x-*~o.#=~.")
+_ASCII = str.maketrans("├└│─━╌…✓✗⊘●◐○◌█▓▒·░", "|`|-#.~+x-*~o.#=~.?")
 
 
 def text(raw: object, style: str = "") -> Text:

@@ -22,6 +22,9 @@ from vega_celery.runtime.settings import configured_database
 F = TypeVar("F", bound=Callable[..., Any])
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+arguments_option = click.option(
+    "--arguments", "with_arguments", is_flag=True, help="Also the arguments, while they are stored."
+)
 
 
 def fail(message: str) -> NoReturn:

@@ -12,10 +12,10 @@ from celery.backends.base import Backend
 from celery.result import AsyncResult, ResultSet
 from kombu import Connection
 
-from vega_celery.handles import canvas_results, recorded, views
+from vega_celery.handles import arguments, canvas_results, recorded, views
 from vega_celery.handles.listening import Listener
 from vega_celery.lifecycle import values
-from vega_celery.lifecycle.errors import NotResumable, TaskCancelled, UnknownTask
+from vega_celery.lifecycle.errors import TaskCancelled, UnknownTask
 from vega_celery.lifecycle.events import Event
 from vega_celery.lifecycle.snapshots import Node, Snapshot, Step
 from vega_celery.lifecycle.states import FINAL, CancelReason, State
@@ -60,7 +60,9 @@ class Handle(celery_private.Result, _Result[T]):
         row = self._row()
         if row is None:
             raise UnknownTask(self.id)
-        return views.snapshot(self._runtime, row)
+        snapshot = views.snapshot(self._runtime, row)
+        is_recorded = ambient.recorder(self._runtime) is not None  # a replay must get the same
+        return snapshot if is_recorded else arguments.if_shown(self._runtime, [snapshot])[0]
 
     def tree(self) -> Node:
         _refuse_in_workflow("tree()")
@@ -250,9 +252,7 @@ class Handle(celery_private.Result, _Result[T]):
         rulings = checks.rulings(repeat, reuse)
         resume = partial(self._change, "resume", lambda work: resuming.resume(work, self.id, rulings))
         # A try gives None while the tree has deferred jobs. `apply` then does those jobs, so a second try can succeed.
-        new_id = resume() or resume()
-        if new_id is None:
-            raise NotResumable(f"task {self.id} has not stopped: its tree is still being settled")
+        new_id = resuming.required(self.id, resume() or resume())
         self._runtime.mode.after_call(new_id)
         return existing(self._runtime, new_id)
 

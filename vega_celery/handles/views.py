@@ -7,18 +7,20 @@ from typing import Any
 from celery import states
 from kombu.utils.json import loads
 
+from vega_celery.handles import arguments
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.drafts import Kind
 from vega_celery.lifecycle.errors import TaskCancelled
-from vega_celery.lifecycle.events import Event, describe
+from vega_celery.lifecycle.events import Detail, Event, describe
 from vega_celery.lifecycle.flow import HeldBy, Rate
 from vega_celery.lifecycle.placeholders import Placeholder
 from vega_celery.lifecycle.snapshots import Awaited, Counts, Node, Progress, Snapshot, Step, Unreadable
-from vega_celery.lifecycle.states import CancelReason, State
+from vega_celery.lifecycle.states import UNSUCCESSFUL, CancelReason, State
 from vega_celery.lifecycle.workflows import Answer, CallKind
 from vega_celery.runtime import codec, state_log
 from vega_celery.runtime.attempt import CUSTOM_STATE
 from vega_celery.runtime.core import Runtime
+from vega_celery.store import rules
 from vega_celery.store.reads import task_reads
 from vega_celery.store.reads.task_reads import Found
 
@@ -29,6 +31,7 @@ def snapshot(runtime: Runtime, row: Found) -> Snapshot:
     state = State(row.state)
     is_cancelled = state in (State.CANCELLING, State.CANCELLED)
     has_cause = is_cancelled or (state is State.ERROR and row.reason is None)
+    is_reused = rules.is_reused(row)
     return Snapshot(
         id=row.id,
         name=row.name,
@@ -49,14 +52,14 @@ def snapshot(runtime: Runtime, row: Found) -> Snapshot:
         key=row.key,
         worker=row.worker,
         queue=row.queue or None,
-        arguments=values.to_text(row.shown),
+        arguments=values.to_text(row.shown) if runtime.settings.show_arguments or not runtime.has_broker else None,
         counts=None if row.kind == Kind.TASK else _counts(row),
         resumed_from=row.origin_id,
         resumed_as=row.resumed_id,
         created_at=to_datetime(row.created_at),
         due_at=_optional_datetime(row.due_at),
         started_at=_optional_datetime(row.started_at),
-        finished_at=_optional_datetime(row.finished_at),
+        finished_at=_optional_datetime(row.created_at if is_reused else row.finished_at),
         is_workflow=bool(row.is_workflow),
         is_promise=row.name == Placeholder.PROMISE,
         is_held=bool(row.is_held),
@@ -65,6 +68,9 @@ def snapshot(runtime: Runtime, row: Found) -> Snapshot:
         throttle_key=row.throttle_key,
         fair_key=row.fair_key,
         held_by=None if row.held_by is None else HeldBy(row.held_by),
+        is_resumed=state in UNSUCCESSFUL and bool(row.resumed_id or row.is_resumed_above),
+        is_reused=is_reused,
+        ignored_cancel=None if is_cancelled or row.reason is None else CancelReason(row.reason),
     )
 
 
@@ -142,7 +148,7 @@ def _status_from_state_log(runtime: Runtime, row: Found) -> dict[str, Any]:
 
 
 def tree(runtime: Runtime, rows: list[Found], top_id: str) -> Node:
-    nodes = {row.id: Node(snapshot(runtime, row)) for row in rows}
+    nodes = {task.id: Node(task) for task in arguments.if_shown(runtime, [snapshot(runtime, row) for row in rows])}
     for row in rows:
         if row.id != top_id:
             nodes[row.parent_id].children.append(nodes[row.id])
@@ -150,7 +156,8 @@ def tree(runtime: Runtime, rows: list[Found], top_id: str) -> Node:
 
 
 def event(row: Found, cursor: str | None = None) -> Event:
-    return Event(row.task_id, *describe(row.what, row.reason), row.attempt, to_datetime(row.at), row.cause_id, cursor)
+    at, detail = to_datetime(row.at), row.detail and Detail.load(row.detail)
+    return Event(row.task_id, *describe(row.what, row.reason), row.attempt, at, row.cause_id, cursor, detail)
 
 
 def _awaited(row: Found) -> Awaited | None:

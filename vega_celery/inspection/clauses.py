@@ -8,8 +8,9 @@ from dataclasses import replace
 from vega_celery.inspection import lookup, phrases, records
 from vega_celery.inspection.queue_clauses import QueueReader, not_due
 from vega_celery.inspection.subjects import Clause, Subject, cut, in_parentheses
-from vega_celery.lifecycle import timers
+from vega_celery.lifecycle import timers, values
 from vega_celery.lifecycle.drafts import Kind, Phase, Role
+from vega_celery.lifecycle.events import Detail
 from vega_celery.lifecycle.placeholders import Placeholder
 from vega_celery.lifecycle.snapshots import Snapshot
 from vega_celery.lifecycle.states import CancelReason, State
@@ -29,8 +30,8 @@ class Reader:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._database = runtime.database
-        self._now = lookup.now(runtime)
-        self.queues = QueueReader(runtime, self._now)
+        self.now = lookup.now(runtime)
+        self.queues = QueueReader(runtime, self.now)
         self._subjects: dict[str, Subject | None] = {}
 
     def subject(self, task_id: str) -> Subject | None:
@@ -86,8 +87,7 @@ class Reader:
         cause_id = subject.row.cause_id
         key = cut(subject.task.key or "")
         if reason == CancelReason.ABORT:
-            other = "an exception in its block" if subject.task.kind == Kind.SCOPE else "its expiry"
-            return Clause(f"by a request to cancel it, or by {other}")
+            return Clause(f"by {self._aborted_by(subject.task)}")
         if reason == CancelReason.QUEUE_CLEAR:
             return Clause(f'when the queue "{subject.task.queue}" was cleared')
         if reason == CancelReason.DEP_FAILURE:
@@ -108,6 +108,17 @@ class Reader:
         if subject.row.is_open and not self._shares_key(subject, cause_id):
             return Clause("because its block was left open by ", cause_id)
         return Clause("because the newer ", cause_id, f' took its place in line for the key "{key}"', leads_on=False)
+
+    def _aborted_by(self, task: Snapshot) -> str:
+        events = overview.latest_events(self._database, task.id, 2)
+        if any(Detail.load(event.detail).block_raised for event in events):
+            return "an exception in its block"
+        # Only a task that waits for a worker can expire.
+        if [event.what for event in events] == [State.QUEUED, State.CANCELLED]:
+            options = causes.stored_options(self._database, task.id)
+            if values.without_expiry(options, before=events[-1].at) != options:
+                return "its expiry"
+        return "a request to cancel it"
 
     def _shares_key(self, subject: Subject, other_id: str) -> bool:
         if not subject.task.key:
@@ -135,7 +146,7 @@ class Reader:
         return Clause("has not been decided")
 
     def _ago(self, task: Snapshot) -> str:
-        return f"{phrases.span((self._now - (task.finished_at or self._now)).total_seconds())} ago"
+        return f"{phrases.span((self.now - (task.finished_at or self.now)).total_seconds())} ago"
 
     def _failed(self, subject: Subject) -> Clause:
         cause_id = subject.row.cause_id
@@ -175,7 +186,7 @@ class Reader:
         if task.name == Placeholder.DECISION and (promise := self.subject(task.parent_id or "")):
             did = "decided " if promise.row.call == task.id else "came too late to decide "
             return Clause(did, promise.task.id)
-        if task.resumed_from is not None and not task.attempt and subject.row.phase is None:
+        if task.is_reused:
             return Clause("succeeded with the result of the earlier ", task.resumed_from, leads_on=False)
         words = f"succeeded {self._ago(task)}{_on_attempt(task)}"
         if task.counts:
@@ -186,7 +197,7 @@ class Reader:
         task = subject.task
         if all(worker.id != subject.row.worker_id for worker in self.queues.workers):
             return Clause(f"waits for a live worker to recover it from {task.worker}, which has gone silent")
-        took = phrases.span((self._now - (task.started_at or self._now)).total_seconds())
+        took = phrases.span((self.now - (task.started_at or self.now)).total_seconds())
         notes = []
         if task.attempt > 1:
             notes.append(f"attempt {task.attempt}")
@@ -229,7 +240,7 @@ class Reader:
             return self._waiting_for_branches(subject, waits)
         if subject.task.name == Placeholder.REPLACEMENT:
             return Clause("waits for the replacement that Celery runs in its place")
-        return Clause(not_due(subject.task, self._now) or "waits for a live worker to take it further")
+        return Clause(not_due(subject.task, self.now) or "waits for a live worker to take it further")
 
     def _waiting_workflow(self, subject: Subject, waits: dict[str, Found]) -> Clause:
         awaited = subject.task.waits_for
@@ -239,10 +250,10 @@ class Reader:
             return Clause("waits a moment for its tree to be settled")
         if awaited.until is None:
             return Clause("waits for ", awaited.task_id)
-        if awaited.until <= self._now:
+        if awaited.until <= self.now:
             what = "the end of its sleep" if awaited.task_id is None else "the timeout of its wait"
             return Clause(f"has come to {what}, and is woken by the next live worker")
-        left = phrases.span((awaited.until - self._now).total_seconds())
+        left = phrases.span((awaited.until - self.now).total_seconds())
         until = f"until {awaited.until:%Y-%m-%d %H:%M:%S} UTC"
         if awaited.task_id is None:
             return Clause(f"sleeps for another {left}, {until}")
@@ -253,7 +264,7 @@ class Reader:
         counts = task.counts
         deadline = None
         if subject.row.wake_at is not None:
-            deadline = f"deadline in {phrases.span(subject.row.wake_at - self._now.timestamp())}"
+            deadline = f"deadline in {phrases.span(subject.row.wake_at - self.now.timestamp())}"
         if counts is None or not counts.pending:
             words = f"waits for its block to be closed{in_parentheses([deadline])} by "
             if owner := waits.get(WaitKind.OWNER):

@@ -11,7 +11,6 @@ from vega_celery.runtime.core import Runtime
 from vega_celery.store import workers as heartbeats
 from vega_celery.store.reads import causes
 
-_MOST_KEYS = 12
 _MOST_TASKS_PER_KEY = 3
 
 
@@ -48,10 +47,10 @@ def served(by: Iterable[Worker]) -> Counter[str]:
     return Counter(queue for worker in by for queue in worker.queues)
 
 
-def held_keys(runtime: Runtime) -> tuple[list[HeldKey], int]:
+def held_keys(runtime: Runtime, most: int, skipped: int = 0) -> tuple[list[HeldKey], int]:
     """The keys with the longest lines, and how many keys are held in all."""
     database = runtime.database
-    rows = causes.held_keys(database, _MOST_KEYS)
+    rows = causes.held_keys(database, most, skipped)
     if not rows:
         return [], 0
     holders = causes.holders(database, [row.key for row in rows])

@@ -1,6 +1,5 @@
 """Finding tasks by what a person typed, and reading them at a bounded cost."""
 
-import json
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +7,7 @@ from datetime import datetime, timezone
 from types import SimpleNamespace
 from typing import Any
 
-from vega_celery.handles import views
+from vega_celery.handles import arguments, views
 from vega_celery.lifecycle import promises, values
 from vega_celery.lifecycle.errors import UnknownTask, VegaError
 from vega_celery.lifecycle.placeholders import Placeholder
@@ -21,9 +20,6 @@ _MOST_CANDIDATES = 3
 _BATCH = 2000
 _SHORT_ID_LENGTH = 8
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-# A JSON string's body. It matches whole escapes only, so that a string that was cut short still parses.
-_STRING = rb'((?:[^"\\]|\\u[0-9a-f]{4}|\\[^u])*)'
-_ERROR_START = re.compile(rb'\{"module":"%b","type":"%b(?:","message":"%b)?' % (_STRING, _STRING, _STRING))
 
 
 class AmbiguousId(VegaError, LookupError):
@@ -92,23 +88,14 @@ def snapshots(runtime: Runtime, ids: Sequence[str], *, brief: bool) -> list[Snap
     for start in range(0, len(ids), _BATCH):
         for row in read_rows(runtime.database, ids[start : start + _BATCH]):
             found[row.id] = to_snapshot(runtime, row)
-    return [found[task_id] for task_id in ids if task_id in found]
-
-
-def error_start(stored: bytes) -> tuple[str, str]:
-    """The type's name and the message, from as much of a stored error as was read."""
-    start = _ERROR_START.match(stored)
-    if start is None:
-        return "Exception", ""
-    _, type_name, message = (json.loads(b'"%b"' % part) for part in start.groups(b""))
-    return type_name, message
+    return arguments.if_shown(runtime, [found[task_id] for task_id in ids if task_id in found])
 
 
 def with_brief_error(row: task_reads.Found) -> Any:
     """For a row that has only the start of its error's JSON: a copy with an error that can be decoded."""
     copy = SimpleNamespace(**row._asdict())
     if row.error is not None:
-        type_name, message = error_start(row.error)
+        type_name, message = values.error_start(row.error)
         # With no module, the error is rebuilt as a substitute class. Its text is the stored message, whatever the real
         # class's `__str__` would say.
         copy.error = values.to_json({"module": "", "type": type_name, "message": message})

@@ -11,10 +11,12 @@ from vega_celery.inspection.folding import FoldedNode
 from vega_celery.inspection.lookup import Large, shortened
 from vega_celery.inspection.plain import message_of, plain
 from vega_celery.inspection.records import CallName, Entry
+from vega_celery.inspection.spans import Span
 from vega_celery.lifecycle.drafts import Kind
+from vega_celery.lifecycle.events import NEXT_ATTEMPT_REASONS, Detail, Event
 from vega_celery.lifecycle.flow import HeldBy
 from vega_celery.lifecycle.snapshots import Awaited, Counts, Progress, Snapshot, Unreadable
-from vega_celery.lifecycle.states import ACTIVE, State
+from vega_celery.lifecycle.states import ACTIVE, WAITING, State
 from vega_celery.lifecycle.workflows import CallKind
 
 MARKS = {
@@ -59,9 +61,9 @@ def relative(at: datetime, now: datetime) -> str:
 
 
 def took(task: Snapshot, now: datetime) -> float | None:
-    """Seconds from the start to the end, or to now. A join starts when created; a task yet to run gives None."""
+    """Seconds from the start to the end, or to now. A join starts when created; one that did not run gives None."""
     began = task.started_at if task.kind == Kind.TASK else task.created_at
-    return None if began is None else ((task.finished_at or now) - began).total_seconds()
+    return None if began is None or task.is_reused else ((task.finished_at or now) - began).total_seconds()
 
 
 def value(data: Any, indent: int | None = None) -> str:
@@ -110,6 +112,10 @@ def share_done(task: Snapshot) -> float | None:
 def detail(task: Snapshot, now: datetime, undoes: CallName | None = None) -> str:
     """What the state alone does not say: the outcome, the progress, or what is awaited."""
     parts = [] if undoes is None else [f"undoes {call(undoes)}"]
+    if task.is_reused:
+        parts.append("reused")
+    if task.ignored_cancel is not None:
+        parts.append(f"ignored its cancel ({task.ignored_cancel})")
     if task.waits_for is not None:
         parts.append(waiting(task.waits_for, now))
     if task.is_promise and not task.state.is_final:
@@ -129,9 +135,40 @@ def detail(task: Snapshot, now: datetime, undoes: CallName | None = None) -> str
         parts.append(held_back(task) or f"waits for key {task.key}")
     if not task.state.is_final and task.waits_for is None and task.due_at is not None and task.due_at > now:
         parts.append(f"due in {span((task.due_at - now).total_seconds())}")
-    if task.attempt > 1:
+    if task.attempt and task.state in (State.QUEUED, State.PARKED_COORDINATOR) and not task.is_workflow:
+        parts.insert(0, f"for attempt {task.attempt + 1}")
+    elif task.attempt > 1:
         parts.insert(0, f"attempt {task.attempt}")
     return ", ".join(parts)
+
+
+def told(stretch: Span) -> str:
+    """What a notable span has to tell. That of a wait for a key ends where its holder is to be named, if it has one."""
+    if stretch.key is not None:
+        return f'waited {span(stretch.seconds)} for the key "{stretch.key}"' + (
+            ", held by " if stretch.holder_id else ""
+        )
+    if stretch.is_lost:
+        silence = f", which was silent for {span(stretch.seconds)}" if stretch.seconds else ""
+        return f"lost attempt {stretch.attempt} on {stretch.worker or 'its worker'}{silence}"
+    return f"retried after attempt {stretch.attempt} raised {stretch.error}"
+
+
+def event_notes(event: Event) -> list[str]:
+    """What an event says beside its state, its cause and a key's holder."""
+    notes = [event.reason] if event.reason and event.type != "task:parked" else []  # that only repeats the state
+    if event.reason in NEXT_ATTEMPT_REASONS:
+        notes.append(f"for attempt {event.attempt + 1}")
+    elif event.attempt > 1 and event.state not in WAITING:
+        notes.append(f"attempt {event.attempt}")
+    detail = event.detail or Detail()
+    if detail.error is not None:
+        notes.append(f"after {detail.error}" + (f" at {detail.place}" if detail.place else ""))
+    if detail.lost_on is not None:
+        notes.append(f"attempt {event.attempt} was lost on {detail.lost_on}")
+    if detail.key is not None:
+        notes.append(f'for the key "{detail.key}"')
+    return notes
 
 
 def held_back(task: Snapshot) -> str | None:

@@ -1,4 +1,4 @@
-"""What `vega why` adds to its sentence: what is left to do about a held run, a pause, a promise, or undos.
+"""What `vega why` adds to its sentence: what has happened to a task before, and what is left to do about it.
 
 A remark is a sentence made of clauses. Users' text in it is not escaped.
 """
@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import groupby
 
-from vega_celery.inspection import lookup, phrases
+from vega_celery.inspection import lookup, phrases, spans
 from vega_celery.inspection.clauses import Reader
 from vega_celery.inspection.records import CallName
-from vega_celery.inspection.subjects import Clause, Subject
+from vega_celery.inspection.subjects import Clause, Subject, cut
 from vega_celery.lifecycle.states import State
 from vega_celery.lifecycle.waits import WaitKind
 from vega_celery.lifecycle.workflows import Answer
@@ -35,8 +35,10 @@ class Remarks:
     def __iter__(self) -> Iterator[Remark]:
         last = self._subjects[-1]
         first = self._subjects[0].task
-        if first.is_workflow and first.resumed_as and (later := self._reader.subject(first.resumed_as)):
-            yield [Clause("It was resumed as ", later.task.id), self._which(later)]
+        yield from self._stories()
+        if first.is_resumed:
+            yield from self._resumed(self._subjects[0])
+        yield from self._failed_compensations(self._subjects[0])
         if last.task.is_held:
             resume, cancel = (self._command(action, last.task.id) for action in ("resume", "cancel"))
             yield [Clause(f"{resume} replays this same run, and {cancel} ends it and runs its undos")]
@@ -58,6 +60,39 @@ class Remarks:
         yield from self._each(failed, self._failed_undo, "undo", "failed too")
         missing = step_reads.without_undo(self._database, ids, _MOST_NAMED)
         yield from self._each(missing, self._missing_undo, "step", "got no undo either")
+
+    def _stories(self) -> Iterator[Remark]:
+        """The latest retries, losses and waits for a key, of the first task and of the last."""
+        tasks = {subject.task.id: subject.task for subject in (self._subjects[0], self._subjects[-1])}
+        for task_id, found in spans.load(self._runtime, tasks.values(), self._reader.now).items():
+            # The sentence itself tells of what is still going on.
+            told = [span for span in (found if tasks[task_id].state.is_final else found[:-1]) if span.is_notable]
+            remark = [Clause("It") if task_id == self._subjects[0].task.id else Clause("Before that, ", task_id)]
+            for index, span in enumerate(told[-_MOST_NAMED:]):
+                remark.append(Clause(f"{'; then' if index else ''} {cut(phrases.told(span), 300)}", span.holder_id))
+            if len(told) > _MOST_NAMED:
+                remark.append(Clause(f" (`vega events` has the {len(told) - _MOST_NAMED:,} before)"))
+            if told:
+                yield remark
+
+    def _resumed(self, subject: Subject) -> Iterator[Remark]:
+        resumed: Subject | None = subject
+        while resumed is not None and resumed.task.resumed_as is None:
+            resumed = self._reader.subject(resumed.task.parent_id or "")
+        if resumed is not None and (later := self._reader.subject(resumed.task.resumed_as or "")):
+            who = Clause("It") if resumed is subject else Clause("Its ancestor ", resumed.task.id)
+            yield [who, Clause(" was resumed as ", later.task.id), self._which(later)]
+
+    def _failed_compensations(self, top: Subject) -> Iterator[Remark]:
+        has_stopped = top.row.has_children and (top.task.state.is_final or top.has_failed)
+        for step in causes.failed_compensations(self._database, top.task.id, _MOST_NAMED) if has_stopped else ():
+            run = self._reader.subject(step.id)
+            while run is not None and (later := self._reader.subject(run.task.resumed_as or "")):
+                run = later
+            if run is not None and run.task.state is not State.SUCCESS:
+                is_own = step.parent_id == top.task.id
+                whose = Clause("Its compensation") if is_own else Clause("The compensation of ", step.parent_id)
+                yield [whose, *self._to_make_good(step.id, run.task.id)]
 
     def _undecided(self, promise: Subject) -> Iterator[Remark]:
         if promise is self._subjects[0]:
@@ -81,15 +116,19 @@ class Remarks:
         return [*whose, Clause(f" wait for the end of {several}", target.task.id), self._which(target)]
 
     def _failed_undo(self, call: Found) -> Remark:
-        remark = [Clause("The undo of "), *self._call(call), Clause(" is ", call.undo_id)]
-        if call.run_id != call.undo_id:
-            remark.append(Clause(", resumed as ", call.run_id))
-        run = self._reader.subject(call.run_id)
+        return [Clause("The undo of "), *self._call(call), *self._to_make_good(call.undo_id, call.run_id)]
+
+    def _to_make_good(self, undo_id: str, run_id: str) -> Remark:
+        """The rest of a remark on an undo or a compensation that has failed. `run_id` is its latest run."""
+        remark = [Clause(" is ", undo_id)]
+        if run_id != undo_id:
+            remark.append(Clause(", resumed as ", run_id))
+        run = self._reader.subject(run_id)
         if run is None:
             return remark
         remark.append(self._which(run))
         if run.task.state.is_final:
-            remark.append(Clause(f"; resume it with {self._command('resume', call.run_id)}"))
+            remark.append(Clause(f"; resume it with {self._command('resume', run_id)}"))
         return remark
 
     def _missing_undo(self, call: Found) -> Remark:

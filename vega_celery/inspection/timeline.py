@@ -2,44 +2,24 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from datetime import datetime, timedelta, timezone
+from datetime import datetime, timedelta
 
 from vega_celery.inspection import folding, lookup, phrases
 from vega_celery.inspection.folding import FoldedNode
 from vega_celery.inspection.records import Entry
+from vega_celery.inspection.spans import Span
+from vega_celery.inspection.spans import load as load_spans
 from vega_celery.lifecycle.drafts import Kind, Phase, Plan
-from vega_celery.lifecycle.events import ATTEMPT_DROPPED, BACKUP_STARTED
-from vega_celery.lifecycle.states import ACTIVE, FINAL, State
+from vega_celery.lifecycle.snapshots import Snapshot
+from vega_celery.lifecycle.states import FINAL, State
 from vega_celery.lifecycle.workflows import CallKind
 from vega_celery.runtime.core import Runtime
 from vega_celery.store.reads import causes
 from vega_celery.store.reads.task_reads import Found
 
 MOST_ROWS = 400
-_MOST_EVENTS = 10_000
 _MOST_WAKES = 12  # a bar with more cannot show each stretch
 _SLICES = 100
-
-
-@dataclass(frozen=True)
-class Span:
-    """The time that a task was in one state, or that a backup ran beside its attempt."""
-
-    state: State
-    attempt: int
-    start: datetime
-    end: datetime
-    is_backup: bool = False
-    is_woken: bool = False
-    """A workflow runs on after a park, in the same attempt."""
-
-    @property
-    def begins_attempt(self) -> bool:
-        return self.state is State.RUNNING and not self.is_woken
-
-    @property
-    def seconds(self) -> float:
-        return (self.end - self.start).total_seconds()
 
 
 @dataclass(frozen=True)
@@ -75,7 +55,15 @@ class Timeline:
                 merged[-1] = replace(merged[-1], end=alike[-1].end)
             else:
                 merged.append(Span(state, alike[0].attempt, alike[0].start, alike[-1].end, is_woken=True))
-        return merged + [span for span in spans if span.begins_attempt]
+        return merged + [span for span in spans if span.begins_attempt or span.is_lost]
+
+    def story(self, task_id: str) -> list[Span]:
+        """The spans of which there is more to tell than their state."""
+        return [span for span in self.spans[task_id] if span.is_notable]
+
+    def took(self, task: Snapshot) -> float | None:
+        """As `phrases.took`, but None if the task's last attempt was lost, since nobody knows when that ended."""
+        return None if any(span.is_lost for span in self.spans[task.id][-1:]) else phrases.took(task, self.now)
 
     def entry_bar(self, entry: Entry) -> list[Span]:
         state = State.PARKED_DEPS if entry.kind in (CallKind.WAIT, CallKind.SLEEP) else State.RUNNING
@@ -86,43 +74,15 @@ class Timeline:
 def load(runtime: Runtime, task_id: str, depth: int | None = None) -> Timeline:
     top = folding.load(runtime, task_id, depth=depth, most=MOST_ROWS)
     tasks = [node.snapshot for _, node in top.walk()]
-    events = defaultdict(list)
-    for event in causes.latest_changes(runtime.database, [task.id for task in tasks], _MOST_EVENTS):
-        events[event.task_id].append(event)
     now = lookup.now(runtime)
     return Timeline(
         top=top,
-        spans={task.id: _spans(events[task.id], now) for task in tasks},
+        spans=load_spans(runtime, tasks, now),
         held_up_by=_held_up_by(runtime, [task.id for task in tasks if task.kind == Kind.JOIN]),
         start=min(task.created_at for task in tasks),
         end=max(task.finished_at or now for task in tasks),
         now=now,
     )
-
-
-def _spans(events: list[Found], now: datetime) -> list[Span]:
-    spans: list[Span] = []
-    current: Span | None = None
-    backup: Span | None = None
-    last_run = None  # the attempt that ran last
-    for event in events:
-        at = datetime.fromtimestamp(event.at, timezone.utc)
-        if event.what == BACKUP_STARTED:
-            backup = Span(State.RUNNING, event.attempt, at, now, is_backup=True)
-            continue
-        # The history does not say which of two attempts was dropped, so a backup's span is the time that both ran.
-        if backup is not None and event.what not in ACTIVE:
-            spans.append(replace(backup, end=at))
-            backup = None
-        if event.what != ATTEMPT_DROPPED:
-            if current is not None and (at > current.start or current.state in ACTIVE):
-                spans.append(replace(current, end=at))
-            current = None if event.what in FINAL else Span(State(event.what), event.attempt, at, now)
-            if current is not None and current.state is State.RUNNING:
-                current = replace(current, is_woken=event.attempt == last_run)
-                last_run = event.attempt
-    spans += [unfinished for unfinished in (current, backup) if unfinished is not None]
-    return sorted(spans, key=lambda span: (span.is_backup, span.start))
 
 
 def _held_up_by(runtime: Runtime, join_ids: list[str]) -> dict[str, str]:

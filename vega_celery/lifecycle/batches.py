@@ -64,6 +64,22 @@ class Batches:
             yield from load(batch)
 
 
+@dataclass
+class Inherited(Batches):
+    """The batches of a join that resumes another. Each later one takes over from that join's branches as it is written.
+
+    A later batch that is empty stands for the next branches of that join.
+    """
+
+    origin_id: str
+    may_differ: bool
+    rest: Iterator[Entry]  # the later batches once they have taken over, for a transaction that writes them all
+
+    def __iter__(self) -> Iterator[Entry]:
+        yield from self.first
+        yield from self.rest
+
+
 def dump(batch: list[Entry]) -> bytes:
     return zlib.compress(json.dumps(batch, default=_as_json, separators=(",", ":")).encode(), 1)
 

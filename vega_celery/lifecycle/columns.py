@@ -60,6 +60,8 @@ class CallColumns:
     likeness: str | None = None
     offered_by: str | None = None  # the workflow among whose offers it looks before it runs
 
+    may_ride: bool | None = None  # as a branch, it can travel in a parcel
+
     # As a join.
     plan: str | None = None  # a `Plan`, as JSON
     undo: bytes | None = None  # the drafts of its compensation
@@ -92,6 +94,13 @@ class TaskColumns(CallColumns):
     states: bytes | None = None  # the latest of its custom states and retries
     keeps_payload: bool = False  # it keeps its arguments after a success, since a resume may run it again
     report_at: float | None = None  # when upkeep is to report its end to Celery; empty if no report is owed
+
+    # What it is found by. See `lifecycle/search.py`.
+    search: bytes | None = None
+    error_text: bytes | None = None
+    error_group: bytes | None = None
+    error_source: str | None = None  # the task that raised its error, if that is another
+    failed_at: float | None = None  # when it failed, or was held
 
     # Its place in the tree.
     parent_id: str | None = None
@@ -151,6 +160,7 @@ class TaskColumns(CallColumns):
     next_branch: int = 0  # the first branch that `max_parallel` still holds back
 
     resumed_id: str | None = None  # the run that resumes this one
+    is_resumed_above: bool | None = None  # a task in its unbroken line of unsuccessful ancestors has been resumed
 
     # As a workflow. Its calls are in `vega_steps`.
     calls: int | None = None  # how many it has recorded; empty until a new run or a retry has begun its record

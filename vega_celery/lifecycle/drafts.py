@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
 
+from vega_celery.lifecycle import search
 from vega_celery.lifecycle.columns import DEFAULTS, SET_BY_A_CALL, CallColumns
 from vega_celery.lifecycle.states import Word
 from vega_celery.lifecycle.values import from_json_field, to_json, to_json_field
@@ -123,10 +124,15 @@ class Draft(CallColumns):
     def is_flow_controlled(self) -> bool:
         return self.fair_key is not None or self.throttle_key is not None
 
-    def columns(self) -> dict[str, object]:
-        """The columns that differ from their defaults."""
+    def given(self) -> dict[str, object]:
+        """The columns that the call has set to other than their defaults."""
         given = vars(self)
         return {name: given[name] for name in SET_BY_A_CALL if given[name] != DEFAULTS[name]}
+
+    def columns(self) -> dict[str, object]:
+        """What is written to a new row."""
+        text = search.text_of(self.name, self.id, self.key, self.label)
+        return self.given() if text is None else {**self.given(), "search": text}
 
 
 @dataclass
@@ -159,9 +165,15 @@ class Series:
     options: list[bytes] = field(default_factory=list)
     likenesses: list[str] = field(default_factory=list)  # empty unless a workflow's body makes the join
 
-    def branches(self) -> Iterator[Branch]:
+    @property
+    def call(self) -> str | None:
+        """The column `call` of its rows, which tells that they can share a parcel though their options differ."""
+        return self.ids[0] if self.ids else None
+
+    def branches(self, may_ride: bool = False) -> Iterator[Branch]:
+        template = replace(self.template, may_ride=True, call=self.call) if may_ride and self.rides else self.template
         for index, (name, payload, shown) in enumerate(zip(self.names, self.payloads, self.shown, strict=True)):
-            draft = replace(self.template, payload=payload, shown=shown)
+            draft = replace(template, payload=payload, shown=shown)
             if self.ids:
                 draft.id = self.ids[index]
                 draft.has_new_id = True
@@ -182,7 +194,7 @@ RERUNS = "rerun:"
 
 def dump_drafts(drafts: Iterable[Draft]) -> bytes:
     """The stored form of a compensation or an undo. It gets rows only when it is needed, so success leaves no trace."""
-    return to_json([{name: to_json_field(value) for name, value in draft.columns().items()} for draft in drafts])
+    return to_json([{name: to_json_field(value) for name, value in draft.given().items()} for draft in drafts])
 
 
 def load_drafts(stored: bytes) -> list[Draft]:

@@ -51,6 +51,11 @@ class WaitCycle(VegaError, ValueError):
 class NotResumable(VegaError, ValueError):
     """The task succeeded, or part of its tree has not stopped."""
 
+    def __init__(self, message: str, instead: str | None = None) -> None:
+        super().__init__(message)
+        self.instead = instead
+        """The id of the task to resume in its place, or before it."""
+
 
 class KeyHeld(VegaError):
     def __init__(self, key: str, holder_id: str) -> None:

@@ -1,15 +1,55 @@
 """A task's history."""
 
-from dataclasses import dataclass, field
+import json
+from dataclasses import asdict, dataclass, field
 from datetime import datetime
 
+from vega_celery.lifecycle import search
 from vega_celery.lifecycle.states import PARKED, State
 
 JOIN_REDUNDANT = "join:redundant"
 BACKUP_STARTED = "task:backup"
 ATTEMPT_DROPPED = "task:attempt-dropped"
 GIVEN_UP = "task:given-up"
+NEXT_ATTEMPT_REASONS = ("retry", "recovered", "interrupted", "requeued", "unstarted")
+"""The reasons with which a task is queued for another attempt. The event itself has the number of the last."""
 _GIVEN_UP_REASON = "given-up:"
+_LONGEST_MESSAGE = 1000
+
+
+@dataclass(frozen=True)
+class Detail:
+    """What an event tells that the task's row will not."""
+
+    error: str | None = None
+    """Of a retry: the exception's type, and the start of its message."""
+    place: str | None = None
+    """Where that was raised."""
+    lost_on: str | None = None
+    """The attempt before the event was lost, on this worker."""
+    silent_for: float | None = None
+    """The seconds before the event for which that worker had not been heard from."""
+    key: str | None = None
+    """The task has begun to wait for this key."""
+    holder_id: str | None = None
+    """A task that held the key just then."""
+    block_raised: bool | None = None
+    """A scope was cancelled by an exception in its block."""
+
+    @classmethod
+    def of_retry(cls, stored_error: bytes) -> "Detail":
+        record = json.loads(stored_error)
+        error = ": ".join(filter(None, [record["type"], record["message"][:_LONGEST_MESSAGE]]))
+        return cls(error=error, place=search.place(record.get("traceback")))
+
+    @classmethod
+    def load(cls, stored: str | None) -> "Detail":
+        """Fields that this release does not know are ignored."""
+        given = json.loads(stored) if stored else {}
+        return cls(**{name: value for name, value in given.items() if name in cls.__dataclass_fields__})
+
+    def dump(self) -> str:
+        return json.dumps({name: value for name, value in asdict(self).items() if value is not None})
 
 
 @dataclass(frozen=True)
@@ -23,6 +63,7 @@ class Event:
     cause_id: str | None = None
     cursor: str | None = field(default=None, compare=False, repr=False)
     """From `vega.subscribe`: pass it back to go on after this event."""
+    detail: Detail | None = None
 
 
 KNOWN = frozenset({JOIN_REDUNDANT, BACKUP_STARTED, ATTEMPT_DROPPED, *(state.value for state in State)})

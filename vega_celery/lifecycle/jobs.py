@@ -14,7 +14,7 @@ class Job(IntEnum):
     ADMIT = 40  # admit the task
     OPEN = 50  # feed and release the join's branches, from `position` on
     WIDEN = 55  # let `position` more of the join's branches start
-    WRITE = 60  # add the branches in `data` to the join
+    WRITE = 60  # add the branches in `data` to the join; they resume those of the join `other_id`, if any
     SEAL = 65  # note that all the join's branches are written
     GATE = 70  # open the join's gate, now that all its branches are written
     RESTART = 75  # start again, below the task, what a cascade cancelled below `other_id`, whose result it has taken
@@ -22,6 +22,7 @@ class Job(IntEnum):
     COMPENSATE = 90  # start the join's compensation, once its branches have stopped
     SPEND = 100  # mark the results that the join's compensation got
     ERASE = 110  # erase the arguments that the join's parts kept
+    MARK = 120  # note on the unsuccessful tasks below the task that it has been resumed
 
 
 class Deferred(NamedTuple):

@@ -108,6 +108,12 @@ class Snapshot:
     fair_key: str | None = None
     held_by: HeldBy | None = None
     """Set while flow control holds the task back. Any other task in `parked:coordinator` waits for its `key`."""
+    is_resumed: bool = False
+    """It has been resumed, or one of its unbroken line of failed and cancelled ancestors has."""
+    is_reused: bool = False
+    """It has the result of an earlier run, and did not run."""
+    ignored_cancel: CancelReason | None = None
+    """It was cancelled, and its body went on to its own outcome. Other tasks count it as cancelled."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -36,6 +36,7 @@ class CancelReason(Word):
 
 
 FINAL = frozenset({State.SUCCESS, State.ERROR, State.CANCELLED})
+UNSUCCESSFUL = FINAL - {State.SUCCESS}
 PARKED = frozenset({State.PARKED_DEPS, State.PARKED_COORDINATOR})
 ACTIVE = frozenset({State.RUNNING, State.CANCELLING})
 WAITING = frozenset({State.IDLE, State.QUEUED, *PARKED})

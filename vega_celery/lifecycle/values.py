@@ -6,6 +6,7 @@ deserialiser, and works in a process that has none of the app's code.
 
 import base64
 import json
+import re
 import struct
 from collections.abc import Iterable, Iterator
 from datetime import datetime
@@ -33,6 +34,9 @@ Record = dict[str, Any]
 """An error: `module`, `type`, `message`, maybe `traceback`, `state`, `arguments` or `members`, and a join's fields."""
 
 _FRAME = struct.Struct("!II")  # the sizes of a part's name and of its body
+# A JSON string's body. It matches whole escapes only, so that a string that was cut short still parses.
+_STRING = rb'((?:[^"\\]|\\u[0-9a-f]{4}|\\[^u])*)'
+_ERROR_START = re.compile(rb'\{"module":"%b","type":"%b(?:","message":"%b)?' % (_STRING, _STRING, _STRING))
 
 
 def shape(value: bytes | None) -> bytes:
@@ -92,6 +96,15 @@ def error_record(kind: type[BaseException], message: str, **more: Any) -> Record
 
 def stored_error(kind: type[BaseException], message: str, **more: Any) -> bytes:
     return to_json(error_record(kind, message, **more))
+
+
+def error_start(stored: bytes) -> tuple[str, str]:
+    """The type's name and the message, from as much of a stored error as was read."""
+    start = _ERROR_START.match(stored)
+    if start is None:
+        return "Exception", ""
+    _, type_name, message = (json.loads(b'"%b"' % part) for part in start.groups(b""))
+    return type_name, message
 
 
 def without_expiry(options: bytes | None, before: float = float("inf")) -> bytes | None:

@@ -51,7 +51,6 @@ def proceed(work: UnitOfWork, row: Row) -> None:
     is_due = work.is_due(row)
     # A row asks for its key only once it is due.
     if is_due and row.key is not None and row.key_slot is None and not key_policies.take(work, row, row.key):
-        work.move(row, State.PARKED_COORDINATOR)
         cycles.refuse(work, row)
     elif not is_gated_join:
         work.send(row)

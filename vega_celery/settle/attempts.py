@@ -11,7 +11,7 @@ from vega_celery.lifecycle import values
 from vega_celery.lifecycle.columns import BLOBS
 from vega_celery.lifecycle.drafts import Draft
 from vega_celery.lifecycle.errors import UnknownTask
-from vega_celery.lifecycle.events import ATTEMPT_DROPPED, BACKUP_STARTED
+from vega_celery.lifecycle.events import ATTEMPT_DROPPED, BACKUP_STARTED, Detail
 from vega_celery.lifecycle.states import WAITING, CancelReason, State
 from vega_celery.lifecycle.waits import WaitKind
 from vega_celery.lifecycle.workflows import Call
@@ -55,7 +55,7 @@ class Ending:
     """The end of an attempt, with all that is to be recorded of it."""
 
     how: How
-    value: bytes | None = None  # the result or the error
+    value: bytes | None = None  # the result, the error, or the exception that a retry is for
     follows: str | None = None  # the id of the task whose handle the body returned
     retry: Draft | None = None
     clean_up: tuple[str, ...] = ()  # the ids of the tasks that the body started as clean-up
@@ -66,6 +66,7 @@ class Ending:
     by_body: bool = True  # False: a worker's main process or upkeep records the end for the attempt
     celery_reports: bool = False  # Celery itself goes on to tell the result backend
     blame: suspects.Blame = suspects.Blame.POSSIBLE
+    heard_at: float | None = None  # of an attempt whose worker has fallen silent: the last heartbeat
 
     def is_plain_success(self, claim: Claim) -> bool:
         """Whether a shortcut may write this ending, alone or in a batch.
@@ -171,6 +172,8 @@ def settle(work: UnitOfWork, task_id: str, epoch: int, ending: Ending) -> Settle
     if ending.has_new_arguments and ending.how is How.RETRIES:
         workflows.pass_all(work, row)
     _end_attempt(work, row, ending)
+    if detail := _detail(work, row, ending):
+        work.describe(row, detail)
     if row.is_workflow and not row.is_final and (row.parks or 0) <= 1:
         # An expiry says when it is too late to begin. Only a retry can bring a new one.
         row.options = values.without_expiry(work.blob(row, "options"))
@@ -192,6 +195,8 @@ def _end_attempt(work: UnitOfWork, row: Row, ending: Ending) -> None:
             work.succeed(row, ending.value)
         else:
             work.fail(row, ending.value)
+            if ending.ended_run and (target_id := parking.failed_target(work, row, ending.value)):
+                work.set_error(row, ending.value, target_id)
     elif row.reason is not None:
         work.move(row, State.CANCELLED)
     elif how is How.FOLLOWS:
@@ -216,6 +221,15 @@ def _end_attempt(work: UnitOfWork, row: Row, ending: Ending) -> None:
         if how is How.LOST_WITH_OTHERS:
             suspects.note_loss(work, row, ending.blame)
         work.send(row, _WHY_QUEUED.get(how, "requeued"))
+
+
+def _detail(work: UnitOfWork, row: Row, ending: Ending) -> Detail | None:
+    """What the event that ends the attempt is to tell of it."""
+    if ending.heard_at is not None:
+        return Detail(lost_on=row.worker, silent_for=work.now - max(ending.heard_at, row.started_at or 0))
+    if ending.how in (How.LOST, How.LOST_WITH_OTHERS) or (ending.how is How.REQUEUES and not ending.by_body):
+        return Detail(lost_on=row.worker)
+    return Detail.of_retry(ending.value) if ending.how is How.RETRIES and ending.value else None
 
 
 def _costs_a_recovery(row: Row, how: How) -> bool:

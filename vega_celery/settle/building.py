@@ -4,7 +4,7 @@ from collections.abc import Container, Iterable
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from vega_celery.lifecycle.batches import Batches
+from vega_celery.lifecycle.batches import Batches, Inherited
 from vega_celery.lifecycle.drafts import (
     ANSWERED_AT_THE_CALL,
     Borrowed,
@@ -25,7 +25,7 @@ from vega_celery.lifecycle.waits import WaitKind
 from vega_celery.settle import admission, cascade, key_policies, placeholders, waiting, writing
 from vega_celery.settle.joins import compensation, joining
 from vega_celery.settle.step import drain
-from vega_celery.store import branches, waits
+from vega_celery.store import branches, rules, waits
 from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import FEW, UnitOfWork
 
@@ -46,9 +46,7 @@ def build(work: UnitOfWork, row: Row, draft: Draft, admit: bool) -> None:
         # Writing in batches leaves a join open, and a join held as possible clean-up must not look like an open block.
         may_defer = admit or row.role != Role.CHILD
         batches = _batches_to_defer(work, row, draft) if may_defer else None
-        entries = draft.branches if batches is None else batches.first
-        for entry in entries:
-            add(work, row, entry)
+        _add_all(work, row, draft.branches if batches is None else batches.first)
         if draft.then:
             for step in draft.then:
                 _require_unused_id(work, step)
@@ -65,8 +63,23 @@ def build(work: UnitOfWork, row: Row, draft: Draft, admit: bool) -> None:
     joining.evaluate(work, row)
 
 
-def add(work: UnitOfWork, join: Row, entry: Entry) -> str | None:
-    """Adds a branch or a series after the join's last branch. Returns the branch's task id, or None for a series."""
+def _add_all(work: UnitOfWork, join: Row, entries: Iterable[Entry]) -> str | None:
+    """Returns what `_add` did for the last entry."""
+    task_id = None
+    riders: list[Row] = []
+    for entry in entries:
+        task_id = _add(work, join, entry, riders)
+    if riders:
+        work.to_admit += branches.queue_riders(work, join, [row for row in riders if row.state is State.IDLE])
+        drain(work)
+    return task_id
+
+
+def _add(work: UnitOfWork, join: Row, entry: Entry, riders: list[Row]) -> str | None:
+    """Adds a branch or a series after the join's last branch. Returns the branch's task id, or None for a series.
+
+    A resumed branch that is to start, and can travel in a parcel, is left idle in `riders`.
+    """
     starts = _starts_branches(join)
     if isinstance(entry, Series):
         join.has_children = True
@@ -99,7 +112,10 @@ def add(work: UnitOfWork, join: Row, entry: Entry) -> str | None:
         work, entry.steps, join, Role.BRANCH, branch=number, branch_name=entry.name, **_inherited_columns(join)
     )
     _build_nested(work, rows, entry.steps)
-    if starts and is_answered:
+    if _can_ride(rows[0]):
+        rows[0].rides = not starts
+        riders += rows if starts else []
+    elif starts and is_answered:
         _admit_now(work, rows)  # the next branch's answer depends on whether this branch has taken the key
     elif starts:
         work.to_admit += rows
@@ -108,12 +124,10 @@ def add(work: UnitOfWork, join: Row, entry: Entry) -> str | None:
 
 
 def add_batch(work: UnitOfWork, join: Row, entries: Iterable[Entry]) -> str | None:
-    """Adds branches to a join that exists, and may have been decided. Returns what `add` did for the last entry."""
-    task_id = None
+    """Adds branches to a join that exists, and may have been decided. Returns what `_add` did for the last entry."""
     first_added = join.total
     work.building.add(join.id)
-    for entry in entries:
-        task_id = add(work, join, entry)
+    task_id = _add_all(work, join, entries)
     work.building.discard(join.id)
     if join.doom_id is not None or (join.phase == Phase.DECIDED and not joining.lets_branches_start(join)):
         cascade.sweep(work, join, join.doom_id or join.id, losers_only=True, from_branch=first_added)
@@ -175,6 +189,10 @@ def _admit_now(work: UnitOfWork, rows: list[Row]) -> None:
     drain(work)
 
 
+def _can_ride(row: Row) -> bool:
+    return bool(row.may_ride and row.state is State.IDLE and row.offered_by is None and not rules.needs_pass(row))
+
+
 def _starts_branches(join: Row) -> bool:
     """Whether a branch that is added now starts at once."""
     return joining.lets_branches_start(join) and join.rule.max_parallel is None
@@ -208,8 +226,11 @@ def _defer_writing(work: UnitOfWork, join: Row, batches: Batches) -> None:
     join.is_open = True
     if joining.is_waiting(join):
         join.wake_at = None
+    resumes = {}
+    if isinstance(batches, Inherited):
+        resumes = {"other_id": batches.origin_id, "detail": "may differ" if batches.may_differ else None}
     for batch in batches.later:
-        work.defer(Job.WRITE, join, data=batch)
+        work.defer(Job.WRITE, join, data=batch, **resumes)
     work.defer(Job.SEAL, join)
 
 

@@ -24,7 +24,7 @@ def cancel(work: UnitOfWork, task_id: str) -> CancelOutcome:
 
 
 def revoke(work: UnitOfWork, ids: list[str]) -> None:
-    """Cancels for Celery's own revoke, whose `ids` may include tasks that are not tracked."""
+    """Cancels those of the tasks that are tracked, and have not stopped."""
     cascade.cancel_together(work, [row for row in work.rows(ids).values() if row.verdict is None], CancelReason.ABORT)
 
 

@@ -4,7 +4,7 @@ from vega_celery.lifecycle import batches
 from vega_celery.lifecycle.drafts import Phase
 from vega_celery.lifecycle.jobs import Deferred, Job
 from vega_celery.lifecycle.waits import ON_VERDICT, Wait, WaitKind
-from vega_celery.settle import admission, building, cascade, cycles, giving_up, resuming, step
+from vega_celery.settle import admission, building, cascade, cycles, giving_up, resuming, reusing, step
 from vega_celery.settle.joins import compensation, joining
 from vega_celery.store import deferred, tree, waits
 from vega_celery.store.rows import Row
@@ -87,6 +87,10 @@ def _do(work: UnitOfWork, kind: Job, row: Row, job: Deferred) -> None:
             joining.release(work, row, job.data, position)
         case Job.WIDEN:
             joining.widen(work, row, position)
+        case Job.WRITE if job.other_id is not None:
+            earlier = work.row(job.other_id)
+            entries = reusing.inherit_batch(work, earlier, job.data, row.total, may_differ=job.detail is not None)
+            building.add_batch(work, row, entries)
         case Job.WRITE:
             building.add_batch(work, row, batches.load(job.data or b""))
         case Job.SEAL:
@@ -105,3 +109,5 @@ def _do(work: UnitOfWork, kind: Job, row: Row, job: Deferred) -> None:
             borrowed.spent = True
         case Job.ERASE:
             compensation.release_arguments(work, row, job.position)
+        case Job.MARK:
+            resuming.mark_below(work, row, job.position)

@@ -5,7 +5,8 @@ from itertools import count
 
 from vega_celery.lifecycle.drafts import Policy
 from vega_celery.lifecycle.errors import KeyHeld
-from vega_celery.lifecycle.states import CancelReason
+from vega_celery.lifecycle.events import Detail
+from vega_celery.lifecycle.states import CancelReason, State
 from vega_celery.settle import cascade
 from vega_celery.store import keys, tree
 from vega_celery.store.rows import Row
@@ -62,10 +63,12 @@ def contend(work: UnitOfWork, row: Row, key: str) -> bool:
 
 
 def take(work: UnitOfWork, row: Row, key: str) -> bool:
-    """Takes a free slot if nobody waits, and returns True. Otherwise takes the last place in line."""
+    """Takes a free slot if nobody waits, and returns True. Otherwise parks the row, last in line."""
     standing = keys.standing(work, key)
     if standing.first is not None or len(standing.holders) >= (row.key_limit or 1):
         row.key_turn = standing.turn
+        work.move(row, State.PARKED_COORDINATOR)
+        work.describe(row, Detail(key=key, holder_id=next(iter(standing.holders.values()), None)))
         return False
     _hold(row, standing)
     return True

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from vega_celery.lifecycle.states import CancelReason
 from vega_celery.settle import attempts, cascade
@@ -28,7 +29,9 @@ def _end_each(work: UnitOfWork, claims: Sequence[Held], ending_of: Callable[[Hel
     work.rows(claim.id for claim in claims)
     rows_per_token = Counter(claim.token for claim in claims)
     for claim in claims:
-        ending = Ending(How.REQUEUES, by_body=False) if rows_per_token[claim.token] > 1 else ending_of(claim)
+        ending = ending_of(claim)
+        if rows_per_token[claim.token] > 1:
+            ending = Ending(How.REQUEUES, by_body=False, heard_at=ending.heard_at)
         attempts.settle(work, claim.id, claim.epoch or 0, ending)
         drain(work)
 
@@ -42,7 +45,8 @@ def reap(work: UnitOfWork, worker_id: str, held: Sequence[Held], lost: bytes) ->
         return
     judgement = losses.judgement_on(work.transaction.connection, worker_id)
     claims = [holding for holding in held if holding.epoch is not None]
-    _end_each(work, claims, lambda claim: _loss(claim, lost, judgement))
+    heard_at = workers.last_heard(work.transaction.connection, [worker_id]).get(worker_id, 0.0)
+    _end_each(work, claims, lambda claim: replace(_loss(claim, lost, judgement), heard_at=heard_at))
     for row in work.rows(holding.id for holding in held if holding.epoch is None).values():
         if row.worker_id == worker_id and row.is_open and row.attempt == 0:
             cascade.cancel(work, row, CancelReason.ORPHANED_INTENT, row.id)

@@ -1,6 +1,7 @@
 """Reads an earlier run back from the store: its draft, and the rows of its branches."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
@@ -19,6 +20,18 @@ from vega_celery.store.unit_of_work import UnitOfWork
 _NOT_CARRIED_OVER = ("id", "origin_id", "lineage", "retries", "due_at", "is_open", "call", "run", "known_as", "epoch")
 
 
+@dataclass
+class Branches:
+    """Branches of a stored join, which are read when they are needed."""
+
+    work: UnitOfWork
+    join: Row
+    numbers: range
+
+    def __iter__(self) -> Iterator[Entry]:
+        return _restore_branches(self.work, self.join, self.numbers)
+
+
 def restore(work: UnitOfWork, row: Row) -> Draft:
     """The draft that a stored row was made from."""
     columns: dict[str, Any] = {
@@ -27,7 +40,7 @@ def restore(work: UnitOfWork, row: Row) -> Draft:
         if name not in _NOT_CARRIED_OVER
     }
     columns["options"] = values.without_lock(values.without_expiry(columns["options"], work.now))
-    draft = Draft(**columns, app=row.app)
+    draft = Draft(**columns, app=row.app, call=row.call if row.may_ride else None)
     if row.phase == Phase.DECIDED:
         # Once a join is decided, these two columns are about its merged value, and not about the value that it was fed.
         # Its branches keep their own copy of that, unless they are fed anew.
@@ -45,16 +58,16 @@ def restore(work: UnitOfWork, row: Row) -> Draft:
         followed_id = waits.of(work, row, [WaitKind.RESULT])[0].target_id
         draft.follows = latest(work, work.row(followed_id)).id
     if row.kind != Kind.TASK:
-        draft.branches = _restore_branches(work, row)
+        draft.branches = Branches(work, row, range(row.total))
         draft.then = [restore(work, step) for step in branches.then_steps(work, row)]
     return draft
 
 
-def _restore_branches(work: UnitOfWork, join: Row) -> Iterator[Entry]:
+def _restore_branches(work: UnitOfWork, join: Row, numbers: range) -> Iterator[Entry]:
     require_unpruned(join)
-    own = rows_by_branch(work, join)
+    own = rows_by_branch(work, join, numbers)
     borrowed = {wait.branch: wait for wait in waits.of(work, join, [WaitKind.BRANCH])}
-    for number in range(join.total):
+    for number in numbers:
         if number in borrowed:
             target = latest(work, work.row(borrowed[number].target_id, "branch"))
             if target.spent:
@@ -76,8 +89,9 @@ def rows_of_branch(work: UnitOfWork, branch: Row) -> list[Row]:
     return branches.rows_of(work, work.row(branch.parent_id or ""), branch.branch or 0)
 
 
-def rows_by_branch(work: UnitOfWork, join: Row) -> dict[int | None, list[Row]]:
-    own = {number: list(rows) for number, rows in groupby(branches.all_rows(work, join), lambda row: row.branch)}
+def rows_by_branch(work: UnitOfWork, join: Row, numbers: range | None = None) -> dict[int | None, list[Row]]:
+    found = branches.all_rows(work, join, range(join.total) if numbers is None else numbers)
+    own = {number: list(rows) for number, rows in groupby(found, lambda row: row.branch)}
     own.update(borrowed_from_earlier(work, join).items())
     return own
 

@@ -1,6 +1,10 @@
-"""Finds the rows that stand for a task now: the live attempt's row, and the latest run."""
+"""Finds the rows that stand for a task now: the live attempt's row, the latest run, and the top of a failure."""
+
+from collections.abc import Callable
+from typing import Any
 
 from vega_celery.lifecycle.errors import ClaimLost
+from vega_celery.lifecycle.states import UNSUCCESSFUL
 from vega_celery.store.claims import Claim
 from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import UnitOfWork
@@ -18,4 +22,11 @@ def latest(work: UnitOfWork, row: Row) -> Row:
     """The latest run that resumes the row, or else the row itself."""
     while newer := work.find(row.resumed_id):
         row = newer
+    return row
+
+
+def top_of(row: Any, find: Callable[[Any], Any]) -> Any:
+    """The top of the row's unbroken line of unsuccessful ancestors. A resume from above does not run clean-up again."""
+    while not row.spared and (parent := find(row.parent_id)) and parent.state in UNSUCCESSFUL:
+        row = parent
     return row

@@ -15,11 +15,12 @@ from vega_celery.lifecycle.drafts import (
     Role,
     call_id,
 )
+from vega_celery.lifecycle.events import Detail
 from vega_celery.lifecycle.placeholders import Placeholder
 from vega_celery.lifecycle.states import CancelReason, State
 from vega_celery.lifecycle.timers import Timer
 from vega_celery.lifecycle.waits import WaitKind
-from vega_celery.settle import building, cascade, placeholders, restoring, resuming, runs, used_ids, writing
+from vega_celery.settle import building, cascade, placeholders, restoring, reusing, runs, used_ids, writing
 from vega_celery.settle.joins import joining
 from vega_celery.store import tree, waits
 from vega_celery.store.claims import Claim
@@ -90,7 +91,7 @@ def restart(work: UnitOfWork, task_id: str, origin: Origin) -> str:
     earlier = runs.latest(work, work.row(task_id))
     if not earlier.is_final:
         return earlier.id
-    draft = resuming.next_run(work, earlier)
+    draft = reusing.next_run(work, earlier)
     parent = work.find(origin.parent_id)
     row = writing.write(work, draft, parent, spared=origin.spared)
     work.transaction.lock([row.stripe])
@@ -153,7 +154,7 @@ def _unless_added(
     is_resumed = origin.resumes is not None or (caller is not None and caller.origin_id is not None)
     if isinstance(entry, Branch):
         if origin.renews_ids:
-            return Branch(entry.name, [resuming.without_used_ids(work, step) for step in entry.steps])
+            return Branch(entry.name, [reusing.without_used_ids(work, step) for step in entry.steps])
         existing = work.find(entry.steps[-1].id)
         earlier = work.find(origin.resumes) or existing or _earlier_task(work, caller, origin)
         if earlier is None:
@@ -164,8 +165,8 @@ def _unless_added(
         if latest.parent_id == join.id:
             return latest.id
         if is_resumed and earlier.role == Role.BRANCH:
-            return resuming.inherit_branch(work, entry, restoring.rows_of_branch(work, earlier))
-        if existing is None and not resuming.is_reusable(earlier):
+            return reusing.inherit_branch(work, entry, restoring.rows_of_branch(work, earlier))
+        if existing is None and not reusing.is_reusable(earlier):
             return entry
         entry = Borrowed(entry.name, earlier.id)
     return entry.task_id if join.state is State.SUCCESS and is_resumed else entry
@@ -191,7 +192,10 @@ def close(work: UnitOfWork, join_id: str, origin: Origin, failed: bool, clean_up
             if row.parent_id == join.id and join.kind == Kind.SCOPE:
                 row.spared = row.doom_id is None
         reason = CancelReason.ABORT if join.kind == Kind.SCOPE else CancelReason.ORPHANED_INTENT
-        cascade.cancel(work, join, reason, join.id)
+        if join.verdict is None:
+            cascade.stop(work, join, reason, join.id)
+            work.describe(join, Detail(block_raised=True))
+        cascade.cancel_descendants(work, join, join.id)
 
 
 def _add_follower(
@@ -235,17 +239,17 @@ def _look_up(work: UnitOfWork, draft: Draft, origin: Origin) -> Row | tuple[Draf
         hides_result = None if draft.keeps_result else True
         draft = replace(draft, is_wanted=True, keeps_result=True, hides_result=hides_result)
     if origin.renews_ids:
-        draft = resuming.without_used_ids(work, draft)
+        draft = reusing.without_used_ids(work, draft)
     if origin.pairs:
-        draft = resuming.inherit_alike(work, draft, origin.pairs, work.find(origin.resumes))
+        draft = reusing.inherit_alike(work, draft, origin.pairs, work.find(origin.resumes))
     elif earlier is not None and not (origin.is_recorded and draft.key_policy == Policy.SHARE):
         earlier = runs.latest(work, earlier)
         # The body goes on to add to an open join, so an open join that succeeded is itself the answer.
         is_open_join = draft.is_open and draft.kind == Kind.JOIN
-        is_kept = (earlier is existing or is_open_join) and resuming.is_reusable(earlier)
+        is_kept = (earlier is existing or is_open_join) and reusing.is_reusable(earlier)
         if not earlier.is_final or earlier.id == draft.id or is_kept:
             return earlier
-        draft = resuming.inherit(work, draft, earlier)
+        draft = reusing.inherit(work, draft, earlier)
     building.require_dependencies(work, draft)
     if draft.delay is not None:
         draft = replace(draft, due_at=work.now + draft.delay, delay=None)
@@ -260,7 +264,7 @@ def _live_caller(work: UnitOfWork, origin: Origin) -> Row | None:
 
 def _earlier_task(work: UnitOfWork, caller: Row | None, origin: Origin) -> Row | None:
     """The task that the same call started in an earlier run of the caller."""
-    return work.find(origin.resumes) if origin.is_recorded else resuming.counterpart(work, caller, origin.call)
+    return work.find(origin.resumes) if origin.is_recorded else reusing.counterpart(work, caller, origin.call)
 
 
 def _attach(work: UnitOfWork, row: Row, parent: Row) -> None:

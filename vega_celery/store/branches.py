@@ -4,11 +4,10 @@ import uuid
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from sqlalchemy import Row as Found
 from sqlalchemy import bindparam, exists, select, update
 
 from vega_celery.lifecycle import values
-from vega_celery.lifecycle.drafts import BRANCH_ROLES, Role, Series, new_id
+from vega_celery.lifecycle.drafts import BRANCH_ROLES, Kind, Role, Series, new_id
 from vega_celery.lifecycle.offers import digest_of
 from vega_celery.lifecycle.sending import IN_OUTBOX
 from vega_celery.lifecycle.states import PARKED, State
@@ -19,6 +18,9 @@ from vega_celery.store.schema import tasks, waits
 from vega_celery.store.sql import among, flag, insert_many, one_of
 from vega_celery.store.tree import PAGE
 from vega_celery.store.unit_of_work import BYTES_PER_UNIT, UnitOfWork
+
+_FEWEST_RIDERS = 16
+_WIDEST_GAP = 15  # the reused branches that may lie between two in a parcel
 
 _of_join = tasks.c.parent_id == bindparam("join")
 _in_page = (tasks.c.branch >= bindparam("low")) & (tasks.c.branch < bindparam("high"))
@@ -53,6 +55,13 @@ _BRANCH_ROWS = (
     select(tasks.c.id)
     .where(_of_join, _in_page, one_of(tasks.c.role, BRANCH_ROLES))
     .order_by(tasks.c.branch, tasks.c.seq)
+)
+_is_erased = tasks.c.is_pruned | (tasks.c.payload.is_(None) & (tasks.c.spent | (tasks.c.state != State.SUCCESS.value)))
+_NOT_SIMPLE = (
+    select(tasks.c.id)
+    .where(_of_join, one_of(tasks.c.role, BRANCH_ROLES))
+    .where((tasks.c.role != Role.BRANCH.value) | (tasks.c.kind != Kind.TASK.value) | tasks.c.has_gates | _is_erased)
+    .limit(1)
 )
 _THEN = (
     select(tasks.c.id).where(_of_join, tasks.c.branch.is_(None), tasks.c.role == Role.THEN.value).order_by(tasks.c.seq)
@@ -96,7 +105,8 @@ def write_series(work: UnitOfWork, join: Row, series: Series, common: dict[str, 
     is_held_back = needs_pass or (not rides and series.template.queue in work.transaction.paused)
     state = State.IDLE if not queued else State.PARKED_COORDINATOR if is_held_back else State.QUEUED
     common.setdefault("fair_key", join.fair_key)
-    common["call"] = series.ids[0] if series.ids else None  # see `_parcel_key`
+    common["call"] = series.call
+    common["may_ride"] = series.rides or None
     common["state"] = state.value
     varying: dict[str, Any] = {"id": ids, "branch": range(low, low + size), "payload": series.payloads}
     optional = (("branch_name", series.names), ("shown", series.shown), ("options", series.options))
@@ -136,12 +146,29 @@ def queue_in_parcels(work: UnitOfWork, join: Row, low: int, size: int) -> list[s
     return [found.id for found in idle if found.id not in in_parcels]
 
 
-def _continues(previous: Found[Any], branch: Found[Any]) -> bool:
-    """Whether `branch` comes right after `previous`, and can travel in the same parcel."""
-    return bool(_parcel_key(previous) == _parcel_key(branch) and previous.branch + 1 == branch.branch)
+def queue_riders(work: UnitOfWork, join: Row, riders: list[Row]) -> list[Row]:
+    """Queues new branches in parcels, where enough of them are close together. Returns the others."""
+    spans: list[list[Row]] = []
+    for row in riders:
+        if spans and _continues(spans[-1][-1], row, _WIDEST_GAP):
+            spans[-1].append(row)
+        else:
+            spans.append([row])
+    for span in spans:
+        if len(span) >= _FEWEST_RIDERS:
+            for row in span:
+                work.move(row, State.QUEUED)
+                row.rides = True
+            parcels.add(work, join, span[0], span[0].branch, (span[-1].branch or 0) + 1)
+    return [row for row in riders if not row.rides]
 
 
-def _parcel_key(branch: Found[Any]) -> tuple[Any, ...]:
+def _continues(previous: Any, branch: Any, gap: int = 0) -> bool:
+    """Whether at most `gap` others lie between the two, and `branch` can travel in the same parcel."""
+    return bool(_parcel_key(previous) == _parcel_key(branch) and 0 < branch.branch - previous.branch <= gap + 1)
+
+
+def _parcel_key(branch: Any) -> tuple[Any, ...]:
     """Equal for branches that can share a parcel.
 
     The branches of a series that were composed one by one differ in their options, but have the same `call`.
@@ -168,12 +195,18 @@ def blocked(work: UnitOfWork, join: Row) -> list[str]:
     return list(work.execute(_BLOCKED, join=join.id).scalars())
 
 
-def all_rows(work: UnitOfWork, join: Row) -> Iterator[Row]:
-    """The rows of all the join's own branches, in order, with their large columns read."""
-    for low in range(0, join.total, PAGE):
-        rows = work.rows(work.execute(_BRANCH_ROWS, **page_of(join.id, low)).scalars()).values()
+def all_rows(work: UnitOfWork, join: Row, numbers: range) -> Iterator[Row]:
+    """The rows of the join's own branches that have these numbers, in order, with their large columns read."""
+    for low in numbers[::PAGE]:
+        page = page_of(join.id, low, min(PAGE, numbers.stop - low))
+        rows = work.rows(work.execute(_BRANCH_ROWS, **page).scalars()).values()
         work.read_blobs(rows)
         yield from rows
+
+
+def are_all_simple(work: UnitOfWork, join: Row) -> bool:
+    """Whether each branch is one task of the join's own, of which nothing that a resume needs has been erased."""
+    return not join.borrows and work.execute(_NOT_SIMPLE, join=join.id).first() is None
 
 
 def rows_of(work: UnitOfWork, join: Row, branch: int) -> list[Row]:

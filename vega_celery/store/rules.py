@@ -114,6 +114,18 @@ def will_never_run_again(state: Any, keeps_payload: Any) -> Any:
     return _all(state == State.SUCCESS.value, _not(keeps_payload))
 
 
+def is_reused(row: Any) -> Any:
+    """A row that has taken an earlier run's result also has the time at which that ended, which decides a race."""
+    return _all(_is_set(row.origin_id), _exceeds(row.created_at, row.finished_at))
+
+
+def is_unresolved(row: Any) -> Any:
+    """Whether the row is held, or has ended without success and no resume has taken its place."""
+    is_unsuccessful = _any(row.state == State.ERROR.value, row.state == State.CANCELLED.value)
+    is_left = _all(is_unsuccessful, _not(_is_set(row.resumed_id)), _is_unset(row, "is_resumed_above"))
+    return _any(is_left, _is_set(row.is_held))
+
+
 def erased_arguments(row: Any, state: Any, keeps_payload: Any) -> dict[str, Any]:
     """The assignments that erase the arguments, for a statement that gives the row this `state` and `keeps_payload`."""
     is_erased = will_never_run_again(state, keeps_payload)
@@ -157,8 +169,8 @@ def _either(condition: Any, then: Any, otherwise: Any) -> Any:
 
 
 def _exceeds(value: Any, other: Any) -> Any:
-    """`value > other`. As in SQL, it does not hold if `value` is empty."""
-    return False if value is None else value > other
+    """`value > other`. As in SQL, it does not hold if either is empty."""
+    return False if value is None or other is None else value > other
 
 
 def _after(at: Any, seconds: Any) -> Any:

@@ -51,10 +51,19 @@ def _task_column(name: str) -> Column[Any]:
     return Column(name, sql_type, nullable=bool(optional), server_default=default)
 
 
+def _where(condition: str) -> dict[str, Any]:
+    return {"postgresql_where": text(condition), "sqlite_where": text(condition)}
+
+
 def _where_set(column: str) -> dict[str, Any]:
     """Makes an index partial. Most rows are finished and have the column empty, so the index stays small."""
-    condition = text(f"{column} IS NOT NULL")
-    return {"postgresql_where": condition, "sqlite_where": condition}
+    return _where(f"{column} IS NOT NULL")
+
+
+UNFILLED = "(error IS NOT NULL AND error_group IS NULL OR search IS NULL AND (label IS NOT NULL OR key IS NOT NULL))"
+"""The rows that lack their search columns, since code for schema 0001 wrote them."""
+LATE_INDEXES = {"vega_tasks_errors": "error_group IS NOT NULL", "vega_tasks_unfilled": UNFILLED}
+"""Indexes on `seq`, with their conditions. A migration leaves them to `store/indexing.py` if the store is large."""
 
 
 tasks = Table(
@@ -71,6 +80,7 @@ tasks = Table(
     Index("vega_tasks_twin_worker", "twin_worker_id", **_where_set("twin_worker_id")),
     Index("vega_tasks_contenders", "key", "state", "key_turn", **_where_set("key_turn")),
     Index("vega_tasks_holders", "key", "key_slot", unique=True, **_where_set("key_slot")),
+    *(Index(name, "seq", **_where(condition)) for name, condition in LATE_INDEXES.items()),
     sqlite_autoincrement=True,
 )
 

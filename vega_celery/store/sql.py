@@ -45,6 +45,7 @@ DIALECTS: dict[str, Any] = {"postgresql": postgresql, "sqlite": sqlite}
 
 BATCH = 200
 """How many messages or reports are taken at once."""
+HIGHEST_SEQ = (1 << 63) - 1
 
 
 def sqlstate(error: exc.DBAPIError) -> str | None:

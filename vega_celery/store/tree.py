@@ -8,7 +8,7 @@ from sqlalchemy import ColumnElement, Double, Executable, Select, bindparam, lit
 from sqlalchemy import Row as Found
 
 from vega_celery.lifecycle.drafts import BRANCH_ROLES, Kind, Role
-from vega_celery.lifecycle.states import FINAL, WAITING, CancelReason, State
+from vega_celery.lifecycle.states import FINAL, UNSUCCESSFUL, WAITING, CancelReason, State
 from vega_celery.store import rules
 from vega_celery.store.rows import Row
 from vega_celery.store.schema import tasks
@@ -70,6 +70,11 @@ def is_wide(found: Any) -> bool:
     return bool(found.total > NARROW)
 
 
+def spans_after(work: UnitOfWork, span: Span, found: Sequence[Found[Any]]) -> list[Span]:
+    """What is left of a walk that has read `found` in the span: the next page, and the wide joins."""
+    return span.following(work) + [Span.first(row) for row in found if is_wide(row)]
+
+
 def _columns(row: Any) -> list[ColumnElement[Any]]:
     """What a walk reads of each row. `has_no_consequence` marks a row that can be cancelled with no more reads."""
     # `windowed` does not matter here: the row's join is stopped too, so no other branch is to get the row's place.
@@ -117,7 +122,15 @@ def _cancelling(row: Any) -> Any:
 
 
 def _unsettled(row: Any) -> Any:
-    return _unfinished(row) | (row.compensates & one_of(row.state, [State.ERROR, State.CANCELLED]))
+    return _unfinished(row) | (row.compensates & one_of(row.state, UNSUCCESSFUL))
+
+
+def _left_by_a_failure(row: Any) -> Any:
+    return _not_clean_up(row) & one_of(row.state, UNSUCCESSFUL)
+
+
+def _in_the_way_of_a_resume(row: Any) -> Any:
+    return _unsettled(row) | (one_of(row.state, UNSUCCESSFUL) & (row.role == Role.UNDO.value))
 
 
 def _begun(row: Any) -> Any:
@@ -190,6 +203,7 @@ def _walk(
 
 _at = bindparam("at", type_=Double)
 _SET_DOOM_ID = update(tasks).where(among(tasks.c.id)).values(doom_id=bindparam("cause"))
+_MARK_RESUMED_ABOVE = update(tasks).where(among(tasks.c.id)).values(is_resumed_above=True)
 _CANCEL = _SET_DOOM_ID.values(
     state=State.CANCELLED.value,
     reason=CancelReason.PARENT.value,
@@ -257,6 +271,18 @@ def cancelling(work: UnitOfWork, top: Row) -> Iterator[Found[Any]]:
 def unsettled(work: UnitOfWork, top: Row) -> Iterator[Found[Any]]:
     """The descendants that have not ended, compensations included, and the joins that have yet to start one."""
     return _walk(work, top, _not_clean_up_or_undo, _unsettled, enters=_not_undo)
+
+
+def in_the_way_of_a_resume(work: UnitOfWork, top: Row) -> Iterator[Found[Any]]:
+    """The descendants that have not ended or owe a compensation, and the undos that did not succeed."""
+    return _walk(work, top, _always, _in_the_way_of_a_resume)
+
+
+def mark_resumed_above(work: UnitOfWork, span: Span) -> list[Found[Any]]:
+    """Marks and returns the span's unsuccessful rows that have no success above them."""
+    found = _read(work, [span], _left_by_a_failure)
+    _update(work, _MARK_RESUMED_ABOVE, [row.id for row in found])
+    return found
 
 
 def has_begun_below(work: UnitOfWork, top: Row) -> bool:

@@ -10,14 +10,17 @@ from typing import Any
 
 from sqlalchemy import Connection, CursorResult, Executable, bindparam, insert, select, update
 
+from vega_celery.lifecycle import search
 from vega_celery.lifecycle.columns import BLOBS, DEFAULTS
 from vega_celery.lifecycle.errors import UnknownTask
+from vega_celery.lifecycle.events import Detail
 from vega_celery.lifecycle.jobs import Deferred, Job
+from vega_celery.lifecycle.search import Source
 from vega_celery.lifecycle.sending import IN_OUTBOX
 from vega_celery.lifecycle.states import FINAL, State, require_transition
 from vega_celery.lifecycle.timers import Timer
 from vega_celery.lifecycle.waits import Wait
-from vega_celery.store import rules
+from vega_celery.store import rules, sources
 from vega_celery.store.database import Transaction
 from vega_celery.store.rows import UNNUMBERED, Changes, Row
 from vega_celery.store.schema import deferred, events, tasks, waits
@@ -177,7 +180,8 @@ class UnitOfWork:
 
     def read_blobs(self, rows: Iterable[Row]) -> None:
         """Reads all large columns of the rows at once, which saves `blob` a statement for each."""
-        for found in self.execute(_READ_BLOBS, ids=[row.id for row in rows]):
+        ids = [row.id for row in rows if not all(name in vars(row) for name in BLOBS)]
+        for found in self.execute(_READ_BLOBS, ids=ids) if ids else ():
             vars(self._rows[found.id]).update(zip(BLOBS, found[1:], strict=True))
 
     def was_set(self, ids: Iterable[str], **columns: Any) -> None:
@@ -230,7 +234,7 @@ class UnitOfWork:
             self._just_queued.pop(row.id, None)
         if old is State.PARKED_DEPS and row.is_workflow:
             if row.is_held and state is not State.ERROR:
-                row.error = None  # it said why the run was held
+                self.set_error(row, None)  # it said why the run was held
             row.parked_on = row.is_held = None
         row.wake_at = None
         if state in (State.CANCELLING, State.CANCELLED):
@@ -248,9 +252,17 @@ class UnitOfWork:
         self.move(row, State.SUCCESS, why)
 
     def fail(self, row: Row, error: bytes | None, cause_id: str | None = None) -> None:
-        row.error = error
         row.cause_id = row.cause_id or cause_id
         self.move(row, State.ERROR)
+        self.set_error(row, error, cause_id)
+
+    def set_error(self, row: Row, error: bytes | None, cause_id: str | None = None) -> None:
+        """With a `cause_id`, the row has failed because of that task, and is counted under that task's error."""
+        row.error = error
+        if error is None:
+            row.set(dict.fromkeys(search.ERROR_COLUMNS))
+        else:
+            row.set(search.error_columns(row.name, error, self.now, self._source(cause_id), bool(row.is_held)))
 
     def send(self, row: Row, why: str | None = None) -> None:
         """Queues the row with a message of its own, which is held back by a timer until it is due."""
@@ -295,9 +307,10 @@ class UnitOfWork:
         """Adds an event to the row's history."""
         self._events[next(self._order)] = (row.id, what, reason, cause_id, row.attempt)
 
-    def describe(self, row: Row, detail: str) -> None:
+    def describe(self, row: Row, detail: Detail) -> None:
         """Gives a detail to the event that has just been added to the row's history."""
-        self._details[next(number for number in reversed(self._events) if self._events[number][0] == row.id)] = detail
+        number = next(number for number in reversed(self._events) if self._events[number][0] == row.id)
+        self._details[number] = detail.dump()
 
     def note_many(self, ids: Sequence[str], attempts: Sequence[int], state: State, **common: Any) -> None:
         """Writes an event for each of the rows that one statement has moved to `state`."""
@@ -354,6 +367,12 @@ class UnitOfWork:
     def unwritten(self) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
         """The new rows and their events, for a caller that writes them itself."""
         return self._take_new(), [dict(zip(_EVENT_COLUMNS, event, strict=True)) for event in self._events.values()]
+
+    def _source(self, cause_id: str | None) -> Source | None:
+        cause = self._rows.get(cause_id or "")
+        if cause is not None and (group := vars(cause).get("error_group")):  # it may not have been written yet
+            return Source(cause.error_source or cause.id, group)
+        return None if cause_id is None else sources.behind(self.transaction.connection, cause_id)
 
     def _take_new(self) -> list[dict[str, Any]]:
         new = [{**columns, **self._changes.pop(task_id, {})} for task_id, columns in self._new.items()]

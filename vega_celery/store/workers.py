@@ -108,6 +108,7 @@ _PROCESSES = (
     .group_by(workers.c.queues)
 )
 _IS_ALIVE = select(workers.c.id).where(workers.c.id == bindparam("worker"), workers.c.expires_at > now())
+_LAST_HEARD = select(workers.c.id, workers.c.seen_at).where(among(workers.c.id))
 _DUE = select(tasks.c.id, tasks.c.stripe).where(tasks.c.wake_at <= bindparam("at")).order_by(tasks.c.wake_at).limit(200)
 _HELD_BY = _holdings(lambda worker_id: worker_id == bindparam("worker"))
 _HELD_BY_SILENT = _holdings(_is_silent)
@@ -164,6 +165,11 @@ def processes(transaction: Transaction, queue: str) -> int:
 
 def is_alive(connection: Connection, worker_id: str) -> bool:
     return connection.execute(_IS_ALIVE, {"worker": worker_id}).first() is not None
+
+
+def last_heard(connection: Connection, ids: Collection[str]) -> dict[str, float]:
+    """The time of each worker's last heartbeat. One that has been forgotten is left out."""
+    return {found.id: found.seen_at for found in connection.execute(_LAST_HEARD, {"ids": ids})}
 
 
 def held_by(database: Database, worker_id: str) -> list[Held]:

@@ -29,6 +29,12 @@ _WITH_UNDOS = (
     .order_by(_step.number.desc())
     .limit(bindparam("most"))
 )
+_FATAL_WAIT = (
+    _calls.where(_of_task, _step.ended_run, _step.kind == CallKind.WAIT.value, _step.saw == State.ERROR.value)
+    .where(_step.number < CARRIED)
+    .order_by(_step.number.desc())
+    .limit(1)
+)
 _UNSUCCESSFUL_UNDOS = select(tasks.c.id).where(
     _of_task, tasks.c.id == _step.undo_id, tasks.c.state != State.SUCCESS.value
 )
@@ -84,6 +90,11 @@ def earlier(work: UnitOfWork, row: Row) -> list[Call]:
 
 def one(work: UnitOfWork, row: Row, number: int) -> Call:
     return Call._make(work.execute(_ONE, task=row.id, of_number=number).one())
+
+
+def fatal_wait(work: UnitOfWork, row: Row) -> Call | None:
+    """The latest wait for a task that failed, among the calls that ended the run."""
+    return next(map(Call._make, work.execute(_FATAL_WAIT, task=row.id)), None)
 
 
 def with_undos(work: UnitOfWork, row: Row, below: int, most: int) -> list[Call]:

@@ -1,6 +1,5 @@
 """Checks each request before it reaches a page: its host name, its authorisation, and for a POST its origin."""
 
-import base64
 import inspect
 import ipaddress
 import re
@@ -14,6 +13,8 @@ from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from vega_celery.web.tokens import Token
 
 Authorize = Callable[[Request], bool | Awaitable[bool]]
 
@@ -43,12 +44,12 @@ class Guard:
         app: ASGIApp,
         authorize: Authorize | None,
         knows_host: Callable[[str], bool] | None,
-        asks_for_token: bool = False,
+        token: Token | None = None,
     ) -> None:
         self._app = app
         self._authorize = authorize
         self._knows_host = knows_host
-        self._asks_for_token = asks_for_token
+        self._token = token
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
@@ -65,13 +66,12 @@ class Guard:
         # DNS rebinding: another site could point its own name at this address, and would then count as the same origin.
         if self._knows_host is not None and not self._knows_host(request.headers.get("host", "")):
             return PlainTextResponse("The dashboard does not answer under this host name.\n", 400)
+        if self._token is not None and (response := self._token.answer(request)):
+            return response
         if self._authorize is not None:
             answer = await run_in_threadpool(self._authorize, request)
             is_allowed = await answer if inspect.isawaitable(answer) else answer
             if not is_allowed:
-                if self._asks_for_token:
-                    challenge = {"WWW-Authenticate": 'Basic realm="vega", charset="UTF-8"'}
-                    return PlainTextResponse("Give the token as the password.\n", 401, challenge)
                 return PlainTextResponse("Not authorised.\n", 403)
         if request.method not in ("GET", "HEAD") and not await _is_own_form(request):
             return PlainTextResponse("This did not come from the dashboard's form. Load the form again.\n", 403)
@@ -90,20 +90,6 @@ def host_check(names: Iterable[str], any_address: bool = False) -> Callable[[str
         return name in known
 
     return knows_host
-
-
-def token_check(token: str) -> Authorize:
-    """Accepts the token as a bearer token, or as the password of basic authentication, which a browser asks for."""
-
-    def authorize(request: Request) -> bool:
-        scheme, _, value = request.headers.get("authorization", "").partition(" ")
-        given = value.encode("latin-1") if scheme.lower() == "bearer" else b""
-        if scheme.lower() == "basic":
-            with suppress(ValueError):
-                given = base64.b64decode(value).partition(b":")[2]
-        return secrets.compare_digest(given, token.encode(errors="surrogateescape"))
-
-    return authorize
 
 
 def form_token(request: Request) -> str:

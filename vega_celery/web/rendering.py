@@ -6,11 +6,12 @@ from typing import Any
 from urllib.parse import quote, urlencode
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from markupsafe import Markup
+from markupsafe import Markup, escape
 from starlette.requests import Request
 from starlette.responses import HTMLResponse
 
-from vega_celery.inspection import phrases
+from vega_celery.inspection import phrases, previews
+from vega_celery.inspection.lookup import shortened
 from vega_celery.inspection.plain import escaped
 from vega_celery.lifecycle.states import State
 
@@ -38,7 +39,9 @@ class Links:
 
 
 def page(request: Request, template: str, status: int = 200, **values: Any) -> HTMLResponse:
-    return HTMLResponse(_templates.get_template(template).render(links=Links(request), **values), status)
+    return HTMLResponse(
+        _templates.get_template(template).render({"links": Links(request), "query": None, **values}), status
+    )
 
 
 def _as_text(value: object) -> object:
@@ -74,5 +77,7 @@ _templates = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_templates.globals.update(phrases=phrases, states=list(State))
-_templates.filters.update(cut=_cut, block=_block, moment=_moment, number="{:,}".format, span=phrases.span)
+_templates.globals.update(phrases=phrases, previews=previews, states=list(State))
+_templates.filters.update(
+    cut=_cut, shortened=shortened, exact=escape, block=_block, moment=_moment, number="{:,}".format, span=phrases.span
+)

@@ -15,11 +15,13 @@ from vega_celery.app.vega import Vega
 from vega_celery.lifecycle.errors import SetupError, VegaError
 from vega_celery.web import guard
 from vega_celery.web.pages.actions import ActionPages
+from vega_celery.web.pages.bulk import BulkPages
 from vega_celery.web.pages.lists import ListPages
 from vega_celery.web.pages.problems import problem
 from vega_celery.web.pages.promises import PromisePages
 from vega_celery.web.pages.queues import QueuePages
 from vega_celery.web.pages.task import TaskPages
+from vega_celery.web.tokens import Token
 
 
 def dashboard(vega: Vega, *, authorize: guard.Authorize | None = None, hosts: Iterable[str] | None = None) -> ASGIApp:
@@ -39,12 +41,16 @@ def dashboard(vega: Vega, *, authorize: guard.Authorize | None = None, hosts: It
     return guard.Guard(_routes(vega), authorize, knows_host=None if hosts is None else guard.host_check(hosts))
 
 
-def standalone(vega: Vega, token: str | None = None, names: Iterable[str] = ()) -> ASGIApp:
-    """The app that `vega web` serves. With a token, it also answers under the machine's name and any IP address."""
-    if token is None:
-        return guard.Guard(_routes(vega), authorize=None, knows_host=guard.host_check([*guard.LOOPBACK_NAMES, *names]))
-    knows_host = guard.host_check([*guard.LOOPBACK_NAMES, socket.gethostname(), *names], any_address=True)
-    return guard.Guard(_routes(vega), guard.token_check(token), knows_host, asks_for_token=True)
+def standalone(vega: Vega, token: str | None = None, names: Iterable[str] = (), is_local: bool = False) -> ASGIApp:
+    """The app that `vega web` serves. With a token, it also answers under the machine's name and any IP address.
+
+    With `is_local` it does not, and `/metrics` needs no token.
+    """
+    if token is None or is_local:
+        knows_host = guard.host_check([*guard.LOOPBACK_NAMES, *names])
+    else:
+        knows_host = guard.host_check([*guard.LOOPBACK_NAMES, socket.gethostname(), *names], any_address=True)
+    return guard.Guard(_routes(vega), None, knows_host, None if token is None else Token(token, is_local))
 
 
 def run(app: ASGIApp, listener: socket.socket) -> None:
@@ -53,7 +59,7 @@ def run(app: ASGIApp, listener: socket.socket) -> None:
 
 
 def _routes(vega: Vega) -> Starlette:
-    groups = (ListPages, TaskPages, ActionPages, PromisePages, QueuePages)
+    groups = (ListPages, TaskPages, ActionPages, BulkPages, PromisePages, QueuePages)
     routes = [route for pages in groups for route in pages(vega).routes()]
     static = Mount("/static", StaticFiles(packages=[("vega_celery.web", "static")]))
     handlers = dict.fromkeys([HTTPException, VegaError, SQLAlchemyError], problem)

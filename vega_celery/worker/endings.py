@@ -68,7 +68,7 @@ def of_exception(attempt: Attempt, error: BaseException) -> Ending:
     if attempt.signal.seen or isinstance(error, Aborted):
         return Ending(How.HALTED, clean_up=clean_up)
     if attempt.retry is not None:
-        return Ending(How.RETRIES, retry=attempt.retry)
+        return Ending(How.RETRIES, _retried_for(error), retry=attempt.retry)
     if isinstance(error, Replaced):
         return Ending(How.FOLLOWS, follows=error.handle_id)
     if isinstance(error, Ignore):
@@ -78,10 +78,16 @@ def of_exception(attempt: Attempt, error: BaseException) -> Ending:
     if isinstance(error, Retry):
         limit = attempt.task.max_retries
         if limit is None or attempt.claim.retries < limit:
-            return Ending(How.RETRIES, retry=_same_again(attempt, error.when))
+            return Ending(How.RETRIES, _retried_for(error), retry=_same_again(attempt, error.when))
         error = error.exc or MaxRetriesExceededError(f"Can't retry {attempt.task.name}[{attempt.id}]")
         return Ending(How.RAISED, codec.encode_error(error, attempt.serializer), clean_up=clean_up)
     return Ending(How.RAISED, codec.encode_error(error, attempt.serializer), clean_up=clean_up, celery_reports=True)
+
+
+def _retried_for(error: BaseException) -> bytes | None:
+    """The exception that was given to `retry()`, or else the one that was being handled."""
+    cause = (error.exc or error.__context__) if isinstance(error, Retry) else error
+    return codec.encode_error(cause, "json") if isinstance(cause, BaseException) else None
 
 
 def _of_ignore(attempt: Attempt, clean_up: tuple[str, ...]) -> Ending:

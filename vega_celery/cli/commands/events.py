@@ -14,7 +14,7 @@ from vega_celery.cli import cells, session
 from vega_celery.cli.following import patiently
 from vega_celery.cli.screen import Screen, text
 from vega_celery.handles import views
-from vega_celery.inspection import lookup
+from vega_celery.inspection import lookup, phrases
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.errors import UnknownTask
 from vega_celery.lifecycle.events import Event
@@ -116,6 +116,7 @@ def _batches_of_one_task(
 def _lines(screen: Screen, runtime: Runtime, batch: list[Event]) -> Iterator[Text]:
     """A line for each event. The columns have fixed widths, since later events are not known yet."""
     ids = {event.task_id for event in batch} | {event.cause_id for event in batch if event.cause_id is not None}
+    ids |= {event.detail.holder_id for event in batch if event.detail and event.detail.holder_id}
     rows, short_ids = patiently(screen, lambda: (overview.names(runtime.database, ids), lookup.short_ids(runtime, ids)))
     titles = {row.id: cells.title(screen, row.name, values.to_text(row.label)) for row in rows}
     width = screen.width
@@ -136,13 +137,10 @@ def _time_that_fits(at: datetime, width: int | None) -> str:
 
 
 def _notes(event: Event, short_ids: dict[str, str]) -> str:
-    """The event's reason, cause and attempt, in parentheses after a space. Empty if there is nothing to say."""
-    notes = []
-    # The reason of a parked event only repeats its state.
-    if event.reason and event.type != "task:parked":
-        notes.append(event.reason)
+    """The event's reason, cause, attempt and detail, in parentheses after a space. Empty if there is nothing to say."""
+    notes = phrases.event_notes(event)
     if event.cause_id is not None and event.cause_id != event.task_id:
-        notes.append(f"from {short_ids[event.cause_id]}")
-    if event.attempt > 1:
-        notes.append(f"attempt {event.attempt}")
+        notes.insert(1, f"from {short_ids[event.cause_id]}")
+    if event.detail and event.detail.holder_id:
+        notes.append(f"held by {short_ids[event.detail.holder_id]}")
     return f" ({', '.join(notes)})" if notes else ""

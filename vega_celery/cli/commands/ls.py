@@ -1,20 +1,17 @@
 """`vega ls`."""
 
-from functools import partial
 from typing import Any
 
 import click
 from rich.text import Text
 
-from vega_celery.calls import keys
-from vega_celery.cli import cells, session
+from vega_celery.calls import finding
+from vega_celery.cli import cells, filters, session
 from vega_celery.cli.grid import Column, lay_out
 from vega_celery.cli.screen import text
-from vega_celery.cli.session import parsed_by
-from vega_celery.inspection import lookup, parsing, phrases
-from vega_celery.lifecycle.states import State
-from vega_celery.runtime import checks
-from vega_celery.store.reads import overview
+from vega_celery.handles import arguments
+from vega_celery.inspection import lookup, phrases
+from vega_celery.lifecycle.filters import Filter
 
 _COLUMNS = [
     Column("ID", min_width=36),
@@ -25,54 +22,36 @@ _COLUMNS = [
     Column("TOOK", align_right=True, drop_rank=3),
     Column("DETAIL", min_width=16, drop_rank=2),
 ]
-_check_identifier = parsed_by(partial(checks.identifier, "it"))
-_parse_duration = parsed_by(parsing.duration)
+_ARGUMENTS = Column("ARGUMENTS", min_width=16)
 
 
 @click.command()
-@click.option(
-    "-s",
-    "--state",
-    "states",
-    multiple=True,
-    metavar="STATE",
-    callback=parsed_by(parsing.states),
-    help="One or more states, or parked, waiting, active, unfinished or finished.",
-)
-@click.option(
-    "--name", callback=_check_identifier, help="The task's name, with or without its module. * matches any text."
-)
-@click.option("--label", help="The task's label. * matches any text.")
-@click.option("--key", callback=parsed_by(keys.stored), help="The task's key.")
-@click.option("-Q", "--queue", callback=_check_identifier, help="The task's queue.")
-@click.option(
-    "--since",
-    "--newer-than",
-    "younger_than",
-    metavar="AGE",
-    callback=_parse_duration,
-    help="Created within this time, such as 90m.",
-)
-@click.option("--older-than", metavar="AGE", callback=_parse_duration, help="Created before that, such as 7d.")
-@click.option("--roots", is_flag=True, help="Only tasks with no parent.")
-@click.option("--held", is_flag=True, help="Only workflows that are held.")
+@filters.options
 @session.count_option("-n", "--limit", default=50, help="At most this many, or 0 for all. Default: 50.")
+@click.option("--count", "only_count", is_flag=True, help="Print only how many match.")
+@session.arguments_option
 @session.json_option
-def ls(states: list[list[State]], limit: int, as_json: bool, **filters: Any) -> None:
+def ls(limit: int, only_count: bool, with_arguments: bool, as_json: bool, **given: Any) -> None:
     """List tasks, newest first."""
     screen = session.screen()
-    wanted = overview.Filter([state for group in states for state in group], **filters)
+    wanted = filters.of(given)
     with session.store() as vega:
-        # One id more than the limit tells whether there are more tasks.
-        ids = overview.newest_ids(vega.runtime.database, wanted, limit + 1 if limit else None)
-        tasks = lookup.snapshots(vega.runtime, ids[: limit or None], brief=not as_json)
+        search = finding.search(vega.runtime, wanted)
+        if only_count:
+            screen.json(search.total)
+            return
+        ids = [found.id for found in search.newest(limit or None)]
+        tasks = lookup.snapshots(vega.runtime, ids, brief=not as_json)
+        if with_arguments:
+            tasks = arguments.added(vega.runtime, tasks, whole=as_json)
+        if as_json:
+            screen.json(tasks)
+            return
+        total = search.total if 0 < limit == len(ids) else len(ids)
         now = lookup.now(vega.runtime)
         short_ids = lookup.short_ids(vega.runtime, ids)
-    if as_json:
-        screen.json(tasks)
-        return
     if not tasks:
-        screen.note("No tasks yet." if wanted == overview.Filter([]) else "No task matches.")
+        screen.note("No tasks yet." if wanted == Filter() else "No task matches.")
         return
     rows = [
         [
@@ -83,9 +62,10 @@ def ls(states: list[list[State]], limit: int, as_json: bool, **filters: Any) -> 
             Text(phrases.span((now - task.created_at).total_seconds())),
             cells.took(task, now),
             cells.detail(screen, task, now),
+            *([cells.brief(screen, task.arguments or "")] if with_arguments else []),
         ]
         for task in tasks
     ]
-    screen.lines(lay_out(screen, _COLUMNS, rows))
-    if 0 < limit < len(ids):
-        screen.note(f"These are the newest {limit:,}. For more, raise --limit.")
+    screen.lines(lay_out(screen, [*_COLUMNS, _ARGUMENTS] if with_arguments else _COLUMNS, rows))
+    if total > len(ids):
+        screen.note(f"These are the newest {limit:,} of {total:,}. For more, raise --limit.")

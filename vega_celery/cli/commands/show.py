@@ -9,6 +9,7 @@ from rich.text import Text
 
 from vega_celery.cli import cells, session, trees
 from vega_celery.cli.screen import Screen
+from vega_celery.handles import arguments
 from vega_celery.inspection import folding, lookup, phrases
 from vega_celery.inspection.plain import escaped, plain
 from vega_celery.inspection.records import CallName
@@ -24,13 +25,18 @@ _LONGEST_INLINE_VALUE = 64
 
 @click.command()
 @click.argument("task", metavar="ID")
+@session.arguments_option
 @session.json_option
-def show(task: str, as_json: bool) -> None:
+def show(task: str, with_arguments: bool, as_json: bool) -> None:
     """Show everything about one task."""
     screen = session.screen()
     with session.store() as vega:
         handle = vega.handle(lookup.full_id(vega.runtime, task))
         snapshot = handle.snapshot()
+        if with_arguments:
+            (snapshot,) = arguments.added(vega.runtime, [snapshot], whole=True)
+            if snapshot.arguments is None:
+                screen.note("It has no arguments stored. They are erased when a task succeeds.")
         if as_json:
             screen.json({**plain(snapshot), "steps": handle.steps()} if snapshot.is_workflow else snapshot)
             return
@@ -62,6 +68,7 @@ def _fields(
     yield "held back", phrases.held_back(task)
     yield "undoes", undoes and phrases.call(undoes)
     yield "reason", task.reason
+    yield "ignored", task.ignored_cancel and f"its cancel ({task.ignored_cancel})"
     if task.cause_id != task.id:
         yield "cause", f"{cause.id} ({cause.name}, {cause.state})" if cause else task.cause_id
     if task.progress:
@@ -72,7 +79,7 @@ def _fields(
     yield "parent", task.parent_id
     yield "root", None if task.root_id in (task.id, task.parent_id) else task.root_id
     yield "branch", task.branch
-    yield "resumed from", task.resumed_from
+    yield "reused from" if task.is_reused else "resumed from", task.resumed_from
     yield "resumed as", task.resumed_as
     yield "key", task.key
     yield "throttle", task.throttle

@@ -10,10 +10,10 @@ from rich.text import Text
 from vega_celery.cli import cells, session, trees
 from vega_celery.cli.screen import Screen
 from vega_celery.inspection import lookup, phrases
-from vega_celery.inspection.folding import FoldedNode
 from vega_celery.inspection.plain import beside_snapshot
 from vega_celery.inspection.records import Entry
-from vega_celery.inspection.timeline import Span, Timeline, load
+from vega_celery.inspection.spans import Span
+from vega_celery.inspection.timeline import Timeline, load
 from vega_celery.lifecycle.states import ACTIVE, State
 
 _FILLS = {
@@ -24,9 +24,10 @@ _FILLS = {
     State.RUNNING: ("█", "cyan"),
     State.CANCELLING: ("▓", "magenta"),
 }
-_LEGEND = "· idle  ▒ parked  ─ queued  █ running  ▓ cancelling  2 an attempt begins  < held its join up"
+_LEGEND = "· idle  ▒ parked  ─ queued  █ running  ▓ cancelling  ░ lost  2 an attempt begins  < held its join up"
 _WIDTH_IN_A_PIPE = 100
 _TOOK_WIDTH = 8
+_MOST_NOTES = 5  # of one task
 
 
 @click.command()
@@ -42,6 +43,8 @@ def timeline(task: str, depth: int | None, as_json: bool) -> None:
         screen.json({"start": chart.start, "end": chart.end, "tasks": list(_json_entries(chart))})
     else:
         screen.lines(screen.cut(line, screen.width) for line in _lines(screen, chart))
+        for note in _notes(screen, chart):
+            screen.say(note)
         screen.say(screen.drawn(_LEGEND), "dim")
 
 
@@ -81,30 +84,41 @@ def _lines(screen: Screen, chart: Timeline) -> Iterator[Text]:
         padding = " " * (title_width - title.cell_len + 2)
         if isinstance(node, Entry):
             spans = chart.entry_bar(node)
-            took = cells.took(node, chart.now).plain.rjust(_TOOK_WIDTH)
+            took = ("reused" if node.is_reused else cells.took(node, chart.now).plain).rjust(_TOOK_WIDTH)
         else:
             spans = chart.bar(node.snapshot.id)
-            took = cells.took(node.snapshot, chart.now).plain.rjust(_TOOK_WIDTH)
+            seconds = chart.took(node.snapshot)
+            took = ("reused" if node.snapshot.is_reused else "" if seconds is None else phrases.span(seconds)).rjust(
+                _TOOK_WIDTH
+            )
             if node.snapshot.id in slowest:
                 took += " <"
         line = Text.assemble(title, padding, *_bar(screen, chart, spans, bar_width), took)
         line.rstrip()
         yield line
-    for _, node in rows:
-        if isinstance(node, FoldedNode) and (awaited := node.snapshot.waits_for) and awaited.until is not None:
-            task = node.snapshot
-            until = cells.brief(screen, phrases.waiting(awaited, chart.now))
-            yield Text.assemble(cells.title(screen, task.name, task.label), " ", until)
+
+
+def _notes(screen: Screen, chart: Timeline) -> Iterator[str]:
+    """What the bars cannot show."""
+    for _, node in chart.top.walk():
+        task = node.snapshot
+        title = cells.title(screen, task.name, task.label).plain
+        for span in chart.story(task.id)[-_MOST_NOTES:]:
+            yield f"{title} {phrases.told(span)}{lookup.shortened(span.holder_id or '')}"
+        if task.ignored_cancel is not None:
+            yield f"{title} ignored its cancel ({task.ignored_cancel})"
+        if task.waits_for is not None and task.waits_for.until is not None:
+            yield f"{title} {phrases.waiting(task.waits_for, chart.now)}"
 
 
 def _bar(screen: Screen, chart: Timeline, spans: list[Span], bar_width: int) -> list[tuple[str, str]]:
     """The character and the style of each cell of a bar."""
     bar = [(" ", "")] * bar_width
     # Attempts are drawn last, so that even the shortest attempt gets a cell.
-    for span in sorted(spans, key=lambda span: (span.state in ACTIVE, not span.is_woken)):
+    for span in sorted(spans, key=lambda span: (span.state in ACTIVE, not span.is_lost, not span.is_woken)):
         low = min(int(chart.place(span.start) * bar_width), bar_width - 1)
         high = max(math.ceil(chart.place(span.end) * bar_width - 0.5), low + 1)
-        fill, style = _FILLS[span.state]
+        fill, style = ("░", "red") if span.is_lost else _FILLS[span.state]
         bar[low:high] = [(screen.drawn(fill), style)] * (high - low)
         if span.begins_attempt and span.attempt > 1:
             bar[low] = (str(span.attempt) if span.attempt < 10 else "+", f"reverse {style}")

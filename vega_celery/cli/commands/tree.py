@@ -4,13 +4,14 @@ from contextlib import suppress
 
 import click
 
+from vega_celery.calls import finding
 from vega_celery.cli import session, trees
 from vega_celery.cli.following import patiently
 from vega_celery.cli.screen import Screen
 from vega_celery.inspection import folding, lookup
 from vega_celery.inspection.plain import tree_json
 from vega_celery.lifecycle.errors import UnknownTask
-from vega_celery.store.reads import overview
+from vega_celery.lifecycle.filters import Filter
 
 _WATCH_SECONDS = 0.25
 
@@ -39,9 +40,9 @@ def tree(task: str | None, watch: bool, unfolded: bool, depth: int | None, limit
             if top_id is not None:
                 return trees.Frame([load(top_id)], lookup.now(runtime))
             recent = []
-            for root_id in overview.newest_ids(runtime.database, overview.Filter(roots=True), limit):
+            for root in finding.search(runtime, Filter(roots=True)).newest(limit):
                 with suppress(UnknownTask):  # the root was pruned since it was listed
-                    recent.append(load(root_id))
+                    recent.append(load(root.id))
             return trees.Frame(recent, lookup.now(runtime))
 
         def is_last(frame: trees.Frame) -> bool:

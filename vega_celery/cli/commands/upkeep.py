@@ -3,9 +3,8 @@
 from contextlib import nullcontext
 
 import click
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from vega_celery.cli import session
+from vega_celery.cli import cells, session
 from vega_celery.inspection import parsing, phrases
 from vega_celery.store.migrate import REVISION
 
@@ -45,16 +44,14 @@ def prune(older_than: float, dry_run: bool, as_json: bool) -> None:
     It is safe while workers run, and safe to interrupt.
     """
     screen = session.screen()
-    columns = (TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
-    bar = Progress(*columns, console=screen.console, transient=True)
+    bar = cells.progress_bar(screen, as_json)
     bar_task = bar.add_task("Pruning", total=None)
 
     def on_progress(looked_at: int, estimated_total: int, deleted: int) -> None:
         so_far = f"{deleted:,} {'to delete' if dry_run else 'deleted'}"
         bar.update(bar_task, completed=looked_at, total=max(estimated_total, looked_at), description=so_far)
 
-    shows_bar = screen.is_live and not as_json
-    with session.store() as vega, bar if shows_bar else nullcontext():
+    with session.store() as vega, nullcontext() if bar.disable else bar:
         deleted = vega.prune(older_than, dry_run=dry_run, on_progress=on_progress)
     if as_json:
         screen.json({"deleted": deleted, "dry_run": dry_run})

@@ -1,6 +1,7 @@
 """`vega web`."""
 
 import ipaddress
+import secrets
 import socket
 from collections.abc import Sequence
 from contextlib import closing, suppress
@@ -25,21 +26,24 @@ port_option = click.option(
 
 @click.command()
 @port_option
-@click.option("--host", default=LOOPBACK, metavar="ADDRESS", help="Any but a loopback address needs a token.")
-@click.option("--token", envvar="VEGA_WEB_TOKEN", help="The password to ask for. Prefer the variable VEGA_WEB_TOKEN.")
+@click.option("--host", default=LOOPBACK, metavar="ADDRESS", help="The address to listen on. Default: 127.0.0.1.")
 @click.option(
-    "--allow-host", "names", multiple=True, metavar="NAME", help="Also answer under this name. Needs a token."
+    "--token", envvar="VEGA_WEB_TOKEN", help="The token to ask for, in place of a new one. Prefer VEGA_WEB_TOKEN."
 )
-def web(port: int, host: str, token: str | None, names: tuple[str, ...]) -> None:
+@click.option("--no-token", is_flag=True, help="Let every user of this machine in. Only on a loopback address.")
+@click.option("--allow-host", "names", multiple=True, metavar="NAME", help="Also answer under this name.")
+def web(port: int, host: str, token: str | None, no_token: bool, names: tuple[str, ...]) -> None:
     """Serve the dashboard, and metrics at /metrics."""
-    if token is None and (names or not _is_loopback(host)):
-        exposed = ", ".join(names) or host or "every address"
-        session.fail(f"refusing to serve {exposed} with no token: set VEGA_WEB_TOKEN")
+    is_local = _is_loopback(host) and not names
+    if no_token and not is_local:
+        session.fail(f"refusing to serve {', '.join(names) or host or 'every address'} with no token")
+    if no_token and token is not None:
+        session.fail("--no-token goes with neither --token nor VEGA_WEB_TOKEN")
     if token is not None and len(token) < _SHORTEST_TOKEN:
         session.fail(f"the token must have at least {_SHORTEST_TOKEN} characters")
     screen = session.screen()
     with session.store(acts=True) as vega, closing(listen(host, port)) as listener:
-        serve(screen, vega, listener, token, [*names, host])
+        serve(screen, vega, listener, token, [*names, host], is_local, is_open=no_token)
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -56,17 +60,26 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def serve(
-    screen: Screen, vega: Vega, listener: socket.socket, token: str | None = None, names: Sequence[str] = ()
+    screen: Screen,
+    vega: Vega,
+    listener: socket.socket,
+    token: str | None = None,
+    names: Sequence[str] = (),
+    is_local: bool = True,
+    is_open: bool = False,
 ) -> None:
-    """Prints the dashboard's address, and serves it until Ctrl-C."""
+    """Prints the dashboard's address, and serves it until Ctrl-C. With no token it makes one, unless it `is_open`."""
     from vega_celery.web import server
 
     host, port = listener.getsockname()[:2]
-    address = f"[{host}]" if ":" in host else host
+    host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
+    made = None if token or is_open else secrets.token_urlsafe(24)
+    link = f"http://{f'[{host}]' if ':' in host else host}:{port}/" + (f"?token={made}" if made else "")
     hint = "" if token is None else " Give the token as the password, under any name."
+    app = server.standalone(vega, token or made, names, is_local=is_local and token is None)
     with suppress(KeyboardInterrupt):
-        screen.say(f"The dashboard is at http://{address}:{port}/ until Ctrl-C.{hint}")
-        server.run(server.standalone(vega, token, names), listener)
+        screen.write([f"The dashboard is at {link} until Ctrl-C.{hint}\n"])  # a wrapped link could not be opened
+        server.run(app, listener)
 
 
 def _is_loopback(host: str) -> bool:

@@ -87,9 +87,7 @@ def release_arguments(work: UnitOfWork, join: Row, position: int | None = None) 
         span = tree.Span.first(join) if position is None else tree.Span(join.id, position)
         parts = tree.parts(work, span)
         tree.stop_keeping_arguments(work, [found.id for found in parts])
-        next_pages = span.following(work)
-        wide_joins = [tree.Span.first(found) for found in parts if tree.is_wide(found)]
-        for later in next_pages + wide_joins:
+        for later in tree.spans_after(work, span, parts):
             work.defer_in(join, Job.ERASE, later.top_id, position=later.position)
 
 

@@ -18,7 +18,7 @@ from vega_celery.lifecycle.workflows import (
     branch_digests,
     last_failures,
 )
-from vega_celery.settle import resuming, runs
+from vega_celery.settle import resuming, reusing, runs
 from vega_celery.settle.records import doubts, offering, parts, starts
 from vega_celery.store import offers, pruning, waits, workflows
 from vega_celery.store.claims import Claim
@@ -34,26 +34,8 @@ def carry_over(work: UnitOfWork, claim: Claim) -> list[Call]:
     calls = workflows.of(work, row)
     if row.calls is not None:
         return calls  # this was committed before, and the reply was lost
-    earlier = row
-    # A run that was cancelled before it began has no record, and passes on that of the run before it.
-    while not calls and (origin := work.find(earlier.origin_id)):
-        earlier = origin
-        calls = workflows.of(work, earlier)
-    calls = [call for call in calls if call.kind != CallKind.DOUBT]
+    earlier, calls, carried = carried_from(work, row, calls)
     is_resume = earlier is not row
-    for join in work.rows(call.target for call in calls if call.kind == CallKind.OPEN and call.target).values():
-        if _is_compensated(work, join):
-            starts.require_stopped(work, join)  # until then it is not known which of its branches are spent
-    if is_resume and earlier.calls is not None and (earlier.reason is not None or earlier.settled_epoch is None):
-        # The run was cancelled or lost, so its last failures may never have reached the body.
-        unseen = last_failures([call for call in calls if call.number < CARRIED and not call.ended_run])
-        calls = [call._replace(ended_run=True) if call.number in unseen else call for call in calls]
-    if is_resume and earlier.retries and any(call.undo_id is not None for call in calls if call.kind in STARTS):
-        parts.spend_shared(work, earlier)
-    carried = [
-        call._replace(number=CARRIED + index, source=None, ended_run=False)
-        for index, call in enumerate(_Carrier(work, list(doubts.noted(_in_order(calls))), is_resume).carried())
-    ]
     calls = doubts.prepared(work, earlier, calls, carried)
     workflows.replace_all(work, row, calls)
     calls = calls[: len(carried)]
@@ -70,6 +52,36 @@ def carry_over(work: UnitOfWork, claim: Claim) -> list[Call]:
         for target_id in targets - {wait.target_id for wait in waits.of(work, row, [WaitKind.USES])}:
             waits.add(work, row, WaitKind.USES, target_id)
     return calls
+
+
+def carried_from(
+    work: UnitOfWork, row: Row, calls: list[Call], is_resume: bool = False
+) -> tuple[Row, list[Call], list[Call]]:
+    """The run whose record is carried over, its calls, and what becomes of them. `calls` are the row's own.
+
+    With `is_resume`, they are carried to a run that resumes the row.
+    """
+    earlier = row
+    # A run that was cancelled before it began has no record, and passes on that of the run before it.
+    while not calls and (origin := work.find(earlier.origin_id)):
+        earlier = origin
+        calls = workflows.of(work, earlier)
+    calls = [call for call in calls if call.kind != CallKind.DOUBT]
+    is_resume = is_resume or earlier is not row
+    for join in work.rows(call.target for call in calls if call.kind == CallKind.OPEN and call.target).values():
+        if _is_compensated(work, join):
+            starts.require_stopped(work, join)  # until then it is not known which of its branches are spent
+    if is_resume and earlier.calls is not None and (earlier.reason is not None or earlier.settled_epoch is None):
+        # The run was cancelled or lost, so its last failures may never have reached the body.
+        unseen = last_failures([call for call in calls if call.number < CARRIED and not call.ended_run])
+        calls = [call._replace(ended_run=True) if call.number in unseen else call for call in calls]
+    if is_resume and earlier.retries and any(call.undo_id is not None for call in calls if call.kind in STARTS):
+        parts.spend_shared(work, earlier)
+    carried = [
+        call._replace(number=CARRIED + index, source=None, ended_run=False)
+        for index, call in enumerate(_Carrier(work, list(doubts.noted(_in_order(calls))), is_resume).carried())
+    ]
+    return earlier, calls, carried
 
 
 def _in_order(calls: list[Call]) -> list[Call]:
@@ -186,7 +198,7 @@ class _Carrier:
         work = self._work
         has_failed = row.verdict not in (None, State.SUCCESS)
         if _has_then(row) and has_failed and row.phase == Phase.DECIDED and not row.is_open:
-            has_same_value = row.succeeded == row.total or resuming.failures_stand(work, row)
+            has_same_value = row.succeeded == row.total or reusing.failures_stand(work, row)
             if row.state is State.SUCCESS or (has_same_value and not _is_compensated(work, row)):
                 return self._kept(call, row)._replace(value=_SOME_PART)
             if any(parts.has_begun(part) for _, part, _ in parts.of_call(work, call)):

@@ -73,7 +73,14 @@ def hold(work: UnitOfWork, row: Row, error: bytes | None) -> None:
     """Parks the workflow until it is resumed or cancelled. Nothing else in its tree changes."""
     _leave(work, row)
     row.is_held = True
-    row.error = error
+    work.set_error(row, error)
+
+
+def failed_target(work: UnitOfWork, row: Row, error: bytes | None) -> str | None:
+    """The task that the workflow waited for, if the body has let that task's error through."""
+    call = workflows.fatal_wait(work, row)
+    is_same_type = call and values.error_start(call.value or b"")[0] == values.error_start(error or b"")[0]
+    return call.target if call and is_same_type else None
 
 
 def rule(work: UnitOfWork, row: Row, rulings: Mapping[str, Ruling]) -> None:

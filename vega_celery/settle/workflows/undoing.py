@@ -1,6 +1,6 @@
 """Runs the undos of a workflow that has ended without success: one at a time, and the latest call's first."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from vega_celery.lifecycle import values
@@ -22,8 +22,7 @@ def go_on(work: UnitOfWork, row: Row) -> None:
         row.undone_from = DOUBTS
     while found := workflows.with_undos(work, row, row.undone_from, most=1):
         (call,) = found
-        started = work.find(call.target) if call.kind != CallKind.STEP else None
-        started = started and runs.latest(work, started)
+        started = _started_by(work, call)
         if started is not None and not started.is_final:
             wait_for(work, row, [started])  # clean-up, or a run that was resumed by itself
             return
@@ -36,6 +35,14 @@ def go_on(work: UnitOfWork, row: Row) -> None:
             work.defer(Job.COMPENSATE, row)
             return
     row.compensates = False
+
+
+def still_owed(work: UnitOfWork, row: Row) -> Iterator[tuple[Call, Draft]]:
+    """The undos that `go_on` has yet to start, as things stand."""
+    for call in workflows.with_undos(work, row, DOUBTS if row.undone_from is None else row.undone_from, DOUBTS):
+        (draft,) = load_drafts(call.undo or b"")
+        if _is_owed(call, _started_by(work, call), draft):
+            yield call, draft
 
 
 def wait_for(work: UnitOfWork, row: Row, stragglers: list[Row]) -> None:
@@ -80,7 +87,13 @@ def require_undone(top: Row, undos: list[Row]) -> None:
     """Raises for the first of these `unsuccessful` undos."""
     for undo in undos:
         advice = "resume that first" if undo.is_final else "wait for it"
-        raise NotResumable(f"task {top.id} is not undone yet: its undo {undo!r} is {undo.state}, so {advice}")
+        message = f"task {top.id} is not undone yet: its undo {undo!r} is {undo.state}, so {advice}"
+        raise NotResumable(message, undo.id if undo.is_final else None)
+
+
+def _started_by(work: UnitOfWork, call: Call) -> Row | None:
+    started = work.find(call.target) if call.kind != CallKind.STEP else None
+    return started and runs.latest(work, started)
 
 
 def _is_owed(call: Call, started: Row | None, undo: Draft) -> bool:

@@ -1,18 +1,19 @@
-"""Reads that say what a task waits for, what ended it, and what an action on it would touch."""
+"""Reads that say what a task waits for, and what ended it."""
 
 from collections.abc import Collection
+from typing import Any
 
-from sqlalchemy import bindparam, case, func, or_, select, true
+from sqlalchemy import bindparam, case, func, select, true
 
-from vega_celery.lifecycle.drafts import Role
+from vega_celery.lifecycle.drafts import Kind, Phase, Role
 from vega_celery.lifecycle.events import ATTEMPT_DROPPED, BACKUP_STARTED
-from vega_celery.lifecycle.states import FINAL, State
+from vega_celery.lifecycle.states import FINAL, UNSUCCESSFUL, CancelReason, State
 from vega_celery.lifecycle.waits import GATES, WaitKind
 from vega_celery.store import rules
 from vega_celery.store.database import Database
 from vega_celery.store.reads.task_reads import Found
 from vega_celery.store.schema import events, tasks, waits
-from vega_celery.store.sql import among, descending, flag, one_of
+from vega_celery.store.sql import among, descending, one_of
 
 _task = tasks.c
 _wait = waits.c
@@ -39,6 +40,7 @@ _INTERNAL_COLUMNS = select(
     _task.parked_on,
     _task.is_waking,
     _task.seq,
+    _task.has_children,
     _task.app,
     _task.throttle_claims,
     _task.throttle_period,
@@ -50,12 +52,6 @@ _AWAITED = (
 )
 _TARGETS = select(_wait.kind, _wait.target_id).where(
     _wait.waiter_id == bindparam("id"), one_of(_wait.kind, [*GATES, WaitKind.RESULT, WaitKind.BRANCH])
-)
-_WAITERS = (
-    select(_wait.waiter_id)
-    .where(among(_wait.target_id), _wait.pending, one_of(_wait.kind, [*GATES, WaitKind.RESULT]))
-    .where(_task.id == _wait.waiter_id, ~one_of(_task.state, FINAL))
-    .distinct()
 )
 _ALL_WAITERS = (
     select(_task.id, func.count().over().label("of"))
@@ -81,20 +77,28 @@ _HELD_KEYS = (
     .order_by(_waiting.desc(), _task.key)
 )
 _CHANGES = (
-    select(_event.task_id, _event.what, _event.reason, _event.attempt, _event.at)
+    select(_event.task_id, _event.what, _event.reason, _event.attempt, _event.at, _event.detail)
     .where(among(_event.task_id), one_of(_event.what, [*State, BACKUP_STARTED, ATTEMPT_DROPPED]))
     .order_by((_event.seq + 0).desc())  # `+ 0` keeps the planner on the index by task, and off that on `seq`
 )
 _branch = tasks.alias("branch").c
+_is_task = _branch.kind == Kind.TASK.value
+# A join is under way while it waits for its branches, and a task also while it waits for the handle that it returned.
+_is_under_way = (
+    one_of(_branch.state, [State.RUNNING])
+    | (_branch.phase != Phase.GATED.value)
+    | (one_of(_branch.state, [State.PARKED_DEPS]) & (_branch.attempt > 0))
+)
+_began_at = func.coalesce(case((_is_task, _branch.started_at)), _branch.created_at)
 _SLOWEST = select(
     _task.id,
     select(_branch.id)
-    .where(_branch.parent_id == _task.id, _branch.role == Role.BRANCH.value)
+    .where(_branch.parent_id == _task.id, _branch.role == Role.BRANCH.value, rules.is_reused(_branch).is_not(true()))
     .order_by(
         _branch.finished_at.is_not(None),  # unfinished branches first
         _branch.reason.is_not(None) & _branch.finished_at.is_(None),  # of those, the cancelled ones last
-        case((_branch.state == State.RUNNING.value, 0), (_branch.state == State.IDLE.value, 2), else_=1),
-        func.coalesce(-_branch.finished_at, _branch.started_at, _branch.created_at),  # last to end, or first to begin
+        case((_is_under_way, 0), (_branch.state == State.IDLE.value, 2), else_=1),
+        func.coalesce(-_branch.finished_at, _began_at),  # last to end, or first to begin
         _branch.seq,
     )
     .limit(1)
@@ -118,11 +122,6 @@ def targets(database: Database, task_id: str, most: int) -> list[Found]:
     return database.all(_TARGETS.limit(most), id=task_id)
 
 
-def waiters(database: Database, ids: Collection[str]) -> set[str]:
-    """The unfinished tasks that wait for any of `ids`, and that a cancel of those would cancel too."""
-    return {found.waiter_id for found in database.by_index(_WAITERS, ids=ids)}
-
-
 def first_waiters(database: Database, task_id: str, most: int) -> list[Found]:
     """The oldest of the unfinished tasks that wait for this one in any way. `of` is the number of them all."""
     return database.by_index(_ALL_WAITERS.limit(most), id=task_id)
@@ -138,7 +137,7 @@ def verdict_times(database: Database, ids: Collection[str]) -> dict[str, float]:
 
 
 def slowest_branches(database: Database, ids: Collection[str]) -> dict[str, str]:
-    """For each join, the branch that has been under way the longest, or else the last to end."""
+    """For each join, the branch that has been under way the longest, or else the last to end. None is reused."""
     return {found.id: found.branch_id for found in database.by_index(_SLOWEST, ids=ids) if found.branch_id}
 
 
@@ -159,25 +158,35 @@ def next_in_line(database: Database, key: str, most: int) -> list[str]:
     return [found.id for found in database.by_index(_NEXT.limit(most), key=key)]
 
 
-def held_keys(database: Database, most: int) -> list[Found]:
+def held_keys(database: Database, most: int, skipped: int) -> list[Found]:
     """Longest line first. `of` is the number of held keys."""
-    return database.by_index(_HELD_KEYS.limit(most))
+    return database.by_index(_HELD_KEYS.limit(most).offset(skipped))
 
 
-def subtree_tally(database: Database, task_id: str, spared: bool) -> list[Found]:
-    """Counts the task and its descendants, in groups. Clean-up is counted only with `spared`.
-
-    A task that may wait or be waited for is a group of its own, with its id.
-    """
-    names = ("id", "state", "reason", "spent", "watched", "has_children", "role", "is_workflow", "compensates")
-    top = select(*(_task[name] for name in names)).where(_task.id == task_id).cte("below", recursive=True)
+def _subtree(database: Database, task_id: str, *names: str) -> Any:
+    """The named columns of the task and its descendants."""
+    columns = ("id", "has_children", *names)
+    top = select(*_task[columns]).where(_task.id == task_id).cte("below", recursive=True)
     child = tasks.alias("child").c
-    deeper = select(*(child[name] for name in names)).where(
-        child.parent_id == top.c.id, true() if spared else ~child.spared
-    )
-    below = descending(top, deeper, database.is_postgres, top.c.has_children).c
-    linked = case((or_(below.watched, one_of(below.state, [State.PARKED_DEPS])), below.id)).label("id")
-    has_undos = flag(below.is_workflow & below.compensates, "has_undos")
-    is_undo_below = flag(one_of(below.role, [Role.UNDO]) & (below.id != task_id), "is_undo_below")
-    groups = (below.state, below.reason, below.spent, has_undos, is_undo_below, linked)
-    return database.by_index(select(*groups, func.count().label("tasks")).group_by(*groups))
+    deeper = select(*child[columns]).where(child.parent_id == top.c.id)
+    return descending(top, deeper, database.is_postgres, top.c.has_children).c
+
+
+def subtree_tally(database: Database, task_id: str) -> dict[State, int]:
+    """Counts the task and its descendants."""
+    state = _subtree(database, task_id, "state").state
+    counts = dict(map(tuple, database.by_index(select(state, func.count()).group_by(state))))
+    return {state: counts[state] for state in State if state in counts}
+
+
+def failed_compensations(database: Database, task_id: str, most: int) -> list[Found]:
+    """The steps of joins' compensations, below the task, that have themselves failed or been cancelled."""
+    step = _subtree(database, task_id, "parent_id", "role", "state", "reason", "error_source")
+    is_own_fault = step.error_source.is_(None) & step.reason.is_distinct_from(CancelReason.DEP_FAILURE.value)
+    failed = select(step.id, step.parent_id).where(one_of(step.role, [Role.UNDO]), one_of(step.state, UNSUCCESSFUL))
+    of_a_join = (_task.id == step.parent_id) & (_task.kind == Kind.JOIN.value)
+    return database.by_index(failed.where(is_own_fault, of_a_join).limit(most))
+
+
+def stored_options(database: Database, task_id: str) -> bytes | None:
+    return next((found.options for found in database.all(select(_task.options).where(_task.id == task_id))), None)

@@ -19,12 +19,11 @@ from vega_celery.store import rules
 from vega_celery.store.database import Database
 from vega_celery.store.reads.task_reads import Found, last_event_at
 from vega_celery.store.schema import tasks
-from vega_celery.store.sql import one_of
+from vega_celery.store.sql import HIGHEST_SEQ, one_of
 
 BLOCK = 2048
 _IN_TURN = 12  # how many of the blocks that were read longest ago each call reads again
 _MOST_RANGES = 200  # with more stale ranges than this, the whole table is read
-_HIGHEST_SEQ = (1 << 63) - 1
 _QUICK_ROWS = 200_000  # a store with fewer rows is counted while the caller waits
 _task = tasks.c
 _SPAN = select(select(func.max(_task.seq)).scalar_subquery() - select(func.min(_task.seq)).scalar_subquery())
@@ -112,7 +111,7 @@ class Census:
         keys = (_task.seq // literal_column(str(BLOCK), Integer), _task.queue, _task.state)
         apart = func.count(case((_IS_READ_APART, literal_column("1")))).label("apart")
         tally = select(*keys, func.count(), func.min(_WAITS_SINCE), null().label("held_name"), apart)
-        if ranges != [(0, _HIGHEST_SEQ)]:
+        if ranges != [(0, HIGHEST_SEQ)]:
             tally = tally.where(_within(ranges))
         groups = self._database.all(tally.group_by(*keys))
         blocks = {int(group[0]) for group in groups if group.apart}
@@ -136,7 +135,7 @@ class Census:
             for block_number, groups in self._blocks.items()
             if any(group.state not in FINAL for group in groups)
         }
-        edges = [0, *(block_number * BLOCK for block_number in known[1:]), _HIGHEST_SEQ + 1]
+        edges = [0, *(block_number * BLOCK for block_number in known[1:]), HIGHEST_SEQ + 1]
         ranges: list[tuple[int, int]] = []
         for block_number, low, beyond in zip(known, edges, edges[1:], strict=False):
             if block_number not in stale:
@@ -145,7 +144,7 @@ class Census:
                 ranges[-1] = (ranges[-1][0], beyond - 1)  # extends the range just before
             else:
                 ranges.append((low, beyond - 1))
-        return ranges if 0 < len(ranges) <= _MOST_RANGES else [(0, _HIGHEST_SEQ)]
+        return ranges if 0 < len(ranges) <= _MOST_RANGES else [(0, HIGHEST_SEQ)]
 
 
 def _within(ranges: list[tuple[int, int]]) -> ColumnElement[bool]:

@@ -33,11 +33,10 @@ from vega_celery.store.flow import claim_log, passes
 from vega_celery.store.flow.claim_log import Span
 from vega_celery.store.flow.pauses import is_paused
 from vega_celery.store.schema import lines, parcels, tasks, throttles, waiters
-from vega_celery.store.sql import among
+from vega_celery.store.sql import HIGHEST_SEQ, among
 
 MOST_COUNTED = 100_000
 """Where a count of the tasks that are ahead may stop."""
-_HIGHEST_SEQ = (1 << 63) - 1
 
 _task = tasks.c
 _line = lines.c
@@ -189,12 +188,12 @@ def largest_throttles(database: Database, most: int | None) -> list[Row[Any]]:
 
     `of` is the number of all such keys, and `all_waiting` that of their tasks.
     """
-    return database.by_index(_THROTTLES, most=most or _HIGHEST_SEQ)
+    return database.by_index(_THROTTLES, most=most or HIGHEST_SEQ)
 
 
 def largest_fair_keys(database: Database, most: int | None) -> list[Row[Any]]:
     """As `largest_throttles`, for each fair key in each queue."""
-    return database.by_index(_FAIR_KEYS, most=most or _HIGHEST_SEQ)
+    return database.by_index(_FAIR_KEYS, most=most or HIGHEST_SEQ)
 
 
 def ahead(database: Database, by: HeldBy, seq: int, queue: str, fair_key: str, throttle_key: str) -> Ahead:
@@ -205,7 +204,7 @@ def ahead(database: Database, by: HeldBy, seq: int, queue: str, fair_key: str, t
         return int(database.by_index(statement, **given, fair_key=fair_key, seq=seq)[0][0] or 0)
 
     with_no_key = [_older(by)] if by is HeldBy.THROTTLE else [_older(by), _OLDER_IN_PARCELS]
-    first = sum(older(statement, NO_KEY, _HIGHEST_SEQ if fair_key else seq) for statement in with_no_key)
+    first = sum(older(statement, NO_KEY, HIGHEST_SEQ if fair_key else seq) for statement in with_no_key)
     if not fair_key:
         return Ahead(first, 0)
     own = older(_older(by), fair_key, seq)

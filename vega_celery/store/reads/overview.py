@@ -1,16 +1,13 @@
 """Reads for commands and pages. No read brings back more rows, or larger ones, than a screen can use."""
 
 import json
-import re
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection
 from functools import lru_cache
 from typing import Any
 
-from sqlalchemy import ColumnElement, LargeBinary, Select, Text, bindparam, case, cast, func, literal, or_, select
+from sqlalchemy import ColumnElement, LargeBinary, Select, Text, bindparam, case, func, select
 from sqlalchemy.sql.selectable import FromClause
 
-from vega_celery.lifecycle import values
 from vega_celery.lifecycle.events import KNOWN
 from vega_celery.lifecycle.states import ACTIVE, FINAL, CancelReason, State
 from vega_celery.store.database import Database
@@ -21,7 +18,6 @@ from vega_celery.store.sql import among, descending, now, one_of
 
 BRIEF_BYTES = 4096
 _LARGEST_ERROR = 4 << 20
-_RECENT = 20_000  # a search tries this many of the newest rows first
 
 _task = tasks.c
 _result = task_reads.shown_result(_task)
@@ -44,26 +40,6 @@ _LATEST_EVENTS = (
     .where(events.c.task_id == bindparam("id"), one_of(events.c.what, KNOWN))
     .order_by((events.c.seq + 0).desc())  # `+ 0` keeps the planner on the index by task, and off that on `seq`
 )
-
-
-@dataclass(frozen=True)
-class Filter:
-    """In `name` and `label`, `*` stands for any text. `name` may leave out the module."""
-
-    states: Sequence[State] = ()
-    name: str | None = None
-    label: str | None = None
-    key: str | None = None
-    queue: str | None = None
-    younger_than: float | None = None
-    older_than: float | None = None
-    roots: bool = False
-    held: bool = False
-    parent: str | None = None
-    text: str | None = None
-    """Part of the label or the name, the whole key, or the start of the id."""
-    before: str | None = None
-    """Only tasks that were written before the one with this id."""
 
 
 def clock(database: Database) -> float:
@@ -90,72 +66,6 @@ def alone_with_prefix(database: Database, ids: Collection[str], length: int) -> 
 
 def latest_events(database: Database, task_id: str, most: int | None) -> list[Found]:
     return database.all(_LATEST_EVENTS.limit(most), id=task_id)[::-1]
-
-
-def newest_ids(database: Database, wanted: Filter, most: int | None) -> list[str]:
-    where: list[ColumnElement[bool]] = []
-    if wanted.states:
-        where.append(one_of(_task.state, wanted.states))
-    if wanted.name is not None:
-        where.append(or_(*(_matches(database, _task.name, name) for name in (wanted.name, f"*.{wanted.name}"))))
-    if wanted.label is not None:
-        where.append(_matches(database, _task.label, wanted.label))
-    if wanted.key is not None:
-        where.append(_task.key == wanted.key)
-    if wanted.queue is not None:
-        where.append(_task.queue == wanted.queue)
-    if wanted.younger_than is not None:
-        where.append(_task.created_at > select(now() - wanted.younger_than).scalar_subquery())
-    if wanted.older_than is not None:
-        where.append(_task.created_at < select(now() - wanted.older_than).scalar_subquery())
-    if wanted.roots:
-        where.append(_task.parent_id.is_(None))
-    if wanted.held:
-        where.append(_task.is_held.is_not(None))
-    if wanted.parent is not None:
-        where.append(_task.parent_id == wanted.parent)
-    if wanted.text is not None:
-        where.append(_mentions(database, wanted.text))
-    newest = (
-        select(func.max(_task.seq)) if wanted.before is None else select(_task.seq - 1).where(_task.id == wanted.before)
-    )
-    top = database.all(select(newest.scalar_subquery()))[0][0] or 0
-    matching = select(_task.id).where(*where)
-    recent = matching.where(_task.seq.between(top - _RECENT, top)).order_by(_task.seq.desc())
-    ids = [found.id for found in database.all(recent.limit(most))]
-    if top > _RECENT and (most is None or len(ids) < most):
-        # Matches are rare. PostgreSQL reads the table in parallel far sooner than it walks back along the index,
-        # and `seq + 0` keeps it off the index.
-        seq = _task.seq + 0 if database.is_postgres else _task.seq
-        older = matching.where(seq < top - _RECENT).order_by(seq.desc())
-        still_wanted = None if most is None else most - len(ids)
-        ids += [found.id for found in database.all(older.limit(still_wanted))]
-    return ids
-
-
-def _mentions(database: Database, text: str) -> ColumnElement[bool]:
-    """The condition for `Filter.text`. In a label, the case of ASCII letters does not count."""
-
-    def lowered(stored: ColumnElement[Any]) -> ColumnElement[Any]:
-        return func.lower(func.encode(stored, "escape") if database.is_postgres else cast(stored, Text))
-
-    position = func.strpos if database.is_postgres else func.instr
-    sought = select(lowered(literal(values.from_text(text), LargeBinary))).scalar_subquery()
-    starts_id = (_task.id >= text) & (_task.id < text + "\U0010ffff")
-    return or_(position(lowered(_task.label), sought) > 0, position(_task.name, text) > 0, _task.key == text, starts_id)
-
-
-def _matches(database: Database, column: ColumnElement[Any], pattern: str) -> ColumnElement[bool]:
-    """Whether the column matches a pattern in which `*` stands for any text."""
-    is_bytes = isinstance(column.type, LargeBinary)
-    if "*" not in pattern:
-        return column == (values.from_text(pattern) if is_bytes else pattern)
-    if database.is_postgres:
-        like = re.sub(r"[\\%_]", r"\\\g<0>", pattern).replace("*", "%")
-        return column.bool_op("LIKE")(values.from_text(like) if is_bytes else like)
-    # SQLite's LIKE ignores case, and PostgreSQL's does not.
-    glob = literal(values.from_text(re.sub(r"[\[?]", r"[\g<0>]", pattern)), LargeBinary)
-    return cast(column, Text).bool_op("GLOB")(cast(glob, Text))
 
 
 def _outline(table: FromClause, widest: int) -> list[ColumnElement[Any]]:

@@ -1,6 +1,6 @@
 """Reading tasks and their history. Each read is one statement, so it sees one moment."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from functools import cache
 from typing import Any
 
@@ -11,7 +11,7 @@ from vega_celery.lifecycle.states import WAITING
 from vega_celery.store.database import Database
 from vega_celery.store.reads import flow
 from vega_celery.store.schema import events, steps, tasks
-from vega_celery.store.sql import among, descending, flag, now, one_of
+from vega_celery.store.sql import among, descending, flag, one_of
 
 Found = Row[Any]
 
@@ -42,6 +42,7 @@ SHOWN = (
     "failed",
     "origin_id",
     "resumed_id",
+    "is_resumed_above",
     "shown",
     "progress",
     "error",
@@ -96,6 +97,9 @@ _STATES = select(tasks.c.states).where(tasks.c.id == bindparam("id"))
 _STANDING = select(
     *tasks.c["state", "reason", "attempt", "cause_id", "stripe", "name", "is_received", "settled_epoch"]
 ).where(tasks.c.id == bindparam("id"))
+_IN_A_LINE = select(
+    *tasks.c["id", "parent_id", "stripe", "state", "reason", "spared", "is_workflow", "is_held", "resumed_id"]
+).where(among(tasks.c.id))
 _HOLDS_KEY = select(tasks.c.id).where(tasks.c.id == bindparam("id"), tasks.c.key_slot.is_not(None))
 _STRIPES = select(tasks.c.id, tasks.c.seq, tasks.c.stripe, tasks.c.state, tasks.c.reason).where(among(tasks.c.id))
 _HISTORY = (
@@ -138,6 +142,16 @@ def ancestry(database: Database, ids: Collection[str]) -> list[Found]:
     return database.all(_ancestry(), ids=ids)
 
 
+def with_ancestors(database: Database, ids: Collection[str]) -> dict[str, Found]:
+    """The `_IN_A_LINE` columns of these tasks and of their ancestors, by id. It takes a statement for each level."""
+    found: dict[str, Found] = {}
+    while ids:
+        level = {row.id: row for row in database.all(_IN_A_LINE, ids=ids)}
+        found |= level
+        ids = {row.parent_id for row in level.values() if row.parent_id is not None and row.parent_id not in found}
+    return found
+
+
 def tasks_by_id(database: Database, ids: Collection[str]) -> list[Found]:
     return database.all(_BY_ID, ids=ids)
 
@@ -149,6 +163,15 @@ def for_report(database: Database, ids: Collection[str]) -> list[Found]:
 def standing(database: Database, task_id: str) -> Found | None:
     """Enough of the task's row to know whether a wait for it is over."""
     return next(iter(database.all(_STANDING, id=task_id)), None)
+
+
+def arguments(database: Database, ids: Collection[str], most_bytes: int) -> list[Found]:
+    """The rows that have their arguments. If their `size` is more than `most_bytes`, those are left unread."""
+    task = tasks.c
+    size = func.length(task.payload) + func.coalesce(func.length(task.input), 0)
+    small = (case((size <= most_bytes, task[name])).label(name) for name in ("payload", "input"))
+    found = select(task.id, task.options, size.label("size"), *small).where(among(task.id), task.payload.is_not(None))
+    return database.all(found, ids=ids)
 
 
 def holds_key(database: Database, task_id: str) -> bool:
@@ -185,25 +208,3 @@ def newest_seq(database: Database) -> int:
 def waiting_in(database: Database, queue: str, after: int, until: int) -> list[Found]:
     """A batch of the queue's tasks that have not begun to run, with `seq` above `after` and up to `until`."""
     return database.all(_WAITING_IN, queue=queue, after=after, until=until)
-
-
-def find(
-    database: Database,
-    equal: dict[str, Any],
-    states: Sequence[str] = (),
-    *,
-    limit: int | None,
-    roots: bool = False,
-    younger_than: float | None = None,
-    older_than: float | None = None,
-) -> list[Found]:
-    statement = select(*_for_snapshot(tasks)).filter_by(**equal).order_by(tasks.c.seq.desc()).limit(limit)
-    if states:
-        statement = statement.where(tasks.c.state.in_(states))
-    if roots:
-        statement = statement.where(tasks.c.parent_id.is_(None))
-    if younger_than is not None:
-        statement = statement.where(tasks.c.created_at > select(now() - younger_than).scalar_subquery())
-    if older_than is not None:
-        statement = statement.where(tasks.c.created_at < select(now() - older_than).scalar_subquery())
-    return database.all(statement)

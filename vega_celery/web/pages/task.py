@@ -1,11 +1,11 @@
 """The page of one task."""
 
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from vega_celery.handles import views
-from vega_celery.inspection import folding, lookup, timeline, why
+from vega_celery.inspection import folding, lookup, phrases, timeline, why
 from vega_celery.store.reads import causes, overview
 from vega_celery.web import gantt, notices
 from vega_celery.web.pages.base import Pages, requested_id
@@ -18,6 +18,7 @@ class TaskPages(Pages):
     def routes(self) -> list[Route]:
         return [
             Route("/tasks/{id:path}", self.task),
+            Route("/result/{id:path}", self.result),
         ]
 
     def task(self, request: Request) -> Response:
@@ -34,6 +35,7 @@ class TaskPages(Pages):
         mentioned = {task.parent_id, task.root_id, task.cause_id, task.resumed_from, task.resumed_as, slowest}
         mentioned.add(task.waits_for.task_id if task.waits_for else None)
         mentioned |= {event.cause_id for event in events}
+        mentioned |= {event.detail.holder_id for event in events if event.detail}
         mentioned |= {target.target_id for target in targets}
         others = lookup.snapshots(runtime, [other_id for other_id in mentioned if other_id is not None], brief=True)
         return self._page(
@@ -50,9 +52,14 @@ class TaskPages(Pages):
             slowest=slowest,
             others={other.id: other for other in others},
             traceback=overview.traceback_of(database, task_id) if task.error is not None else None,
-            # With no app, a row has arguments only if the app that wrote the row had `vega_show_arguments`.
-            arguments=task.arguments if runtime.settings.show_arguments or not runtime.has_broker else None,
+            is_large=isinstance(task.data, lookup.Large),
             notice=notices.of_task(task, request.query_params.get("did", "")),
             is_live=is_live,
             now=chart.now,
         )
+
+    def result(self, request: Request) -> Response:
+        """The whole result, as text."""
+        task = self._vega.handle(lookup.full_id(self._runtime, requested_id(request))).snapshot()
+        text = phrases.value(task.data, indent=2) + "\n"
+        return PlainTextResponse(text.encode(errors="backslashreplace"))

@@ -51,9 +51,15 @@ function morph(old, fresh) {
   });
 }
 
+const PATIENCE = 3000; // a page is out of date once its update is this many milliseconds late
+const GIVE_UP = 20000; // a request that hangs is made again after this long
+const here = () => location.origin + location.pathname + location.search;
+
 async function refresh() {
-  const response = await fetch(location.origin + location.pathname + location.search);
-  if (!response.ok) throw new Error(`error ${response.status}`);
+  const response = await fetch(here(), { signal: AbortSignal.timeout(GIVE_UP) });
+  const isOutage = byId("main").hasAttribute("data-outage");
+  if (isOutage && response.status !== 503) return location.replace(here());
+  if (!response.ok) throw new Error(response.status === 503 ? "no database" : `error ${response.status}`);
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   const focused = document.activeElement;
   morph(byId("main"), page.getElementById("main"));
@@ -61,36 +67,53 @@ async function refresh() {
   document.title = page.title;
 }
 
+// The status goes by the age of what is shown, so it needs no answer from a server that hangs.
 async function follow() {
   const freeze = byId("freeze");
+  const isLive = () => byId("main").hasAttribute("data-live");
   let isFrozen = false;
-  let cost = 0;
-  const say = (words, style = "muted") => {
-    if (byId("status").textContent !== words) Object.assign(byId("status"), { textContent: words, className: style });
-  };
+  let shownAt = Date.now();
+  let rest = 700;
+  let problem = byId("main").hasAttribute("data-outage") ? "no database" : null;
+  let wake = () => {};
+
+  function tell() {
+    const age = Date.now() - shownAt;
+    const isStale = isLive() && !isFrozen && (problem !== null || age > rest + PATIENCE);
+    const stale = `Out of date (${problem ?? "no answer"}), trying again`;
+    const words = !isLive() ? "Ended" : isFrozen ? "Frozen" : isStale ? stale : "Live";
+    const className = isStale ? "error" : "muted";
+    if (byId("status").textContent !== words) Object.assign(byId("status"), { textContent: words, className });
+    root.classList.toggle("stale", isStale);
+    freeze.hidden = !isLive();
+    freeze.textContent = isFrozen ? "Go live" : "Freeze";
+  }
+
+  if (!isLive()) return;
   freeze.onclick = () => {
     isFrozen = !isFrozen;
-    freeze.textContent = isFrozen ? "Go live" : "Freeze";
-    say(isFrozen ? "Frozen" : "Live");
+    wake();
+    tell();
   };
-  if (!byId("main").hasAttribute("data-live")) return;
-  freeze.hidden = false;
-  say("Live");
-  while (byId("main").hasAttribute("data-live")) {
-    // However large the store, the database rests for longer than it worked.
-    await new Promise((wake) => setTimeout(wake, Math.min(Math.max(700, 4 * cost), 10000)));
+  document.addEventListener("visibilitychange", () => wake());
+  const teller = setInterval(tell, 500);
+  tell();
+  while (isLive()) {
+    await new Promise((resolve) => setTimeout((wake = resolve), rest));
     if (isFrozen || document.hidden) continue;
-    const began = performance.now();
+    const began = Date.now();
     try {
       await refresh();
-      if (!isFrozen) say("Live");
+      problem = null;
+      shownAt = Date.now();
+      // However large the store, the database rests for longer than it worked.
+      rest = Math.min(Math.max(700, 4 * (shownAt - began)), 5000);
     } catch (error) {
-      say(`Out of date (${error.message}), trying again`, "error");
+      problem = error.name === "Error" ? error.message : "no answer";
     }
-    cost = performance.now() - began;
+    tell();
   }
-  freeze.hidden = true;
-  say("Ended");
+  clearInterval(teller);
 }
 
 function onKey(event) {
@@ -110,5 +133,9 @@ function onKey(event) {
 document.addEventListener("DOMContentLoaded", () => {
   offerTheme();
   follow();
+  document.querySelector("[data-goes-on] form")?.submit();
   document.addEventListener("keydown", onKey);
 });
+
+// After Back, a browser would show what was last typed beside the list that was there before.
+addEventListener("pageshow", () => document.querySelectorAll("form[autocomplete=off]").forEach((form) => form.reset()));

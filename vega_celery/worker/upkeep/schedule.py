@@ -10,7 +10,7 @@ from vega_celery.runtime import background
 from vega_celery.runtime.core import UPKEEP_THREAD
 from vega_celery.store import agenda, workers
 from vega_celery.worker.main_process import MainProcess
-from vega_celery.worker.upkeep import cancels, forgets, retention
+from vega_celery.worker.upkeep import cancels, forgets, indexing, retention
 from vega_celery.worker.upkeep.deferred_jobs import DeferredJobs
 from vega_celery.worker.upkeep.flow import Releases
 from vega_celery.worker.upkeep.heartbeat import Heartbeat
@@ -56,6 +56,7 @@ class Upkeep:
         start(UPKEEP_THREAD, Releases(main, self.roster).release_due, main.release_wanted)
         start("vega-reports", self._reports.report_due, main.reports_wanted)
         start("vega-forgets", partial(forgets.erase_due, main.runtime), self._forgets_wanted)
+        start("vega-indexing", partial(indexing.keep_up, main))
         if (age := main.runtime.settings.retention) is not None:
             # Pruning can be cut off anywhere, so nothing waits for it.
             start("vega-retention", partial(retention.prune, main, self.roster, age), gate=None)

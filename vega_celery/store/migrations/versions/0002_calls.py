@@ -1,4 +1,4 @@
-"""Adds nullable columns and new tables.
+"""Adds nullable columns, new tables and two indexes.
 
 `lifecycle/columns.py` and `store/schema.py` explain them.
 
@@ -25,6 +25,8 @@ _COLUMNS: dict[str, dict[str, Any]] = {
         **dict.fromkeys(("calls", "parks", "parked_on", "undone_from"), sa.BigInteger),
         **dict.fromkeys(("lineage", "likeness", "offered_by", "fair_key", "throttle_key"), Name),
         **{"throttle_claims": sa.BigInteger, "throttle_period": sa.Double},
+        **dict.fromkeys(("search", "error_text", "error_group"), sa.LargeBinary),
+        **{"error_source": Name, "failed_at": sa.Double, "is_resumed_above": sa.Boolean, "may_ride": sa.Boolean},
     },
     "vega_parcels": {"backoff": sa.Double},
     "vega_events": {"detail": Name},
@@ -45,6 +47,13 @@ _INDEXES = {
     "vega_passes": {"fair": ["queue", "fair_key"], "key": ["throttle_key"]},
     "vega_claim_log": {"until": ["until"]},
 }
+_TASK_INDEXES = {
+    "vega_tasks_errors": "error_group IS NOT NULL",
+    "vega_tasks_unfilled": (
+        "(error IS NOT NULL AND error_group IS NULL OR search IS NULL AND (label IS NOT NULL OR key IS NOT NULL))"
+    ),
+}
+_FEW_TASKS = 10_000
 
 
 def upgrade() -> None:
@@ -143,6 +152,12 @@ def upgrade() -> None:
     for table, indexes in _INDEXES.items():
         for name, indexed in indexes.items():
             op.create_index(f"{table}_{name}", table, indexed, schema=schema)
+    # Writers wait for this transaction, so a large table is left for `store/indexing.py` to index afterwards.
+    seq = sa.table("vega_tasks", sa.column("seq"), schema=schema).c.seq
+    if op.get_bind().scalar(sa.select(seq).order_by(seq).offset(_FEW_TASKS).limit(1)) is None:
+        for name, condition in _TASK_INDEXES.items():
+            where = sa.text(condition)
+            op.create_index(name, "vega_tasks", ["seq"], schema=schema, postgresql_where=where, sqlite_where=where)
 
 
 def _create_flow_tables(schema: str | None) -> None:

@@ -1,0 +1,199 @@
+"""Resumes or cancels every task that matches a filter, oldest first.
+
+Each run is resumed, and each few tasks are cancelled, in a transaction of their own. What has been done no longer
+matches, and what fails after the start is left out. So it is safe to interrupt, and to repeat.
+"""
+
+import math
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from vega_celery.calls import acting, finding
+from vega_celery.lifecycle.errors import NotResumable
+from vega_celery.lifecycle.filters import Filter
+from vega_celery.lifecycle.states import FINAL, WAITING, CancelReason, State, Word
+from vega_celery.runtime import ambient
+from vega_celery.runtime.core import Runtime
+from vega_celery.settle import cancelling, previews
+from vega_celery.settle.runs import top_of
+from vega_celery.store import dry_run
+from vega_celery.store.reads import overview, task_reads
+from vega_celery.store.reads.task_reads import Found
+from vega_celery.store.unit_of_work import FEW
+
+_PAGE = 1000
+_MOST_REFUSALS = 5
+
+Rows = Mapping[Any, Found]
+"""A page of matches and their ancestors, by id."""
+
+
+class NoFilter(TypeError):
+    pass
+
+
+class Skip(Word):
+    LIVE_WORKFLOW = "live-workflow"
+    CANCELLED = "cancelled"
+    NOT_NEEDED = "not-needed"  # it was cancelled from above, though its parent has not failed
+    REFUSED = "refused"
+    CLEAN_UP = "clean-up"
+
+
+@dataclass
+class Tally:
+    """What a resume or a cancel of many tasks has done, or in a dry run would do."""
+
+    matches: int
+    done: int = 0
+    """The runs that were resumed, or the matches that were cancelled."""
+    alone: int = 0
+    """Those of the resumed runs that are part of a larger one, which does not hear of them."""
+    skipped: Counter[Skip] = field(default_factory=Counter)
+    refusals: list[str] = field(default_factory=list)
+    """Why the first few that were `refused` were."""
+
+
+OnProgress = Callable[[int, Tally], object]
+"""Is given how many matches have been looked at."""
+
+
+class Sweep(ABC):
+    """One pass over the matches."""
+
+    def __init__(self, runtime: Runtime, wanted: Filter) -> None:
+        if replace(wanted, as_of=None) == Filter():
+            raise NoFilter("give at least one filter: with none, every task would match")
+        self._runtime = runtime
+        self.wanted = replace(wanted, as_of=wanted.as_of or overview.clock(runtime.database))
+        self._search = finding.search(runtime, self._narrowed(self.wanted))
+        self.tally = Tally(self._search.total)
+        self.looked_at = 0
+        self.tried = 0
+        """How many of those in `tally.done` the dry run has tried. The others have only been counted."""
+        self.position: int | None = 0
+        """The `seq` after which to go on, or None at the end."""
+        self._tries_until: float | None = None  # set in a dry run
+
+    def act(self, seconds: float = math.inf, on_progress: OnProgress | None = None) -> "Sweep":
+        """Goes on from `position`, for about that long."""
+        ambient.refuse_in_workflow("a resume or a cancel by filters", "call it with ctx.step")
+        until = time.monotonic() + seconds
+        for done in self._batches():
+            self.looked_at += len(done)
+            self.position = done[-1].seq
+            if on_progress is not None:
+                on_progress(self.looked_at, self.tally)
+            if time.monotonic() > until:
+                return self
+        self.position = None
+        return self
+
+    def preview(
+        self, trying: float = math.inf, seconds: float = math.inf, on_progress: OnProgress | None = None
+    ) -> "Sweep":
+        """A dry run, which after `trying` seconds only counts."""
+        self._tries_until = time.monotonic() + trying
+        return self.act(seconds, on_progress)
+
+    def _batches(self) -> Iterator[list[Found]]:
+        while page := self._search.oldest(_PAGE, self.position or 0):
+            rows = task_reads.with_ancestors(self._runtime.database, [match.id for match in page])
+            for start in range(0, len(page), FEW):
+                batch = page[start : start + FEW]
+                self._take([rows[match.id] for match in batch if match.id in rows], rows)
+                yield batch
+            if len(page) < _PAGE:
+                return
+
+    def _is_trying(self) -> bool:
+        return time.monotonic() < (self._tries_until or 0)
+
+    @abstractmethod
+    def _narrowed(self, wanted: Filter) -> Filter: ...
+
+    @abstractmethod
+    def _take(self, matches: list[Found], rows: Rows) -> None: ...
+
+
+class Resumes(Sweep):
+    def __init__(self, runtime: Runtime, wanted: Filter) -> None:
+        super().__init__(runtime, wanted)
+        self.effects = previews.Resume()
+        self._is_resumed: dict[str, bool] = {}  # by the id of each top so far
+
+    def _narrowed(self, wanted: Filter) -> Filter:
+        return replace(wanted, unresolved=True)
+
+    def _take(self, matches: list[Found], rows: Rows) -> None:
+        for match in matches:
+            top = match if match.is_held else top_of(match, rows.get)
+            if top.resumed_id is None and top.id not in self._is_resumed:
+                skip = self._why_to_skip(top, rows) or self._resume(top)
+                self._is_resumed[top.id] = skip is None
+                if skip is None:
+                    self.tally.done += 1
+                    self.tally.alone += top.parent_id is not None and not top.is_held
+                else:
+                    self.tally.skipped[skip] += 1
+
+    def _why_to_skip(self, top: Found, rows: Rows) -> Skip | None:
+        if top.is_held:
+            return None
+        # Nothing else runs clean-up again, and a cancel is just when it is needed.
+        line = [top] if top.spared else list(_upwards(top, rows))
+        if any(row.is_workflow and row.state not in FINAL for row in line):
+            return Skip.LIVE_WORKFLOW
+        if top.state == State.CANCELLED and top.reason == CancelReason.PARENT:
+            return Skip.NOT_NEEDED
+        takes_cancelled = State.CANCELLED in (self.wanted.state or ())
+        return Skip.CANCELLED if not takes_cancelled and any(row.reason for row in line) else None
+
+    def _resume(self, top: Found) -> Skip | None:
+        try:
+            if self._tries_until is None:
+                acting.resume(self._runtime, top.id)
+            elif self._is_trying():
+                self.effects.add(acting.preview_resume(self._runtime, top.id) or previews.Resume())
+                self.tried += 1
+        except NotResumable as refusal:
+            if self._tries_until is not None and self._is_resumed.get(refusal.instead or ""):
+                return None  # what it depends on has been resumed by then
+            self.tally.refusals = [*self.tally.refusals, str(refusal)][:_MOST_REFUSALS]
+            return Skip.REFUSED
+        return None
+
+
+class Cancels(Sweep):
+    def __init__(self, runtime: Runtime, wanted: Filter) -> None:
+        super().__init__(runtime, wanted)
+        self.effects = previews.Cancel()
+
+    def _narrowed(self, wanted: Filter) -> Filter:
+        stoppable = WAITING | {State.RUNNING}
+        return replace(wanted, state=stoppable if wanted.state is None else stoppable & wanted.state)
+
+    def _take(self, matches: list[Found], rows: Rows) -> None:
+        # A repeat must not cancel the compensations that the first cancel has started.
+        taken = [match for match in matches if not any(row.spared for row in _upwards(match, rows))]
+        self.tally.skipped += Counter({Skip.CLEAN_UP: len(matches) - len(taken)})
+        cancel = partial(cancelling.revoke, ids=[match.id for match in taken])
+        stripes = [match.stripe for match in taken]
+        if self._tries_until is None:
+            self._runtime.apply(cancel, stripes)
+            self._runtime.mode.after_call()
+        elif self._is_trying():
+            self.effects.add(dry_run.run(self._runtime.database, partial(previews.of_cancel, cancel=cancel), stripes))
+            self.tried += len(taken)
+        self.tally.done += len(taken)
+
+
+def _upwards(row: Found | None, rows: Rows) -> Iterator[Found]:
+    while row is not None:
+        yield row
+        row = rows.get(row.parent_id)
