@@ -14,7 +14,6 @@ GIVEN_UP = "task:given-up"
 NEXT_ATTEMPT_REASONS = ("retry", "recovered", "interrupted", "requeued", "unstarted")
 """The reasons with which a task is queued for another attempt. The event itself has the number of the last."""
 _GIVEN_UP_REASON = "given-up:"
-_LONGEST_MESSAGE = 1000
 
 
 @dataclass(frozen=True)
@@ -38,9 +37,7 @@ class Detail:
 
     @classmethod
     def of_retry(cls, stored_error: bytes) -> "Detail":
-        record = json.loads(stored_error)
-        error = ": ".join(filter(None, [record["type"], record["message"][:_LONGEST_MESSAGE]]))
-        return cls(error=error, place=search.place(record.get("traceback")))
+        return cls(error=": ".join(filter(None, search.brief(stored_error))), place=search.place(stored_error))
 
     @classmethod
     def load(cls, stored: str | None) -> "Detail":

@@ -13,7 +13,7 @@ BEFORE_LABEL = b"\x1f"
 GROUP_ID_LENGTH = 10
 ERROR_COLUMNS = ("error_text", "error_group", "error_source", "failed_at")
 
-_SEARCHED_MESSAGE = 1000  # characters
+_LONGEST_MESSAGE = 1000  # characters
 # Accents of Latin, Greek and Cyrillic, and the points of Hebrew and Arabic. Other scripts' marks are letters.
 _ACCENTS = re.compile("[\u0300-\u036f\u0591-\u05bd\u05c1\u05c2\u064b-\u065f]")
 _PLAIN_LETTERS = str.maketrans(
@@ -66,14 +66,21 @@ def text_of(name: str, task_id: str | None, key: str | None, label: bytes | None
 
 def error_columns(name: str, error: bytes, at: float, source: Source | None, is_held: bool = False) -> dict[str, Any]:
     """The `ERROR_COLUMNS` of a task. With a `source`, it has failed because that task did."""
-    record = json.loads(error)
-    group = source.group if source else Group(name, record["type"], place(record.get("traceback")), is_held).dump()
-    text = fold(f"{record['type']}: {record['message'][:_SEARCHED_MESSAGE]}")
+    type_name, message = brief(error)
+    group = source.group if source else Group(name, type_name, place(error), is_held).dump()
+    text = fold(f"{type_name}: {message}")
     return dict(zip(ERROR_COLUMNS, (text, group, source and source.id, at), strict=True))
 
 
-def place(traceback: str | None) -> str | None:
-    """Where the error was raised. The path is cut short, since its start may change with each deploy."""
+def brief(error: bytes) -> tuple[str, str]:
+    """A stored error's type, and the start of its message."""
+    type_name, message = values.error_start(error[: 16 * _LONGEST_MESSAGE])
+    return type_name, message[:_LONGEST_MESSAGE]
+
+
+def place(error: bytes) -> str | None:
+    """Where a stored error was raised. The path is cut short, since its start may change with each deploy."""
+    traceback = json.loads(error).get("traceback") if b'"traceback":' in error else None
     for path, line, function in reversed(_FRAME.findall(traceback or "")):
         parts = re.split(r"[/\\]+", path)
         if not _PASSES_ERRORS_ON.search("/".join(parts)):
