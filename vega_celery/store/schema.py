@@ -151,10 +151,11 @@ events = Table(
 )
 
 # What bodies have logged, under `vega_log_level`. `epoch` is the claim's, and `part` orders its rows.
+# A task's id can pass to another run, and its `seq` cannot.
 logs = Table(
     "vega_logs",
     metadata,
-    Column("task_id", Name, primary_key=True),
+    Column("task_seq", BigInteger, primary_key=True),
     Column("epoch", BigInteger, primary_key=True),
     Column("part", BigInteger, primary_key=True),
     Column("attempt", BigInteger, nullable=False),

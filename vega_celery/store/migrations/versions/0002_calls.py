@@ -133,8 +133,7 @@ def upgrade() -> None:
     )
     op.create_table(
         "vega_logs",
-        sa.Column("task_id", Name, primary_key=True),
-        *(sa.Column(name, sa.BigInteger, primary_key=True) for name in ("epoch", "part")),
+        *(sa.Column(name, sa.BigInteger, primary_key=True) for name in ("task_seq", "epoch", "part")),
         sa.Column("attempt", sa.BigInteger, nullable=False),
         sa.Column("lines", sa.LargeBinary, nullable=False),
         schema=schema,
