@@ -105,6 +105,12 @@ class Workflow:
         return self.inside is not None and self.inside.call.kind == CallKind.STEP
 
     @property
+    def is_repeating(self) -> bool:
+        """Whether the body is in code that other stretches run too: a replay, or the unwinding for a park."""
+        is_replay = self._check is not None or (self.record.next is not None and not self.is_in_step)
+        return is_replay or isinstance(self._stop, Parked | Held)
+
+    @property
     def has_earlier_attempt(self) -> bool:
         return bool(self.claim.retries) or self.claim.origin_id is not None
 
