@@ -25,7 +25,7 @@ from vega_celery.lifecycle.errors import (
 )
 from vega_celery.lifecycle.events import Event
 from vega_celery.lifecycle.flow import HeldBy
-from vega_celery.lifecycle.snapshots import Awaited, Counts, Node, Progress, Snapshot, Step, Unreadable
+from vega_celery.lifecycle.snapshots import Awaited, Counts, LogLine, Node, Progress, Snapshot, Step, Unreadable
 from vega_celery.lifecycle.states import CancelReason, State
 from vega_celery.runtime.ambient import current_context
 from vega_celery.runtime.cancel_signal import Signal
@@ -46,6 +46,7 @@ __all__ = [
     "HeldBy",
     "JoinFailed",
     "KeyHeld",
+    "LogLine",
     "Node",
     "NotResumable",
     "OpenJoin",

@@ -12,12 +12,12 @@ from celery.backends.base import Backend
 from celery.result import AsyncResult, ResultSet
 from kombu import Connection
 
-from vega_celery.handles import canvas_results, recorded, views
+from vega_celery.handles import canvas_results, logs, recorded, views
 from vega_celery.handles.listening import Listener
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.errors import NotResumable, TaskCancelled, UnknownTask
 from vega_celery.lifecycle.events import Event
-from vega_celery.lifecycle.snapshots import Node, Snapshot, Step
+from vega_celery.lifecycle.snapshots import LogLine, Node, Snapshot, Step
 from vega_celery.lifecycle.states import FINAL, CancelReason, State
 from vega_celery.runtime import ambient, celery_private, checks, codec
 from vega_celery.runtime.celery_results.backends import has_backend
@@ -84,6 +84,11 @@ class Handle(celery_private.Result, _Result[T]):
         if not checks.is_storable(self.id) or task_reads.standing(database, self.id) is None:
             raise UnknownTask(self.id)
         return [views.step(self._runtime, row) for row in step_reads.steps_of(database, self.id)]
+
+    def logs(self) -> list[LogLine]:
+        """What the body has logged under `vega_log_level`: attempt by attempt, oldest first."""
+        _refuse_in_workflow("logs()")
+        return logs.all_lines(self._runtime.database, self.id)
 
     def subscribe(self, timeout: float | None = None) -> Iterator[Event]:
         """The task's events, past and coming. Ends when the task ends, or raises after `timeout` without an event."""

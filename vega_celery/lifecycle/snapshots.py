@@ -67,6 +67,22 @@ class Step:
 
 
 @dataclass(frozen=True)
+class LogLine:
+    """One call of `logging` in a body."""
+
+    attempt: int
+    at: datetime
+    """By the worker's clock."""
+    level: str
+    """Its name, such as `INFO`."""
+    logger: str
+    message: str
+    """With the traceback, if the call had one."""
+    left_out: int = 0
+    """How many lines of this attempt, just before this one, were not kept."""
+
+
+@dataclass(frozen=True)
 class Snapshot:
     id: str
     name: str

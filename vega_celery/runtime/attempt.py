@@ -14,6 +14,7 @@ from kombu.utils.json import loads
 
 from vega_celery.lifecycle.drafts import Draft
 from vega_celery.runtime import background
+from vega_celery.runtime.attempt_log import AttemptLog
 from vega_celery.runtime.cancel_signal import CancelWatch, Signal
 from vega_celery.runtime.context import Context
 from vega_celery.runtime.core import Runtime
@@ -77,6 +78,7 @@ class Attempt(Context):
         self.retry: Draft | None = None
         self.last_state: tuple[str, Any] | None = None  # the state and meta of the latest `update_state`
         self.state_log: StateLog | None = None
+        self.log: AttemptLog | None = None  # set as the body begins, under `vega_log_level`
         self.fed: list[Any] = []  # the first argument, if it came through the database
         # By a task's id, the name of the call that returned the task. Every attempt gives a call the same name.
         self.call_by_task_id: dict[str, str] = {}

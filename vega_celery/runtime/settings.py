@@ -1,5 +1,6 @@
 """The `vega_*` settings, read when first needed so that settings made after `Vega()` count."""
 
+import logging
 import os
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -26,6 +27,7 @@ class Settings:
     schema: str | None
     track_sends: bool
     adopts: tuple[str, ...]
+    log_level: int | None
 
     @classmethod
     def of(cls, app: "Celery[Any]") -> "Settings":
@@ -46,9 +48,19 @@ class Settings:
                 schema=checks.identifier("vega_schema", schema) if schema else None,
                 track_sends=checks.flag("vega_track_sends", setting(app, "track_sends", True)),
                 adopts=_app_ids(setting(app, "adopts", ())),
+                log_level=_log_level(setting(app, "log_level")),
             )
         except (TypeError, ValueError) as error:
             raise SetupError(str(error)) from None
+
+
+def _log_level(given: Any) -> int | None:
+    level = logging.getLevelName(given.upper()) if isinstance(given, str) else given
+    if level is None or (isinstance(level, int) and not isinstance(level, bool) and level >= 0):
+        return level
+    raise ValueError(
+        f"vega_log_level must be a level's name such as 'INFO', its number, or None, not {checks.brief(given)}"
+    )
 
 
 def _app_ids(given: Any) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ from vega_celery.lifecycle.drafts import Kind, Role
 from vega_celery.lifecycle.states import State
 from vega_celery.lifecycle.waits import WaitKind
 from vega_celery.settle import promises
-from vega_celery.store import forgotten, pruning, rules, workflows
+from vega_celery.store import forgotten, logs, pruning, rules, workflows
 from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import UnitOfWork
 
@@ -41,6 +41,7 @@ def _erase(work: UnitOfWork, row: Row) -> bool:
         record = json.loads(error)
         row.error = values.to_json({"module": record["module"], "type": record["type"], "message": "it was forgotten"})
     row.progress = row.states = None
+    logs.forget(work, row)
     promises.receive(row)
     if row.calls is not None and _is_done(work, row):
         workflows.erase_values(work, row)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from sqlalchemy import ColumnElement, Select, exists, func, or_, select
+from sqlalchemy import ColumnElement, Select, Text, cast, exists, func, or_, select
 
 from vega_celery.lifecycle.drafts import BRANCH_ROLES, Kind, Phase, Role
 from vega_celery.lifecycle.placeholders import Placeholder
@@ -16,7 +16,7 @@ from vega_celery.lifecycle.workflows import CARRIED, Answer
 from vega_celery.store import overdue, rules
 from vega_celery.store.database import Database
 from vega_celery.store.flow import invariants as flow_invariants
-from vega_celery.store.schema import deferred, events, parcels, steps, tasks, waits
+from vega_celery.store.schema import deferred, events, logs, parcels, steps, tasks, waits
 from vega_celery.store.sql import one_of
 
 # These rules hold only once the tree's deferred jobs are done.
@@ -197,6 +197,11 @@ def _rules() -> Iterator[tuple[str, str, Select[Any]]]:
         where(rules.waits_for_key(task), ~exists().where(other.key == task.key, other.key_slot.is_not(None))),
     )
     yield "key-missing", "it runs without its key", where(active, task.key.is_not(None), task.key_slot.is_(None))
+    yield (
+        "logs",
+        "the task with this seq is gone, and its log is not",
+        select(cast(logs.c.task_seq, Text)).where(~exists().where(task.seq == logs.c.task_seq)).distinct(),
+    )
     yield from flow_invariants.all_rules()
 
 

@@ -1,4 +1,4 @@
-"""Finding old rows, and deleting them with their events, waits, parcels and records."""
+"""Finding old rows, and deleting them with their events, waits, parcels, records and logs."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ from sqlalchemy import Row as Found
 from sqlalchemy import bindparam, delete, func, select
 
 from vega_celery.lifecycle.waits import Wait
+from vega_celery.store import logs
 from vega_celery.store.database import Database
 from vega_celery.store.schema import events, offers, parcels, steps, tasks, waiters, waits
 from vega_celery.store.sql import among, now
@@ -71,5 +72,6 @@ def waits_on(work: UnitOfWork, ids: list[str]) -> list[Wait]:
 def remove(work: UnitOfWork, ids: list[str]) -> None:
     if not ids:
         return
+    logs.remove(work, work.rows(ids).values())
     for statement in _DELETE:
         work.execute(statement, ids=ids)

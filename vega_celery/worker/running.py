@@ -35,6 +35,8 @@ from vega_celery.store import shortcuts, stopwatch
 from vega_celery.store.claims import Claim
 from vega_celery.store.unit_of_work import Effects, UnitOfWork
 from vega_celery.worker import endings, report_marks
+from vega_celery.worker.logs import capture
+from vega_celery.worker.logs.writer import writer as log_writer
 
 if TYPE_CHECKING:
     from celery import Task
@@ -133,6 +135,8 @@ class TracedAttempt(Attempt):
         raise Ignore
 
     def commit(self, ending: Ending) -> Settled | None:
+        if self.log is not None:
+            log_writer.catch_up([self.log])  # so that whoever sees the outcome finds the last lines
         # A retry's message is held back until Celery has stored RETRY in the result backend.
         # Otherwise RETRY could overwrite the outcome of a quick next attempt.
         holds_messages = ending.how is How.RETRIES and self.claim.reports
@@ -151,6 +155,8 @@ class TracedAttempt(Attempt):
     def _call_body(self, call: Callable[[], Any]) -> Any:
         if self.obstacle is not None:
             raise self.obstacle
+        if (level := self.runtime.settings.log_level) is not None:
+            call = partial(capture.run, self, level, call)
         with stopwatch.body(self._stopwatch) if self._stopwatch else nullcontext():
             return _sorting_exits(call)
 

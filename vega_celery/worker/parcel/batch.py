@@ -23,6 +23,7 @@ from vega_celery.store.claims import Claim, Claimant
 from vega_celery.store.parcels import Parcel
 from vega_celery.store.unit_of_work import UnitOfWork
 from vega_celery.worker import running
+from vega_celery.worker.logs.writer import writer as log_writer
 from vega_celery.worker.parcel import request as parcel_requests
 from vega_celery.worker.parcel import successes
 from vega_celery.worker.parcel.events import Events
@@ -82,6 +83,8 @@ class Batch:
         except Exception:
             self._flush()
             raise
+        # Not in `_flush`, since the background thread must not wait for logs.
+        log_writer.catch_up([attempt.log for attempt in self._successes.copy() if attempt.log is not None])
         self._flush()
 
     def _run_branch(self, claim: Claim, row: Any, together: bool, links: dict[str, Any]) -> None:

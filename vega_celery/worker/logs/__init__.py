@@ -1,0 +1,1 @@
+"""Keeps what bodies log, under `vega_log_level`."""
