@@ -20,6 +20,7 @@ _MODULE_OF_COMMAND = {
     "ls": "ls",
     "show": "show",
     "events": "events",
+    "logs": "logs",
     "timeline": "timeline",
     "why": "why",
     "errors": "errors",
