@@ -17,8 +17,11 @@ from vega_celery.worker.logs.writer import writer
 
 T = TypeVar("T")
 
-# These also log while a body calls `delay()`. SQLAlchemy's lines may then hold the rows of other tasks.
-_MACHINERY = frozenset(("vega_celery", "celery", "kombu", "amqp", "billiard", "sqlalchemy", "alembic"))
+_MACHINERY = {
+    *("vega_celery", "celery", "kombu", "amqp", "billiard"),
+    *("sqlalchemy", "alembic"),  # the store's statements may hold the rows of other tasks
+    *("asyncio", "py"),  # they report what an earlier body has left behind, while a later one runs
+}
 _TASK_LOGGER = "celery.task"
 _WORKERS_LOGGERS = ("root", "celery", _TASK_LOGGER)  # their levels say how much the worker prints
 
