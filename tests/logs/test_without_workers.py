@@ -15,7 +15,7 @@ from tests.logs.bodies import log, messages
 from tests.support import by_hand, task, vega
 from tests.support.sites import close_app
 from tests.support.stock import echo
-from vega_celery import SetupError, Vega, testing
+from vega_celery import SetupError, Vega, current_context, testing
 from vega_celery.inspection import logs as task_logs
 from vega_celery.lifecycle.drafts import retired_id
 from vega_celery.lifecycle.logs import Line
@@ -116,7 +116,7 @@ def test_what_an_async_body_leaves_on_its_loop_reaches_no_log(app, caplog):
 
     @app.vega.task(shared=False)
     async def first():
-        left.append(asyncio.Future())
+        left.extend([asyncio.Future(), current_context()])
         left[0].add_done_callback(leftover)
 
     @app.vega.task(shared=False)
@@ -127,6 +127,7 @@ def test_what_an_async_body_leaves_on_its_loop_reaches_no_log(app, caplog):
 
     earlier, later = first.delay(), second.delay()
     assert (messages(earlier), messages(later)) == ([], ["its own"])
+    assert left[1].log.take() is None
     assert [record.name for record in caplog.records] == ["shop", "asyncio"]
 
 
