@@ -9,7 +9,7 @@ import vega_celery
 from vega_celery import CancelReason, Event, Handle, Snapshot, State, Step, Vega
 
 EXPORTED = """
-    Aborted CancelReason Context Counts DeadlineExceeded Event Failure Finding Handle JoinFailed KeyHeld Node
+    Aborted CancelReason Context Counts DeadlineExceeded Event Failure Finding Handle JoinFailed KeyHeld LogLine Node
     NotResumable OpenJoin PayloadTooLarge Progress Scope SetupError Signal Snapshot State TaskCancelled UnknownTask
     TrackedTask Unreadable Vega VegaError WaitCycle current_context shared_task
     Awaited Promise PromiseRejected ReplayMismatch Step WaitTimeout shared_workflow HeldBy

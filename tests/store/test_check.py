@@ -13,7 +13,7 @@ from vega_celery.store.claims import Claimant
 from vega_celery.store.flow import passes
 
 FLOW_TABLES = ("waiters", "lines", "turns", "throttles", "passes", "claim_log", "last_claims")
-TABLES = [f"vega_{name}" for name in ("tasks", "events", "waits", "parcels", *FLOW_TABLES)]
+TABLES = [f"vega_{name}" for name in ("tasks", "events", "waits", "parcels", "logs", *FLOW_TABLES)]
 ITEMS = {"an item": "map", "a paused item": "paused map"}
 
 
@@ -69,6 +69,7 @@ DAMAGE = [
     ("turn", "throttled", "DELETE FROM vega_throttles"),
     ("pass", "first of its tenant", "DELETE FROM vega_passes"),
     ("pass", "first of its tenant", "UPDATE vega_passes SET epoch = epoch + 1"),
+    ("logs", "0", "INSERT INTO vega_logs VALUES (0, 1, 1, 1, '')"),
     ("burst", "second to begin", change("second to begin", "throttle_claims = 1")),
 ]
 

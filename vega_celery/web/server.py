@@ -16,6 +16,7 @@ from vega_celery.lifecycle.errors import SetupError, VegaError
 from vega_celery.web import guard
 from vega_celery.web.pages.actions import ActionPages
 from vega_celery.web.pages.lists import ListPages
+from vega_celery.web.pages.logs import LogPages
 from vega_celery.web.pages.problems import problem
 from vega_celery.web.pages.promises import PromisePages
 from vega_celery.web.pages.queues import QueuePages
@@ -53,7 +54,7 @@ def run(app: ASGIApp, listener: socket.socket) -> None:
 
 
 def _routes(vega: Vega) -> Starlette:
-    groups = (ListPages, TaskPages, ActionPages, PromisePages, QueuePages)
+    groups = (ListPages, TaskPages, LogPages, ActionPages, PromisePages, QueuePages)
     routes = [route for pages in groups for route in pages(vega).routes()]
     static = Mount("/static", StaticFiles(packages=[("vega_celery.web", "static")]))
     handlers = dict.fromkeys([HTTPException, VegaError, SQLAlchemyError], problem)
