@@ -17,6 +17,7 @@ from vega_celery.web import guard
 from vega_celery.web.pages.actions import ActionPages
 from vega_celery.web.pages.bulk import BulkPages
 from vega_celery.web.pages.lists import ListPages
+from vega_celery.web.pages.logs import LogPages
 from vega_celery.web.pages.problems import problem
 from vega_celery.web.pages.promises import PromisePages
 from vega_celery.web.pages.queues import QueuePages
@@ -59,7 +60,7 @@ def run(app: ASGIApp, listener: socket.socket) -> None:
 
 
 def _routes(vega: Vega) -> Starlette:
-    groups = (ListPages, TaskPages, ActionPages, BulkPages, PromisePages, QueuePages)
+    groups = (ListPages, TaskPages, LogPages, ActionPages, BulkPages, PromisePages, QueuePages)
     routes = [route for pages in groups for route in pages(vega).routes()]
     static = Mount("/static", StaticFiles(packages=[("vega_celery.web", "static")]))
     handlers = dict.fromkeys([HTTPException, VegaError, SQLAlchemyError], problem)
