@@ -4,6 +4,8 @@ from vega_celery.app.tracking import shared_task, shared_workflow
 from vega_celery.app.typing import TrackedTask
 from vega_celery.app.vega import Vega
 from vega_celery.calls.blocks import OpenJoin, Scope
+from vega_celery.calls.bulk import Tally
+from vega_celery.calls.finding import ErrorGroup
 from vega_celery.calls.promises import Promise
 from vega_celery.handles.handle import Handle
 from vega_celery.lifecycle.errors import (
@@ -39,6 +41,7 @@ __all__ = [
     "Context",
     "Counts",
     "DeadlineExceeded",
+    "ErrorGroup",
     "Event",
     "Failure",
     "Finding",
@@ -61,6 +64,7 @@ __all__ = [
     "Snapshot",
     "State",
     "Step",
+    "Tally",
     "TaskCancelled",
     "TrackedTask",
     "UnknownTask",

@@ -12,7 +12,7 @@ EXPORTED = """
     Aborted CancelReason Context Counts DeadlineExceeded Event Failure Finding Handle JoinFailed KeyHeld LogLine Node
     NotResumable OpenJoin PayloadTooLarge Progress Scope SetupError Signal Snapshot State TaskCancelled UnknownTask
     TrackedTask Unreadable Vega VegaError WaitCycle current_context shared_task
-    Awaited Promise PromiseRejected ReplayMismatch Step WaitTimeout shared_workflow HeldBy
+    Awaited Promise PromiseRejected ReplayMismatch Step WaitTimeout shared_workflow HeldBy ErrorGroup Tally
 """
 
 
@@ -34,7 +34,9 @@ def test_states_and_reasons_are_strings():
 
 def test_calls_and_fields():
     calls = "task handle find subscribe clear scope transaction check wait_all wait_one wait_n map open_join"
-    assert words(f"{calls} workflow promise") <= set(dir(Vega(celery.Celery(set_as_current=False))))
+    assert words(f"{calls} workflow promise count errors resume cancel") <= set(
+        dir(Vega(celery.Celery(set_as_current=False)))
+    )
     assert words("snapshot steps get started when_cancelled cancel revoke events subscribe tree resume") <= set(
         dir(Handle)
     )

@@ -92,7 +92,7 @@ def test_a_task_that_holds_its_key_and_is_held_back_is_not_in_the_keys_line(bare
     vega.pause("celery")
     holder, waiter = start("Holder", key="k"), start("Waiter", key="k")
     assert why(waiter).startswith(f'Waiter waits for the key "k", held by Holder, which is held back in {PAUSED}')
-    ((key,), _) = fleet.held_keys(vega.runtime)
+    ((key,), _) = fleet.held_keys(vega.runtime, 12)
     assert (key.waiting, [it.id for it in key.next]) == (1, [waiter.id])
     assert [it.snapshot().held_by for it in (holder, waiter)] == [HeldBy.PAUSE, None]
     waiting, holding = run(bare, "ls").splitlines()[1:]

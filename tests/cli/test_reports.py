@@ -190,7 +190,7 @@ def test_ls_filters(site):
     assert found("-s", "FAILED,parked") == [parked.id, broken.id]
     assert found("-s", "success", "-s", "parked-coordinator") == [parked.id, done.id]
     assert found("--name", "echo") == found("--name", "stock.echo") == found("--name", "st*cho") == [parked.id, done.id]
-    assert found("--name", "cho") == found("--name", "ECHO") == []
+    assert found("--name", "cho") == [] and found("--name", "ECHO") == [parked.id, done.id]
     assert found("--key", tag) == ids(site, "--label", f"{tag} b") == [parked.id, running.id]
     assert found("--queue", tag) == [parked.id]
     assert found("--roots", "--limit", "2") == [running.id, broken.id]
@@ -198,6 +198,8 @@ def test_ls_filters(site):
 
     site.sql("UPDATE vega_tasks SET created_at = created_at - 7200 WHERE id = :id", id=done.id)
     assert found("--older-than", "90m") == [done.id]
+    assert found("--since", "1h30m") == [parked.id, running.id, broken.id, done.id]
+    site.sql("UPDATE vega_tasks SET finished_at = finished_at - 7200 WHERE id = :id", id=done.id)
     assert found("--since", "1h30m") == [parked.id, running.id, broken.id]
     assert found("--older-than", "7d") == []
 

@@ -14,7 +14,7 @@ from vega_celery.settle.attempts import Ending, How
 from vega_celery.store.claims import Claimant
 from vega_celery.worker import running
 
-ABORTED = "was cancelled (abort) by a request to cancel it, or by its expiry"
+ABORTED = "was cancelled (abort) by a request to cancel it"
 RUNNING = "has been running on by-hand for T"
 BROKE = "failed with ValueError: it broke"
 
@@ -62,9 +62,9 @@ def test_why_follows_a_task_through_its_states(bare, why):
     end(by_hand.claim(task), How.LOST, by_body=False)
     assert why(task).startswith("A waits (for attempt 2) its turn")
     claim = by_hand.claim(task, epoch=1)
-    assert why(task) == f"A {RUNNING} (attempt 2)"
+    assert why(task) == f"A {RUNNING} (attempt 2). It lost attempt 1 on by-hand"
     bare.sql("UPDATE vega_workers SET expires_at = 0")
-    assert why(task) == "A waits for a live worker to recover it from by-hand, which has gone silent"
+    assert why(task).startswith("A waits for a live worker to recover it from by-hand, which has gone silent.")
     by_hand.succeed(claim)
     assert why(task) == "A succeeded T ago on attempt 2"
     # As a caller leaves it who dies just after the commit.
@@ -133,7 +133,7 @@ def test_why_names_the_holder_of_a_key(bare, why):
     dropped = start("Dropped", key="k", on_conflict="drop")
     assert why(dropped) == 'Dropped was cancelled (dedupe) in favour of Holder, which has the same key "k"'
     newest = start("Newest", key="k", on_conflict="latest")
-    assert why(first).endswith('(orphaned-intent) because the newer Newest took its place in line for the key "k"')
+    assert '(orphaned-intent) because the newer Newest took its place in line for the key "k".' in why(first)
     by_hand.fail(claim)
     assert f"held by Holder, which has ended, but keeps the key until the end of Child, which {RUNNING}" in why(newest)
     by_hand.halt(straggler)
@@ -186,11 +186,11 @@ def test_a_timeline_gives_each_attempt_a_bar_and_marks_the_slowest_branch(bare):
     entries = {it["id"]: it for it in report(bare, "timeline", join.id)["tasks"]}
     assert entries[join.id]["held_up_by"] == slow.id
     assert [(it["state"], it["attempt"], it["is_backup"]) for it in entries[slow.id]["spans"][1:]] == [
-        *[("queued", 0, False), ("running", 1, False), ("queued", 1, False)],
+        *[("queued", 1, False), ("running", 1, False), ("running", 1, False), ("queued", 2, False)],
         *[("running", 2, False), ("running", 3, True)],
     ]
-    _, top, slowest, fastest, _ = run(bare, "timeline", join.id).splitlines()
-    assert "▒▒▒" in top and re.search("─█+─+2█+3█+ .* <$", slowest) and "<" not in fastest
+    _, top, slowest, fastest, *_ = run(bare, "timeline", join.id).splitlines()
+    assert "▒▒▒" in top and re.search("─█+░?─+2█+3█+ .* <$", slowest) and "<" not in fastest
     assert fastest.rindex("█") < slowest.index("█")
     narrow = run(bare, "timeline", join.id, COLUMNS="40", charset="ascii")
     assert "#" in narrow and max(map(len, narrow.splitlines())) <= 40

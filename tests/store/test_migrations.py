@@ -181,7 +181,7 @@ def test_everything_goes_on_past_two_to_the_thirty_first(bare):
 def test_a_migration_gives_way_to_an_open_transaction_and_lets_writers_by(bare, caplog, monkeypatch):
     with monkeypatch.context() as first_release:
         first_release.setattr(migrate, "REVISION", "0001")
-        vega.migrate()
+        vega.runtime.database.migrate()
     with bare.engine(poolclass=NullPool).connect() as reader, ThreadPoolExecutor(1) as thread:
         reader.exec_driver_sql("SELECT count(*) FROM vega_tasks")
         migrating = thread.submit(bare.vega.migrate)

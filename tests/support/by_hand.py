@@ -55,8 +55,9 @@ def succeed(claimed, value=None):
     return running.commit(_runtime(), claimed, Ending(How.RETURNED, codec.encode(value, "json")))
 
 
-def fail(claimed):
-    return running.commit(_runtime(), claimed, Ending(How.RAISED, codec.encode_error(ValueError("it broke"), "json")))
+def fail(claimed, error=None):
+    stored = codec.encode_error(error or ValueError("it broke"), "json")
+    return running.commit(_runtime(), claimed, Ending(How.RAISED, stored))
 
 
 def follow(claimed, handle):

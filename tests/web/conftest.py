@@ -68,19 +68,31 @@ def address(site):
         yield address
 
 
-@pytest.fixture
-def tab(address):
-    """A page of the installed Chromium. A script's error, or anything the content policy blocks, fails the test.
-
-    A page polls until it is closed, so the server at `address` must outlive it.
-    """
+@pytest.fixture(scope="module")
+def browser():
     require("chromium")
     expect.set_options(timeout=PATIENCE * 1000)
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=servers.program("chromium"), args=OFFLINE)
-        page, complaints = browser.new_page(viewport={"width": 1280, "height": 800}), []
-        page.on("pageerror", lambda error: complaints.append(error))
+        launched = playwright.chromium.launch(executable_path=servers.program("chromium"), args=OFFLINE)
+        yield launched
+        launched.close()
+
+
+@contextmanager
+def new_tab(browser, width=1280, may_fail_to_load=False):
+    """A script's error, or anything the content policy blocks, fails the test.
+
+    A page polls until it is closed, so its server must outlive it.
+    """
+    complaints = []
+    with closing(browser.new_page(viewport={"width": width, "height": 800})) as page:
+        page.on("pageerror", lambda error: complaints.append(str(error)))
         page.on("console", lambda message: message.type == "error" and complaints.append(message.text))
         yield page
-        browser.close()
-    assert complaints == []
+    assert [it for it in complaints if not (may_fail_to_load and it.startswith("Failed to load"))] == []
+
+
+@pytest.fixture
+def tab(browser, address):
+    with new_tab(browser) as page:
+        yield page

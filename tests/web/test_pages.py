@@ -20,7 +20,7 @@ from vega_celery import Vega
 from vega_celery.lifecycle.errors import SetupError
 from vega_celery.runtime import codec
 from vega_celery.settle.attempts import Ending, How
-from vega_celery.store.reads import overview
+from vega_celery.store.reads import search
 from vega_celery.web import dashboard, server
 from vega_celery.worker import running
 
@@ -45,7 +45,7 @@ def test_runs_are_searched_filtered_and_counted(bare):
     assert found(q="receipt") == found(state="Failed", all=1) == found(queue="mail", all=1) == [below.id]
     assert found(parent=order.id) == [below.id]
     assert found(q="sync") == found(key="sync") == [waiter.id, holder.id]
-    assert found(before=waiter.id, since="1h") == [holder.id, order.id]
+    assert found(before=4, since="1h") == [holder.id, order.id]
     assert found(q="_") == found(since="0") == []
     text = Page(client.get("/")).text
     assert "celery 1 worker Pause… ◐ 1 parked:coordinator ○ 2 queued mail no live worker Pause… ✗ 1 error" in text
@@ -65,7 +65,8 @@ def test_a_large_store_is_listed_before_it_has_been_counted(bare):
 
 
 def test_a_wide_join_folds_and_its_fold_leads_to_every_branch(bare, monkeypatch):
-    monkeypatch.setattr(overview, "_RECENT", 30)
+    monkeypatch.setattr(search, "_NEAR", 30)
+    monkeypatch.setattr(search, "_BLOCK", 8)
     join, client = bare.vega.map(echo, range(120)), client_of(bare)
     page = Page(client.get(f"/tasks/{join.id[:8]}"))
     assert len(page.rows) == 4 and "118 more ○ 118 queued" in page.text
@@ -74,7 +75,13 @@ def test_a_wide_join_folds_and_its_fold_leads_to_every_branch(bare, monkeypatch)
         page = Page(client.get(address))
         seen += page.rows
         address = next((link for link in page.links if "before=" in link), None)
+        assert "Tasks 120" in page.text
     assert seen[::-1] == [node.snapshot.id for node in join.tree().children]
+    back = []
+    while address := next((link for link in page.links if "after=" in link), None):
+        page = Page(client.get(address))
+        back.append(page.rows)
+    assert back == [seen[50:100], seen[:50]]
 
 
 def test_users_text_stays_text(bare):
@@ -125,17 +132,17 @@ def test_a_confirmation_counts_what_the_action_then_touches(bare):
     claim = by_hand.claim(busy)
     cancel, resume = f"/cancel/{join.id}", f"/resume/{join.id}"
     text = Page(client.get(cancel)).text
-    assert all(words in text for words in ("Cancel 4 tasks", "1 running", "3 waiting", "1 other task"))
+    assert all(words in text for words in ("Cancel 5 tasks", "1 running", "stock.echo (4) and vega.wait_all will be"))
     form = form_of(client, cancel)
     assert "only a failed or cancelled task" in Page(client.post(resume, data=form), 409).text
 
     assert "Cancelled, with whatever" in Page(client.post(cancel, data=form)).text
     assert len(bare.vega.find(state=["cancelled", "cancelling"])) == 5
     assert "nothing to cancel" in Page(client.get(cancel)).text
-    assert "1 task below it must stop first" in Page(client.get(resume)).text
+    assert "has not stopped" in Page(client.get(resume)).text
     by_hand.halt(claim)
     text = Page(client.get(resume)).text
-    assert "Up to 4 tasks will run again" in text and "1 task succeeded" in text
+    assert "stock.echo (3) will run again" in text and "stock.echo succeeded, and will be reused" in text
     assert "Resumed from" in Page(client.post(resume, data=form)).text
     assert len(bare.vega.find(state=["queued", "parked:deps"])) == 4
     assert "resumed already" in Page(client.get(resume)).text
@@ -220,19 +227,42 @@ def test_the_command_serves_on_loopback_and_refuses_more_without_a_token(bare):
     handle, web = echo.delay(), ("--database", bare.url, "web")
     # The database is missing too, so that nothing would listen even if the refusal did not come.
     nowhere = ("--database", f"{bare.url}.missing", "web")
-    assert "with no token" in refusal(*nowhere, "--host", "0.0.0.0", VEGA_WEB_TOKEN=None)
-    assert "with no token" in refusal(*nowhere, "--allow-host", "ops.test", VEGA_WEB_TOKEN="")
+    assert "with no token" in refusal(*nowhere, "--no-token", "--host", "0.0.0.0", VEGA_WEB_TOKEN=None)
+    assert "with no token" in refusal(*nowhere, "--no-token", "--allow-host", "ops.test", VEGA_WEB_TOKEN="")
     assert "at least 16" in refusal(*nowhere, VEGA_WEB_TOKEN="short")
     with child(*VEGA, *web, "--port", "0", VEGA_WEB_TOKEN=TOKEN) as served:
         served.says("Ctrl-C")
         address = httpx.URL(served.said().split()[4])
         assert address.host == "127.0.0.1"
         with httpx.Client(base_url=address, trust_env=False, timeout=40) as client:
-            assert client.get("/").status_code == 401
+            assert client.get("/").status_code == client.get("/metrics").status_code == 401
             assert Page(client.get("/", auth=("", TOKEN))).rows == [handle.id]
         assert "already in use" in refusal(*web, "--port", str(address.port))
         served.process.send_signal(2)
         assert "Traceback" not in served.ends()
+
+
+@on_sqlite
+def test_with_no_token_set_only_the_printed_link_opens_the_dashboard(bare):
+    handle, web = echo.delay(), (*VEGA, "--database", bare.url, "web", "--port", "0")
+    with child(*web, terminal=True, COLUMNS="40") as served, child(*web, "--no-token") as open_to_all:
+        served.says("Ctrl-C")
+        link = httpx.URL(served.said().split()[4])
+        with httpx.Client(base_url=link.copy_with(query=None), trust_env=False, timeout=40) as client:
+            closed = ("/", "/?token=", "/?token=wrong", f"/tasks/{handle.id}", "/errors", "/metrics/../", "/metrics/")
+            assert {client.get(it).status_code for it in closed} == {401}
+            assert client.post(f"/cancel/{handle.id}", params=link.params).status_code == 401
+            assert "vega_tasks" in client.get("/metrics").text
+            assert client.get("/metrics", headers={"Host": "10.0.0.1"}).status_code == 400
+            opened = client.get(link, follow_redirects=True)
+            assert (Page(opened).rows, opened.url.query) == ([handle.id], b"")
+            assert link.params["token"] not in str(client.cookies)
+            Page(
+                client.post(f"/cancel/{handle.id}", data=form_of(client, f"/cancel/{handle.id}"), follow_redirects=True)
+            )
+        assert handle.snapshot().state == "cancelled"
+        open_to_all.says("Ctrl-C")
+        assert Page(httpx.get(open_to_all.said().split()[4], trust_env=False, timeout=40)).rows == [handle.id]
 
 
 def test_a_missing_extra_is_named():

@@ -2,7 +2,7 @@
 
 import json
 
-from vega_celery.lifecycle import values
+from vega_celery.lifecycle import search, values
 from vega_celery.lifecycle.drafts import Kind, Role
 from vega_celery.lifecycle.states import State
 from vega_celery.lifecycle.waits import WaitKind
@@ -40,6 +40,9 @@ def _erase(work: UnitOfWork, row: Row) -> bool:
     elif (error := work.blob(row, "error")) is not None:
         record = json.loads(error)
         row.error = values.to_json({"module": record["module"], "type": record["type"], "message": "it was forgotten"})
+        row.error_text = search.fold(record["type"])
+    if row.retries:
+        forgotten.erase_retries(work, row.id)
     row.progress = row.states = None
     logs.forget(work, row)
     promises.receive(row)

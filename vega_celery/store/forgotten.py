@@ -3,7 +3,7 @@
 from sqlalchemy import bindparam, case, delete, insert, select, update
 
 from vega_celery.store.database import Database
-from vega_celery.store.schema import forgotten
+from vega_celery.store.schema import events, forgotten
 from vega_celery.store.sql import among
 from vega_celery.store.unit_of_work import UnitOfWork
 
@@ -16,6 +16,9 @@ _SHARE_OF_WAIT = 0.25
 _forget = forgotten.c
 _DUE = select(_forget.task_id).where(_forget.due_at <= bindparam("at")).order_by(_forget.due_at).limit(BATCH)
 _REMOVE = delete(forgotten).where(among(_forget.task_id))
+_ERASE_RETRIES = (
+    update(events).where(events.c.task_id == bindparam("task"), events.c.reason == "retry").values(detail=None)
+)
 _pause = (bindparam("at", type_=_forget.asked_at.type) - _forget.asked_at) * _SHARE_OF_WAIT + _SHORTEST_PAUSE
 _PUT_OFF = (
     update(forgotten)
@@ -27,6 +30,11 @@ _PUT_OFF = (
 def add(work: UnitOfWork, task_id: str) -> None:
     remove(work, [task_id])
     work.execute(insert(forgotten), task_id=task_id, asked_at=work.now, due_at=work.now + _SHORTEST_PAUSE)
+
+
+def erase_retries(work: UnitOfWork, task_id: str) -> None:
+    """Erases the exceptions that the task's history has."""
+    work.execute(_ERASE_RETRIES, task=task_id)
 
 
 def remove(work: UnitOfWork, ids: list[str]) -> None:

@@ -10,7 +10,7 @@ from vega_celery.store.schema import deferred, events, forgotten, tasks, waits
 from vega_celery.store.sql import among
 from vega_celery.store.unit_of_work import UnitOfWork
 
-_ID_COLUMNS = ("id", "parent_id", "root_id", "cause_id", "doom_id", "origin_id", "resumed_id")
+_ID_COLUMNS = ("id", "parent_id", "root_id", "cause_id", "doom_id", "origin_id", "resumed_id", "error_source")
 
 
 def _replaced(*columns: Column[Any]) -> dict[str, Any]:

@@ -51,6 +51,11 @@ def _as_text(value: object) -> object:
     return "" if value is None else escaped(str(value))
 
 
+def _exact(text: str) -> Markup:
+    """For a form's value, which must come back as it is."""
+    return Markup("".join(char if char.isprintable() else f"&#{ord(char)};" for char in escape(text)))
+
+
 def _cut(text: object, most: int = 200) -> str:
     whole = str(text)
     return whole if len(whole) <= most else f"{whole[:most]}…"
@@ -79,5 +84,5 @@ _templates = Environment(
 )
 _templates.globals.update(phrases=phrases, previews=previews, states=list(State))
 _templates.filters.update(
-    cut=_cut, shortened=shortened, exact=escape, block=_block, moment=_moment, number="{:,}".format, span=phrases.span
+    cut=_cut, shortened=shortened, exact=_exact, block=_block, moment=_moment, number="{:,}".format, span=phrases.span
 )

@@ -68,7 +68,7 @@ def test_a_walk_reads_only_what_it_finds(bare, monkeypatch):
         "subtree": (lambda it: len(task_reads.subtree(it, small.id)), 2 * NESTED + 1),
         "outlines": (lambda it: len(overview.outlines_below(it, [small.id], 50, 1000)), 2 * NESTED),
         "unfinished": (lambda it: overview.has_unfinished_below(it, small.id), False),
-        "tally": (lambda it: sum(one.tasks for one in causes.subtree_tally(it, small.id, True)), 2 * NESTED + 1),
+        "tally": (lambda it: sum(causes.subtree_tally(it, small.id).values()), 2 * NESTED + 1),
     }
     results = {name: with_rows_read(partial(as_a_reader, read)) for name, (read, _) in readers.items()}
     assert {name: found for name, (found, _) in results.items()} == {name: it for name, (_, it) in readers.items()}

@@ -5,13 +5,14 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from vega_celery.handles import views
-from vega_celery.inspection import folding, lookup, phrases, timeline, why
+from vega_celery.inspection import folding, logs, lookup, phrases, timeline, why
 from vega_celery.store.reads import causes, overview
 from vega_celery.web import gantt, notices
 from vega_celery.web.pages.base import Pages, requested_id
 
 _MOST_EVENTS = 100
 _MOST_TARGETS = 10
+_MOST_LOG_LINES = 10
 
 
 class TaskPages(Pages):
@@ -52,6 +53,7 @@ class TaskPages(Pages):
             slowest=slowest,
             others={other.id: other for other in others},
             traceback=overview.traceback_of(database, task_id) if task.error is not None else None,
+            log=logs.tail(runtime, task_id, _MOST_LOG_LINES),
             is_large=isinstance(task.data, lookup.Large),
             notice=notices.of_task(task, request.query_params.get("did", "")),
             is_live=is_live,

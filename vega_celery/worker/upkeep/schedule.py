@@ -4,6 +4,7 @@ A quick job runs in the round, which comes every tick. A job that may wait for l
 """
 
 import threading
+import time
 from functools import partial
 
 from vega_celery.runtime import background
@@ -56,7 +57,7 @@ class Upkeep:
         start(UPKEEP_THREAD, Releases(main, self.roster).release_due, main.release_wanted)
         start("vega-reports", self._reports.report_due, main.reports_wanted)
         start("vega-forgets", partial(forgets.erase_due, main.runtime), self._forgets_wanted)
-        start("vega-indexing", partial(indexing.keep_up, main))
+        start("vega-indexing", partial(indexing.keep_up, main, not_before=time.monotonic() + main.beat_interval))
         if (age := main.runtime.settings.retention) is not None:
             # Pruning can be cut off anywhere, so nothing waits for it.
             start("vega-retention", partial(retention.prune, main, self.roster, age), gate=None)
