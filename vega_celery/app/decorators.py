@@ -12,7 +12,7 @@ from celery import Celery, current_task
 
 from vega_celery.app import event_loops
 from vega_celery.calls import flow, keys, options
-from vega_celery.runtime import checks
+from vega_celery.runtime import aliases, checks
 from vega_celery.runtime.ambient import current_context
 from vega_celery.runtime.cancel_signal import POLL_SECONDS
 from vega_celery.runtime.tracked import TaskOptions
@@ -27,6 +27,7 @@ def prepare(
     needs_models = given.get("pydantic") and any(given.get(name) is not None for name in ("key", *flow.KEYS))
     as_models = keys.models_for(function, given.get("pydantic_context")) if needs_models else None
     ours = {name: given.pop(name) for name in options.OF_A_TASK if name in given}
+    ours["aliases"] = aliases.checked(ours.get("aliases"))
     declared = TaskOptions(**ours, as_models=as_models, is_workflow=is_workflow)
     keys.check_format("key", declared.key, function)
     flow.check_decorator(declared, function)

@@ -18,6 +18,7 @@ from vega_celery.calls import addon_locks, flow, options, replacing, task_call, 
 from vega_celery.handles import handle
 from vega_celery.runtime import ambient, celery_private
 from vega_celery.runtime.attempt import Attempt
+from vega_celery.runtime.broker import routing
 from vega_celery.runtime.core import runtime_of
 from vega_celery.runtime.tracked import TaskOptions
 from vega_celery.worker import claiming, requests, running
@@ -53,6 +54,8 @@ class CallMixin(_Task):  # type: ignore[misc]
     ) -> Any:
         runtime = runtime_of(self.app)
         given.update(task_id=task_id, producer=producer, link=link, link_error=link_error, shadow=shadow)
+        if self.vega_options.aliases and not given.get("route_name"):
+            given["route_name"] = routing.name_with_a_route(self, args, kwargs, given)
         mode = runtime.mode
         ours = [name for name in options.OF_A_CALL if given.get(name) is not None]
         if mode.leaves_to_celery(self, bool(ours)) and not task_call.needs_a_row(runtime, self, given):

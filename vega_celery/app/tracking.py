@@ -13,7 +13,7 @@ from vega_celery.app.task import tracked_class
 from vega_celery.app.typing import Decorator
 from vega_celery.calls import flow
 from vega_celery.lifecycle.errors import SetupError
-from vega_celery.runtime import celery_private, task_names
+from vega_celery.runtime import aliases, celery_private, task_names
 from vega_celery.runtime.settings import is_tracked_by_name, track_patterns
 from vega_celery.runtime.tracked import TaskOptions, is_tracked
 
@@ -40,11 +40,16 @@ def watch_registry(app: celery.Celery[Any]) -> None:
         return
 
     def register(self: Any, name: str, task: celery.Task[Any, Any]) -> None:
+        self.claim_names(name, task)
         super(watched_class, self).__setitem__(name, task)
         _track_if_wanted(app, task)
 
-    watched_class: Any = type(type(registry).__name__, (type(registry),), {"__setitem__": register, "is_watched": True})
+    bases = (aliases.Registry, type(registry))
+    watched_class: Any = type(type(registry).__name__, bases, {"__setitem__": register, "is_watched": True})
+    registry.name_by_alias = {}
     registry.__class__ = watched_class
+    for name, task in registry.items():
+        registry.claim_names(name, task)
     _watch_settings(app)
     track_registered(app)
 

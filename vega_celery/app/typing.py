@@ -1,6 +1,6 @@
 """What type checkers see of a tracked task: `delay` takes the function's arguments, and gives `Handle[T]`."""
 
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, Literal, ParamSpec, Protocol, TypeVar, overload
 
 from vega_celery.handles.handle import Handle
@@ -69,6 +69,6 @@ class Decorator(Protocol):
     @overload
     def __call__(self, function: Callable[P, T], /, **options: Any) -> TrackedTask[P, T, T]: ...
     @overload
-    def __call__(self, *, bind: Literal[True], **options: Any) -> Bound: ...
+    def __call__(self, *, bind: Literal[True], aliases: Iterable[str] = (), **options: Any) -> Bound: ...
     @overload
-    def __call__(self, *, bind: Literal[False] = False, **options: Any) -> Plain: ...
+    def __call__(self, *, bind: Literal[False] = False, aliases: Iterable[str] = (), **options: Any) -> Plain: ...

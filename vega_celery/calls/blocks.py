@@ -12,10 +12,11 @@ from vega_celery.calls.joins.drafter import JoinDrafter, branch_name
 from vega_celery.calls.joins.recorded_blocks import Add, RecordedBlock
 from vega_celery.handles.handle import Handle
 from vega_celery.lifecycle.drafts import Branch
-from vega_celery.runtime import ambient, presence
+from vega_celery.runtime import ambient, presence, spellings
 from vega_celery.runtime.attempt import Unwinding
 from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.exits import cut_off_by
+from vega_celery.runtime.spellings import Bytes
 from vega_celery.settle import starting
 from vega_celery.settle.starting import Origin
 from vega_celery.store.unit_of_work import UnitOfWork
@@ -61,7 +62,7 @@ class OpenJoin(Block):
         return Handle(task_id, app=self.app)
 
 
-def _add(runtime: Runtime, call: JoinCall, digest: bytes, join_id: str, branch: Any, name: str | int | None) -> str:
+def _add(runtime: Runtime, call: JoinCall, digest: Bytes, join_id: str, branch: Any, name: str | int | None) -> str:
     drafter = JoinDrafter(runtime, call)
     placer = starter.Placer(runtime, starter.ANY_BRANCH, {}, lambda: (digest, repr(name).encode(), drafter.digest))
     entry = drafter.single(None if name is None else branch_name(name), branch, placer)
@@ -73,7 +74,7 @@ def _add(runtime: Runtime, call: JoinCall, digest: bytes, join_id: str, branch: 
     stripes = starter.stripes_for(join_id, replace(origin, parent_id=None))
     task_id = starter.write_as_caller(runtime, lambda: runtime.apply(add, stripes))
     if isinstance(entry, Branch):
-        starter.note_call(runtime, origin, task_id)
+        starter.note_call(runtime, placer.place.call, task_id)
     return task_id
 
 
@@ -151,10 +152,12 @@ def _block(runtime: Runtime, handle_class: type[B], call: JoinCall) -> Iterator[
         close(None)
 
 
-def _open(runtime: Runtime, call: JoinCall, process_id: str | None) -> tuple[str, bytes]:
+def _open(runtime: Runtime, call: JoinCall, process_id: str | None) -> tuple[str, Bytes]:
     """Writes the block's row. Returns its id, and its digest."""
     drafter = JoinDrafter(runtime, call)
     label = drafting.node_columns(runtime, call.options).get("label", b"")
     draft, place = drafter.placed(salt=label)
     place = place._replace(origin=replace(place.origin, process_id=process_id))
-    return starter.start(runtime, replace(draft, is_open=True), place), drafter.digest + label
+    return starter.start(runtime, replace(draft, is_open=True), place), spellings.combined(
+        bytes.__add__, drafter.digest, label
+    )

@@ -18,9 +18,9 @@ from kombu.utils.encoding import safe_repr
 from vega_celery.calls import keys, options
 from vega_celery.calls.flow import FlowOptions
 from vega_celery.lifecycle import values
-from vega_celery.lifecycle.drafts import Draft, new_id
+from vega_celery.lifecycle.drafts import Draft, Policy, new_id
 from vega_celery.lifecycle.errors import PayloadTooLarge
-from vega_celery.runtime import celery_private, checks, codec
+from vega_celery.runtime import aliases, celery_private, checks, codec
 from vega_celery.runtime.broker import messages, routing
 from vega_celery.runtime.broker.messages import CONTINUATIONS, Message
 from vega_celery.runtime.celery_results import reporter, signatures
@@ -91,11 +91,12 @@ def canvas_columns(runtime: Runtime, given: Mapping[str, Any], serializer: str, 
     columns: dict[str, Any] = {}
     if canvas:
         # A chord counts its members by their group, so a member that is sent under a new group is another call.
-        chord_group = given.get("group_id") if "chord" in canvas else False
+        place = [given.get("group_index"), given.get("group_id") if "chord" in canvas else False]
         columns = {
             "continues": True,
             "has_next_step": "chain" in canvas or "chord" in canvas,
-            "sequel": signatures.digest(canvas, [given.get("group_index"), chord_group]),
+            "sequel": signatures.digest(canvas, place),
+            "former_sequels": () if task_id is None else signatures.former_digests(runtime.app, canvas, place),
         }
         canvas["custom_headers"] = json.dumps(given.get("headers") or {})
     if given.get("embedded"):
@@ -208,7 +209,7 @@ class Drafter:
         priority = message.options.get("priority")
         ignores_result = bool(headers.get("ignore_result"))
         from_arguments = partial(self._from_arguments, [stored, called_with])
-        flow_columns = self.flow.columns(self.task.name, from_arguments)
+        flow_columns = self.flow.columns(aliases.first_name(self.task), from_arguments)
         is_controlled = any(flow_columns.values()) and runtime.mode.controls_flow  # the mode is slow to look up
         columns = {
             "reports": reporter.is_needed(runtime, self.task, ignores_result),
@@ -219,7 +220,7 @@ class Drafter:
             **(flow_columns if is_controlled else {}),
         }
         return Draft(
-            headers["task"],
+            self.task.name if headers["task"] in self._task_options.aliases else headers["task"],
             headers["id"],
             payload=self._limited(payload) if enforce_size_limit else payload,
             options=messages.store(runtime.app, message, self.with_marker(*stored)),
@@ -283,7 +284,8 @@ class Drafter:
         limit = given.get("key_limit")
         if limit is None and policy in (None, declared.on_conflict, "queue"):
             limit = declared.key_limit
-        return keys.columns(key, policy or declared.on_conflict, limit)
+        columns = keys.columns(key, policy or declared.on_conflict, limit)
+        return {**columns, "aliases": aliases.of(self.task)} if columns.get("key_policy") == Policy.SHARE else columns
 
     def _max_recoveries(self) -> int:
         declared = self._task_options

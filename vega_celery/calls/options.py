@@ -21,7 +21,7 @@ from vega_celery.runtime.tracked import Tracked
 OF_A_THROTTLE = ("throttle", "throttle_key")
 _OF_BOTH = ("key", "on_conflict", "key_limit", *OF_A_THROTTLE, "fair_key")
 OF_A_CALL = ("label", "meta", "after", "parent", *_OF_BOTH, "undo")
-OF_A_TASK = (*_OF_BOTH, "max_recoveries", "cascade_errors")
+OF_A_TASK = (*_OF_BOTH, "max_recoveries", "cascade_errors", "aliases")
 
 # The options that make up the rule of each kind of join.
 _FIRST_WINS = ("cancel_rest", "deadline", "compensate")

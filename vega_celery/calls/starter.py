@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import sys
+import threading
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -13,14 +15,16 @@ from kombu import Producer
 
 from vega_celery.calls import composing, drafting, revoking, transaction
 from vega_celery.handles.handle import Handle
-from vega_celery.lifecycle.drafts import ANSWERED_AT_THE_CALL, RERUNS, Draft, Role, call_id, new_id
+from vega_celery.lifecycle.drafts import ANSWERED_AT_THE_CALL, BRANCH_ROLES, RERUNS, Draft, Role, call_id, new_id
 from vega_celery.lifecycle.errors import Aborted, ClaimLost, KeyHeld
 from vega_celery.lifecycle.states import CancelReason
 from vega_celery.lifecycle.workflows import STARTS
-from vega_celery.runtime import ambient, time_limits
+from vega_celery.runtime import aliases, ambient, spellings, time_limits
 from vega_celery.runtime.attempt import Attempt, exceptions_behind
 from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.outages import through_outage
+from vega_celery.runtime.spellings import Bytes, Text
+from vega_celery.runtime.tracked import Tracked
 from vega_celery.runtime.workflows import parts
 from vega_celery.runtime.workflows.stops import Parked
 from vega_celery.runtime.workflows.workflow import OpenCall, Workflow
@@ -37,6 +41,11 @@ T = TypeVar("T")
 ANY_BRANCH = ""
 """The name under which a branch that is added to an open join is placed."""
 
+CallParts = Callable[[], Iterable[Bytes]]
+_Located = tuple[Origin, str, Text | None]
+
+_naming = threading.Lock()
+
 
 class Place(NamedTuple):
     """Where a call comes from, and the id of its task. Both are known before its message is composed."""
@@ -45,6 +54,7 @@ class Place(NamedTuple):
     task_id: str
     has_given_id: bool
     is_frozen: bool  # Celery's canvas has handed out a result with this id
+    call: Text | None  # `origin.call`, in each spelling
 
 
 def place(
@@ -52,19 +62,34 @@ def place(
     name: str,
     given_id: str | None,
     options: Mapping[str, Any],
-    call_parts: Callable[[], Iterable[bytes]],
+    call_parts: CallParts,
 ) -> Place:
     """Finds the call's origin and its task's id. `name` is the task's or the join's, and `options` may hold `parent`.
 
     `call_parts` gives the bytes that identify the call, so that a body that runs again finds the same task.
     """
-    origin, task_id = _locate(runtime, name, given_id, call_parts)
+    origin, task_id, call = _locate(runtime, name, given_id, call_parts)
     if "parent" in options:
         parent = options["parent"]
         origin = replace(origin, parent_id=None if parent is None else drafting.task_id_of("parent", parent))
     has_given_id = given_id is not None
     is_frozen = has_given_id and "reply_to" in options  # `Signature.freeze` sets both the id and `reply_to`
-    return Place(origin, task_id, has_given_id=has_given_id, is_frozen=is_frozen)
+    return Place(origin, task_id, has_given_id=has_given_id, is_frozen=is_frozen, call=call)
+
+
+def name_in_call(runtime: Runtime, task: Tracked, written: str | None = None) -> Bytes:
+    """The task's name among the `call_parts`. Its aliases count only if another attempt may have made the call.
+
+    `written` is the name in its signature.
+    """
+    if not task.vega_options.aliases:
+        return (written or task.name).encode()
+    if (attempt := own_attempt(runtime)) is not None:
+        claim = attempt.claim
+        # A branch may have a backup beside its first attempt.
+        if claim.attempt > 1 or claim.retries or claim.origin_id is not None or claim.role in BRANCH_ROLES:
+            return spellings.encoded(aliases.spelled(task))
+    return task.name.encode()
 
 
 class Placer:
@@ -72,9 +97,7 @@ class Placer:
 
     place: Place
 
-    def __init__(
-        self, runtime: Runtime, name: str, options: Mapping[str, Any], call_parts: Callable[[], Iterable[bytes]]
-    ) -> None:
+    def __init__(self, runtime: Runtime, name: str, options: Mapping[str, Any], call_parts: CallParts) -> None:
         self._runtime = runtime
         self._name = name
         self._options = options
@@ -121,7 +144,7 @@ def start(runtime: Runtime, draft: Draft, at: Place, producer: Producer | None =
         task_id = write_as_caller(runtime, partial(stopwatch.paused(writes.stage), draft, origin), may_wait=False)
     else:
         task_id = write_as_caller(runtime, partial(_commit, runtime, draft, origin, producer))
-    note_call(runtime, origin, task_id)
+    note_call(runtime, at.call, task_id)
     note_unwinding(runtime, task_id)
     runtime.mode.after_call(task_id)
     return task_id
@@ -180,10 +203,10 @@ def _name_of_call(runtime: Runtime, draft: Draft, origin: Origin) -> str:
     return new_id() if predecessor is None else predecessor.call
 
 
-def note_call(runtime: Runtime, origin: Origin, task_id: str) -> None:
+def note_call(runtime: Runtime, call: Text | None, task_id: str) -> None:
     """Tells the running attempt which of its calls gave this task."""
-    if origin.call is not None and (attempt := own_attempt(runtime)):
-        attempt.call_by_task_id.setdefault(task_id, origin.call)
+    if call is not None and (attempt := own_attempt(runtime)):
+        attempt.call_by_task_id.setdefault(task_id, call)
         if attempt.workflow is not None and attempt.workflow.inside is not None:
             attempt.workflow.inside.started.append(task_id)
 
@@ -196,18 +219,16 @@ def own_attempt(runtime: Runtime) -> Attempt | None:
     return attempt
 
 
-def _locate(
-    runtime: Runtime, name: str, given_id: str | None, call_parts: Callable[[], Iterable[bytes]]
-) -> tuple[Origin, str]:
-    """The call's origin, and its task's id. In a body, that id is derived from the call unless one is given."""
+def _locate(runtime: Runtime, name: str, given_id: str | None, call_parts: CallParts) -> _Located:
+    """The call's origin, its task's id, and its name. In a body, the id is made from that name unless one is given."""
     around = ambient.current()
     attempt = own_attempt(runtime)
     if attempt is None:
         parent_id = None if around.attempt else around.parent_id  # such an attempt belongs to another store
         is_late = around.predecessor is not None and around.predecessor.headers is not None
-        return Origin(parent_id, may_repeat=is_late), given_id or new_id()
+        return Origin(parent_id, may_repeat=is_late), given_id or new_id(), None
     if not attempt.in_body:
-        return Origin(around.parent_id, spared=True), given_id or new_id()
+        return Origin(around.parent_id, spared=True), given_id or new_id(), None
     handling = sys.exc_info()[1]
     aborts: tuple[type[BaseException], ...] = (Aborted, asyncio.CancelledError) if attempt.signal.seen else (Aborted,)
     is_clean_up = any(isinstance(error, aborts) for error in exceptions_behind(handling))
@@ -217,18 +238,31 @@ def _locate(
     if attempt.workflow is not None:
         origin = Origin(around.parent_id, claim, spared=is_clean_up, may_repeat=claim.attempt > 1, may_follow=True)
         return _locate_in_workflow(attempt, attempt.workflow, origin, name, given_id, call_parts)
-    call = f"id {given_id}" if given_id else attempt.name_call(*call_parts(), clean_up_mark)
+    call = f"id {given_id}" if given_id else _name_call(attempt, *call_parts(), clean_up_mark)
     origin = Origin(
         parent_id=around.parent_id,
         claim=claim,
-        call=call,
         spared=is_clean_up,
         unwinding=handling is not None,
         may_repeat=claim.attempt > 1,
         may_follow=not attempt.task.vega_options.by_name,
         is_wanted=claim.keeps_result and (claim.role != Role.CHILD or attempt.continues),
     )
-    return origin, given_id or call_id(attempt.run, claim.retries, call)
+    return _with_call(origin, call, given_id, partial(call_id, attempt.run, claim.retries))
+
+
+def _name_call(attempt: Attempt, *call_parts: Bytes) -> Text:
+    call = spellings.combined(attempt.name_call, *call_parts)
+    # The call must get one number in all its spellings, though another thread makes the same call.
+    with nullcontext() if isinstance(call, str) else _naming:
+        spellings.every(call)
+    return call
+
+
+def _with_call(origin: Origin, call: Text, given_id: str | None, id_of: Callable[[str], str]) -> _Located:
+    name = spellings.today(call)
+    formerly = {id_of(former): former for former in spellings.formerly(call)}
+    return replace(origin, call=name, formerly=formerly), given_id or id_of(name), call
 
 
 def _locate_in_workflow(
@@ -237,8 +271,8 @@ def _locate_in_workflow(
     origin: Origin,
     name: str,
     given_id: str | None,
-    call_parts: Callable[[], Iterable[bytes]],
-) -> tuple[Origin, str]:
+    call_parts: CallParts,
+) -> _Located:
     """The task is the one that the body asked for, or else it belongs to the step or the start that it is inside."""
     opened = workflow.inside
     assert opened is not None, "each way to start a task in a workflow's body opens a call first"
@@ -248,10 +282,10 @@ def _locate_in_workflow(
         pairs = None if opened.pairs is None else opened.pairs.origins
         origin = replace(origin, call=key, is_recorded=True, resumes=opened.call.target)
         origin = replace(origin, pairs=pairs, renews_ids=opened.renews_ids)
-        return origin, given_id or call_id(attempt.run, attempt.claim.retries, key)
+        return origin, given_id or call_id(attempt.run, attempt.claim.retries, key), key
     # A retry that runs the step again finds the tasks that it has started, as a recovery does.
-    call = f"id {given_id}" if given_id else attempt.name_call(key.encode(), *call_parts())
-    return replace(origin, call=call), given_id or call_id(attempt.run, 0, call)
+    call = f"id {given_id}" if given_id else _name_call(attempt, key.encode(), *call_parts())
+    return _with_call(origin, call, given_id, partial(call_id, attempt.run, 0))
 
 
 def write_as_caller(runtime: Runtime, write: Callable[[], T], may_wait: bool = True) -> T:

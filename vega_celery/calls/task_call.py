@@ -63,7 +63,11 @@ def _start(drafter: Drafter, send: Send, args: Any, kwargs: Any) -> Any:
     given = drafter.given
     opened = starter.start_being_made()
     place = starter.place(
-        runtime, task.name, drafter.given_id, given, lambda: (task.name.encode(), drafter.digest(args, kwargs))
+        runtime,
+        task.name,
+        drafter.given_id,
+        given,
+        lambda: (starter.name_in_call(runtime, task), drafter.digest(args, kwargs)),
     )
     started: list[str] = []
 

@@ -16,7 +16,7 @@ from vega_celery.handles.handle import Handle
 from vega_celery.lifecycle.drafts import Policy, dump_drafts
 from vega_celery.lifecycle.errors import KeyHeld
 from vega_celery.lifecycle.workflows import CallKind
-from vega_celery.runtime import celery_private, checks
+from vega_celery.runtime import aliases, celery_private, checks
 from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.tracked import Tracked, is_tracked
 from vega_celery.runtime.workflows import given_ids
@@ -62,8 +62,10 @@ def start_task(
     """`send` is the task's `apply_async`, with its overrides."""
     undo = undo_of(workflow, options, task.vega_options.on_conflict)
     arguments = (args or (), kwargs or {})
-    digest = workflow.digests.of("start", task.name, *arguments)
-    asked = Asked(CallKind.START.value, task.name, digest, arguments, given_id=given_id_in(options))
+    digest = workflow.digests.spelled("start", aliases.spelled(task), *arguments)
+    asked = Asked(
+        CallKind.START.value, task.name, digest, arguments, given_id=given_id_in(options), aliases=aliases.of(task)
+    )
     task_id = start(workflow, asked, undo, lambda opened: send(args, kwargs, **without_used_id(opened, options)))
     if task_id is None:
         return None  # an override did not send it

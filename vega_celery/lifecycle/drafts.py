@@ -103,6 +103,8 @@ class Draft(CallColumns):
     continues: bool = False  # it has links, a chain or a chord
     has_next_step: bool = False  # it has a chain or a chord
     sequel: str = ""  # a digest of its links, chain and chord
+    former_sequels: tuple[str, ...] = ()  # that digest, with the other names of their tasks
+    aliases: tuple[str, ...] = ()  # under the policy `share`: the other names of the task to share
     ignores_result: bool = False
     replaces: frozenset[str] = frozenset()  # of a retry: the options of flow control that it was given
     decides: str | None = None  # the promise that it is a decision on

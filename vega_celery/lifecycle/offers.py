@@ -15,6 +15,9 @@ THEN = -1
 LENT = "lent"
 """The `likeness` of a part whose outcome has passed to a later one."""
 
+SEPARATOR = ","
+"""A renamed task's `call` and `form` list each spelling. It is offered under the first, and takes under any."""
+
 
 class Form(Word):
     """How the body starts a part. The record pairs parts of one form itself, unless they are `INNER`."""
@@ -49,8 +52,16 @@ class Likeness(NamedTuple):
     def dump(self) -> str:
         return ":".join(digest for digest in self if digest is not None)
 
+    @property
+    def calls(self) -> list[str]:
+        return self.call.split(SEPARATOR)
+
+    @property
+    def forms(self) -> list[str]:
+        return self.form.split(SEPARATOR)
+
     def may_take(self, form: str) -> bool:
-        return self.form == Form.INNER or self.form != form
+        return self.form == Form.INNER or form not in self.forms
 
 
 class Offer(NamedTuple):

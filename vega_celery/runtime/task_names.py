@@ -8,7 +8,7 @@ from typing import Any
 from celery import Celery
 
 from vega_celery.lifecycle.apps import marks
-from vega_celery.runtime import celery_private
+from vega_celery.runtime import aliases, celery_private
 from vega_celery.runtime.settings import is_tracked_by_name
 from vega_celery.runtime.tracked import is_tracked
 from vega_celery.store import apps
@@ -19,8 +19,9 @@ shared: list[tuple[Callable[..., Any], Mapping[str, Any]]] = []
 
 
 def registered(app: Celery[Any]) -> list[str]:
-    """The names of the tracked tasks in the app's registry."""
-    return [name for name, task in list(celery_private.registry(app).items()) if is_tracked(task)]
+    """The names of the tracked tasks in the app's registry, with their aliases."""
+    tasks = list(celery_private.registry(app).items())
+    return [known_as for name, task in tasks if is_tracked(task) for known_as in (name, *aliases.of(task))]
 
 
 def _pending(app: Celery[Any]) -> Iterator[str]:
@@ -32,7 +33,9 @@ def _pending(app: Celery[Any]) -> Iterator[str]:
         return
     for function, options in (*celery_private.pending_tasks(app), *shared):
         name = options.get("name") or app.gen_task_name(function.__name__, function.__module__)
-        if "vega_options" in options or is_tracked_by_name(app, name):
+        if "vega_options" in options:
+            yield from (name, *options["vega_options"].aliases)
+        elif is_tracked_by_name(app, name):
             yield name
 
 

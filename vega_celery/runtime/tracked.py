@@ -24,6 +24,7 @@ class TaskOptions:
     fair_key: Key = None
     max_recoveries: int | None = None
     cascade_errors: bool = True
+    aliases: tuple[str, ...] = ()  # oldest first. They may include the task's own name.
     by_name: bool = False  # tracked through `vega_track`, so the task must behave as it does in plain Celery
     as_models: AsModels | None = None
     is_workflow: bool = False

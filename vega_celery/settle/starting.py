@@ -1,7 +1,7 @@
 """Starts tasks and joins, and adds branches to an open join or closes it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from vega_celery.lifecycle.drafts import (
     ANSWERED_AT_THE_CALL,
@@ -34,6 +34,8 @@ class Origin:
     parent_id: str | None = None
     claim: Claim | None = None  # the attempt whose body calls
     call: str | None = None  # names the call within that body
+    # The names that the call had before its tasks were renamed, by the id that each would have given its task.
+    formerly: Mapping[str, str] = field(default_factory=dict)
     spared: bool = False  # the new task is clean-up
     unwinding: bool = False  # an exception is being handled, so the new task may turn out to be clean-up
     process_id: str | None = None  # outside a task, the process whose life keeps an open block alive
@@ -59,7 +61,7 @@ def start(work: UnitOfWork, draft: Draft, origin: Origin) -> str:
         answer = building.answer_conflict(work, draft, parent)
         if isinstance(answer, Row):
             if draft.is_frozen or draft.continues:
-                start(work, placeholders.follower(draft, answer, draft.id), replace(origin, call=None))
+                start(work, placeholders.follower(draft, answer, draft.id), replace(origin, call=None, formerly={}))
             return answer.id
         if draft.key_policy == Policy.SHARE:
             answer, parent = writing.detached(answer, parent), None
@@ -132,6 +134,10 @@ def add_branch(work: UnitOfWork, join_id: str, entry: Branch | Borrowed, origin:
     work.caller_waits = True
     caller = _live_caller(work, origin)
     join = work.row(join_id)
+    if former_id := _former_id(work, origin, join):
+        if isinstance(entry, Branch) and entry.steps[-1].id == add_id:
+            entry = Branch(entry.name, [*entry.steps[:-1], replace(entry.steps[-1], id=former_id)])
+        add_id = former_id
     added = waits.borrowed_by(work, join, add_id) or _unless_added(work, join, entry, origin, caller)
     if isinstance(added, str):
         return added
@@ -200,7 +206,7 @@ def _add_follower(
     """If another call has used the id of `existing`, writes a placeholder for whatever was to follow that call."""
     is_another = used_ids.is_another_call(work, draft, existing, origin.may_repeat)
     if is_another and (follower := used_ids.follower(draft, existing)):
-        write(work, follower, replace(origin, call=None))
+        write(work, follower, replace(origin, call=None, formerly={}))
 
 
 def _look_up(work: UnitOfWork, draft: Draft, origin: Origin) -> Row | tuple[Draft, Row | None, Row | None]:
@@ -209,6 +215,8 @@ def _look_up(work: UnitOfWork, draft: Draft, origin: Origin) -> Row | tuple[Draf
     # One statement reads the rows that are looked at below.
     work.rows(filter(None, [draft.id, origin.parent_id, caller_id, *draft.after[:FEW]]))
     caller = _live_caller(work, origin)
+    if not draft.has_given_id and (former_id := _former_id(work, origin)):
+        draft, origin = replace(draft, id=former_id), replace(origin, call=origin.formerly[former_id])
     existing = work.find(draft.id)
     is_own_block = existing is not None and draft.is_open and origin.is_recorded
     if is_own_block and caller is not None and (caller.retries or caller.origin_id):
@@ -253,6 +261,14 @@ def _look_up(work: UnitOfWork, draft: Draft, origin: Origin) -> Row | tuple[Draf
     return draft, parent, caller
 
 
+def _former_id(work: UnitOfWork, origin: Origin, join: Row | None = None) -> str | None:
+    """The id under which the call was made before a rename, if it was. `join` is the open join that it adds to."""
+    if not origin.formerly:
+        return None
+    found = work.rows(origin.formerly)
+    return next((it for it in origin.formerly if it in found or (join and waits.borrowed_by(work, join, it))), None)
+
+
 def _live_caller(work: UnitOfWork, origin: Origin) -> Row | None:
     """The caller's row, or None outside a body. Raises `ClaimLost` if the calling attempt may no longer write."""
     return None if origin.claim is None else runs.claimed(work, origin.claim)
@@ -260,7 +276,10 @@ def _live_caller(work: UnitOfWork, origin: Origin) -> Row | None:
 
 def _earlier_task(work: UnitOfWork, caller: Row | None, origin: Origin) -> Row | None:
     """The task that the same call started in an earlier run of the caller."""
-    return work.find(origin.resumes) if origin.is_recorded else resuming.counterpart(work, caller, origin.call)
+    if origin.is_recorded:
+        return work.find(origin.resumes)
+    calls = (origin.call, *origin.formerly.values())
+    return next(filter(None, (resuming.counterpart(work, caller, call) for call in calls)), None)
 
 
 def _attach(work: UnitOfWork, row: Row, parent: Row) -> None:

@@ -16,12 +16,13 @@ from vega_celery.store.unit_of_work import UnitOfWork
 
 def is_another_call(work: UnitOfWork, draft: Draft, existing: Row, may_repeat: bool) -> bool:
     """Whether the call is new: neither the call that wrote `existing`, nor any other that was handled before."""
-    if not draft.has_given_id or existing.call == draft.call or existing.placeholder is Placeholder.TOMBSTONE:
+    calls = (draft.call, *draft.former_sequels)
+    if not draft.has_given_id or existing.call in calls or existing.placeholder is Placeholder.TOMBSTONE:
         return False
     # A row that does not say which call wrote it may have been written by this call.
     if may_repeat and (existing.call is None or _message_of(existing.call) == _message_of(draft.call or "")):
         return False
-    return not work.rows([retired_id(draft.id or "", draft.call), _follower_id(draft)])
+    return not work.rows([retired_id(draft.id or "", draft.call), *(_follower_id(draft, call) for call in calls)])
 
 
 def _message_of(call: str) -> str:
@@ -57,8 +58,8 @@ def follower(draft: Draft, existing: Row) -> Draft | None:
     sends_links = draft.continues and (draft.is_frozen or existing.call is not None)
     if not (draft.has_next_step or sends_links):
         return None
-    return placeholders.follower(draft, existing, _follower_id(draft), known_as=draft.id)
+    return placeholders.follower(draft, existing, _follower_id(draft, draft.call), known_as=draft.id)
 
 
-def _follower_id(draft: Draft) -> str:
-    return call_id(draft.id or "", 0, f"follower {draft.call}")
+def _follower_id(draft: Draft, call: str | None) -> str:
+    return call_id(draft.id or "", 0, f"follower {call}")

@@ -19,14 +19,14 @@ _is_one = _offer.seq == bindparam("of_seq")
 _offers = select(_offer.seq, *(_offer[name] for name in Offer._fields))
 _FIRST = (
     _offers.where(_of_task, *(_offer[name] == bindparam(f"of_{name}") for name in ("call", "context", "fed")))
-    .where((_offer.form != bindparam("of_form")) | (_offer.form == Form.INNER.value))  # as `Likeness.may_take`
+    .where(~among(_offer.form, "forms") | (_offer.form == Form.INNER.value))  # as `Likeness.may_take`
     .where(_offer.catch.is_(None) | (_offer.catch == Catch.GIVEN_UNDONE.value))
     .order_by(_offer.seq)
     .limit(1)
 )
 _UNCLEAR = _offers.where(_of_task, among(_offer.call), _offer.fed.is_(None) | _offer.catch.is_not(None))
 _CONTEXTS = select(_offer.call, _offer.context, _offer.form).distinct().where(_of_task, among(_offer.call))
-_SET_CONTEXT = update(offers).where(_of_task, _offer.call == bindparam("of_call"))
+_SET_CONTEXT = update(offers).where(_of_task, among(_offer.call))
 _BROKEN = select(_offer.branch).distinct().where(_of_call, _offer.call == LENT)
 _CHANGE = update(offers).where(_is_one)
 _REMOVE = delete(offers).where(_is_one)
@@ -56,8 +56,9 @@ def write(work: UnitOfWork, workflow: Row, made: Sequence[Offer]) -> None:
 
 def first(work: UnitOfWork, workflow: Row, likeness: Likeness) -> tuple[int, Offer] | None:
     """An offer that a part with this likeness may take, and its `seq`."""
-    wanted = {f"of_{name}": value for name, value in likeness._asdict().items()}
-    found = work.execute(_FIRST, task=workflow.id, **wanted).first()
+    wanted = {"task": workflow.id, "of_context": likeness.context, "of_fed": likeness.fed, "forms": likeness.forms}
+    firsts = (work.execute(_FIRST, of_call=call, **wanted).first() for call in likeness.calls)
+    found = min(filter(None, firsts), key=lambda it: it.seq, default=None)
     return None if found is None else (found.seq, Offer._make(found[1:]))
 
 
@@ -72,7 +73,7 @@ def contexts(work: UnitOfWork, workflow: Row, calls: Collection[str]) -> set[Lik
 
 
 def set_context(work: UnitOfWork, workflow: Row, likeness: Likeness) -> None:
-    work.execute(_SET_CONTEXT, task=workflow.id, of_call=likeness.call, context=likeness.context)
+    work.execute(_SET_CONTEXT, task=workflow.id, ids=likeness.calls, context=likeness.context)
 
 
 def broken_branches(work: UnitOfWork, workflow: Row, number: int) -> set[int]:

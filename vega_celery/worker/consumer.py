@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from celery.concurrency import thread
 from celery.exceptions import InvalidTaskError
 
-from vega_celery.runtime import celery_private
+from vega_celery.runtime import aliases, celery_private
 from vega_celery.runtime.broker.messages import CARRIER, HEADER, SENDER, VegaHeader
 from vega_celery.runtime.tracked import is_tracked
 from vega_celery.worker import main_process
@@ -56,6 +56,8 @@ def hook_into(consumer: Consumer, main: MainProcess, upkeep: Upkeep) -> None:
                 strategies[name] = _screened(strategy, consumer, upkeep)
             else:
                 strategies[name] = _leaving_tracked(strategy, consumer.app)
+        for name, task in consumer.app.tasks.items():
+            strategies.update(dict.fromkeys(aliases.of(task), strategies[name]))
 
     consumer.on_unknown_task = on_unknown  # type: ignore[method-assign,assignment]
     consumer.on_decode_error = on_undecodable  # type: ignore[method-assign,assignment]

@@ -21,7 +21,8 @@ def eagerly(task: Tracked, args: Any, kwargs: Any, *, task_id: str, producer: Re
     if caller:
         given = {"parent_id": caller.request.id, "root_id": caller.request.root_id, **given}
     to_route = {name: value for name, value in given.items() if name not in _ONLY_EAGER}
-    routed = app.amqp.router.route(to_route, task.name, args, kwargs, task)  # type: ignore[arg-type]
+    route_name = given.get("route_name") or task.name
+    routed = app.amqp.router.route(to_route, route_name, args, kwargs, task)  # type: ignore[arg-type]
     body, publish_options = uncomposed.compose(app, task_id, task.name, args, kwargs, routed)
     inheriting.rewrite(publish_options["headers"])
     producer.publish(body, **publish_options)

@@ -6,7 +6,6 @@ change from one release to the next.
 
 from __future__ import annotations
 
-import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import replace
@@ -35,10 +34,11 @@ from vega_celery.lifecycle.drafts import (
     new_id,
 )
 from vega_celery.lifecycle.offers import Form
-from vega_celery.runtime import ambient, celery_private, checks
+from vega_celery.runtime import ambient, celery_private, checks, spellings
 from vega_celery.runtime.broker import messages
 from vega_celery.runtime.celery_results import reporter
 from vega_celery.runtime.core import Runtime
+from vega_celery.runtime.spellings import Bytes
 from vega_celery.runtime.tracked import is_tracked
 from vega_celery.runtime.workflows import parts as workflow_parts
 from vega_celery.runtime.workflows.workflow import OpenCall
@@ -81,21 +81,24 @@ class JoinDrafter:
         self._opened = opened or starter.start_being_made()
         self._form = Form.INNER if is_part else Form.ADDED if call.kind == "open_join" else Form.BRANCH
         self._handed_down = {name: value for name, value in call.options.items() if name not in drafting.OWN_OPTIONS}
-        self._digest = hashlib.sha256()
+        self._digest = spellings.Hash()
         self._width = 0
         self._name = f"vega.{call.kind}"
+        self._name_in_call: Bytes = self._name.encode()
         self.plan = replace(call.plan(), is_fed=is_fed)
 
     @property
-    def digest(self) -> bytes:
+    def digest(self) -> Bytes:
         """Identifies what the join runs. A borrowed task counts by its call, since a resumed run has other ids."""
         return self._digest.digest()
 
     def placed(self, spool: Spool | None = None, salt: bytes = b"") -> tuple[Draft, Place]:
         """The draft and the place of a join that is not part of another. `salt` is appended to the digest."""
-        placer = starter.Placer(
-            self._runtime, self._name, self._call.options, lambda: (self._name.encode(), self.digest + salt)
-        )
+
+        def call_parts() -> tuple[Bytes, Bytes]:
+            return self._name_in_call, spellings.combined(bytes.__add__, self.digest, salt)
+
+        placer = starter.Placer(self._runtime, self._name, self._call.options, call_parts)
         return self.draft(placer, spool), placer.place
 
     def draft(self, choose_id: IdChooser, spool: Spool | None = None) -> Draft:
@@ -122,7 +125,7 @@ class JoinDrafter:
             raise ValueError(f"{call.kind} needs {self.plan.need} successes, and has only {self._width} branches")
         undo_tasks = self._compensation()
         if then_task is not None and _may_be_own_row(then_task.drafter):
-            self._name = then_task.drafter.task.name
+            self._name_in_call = starter.name_in_call(runtime, then_task.drafter.task)
 
         join_id = choose_id(given_id)
         join_row, steps, headers = self._own_row(join_id, then_task, steps)
@@ -157,7 +160,9 @@ class JoinDrafter:
         if isinstance(branch, AsyncResult):
             task_id = drafting.task_id_of("a branch", branch)
             attempt = ambient.current().attempt
-            self._digest.update((attempt.call_by_task_id.get(task_id, task_id) if attempt else task_id).encode())
+            self._digest.update(
+                spellings.encoded(attempt.call_by_task_id.get(task_id, task_id) if attempt else task_id)
+            )
             if choose_id is not None:
                 choose_id(None)
             return Borrowed(name, task_id)
@@ -219,7 +224,8 @@ class JoinDrafter:
         drafter = self._drafter(step, what, is_fed and not step.immutable)
         args = step.args if step.immutable else (*fed, *step.args)
         if ambient.current().attempt is not None:
-            self._digest.update(b"%b %b" % (step.task.encode(), drafter.digest(args, step.kwargs)))
+            name = starter.name_in_call(self._runtime, drafter.task, step.task)
+            self._digest.update(name, b" ", drafter.digest(args, step.kwargs))
         return _PreparedTask(drafter, args, step.kwargs)
 
     def _compensation(self) -> list[_PreparedTask]:

@@ -20,6 +20,7 @@ from vega_celery.calls.workflows import start, undo_of
 from vega_celery.handles.handle import Handle
 from vega_celery.lifecycle.states import State
 from vega_celery.lifecycle.workflows import Call, CallKind, branch_digests
+from vega_celery.runtime import aliases
 from vega_celery.runtime.workflows import matching
 from vega_celery.runtime.workflows.record import Asked
 from vega_celery.runtime.workflows.workflow import OpenCall, Workflow
@@ -141,11 +142,14 @@ class RecordedBlock:
             digest = digests.of("borrow", digests.of_task(self.id), name, branch)
             asked = Asked(CallKind.BORROW.value, workflow.name_of(branch.id), digest)
         else:
+            task_name = str(getattr(branch, "task", "of a join"))
+            task = workflow.runtime.app.tasks.get(task_name)
             asked = Asked(
                 CallKind.ADD.value,
-                str(getattr(branch, "task", "of a join")),
-                digests.of("add", name, shape_of(workflow, branch)),
+                task_name if task is None else task.name,
+                digests.spelled("add", name, shape_of(workflow, branch)),
                 (name, branch),
+                aliases=aliases.of(task),
             )
         return asked._replace(is_for_closed_join=self._earlier is not None)
 

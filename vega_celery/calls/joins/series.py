@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from vega_celery.calls import composing
+from vega_celery.calls import composing, starter
 from vega_celery.calls.drafting import Drafter
 from vega_celery.calls.parts import Answered, Part
 from vega_celery.lifecycle.drafts import Borrowed, Branch, Draft, Entry, Series
@@ -16,6 +16,7 @@ from vega_celery.lifecycle.offers import Form
 from vega_celery.runtime import ambient
 from vega_celery.runtime.broker import messages
 from vega_celery.runtime.broker.routing import ANY_QUEUE
+from vega_celery.runtime.spellings import Bytes
 from vega_celery.runtime.workflows import parts
 from vega_celery.runtime.workflows.workflow import OpenCall
 
@@ -30,7 +31,7 @@ class SeriesBuilder:
         self,
         drafter: Drafter,
         may_use_parcels: bool,
-        add_to_digest: Callable[[bytes], object],
+        add_to_digest: Callable[[Bytes, bytes], object],
         opened: OpenCall | None,
         form: Form,
     ) -> None:
@@ -74,7 +75,8 @@ class SeriesBuilder:
     def close(self) -> Iterator[Entry]:
         """Adds the branches so far to the join's digest, and yields those that have not been yielded."""
         if self._digests and ambient.current().attempt is not None:
-            self._add_to_digest(b"%b %b" % (self._drafter.task.name.encode(), b"\0".join(self._digests)))
+            name = starter.name_in_call(self._drafter.runtime, self._drafter.task)
+            self._add_to_digest(name, b" " + b"\0".join(self._digests))
         self._digests = []
         self._size = 0
         yield from self._close_series()

@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 from typing import Any
 
@@ -11,8 +11,8 @@ from celery.canvas import Signature, maybe_signature
 
 from vega_celery.calls.joins.call import JoinCall, JoinSignature
 from vega_celery.calls.workflows import given_id_in, start, undo_of, without_used_id
-from vega_celery.lifecycle.workflows import BRANCH_DIGEST, CallKind, branch_digests
-from vega_celery.runtime import celery_private
+from vega_celery.lifecycle.workflows import BRANCH_DIGEST, CallKind
+from vega_celery.runtime import aliases, celery_private, spellings
 from vega_celery.runtime.tracked import is_tracked
 from vega_celery.runtime.workflows import branches, given_ids
 from vega_celery.runtime.workflows.parts import without_broken_branches
@@ -34,11 +34,12 @@ def start_join(
     call = replace(call, options=dict(call.options))
     undo = undo_of(workflow, call.options, None)
     digests = workflow.digests
-    parts = [bytes.fromhex(digests.of(fed, shape))[:BRANCH_DIGEST] for shape in _branch_shapes(workflow, call)]
-    # The order in which a dict was filled does not count, as in any call's arguments.
-    given = dict(zip(call.branches, map(bytes.hex, parts), strict=True)) if call.is_named else b"".join(parts).hex()
+    spelled = [spellings.combined(_shortened, digests.spelled(fed, it)) for it in _branch_shapes(workflow, call)]
+    parts = [spellings.today(part) for part in spelled]
+    given = spellings.combined(partial(_joined, list(call.branches) if call.is_named else None), *spelled)
     then = shape_of(workflow, call.then)
-    whole = digests.of("start", [call.kind, call.need, then], given)
+    then_digest = None if call.then is None else digests.spelled(then)
+    whole = digests.spelled("start", [call.kind, call.need, then], given)
     shapes = cache(lambda: list(_branch_shapes(workflow, call)))
 
     def is_from_undone_call(number: int) -> bool:
@@ -46,7 +47,7 @@ def start_join(
 
     def make_join(opened: OpenCall) -> Any:
         nonlocal call, parts
-        earlier = branch_digests(opened.call.detail)
+        earlier = workflow.record.carried.branches(opened.call.detail)
         if opened.call.target is None and parts:
             with workflow.stopping_in_doubt(opened.call):
                 opened.pairs = branches.paired(opened.call, parts, workflow.record, is_from_undone_call)
@@ -70,11 +71,21 @@ def start_join(
         whole if reopens is None else digests.of("reopen", digests.of_task(reopens)),
         (fed, call.task, call.branches, call.then),
         branches=parts,
-        then=None if call.then is None else digests.of(then),
+        then=None if then_digest is None else spellings.today(then_digest),
+        spelled_parts=spelled if then_digest is None else [*spelled, then_digest],
         given_id=None if is_open else given_id_in(call.options),
         is_reopening=reopens is not None,
     )
     return start(workflow, asked, undo, make_join) or ""
+
+
+def _shortened(digest: str) -> bytes:
+    return bytes.fromhex(digest)[:BRANCH_DIGEST]
+
+
+def _joined(names: list[Any] | None, *parts: bytes) -> Any:
+    """The order in which a dict was filled does not count, as in any call's arguments."""
+    return b"".join(parts).hex() if names is None else dict(zip(names, map(bytes.hex, parts), strict=True))
 
 
 def _in_order_of(earlier: list[bytes], call: JoinCall, parts: list[bytes]) -> JoinCall:
@@ -118,7 +129,7 @@ def _signatures_of(call: JoinCall) -> Iterable[Any]:
 def shape_of(workflow: Workflow, part: Any) -> Any:
     """What a part of a join runs, without its options, which may hold ids and times that differ in each replay."""
     if is_tracked(part):
-        return [part.name, (), {}]
+        return [aliases.spelled(part), (), {}]
     part = _as_signature(workflow, part)
     if isinstance(part, JoinSignature):
         call = part.call({})
@@ -133,7 +144,9 @@ def shape_of(workflow: Workflow, part: Any) -> Any:
         ]
     if isinstance(part, celery_private.Chain):
         return [part.args, [shape_of(workflow, step) for step in part.tasks]]
-    return [part.task, part.args, part.kwargs] if isinstance(part, Signature) else part
+    if isinstance(part, Signature):
+        return [aliases.spelled_name(workflow.runtime.app, part.task), part.args, part.kwargs]
+    return part
 
 
 def _branch_shapes(workflow: Workflow, call: JoinCall) -> Any:

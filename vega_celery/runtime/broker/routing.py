@@ -12,7 +12,8 @@ from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu import Exchange, Queue
 from kombu.common import Broadcast
 
-from vega_celery.runtime import checks
+from vega_celery.runtime import aliases, checks
+from vega_celery.runtime.tracked import Tracked
 
 ANY_QUEUE = ""  # the exchange alone knows where the message goes
 
@@ -45,6 +46,13 @@ def destination(app: Celery[Any], options: dict[str, Any]) -> str:
         if matches_without_pattern or (kind == "topic" and _matches_topic(binding_key, routing_key)):
             return checks.identifier("queue", known.name)
     return ANY_QUEUE
+
+
+def name_with_a_route(task: Tracked, args: Any, kwargs: Any, options: dict[str, Any]) -> str | None:
+    """The name by which a renamed task is routed: its own if that has a route, and else its latest alias with one."""
+    router: Any = options.get("router") or task.app.amqp.router
+    names = (task.name, *reversed(aliases.of(task)))
+    return next((name for name in names if router.lookup_route(name, args or (), kwargs or {}, options, task)), None)
 
 
 def overlapping(app: Celery[Any], queues: Collection[str]) -> set[str]:

@@ -2,13 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from celery import Signature
+from celery import Celery, Signature
 from kombu.utils.encoding import safe_repr
 
 from vega_celery.lifecycle.drafts import call_id
+from vega_celery.runtime import aliases, spellings
 
 PARTS = {"chain": ("tasks",), "group": ("tasks",), "chord": ("header", "body")}
 """By the kind of a compound signature, the `kwargs` that hold the signatures that it is made of."""
@@ -69,14 +70,28 @@ def leaves(given: Any) -> Iterator[Any]:
     return (node for node in nodes(given) if node.get("subtask_type") not in PARTS)
 
 
-def digest(canvas: dict[str, Any], place: object) -> str:
+def digest(canvas: dict[str, Any], place: object, respelled: Mapping[str, str] | None = None) -> str:
     """A hash of a call's links, chain and chord. It is the same at every repeat of the call, in any process."""
+    respelled = respelled or {}
     steps = [
-        [name, leaf["task"], (leaf.get("options") or {}).get("task_id") or _argument_reprs(leaf)]
+        [
+            name,
+            respelled.get(leaf["task"], leaf["task"]),
+            (leaf.get("options") or {}).get("task_id") or _argument_reprs(leaf),
+        ]
         for name, given in sorted(canvas.items())
         for leaf in leaves(given)
     ]
     return hashlib.sha256(json.dumps([place, steps], default=safe_repr).encode()).hexdigest()[:32]
+
+
+def former_digests(app: Celery[Any], canvas: dict[str, Any], place: object) -> tuple[str, ...]:
+    """`digest` in each spelling, since the signatures may have any of a task's names. Empty if none is renamed."""
+    names = {leaf["task"]: aliases.spelled_name(app, leaf["task"]) for leaf in leaves(canvas.values())}
+    if not any(isinstance(name, spellings.Spelled) for name in names.values()):
+        return ()
+    found = spellings.combined(lambda *to: digest(canvas, place, dict(zip(names, to, strict=True))), *names.values())
+    return tuple(spellings.every(found))
 
 
 def _argument_reprs(leaf: dict[str, Any]) -> list[str]:

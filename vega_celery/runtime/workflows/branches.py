@@ -23,18 +23,19 @@ def paired(call: Call, digests: Sequence[bytes], record: Record, is_from_undone_
     if not joins:
         return Pairs({}, [])
     wanted = set(digests)
+    branches_in = record.carried.branches
     own: dict[bytes, deque[tuple[int, int]]] = defaultdict(deque)
     others: dict[bytes, deque[tuple[int, int]]] = defaultdict(deque)
     # The join that is most alike comes first, so that a branch which all of a loop's joins have is taken from it.
-    for join in sorted(joins.values(), key=lambda join: -len(wanted.intersection(branch_digests(join.detail)))):
+    for join in sorted(joins.values(), key=lambda join: -len(wanted.intersection(branches_in(join.detail)))):
         if join.site == call.site or not join.owes_undo:
-            for number, digest in enumerate(branch_digests(join.detail)):
+            for number, digest in enumerate(branches_in(join.detail)):
                 if digest in wanted:
                     (own if join.site == call.site else others)[digest].append((join.number, number))
     # A loop that has grown takes no branch of another line, if it has had such a branch itself.
     for made in record.calls:
         if made.kind == CallKind.START and made.site == call.site:
-            own.update({digest: deque() for digest in branch_digests(made.detail) if digest not in own})
+            own.update({digest: deque() for digest in branches_in(made.detail) if digest not in own})
 
     origins: dict[int, tuple[str, int]] = {}
     left: dict[int, list[bytes]] = {}
@@ -46,7 +47,7 @@ def paired(call: Call, digests: Sequence[bytes], record: Record, is_from_undone_
         join = joins[join_number]
         if join_number not in left:
             left[join_number] = branch_digests(join.detail)
-            successes[join_number] = set(branch_digests(join.detail if join.has_succeeded else join.value))
+            successes[join_number] = set(branches_in(join.detail if join.has_succeeded else join.value))
         if join.owes_undo:
             require_may_share(call, record.carried)
         left[join_number][earlier] = TAKEN

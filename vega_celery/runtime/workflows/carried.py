@@ -2,9 +2,14 @@
 
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Hashable, Iterable, Iterator
+from typing import Any, TypeVar
 
-from vega_celery.lifecycle.workflows import DOUBTS, STARTS, WORK, Call, CallKind, Ruling
+from vega_celery.lifecycle.workflows import DOUBTS, STARTS, WORK, Call, CallKind, Ruling, branch_digests
+from vega_celery.runtime import spellings
+from vega_celery.runtime.spellings import Text
 from vega_celery.runtime.workflows.sites import are_apart
+
+T = TypeVar("T")
 
 
 class _Lines:
@@ -12,9 +17,11 @@ class _Lines:
 
     def __init__(self) -> None:
         self._calls: dict[Hashable, OrderedDict[int, Call]] = defaultdict(OrderedDict)
+        self._sites: dict[Hashable, set[str | None]] = defaultdict(set)
 
     def add(self, trait: Hashable, call: Call) -> None:
         self._calls[trait, None][call.number] = self._calls[trait, call.site][call.number] = call
+        self._sites[trait].add(call.site)
 
     def remove(self, trait: Hashable, call: Call) -> None:
         for site in (None, call.site):
@@ -22,6 +29,17 @@ class _Lines:
 
     def add_site(self, trait: Hashable, site: str | None) -> None:
         self._calls.setdefault((trait, site), OrderedDict())
+        self._sites[trait].add(site)
+
+    def merge(self, former: Hashable, trait: Hashable) -> list[Call]:
+        """Gives the calls of one trait to another, and returns them."""
+        moved = list(self._calls.get((former, None), {}).values())
+        if sites := self._sites.pop(former, None):
+            self._sites[trait] |= sites
+            for site in {None, *sites}:
+                both = {**self._calls.pop((former, site), {}), **self._calls[trait, site]}
+                self._calls[trait, site] = OrderedDict(sorted(both.items()))
+        return moved
 
     def has_site(self, trait: Hashable, site: str | None) -> bool:
         return (trait, site) in self._calls
@@ -54,6 +72,7 @@ class Carried:
         )
         self._sites: dict[str, set[str | None]] = defaultdict(set)
         self._alike, self._namesakes = _Lines(), _Lines()
+        self._today: dict[Any, Any] = {}  # see `respell`
         for call in calls:
             self._alike.add(call.likeness, call)
             self._sites[call.likeness].add(call.site)
@@ -78,6 +97,38 @@ class Carried:
         starts = (call for call in self._calls.values() if call.kind == CallKind.START)
         return {call.number: call for call in starts if call.detail and call.target is not None}
 
+    def respell(self, kind: str, name: str, aliases: Iterable[str], digest: Text, parts: Iterable[Any]) -> None:
+        """From now on, a call or a part of one that has another spelling of these counts as having today's."""
+        for alias in aliases:
+            if (kind, alias) not in self._today:
+                self._today[kind, alias] = (kind, name)
+                self._namesakes.merge((kind, alias), (kind, name))
+                self.doubts = {(name, site): it for (of, site), it in self.doubts.items() if of == alias} | self.doubts
+        likeness = spellings.today(digest)
+        for former in spellings.formerly(digest):
+            self._today[former] = likeness
+            self._sites[likeness] |= self._sites.pop(former, set())
+            for call in self._alike.merge(former, likeness):
+                counted = call.digest.replace(former, likeness)
+                self._numbers[counted] = min(call.number, self._numbers.get(counted, call.number))
+        for part in parts:
+            today, *others = spellings.every(part)
+            self._today.update(dict.fromkeys(others, today))
+
+    def today(self, stored: T) -> T:
+        """Today's spelling of a digest, or of a kind with a name."""
+        found: T = self._today.get(stored, stored)
+        return found
+
+    def branches(self, joined: bytes | None) -> list[bytes]:
+        """`branch_digests`, in today's spelling."""
+        digests = branch_digests(joined)
+        return list(map(self.today, digests)) if self._today else digests
+
+    def name_of(self, call: Call) -> tuple[str, str]:
+        """The call's kind, and today's name."""
+        return self.today((call.kind, call.name))
+
     def open_joins(self) -> Iterator[Call]:
         return (call for call in self._calls.values() if call.kind == CallKind.OPEN)
 
@@ -86,17 +137,17 @@ class Carried:
         return None if doubt is None else doubt.ruling
 
     def is_at_several_sites(self, call: Call) -> bool:
-        return len(self._sites[call.likeness]) > 1
+        return len(self._sites[self.today(call.likeness)]) > 1
 
     def has_success_after(self, call: Call) -> bool:
         return call.number < self._last_kept
 
     def has_success_like(self, call: Call) -> bool:
         """Whether a call of its name has succeeded, which the body has not made again."""
-        return any(it.name == call.name and it.has_succeeded for it in self._calls.values())
+        return any(self.name_of(it)[1] == call.name and it.has_succeeded for it in self._calls.values())
 
     def has_like(self, call: Call) -> bool:
-        return self._alike.first(call.likeness, call.site) is not None
+        return self._alike.first(self.today(call.likeness), call.site) is not None
 
     def is_in_its_place(self, call: Call) -> bool:
         """Whether the new call is the same as one that is expected or recent, with no kept work left out before it."""
@@ -135,7 +186,7 @@ class Carried:
 
     def with_own_key(self, call: Call) -> Call:
         """The new call, with an identity that no earlier call has had."""
-        key = call.digest
+        key = call.own_key
         while key in self._keys:
             key += "+"
         return call if key == call.digest else call._replace(key=key)
@@ -152,11 +203,11 @@ class Carried:
         for number in filter(None, (made.source, made.replaces)):
             self._last_passed = max(self._last_passed, number)
             if (call := self._calls.get(number)) is not None:
-                self._namesakes.remove((call.kind, call.name), call)
+                self._namesakes.remove(self.name_of(call), call)
         if made.source is not None:
             self._last_taken = max(self._last_taken, made.source)
             if (call := self._calls.pop(made.source, None)) is not None:
-                self._alike.remove(call.likeness, call)
+                self._alike.remove(self.today(call.likeness), call)
             self._alike.add_site(made.likeness, made.site)
             self._namesakes.add_site((made.kind, made.name), made.site)
 
@@ -164,7 +215,7 @@ class Carried:
         """Takes carried calls that have been changed in the store."""
         for call in changed:
             self._calls[call.number] = call
-            self._alike.add(call.likeness, call)
+            self._alike.add(self.today(call.likeness), call)
 
     def _to_come(self) -> Iterator[Call]:
         return (call for call in self._calls.values() if call.number > self._last_taken)

@@ -6,6 +6,7 @@ Parked runs outlive deploys. So what goes into a digest, and how, must never cha
 import hashlib
 from collections.abc import Mapping
 from enum import Enum
+from functools import partial
 from typing import Any
 
 from celery.result import AsyncResult
@@ -13,6 +14,7 @@ from kombu.utils.json import JSONEncoder
 
 from vega_celery.lifecycle.workflows import Call
 from vega_celery.runtime import codec, time_limits
+from vega_celery.runtime.spellings import TODAY, Spelled, Spelling, Text
 
 
 class Digests:
@@ -23,6 +25,8 @@ class Digests:
         self._identities: dict[str, str] = {}
         self._kombu = JSONEncoder()
         self._sorted = JSONEncoder(sort_keys=True, default=self._plain)
+        self._spelling = TODAY
+        self._renamed: dict[str, tuple[str, ...]] = {}  # the tasks whose names `_plain` has met
 
     def note_start(self, call: Call) -> None:
         """From now on the task counts by the call that started it, since a resumed run has other ids."""
@@ -35,7 +39,22 @@ class Digests:
     def of(self, *parts: Any) -> str:
         return hashlib.blake2b(self._text(parts).encode(), digest_size=12).hexdigest()
 
+    def spelled(self, *parts: Any) -> Text:
+        """`of`, for parts that may hold the names of renamed tasks."""
+        self._renamed = {}
+        digest = self.of(*parts)
+        return Spelled(dict(self._renamed), partial(self._under, parts)) if self._renamed else digest
+
+    def _under(self, parts: tuple[Any, ...], spelling: Spelling) -> str:
+        outer, self._spelling = self._spelling, spelling  # a part may be made of other digests
+        try:
+            return self.of(*parts)
+        finally:
+            self._spelling = outer
+
     def _text(self, value: Any, depth: int = 8) -> str:
+        if type(value) is Spelled:
+            value = self._plain(value)
         try:
             return self._sorted.encode(value)
         except (TypeError, ValueError, RecursionError):
@@ -48,6 +67,9 @@ class Digests:
 
     def _plain(self, value: Any) -> Any:
         """The value in a form that JSON has. None if the workflow's serialiser does not take it either."""
+        if type(value) is Spelled:
+            self._renamed.update(value.renamed)
+            return value.under(self._spelling)
         if isinstance(value, AsyncResult):
             return self.of_task(str(value.id))
         if isinstance(value, set | frozenset):

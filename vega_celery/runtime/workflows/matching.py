@@ -125,7 +125,7 @@ def _as_before(call: Call, asked: Asked, same: Call, carried: Carried) -> Call:
         return carried.with_own_key(call)._replace(replaces=same.number)  # the new call takes what is still on offer
     ruling = carried.ruling_on(call)
     doubt = same.doubt
-    if not (call.closure or "").startswith(same.closure or ""):
+    if not (call.closure or "").startswith(carried.today(same.closure or "")):
         doubt = "what it takes from variables or objects, and not from plain arguments, has changed since"
     if doubt is None or not same.is_kept or ruling == Ruling.REUSE:
         return _taken_over(call, same)
@@ -155,7 +155,7 @@ def _as_changed(call: Call, asked: Asked, holder: Call | None, carried: Carried)
     ruling = carried.ruling_on(call)
     namesake = carried.namesake_of(call)
     if holder is not None and holder.is_kept:
-        is_namesake = (holder.kind, holder.name) == (call.kind, call.name)
+        is_namesake = carried.name_of(holder) == (call.kind, call.name)
         if ruling == Ruling.REPEAT:
             return call._replace(replaces=holder.number)
         if ruling == Ruling.REUSE and is_namesake:
@@ -168,7 +168,7 @@ def _as_changed(call: Call, asked: Asked, holder: Call | None, carried: Carried)
         why = f"{describe(call)} has other arguments than in an earlier attempt, and is given a key from that attempt"
         raise InDoubt(why, may_reuse=namesake is not None)
     left_out = carried.next_kept
-    if namesake is not None and _drops_work(asked, namesake):
+    if namesake is not None and _drops_work(asked, namesake, carried):
         left_out = namesake
     elif namesake is not None and left_out is not None and left_out.number >= namesake.number:
         left_out = None  # a call that failed or was undone may change
@@ -209,12 +209,12 @@ def _taken_over(call: Call, carried: Call) -> Call:
     return call._replace(answer=carried.answer, value=carried.value, took=0.0)
 
 
-def _drops_work(asked: Asked, earlier: Call) -> bool:
+def _drops_work(asked: Asked, earlier: Call, carried: Carried) -> bool:
     """Whether what the earlier call did would go unused, and so might be done twice."""
     if asked.branches is not None and earlier.answer == Answer.AGAIN and not earlier.has_succeeded:
         branches = {*asked.branches, THEN_DIGEST}
-        if earlier.has_worked_in_then and asked.then != earlier.closure:
+        if earlier.has_worked_in_then and asked.then != carried.today(earlier.closure):
             return True
-        has_new_branch = not set(asked.branches).issubset(branch_digests(earlier.detail))
-        return has_new_branch and not branches.issuperset(branch_digests(earlier.value))
+        has_new_branch = not set(asked.branches).issubset(carried.branches(earlier.detail))
+        return has_new_branch and not branches.issuperset(carried.branches(earlier.value))
     return earlier.is_kept

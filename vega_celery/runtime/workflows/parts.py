@@ -5,8 +5,10 @@ from functools import partial
 from typing import Any
 
 from vega_celery.lifecycle.drafts import Draft
-from vega_celery.lifecycle.offers import Form, Likeness
+from vega_celery.lifecycle.offers import SEPARATOR, Form, Likeness
+from vega_celery.runtime import aliases, spellings
 from vega_celery.runtime.broker import messages
+from vega_celery.runtime.spellings import Text
 from vega_celery.runtime.workflows import matching
 from vega_celery.runtime.workflows.branches import Pairs
 from vega_celery.runtime.workflows.workflow import OpenCall
@@ -28,12 +30,17 @@ def likeness(opened: OpenCall, form: Form, draft: Draft, args: Any, kwargs: Any)
     workflow = opened.workflow
     headers = messages.custom_headers(json.loads(draft.options or b"{}").get("headers") or {})
     context = {name: value for name, value in headers.items() if not name.lower().startswith(_TRACING)}
-    call = workflow.digests.of("part", workflow.claim.key_for(""), draft.name, args or (), kwargs or {})
-    known_as = form.value + (opened.call.likeness if form is Form.ADDED else "")
-    found = Likeness(call, workflow.digests.of(context) if context else "", known_as)
+    name = aliases.spelled_name(workflow.runtime.app, draft.name)
+    call = workflow.digests.spelled("part", workflow.claim.key_for(""), name, args or (), kwargs or {})
+    known_as = _listed(opened.digest, form.value) if form is Form.ADDED else form.value
+    found = Likeness(_listed(call), workflow.digests.of(context) if context else "", known_as)
     if offered_by(opened) is not None:
         opened.parts[found] = opened.parts.get(found) or workflow.inputs.is_from_undone_call((args, kwargs))
     return found.dump()
+
+
+def _listed(digest: Text, prefix: str = "") -> str:
+    return SEPARATOR.join(prefix + it for it in spellings.every(digest))
 
 
 def marked(opened: OpenCall, form: Form, draft: Draft, args: Any, kwargs: Any) -> Draft:

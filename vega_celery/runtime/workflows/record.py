@@ -4,6 +4,8 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from vega_celery.lifecycle.workflows import CARRIED, Call, CallKind
+from vega_celery.runtime import spellings
+from vega_celery.runtime.spellings import Bytes, Text
 from vega_celery.runtime.workflows.carried import Carried
 
 
@@ -12,7 +14,7 @@ class Asked(NamedTuple):
 
     kind: str
     name: str
-    digest: str
+    digest: Text
     arguments: tuple[Any, ...] = ()  # of a step or a task: its args and its kwargs
     function: Callable[..., Any] | None = None  # of a step
     branches: Sequence[bytes] | None = None  # of a join: their digests
@@ -22,6 +24,9 @@ class Asked(NamedTuple):
     takes_reused_key: bool = False  # it is given the value of a step that made a key in an earlier attempt
     is_reopening: bool = False  # the join stands in for an open one that an earlier attempt has closed
     is_for_closed_join: bool = False  # the branch is added to such a one
+    aliases: tuple[str, ...] = ()  # of its name
+    spelled_parts: Sequence[Bytes | Text] = ()  # `branches` and `then`, in each spelling
+    first_digest: str | None = None  # of a step: its digest before any rename
 
 
 class Record:
@@ -54,17 +59,22 @@ class Record:
     def replay(self, asked: Asked) -> Call | None:
         """The next call, which the body has now made again. None if the body has made another."""
         call = self.calls[self._position]
-        if call.digest != self._numbered(asked.digest):
+        likeness = spellings.today(asked.digest)
+        if call.likeness != likeness and call.likeness not in spellings.formerly(asked.digest):
             return None
-        self._pass(asked.digest)
+        self._pass(likeness)
         return call
 
     def new(self, asked: Asked, site: str, inputs: bytes | None, closure: str | None) -> Call:
         """The call to add to the record."""
-        digest, given_id = self._numbered(asked.digest), asked.given_id
+        digest, given_id = self._numbered(spellings.today(asked.digest)), asked.given_id
         return Call(
             self.length, asked.kind, asked.name, digest, given_id=given_id, site=site, inputs=inputs, closure=closure
         )
+
+    def respell(self, asked: Asked) -> None:
+        """Lets the call be matched with those that earlier attempts made when its tasks had other names."""
+        self.carried.respell(asked.kind, asked.name, asked.aliases, asked.digest, asked.spelled_parts)
 
     def add(self, call: Call) -> None:
         """Takes a call that has been stored: a new one, or one that now has its answer."""

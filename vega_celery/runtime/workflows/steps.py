@@ -8,13 +8,15 @@ from functools import partial
 from types import CodeType
 from typing import Any
 
+from celery import Task
 from kombu.exceptions import EncodeError
 
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.errors import PayloadTooLarge
 from vega_celery.lifecycle.states import CancelReason
 from vega_celery.lifecycle.workflows import Answer, Call, CallKind, last_failures
-from vega_celery.runtime import checks, codec
+from vega_celery.runtime import aliases, checks, codec, spellings
+from vega_celery.runtime.tracked import is_tracked
 from vega_celery.runtime.workflows import mismatches
 from vega_celery.runtime.workflows.record import Asked
 from vega_celery.runtime.workflows.workflow import OpenCall, Undo, Workflow
@@ -31,12 +33,18 @@ def step(workflow: Workflow, function: Callable[..., Any], args: Any, kwargs: An
         args, kwargs = (*function.args, *args), {**function.keywords, **kwargs}
         function = function.func
     call = partial(function, *args, **kwargs)
+    names: list[str] = []
     if name is None:
         name = _name_of(function)
+        names = _names_of_task(function)
     else:
         name = checks.identifier("name", name)
         call = partial(_unless_it_takes_the_name, call)
-    asked = Asked(CallKind.STEP.value, name, workflow.digests.of("step", name, args, kwargs), (args, kwargs), function)
+    others = tuple(dict.fromkeys(other for other in names if other != name))
+    digest = workflow.digests.spelled("step", spellings.of_name(name, others), args, kwargs)
+    asked = Asked(CallKind.STEP.value, name, digest, (args, kwargs), function, aliases=others)
+    if name in names and name != names[0]:  # the function is named as its task is, and was renamed with it
+        asked = asked._replace(first_digest=workflow.digests.of("step", names[0], args, kwargs))
     checked_undo = None if undo is None else workflow.check_undo(undo)
     if workflow.awaiting.is_async and workflow.inside is None:
         return workflow.awaiting.later(
@@ -67,7 +75,9 @@ def _running(opened: OpenCall) -> Iterator[None]:
     is_new = opened.call.number == workflow.record.length
     # If the step is cut short, its beginning tells that its undo is missing, or that the body went on from a failure.
     # The write also stops the clean-up of an attempt that has lost its claim.
-    if is_new and (opened.call.undo is not None or workflow.signal.seen or last_failures(workflow.record.calls)):
+    # Of a renamed step, it tells which name its `step_id` was made from.
+    is_telling = opened.call.undo is not None or not isinstance(opened.digest, str)
+    if is_new and (is_telling or workflow.signal.seen or last_failures(workflow.record.calls)):
         workflow.write(opened, opened.call, check=partial(_unless_cancelled, workflow))
     began = time.monotonic()
     try:
@@ -129,6 +139,13 @@ def _name_of(function: Any) -> str:
         return f"lambda: {', '.join(names)}"[: checks.MAX_ID_LENGTH]
     name = getattr(function, "__qualname__", None) or getattr(function, "__name__", None) or type(function).__name__
     return str(name).rpartition("<locals>.")[2]
+
+
+def _names_of_task(function: Any) -> list[str]:
+    """If the function is a renamed task, the last part of each of its names, the first name's first."""
+    if not (isinstance(function, Task) and is_tracked(function) and aliases.of(function)):
+        return []
+    return [name.rpartition(".")[2] for name in (*function.vega_options.aliases, function.name)]
 
 
 def _names_in(code: CodeType) -> set[str]:

@@ -24,6 +24,7 @@ from vega_celery.runtime.cancel_signal import Signal
 from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.exits import being_handled, cut_off_by, ends_the_process
 from vega_celery.runtime.outages import through_outage
+from vega_celery.runtime.spellings import Text
 from vega_celery.runtime.workflows import doubts, matching, mismatches, sites
 from vega_celery.runtime.workflows.awaiting import Awaiting
 from vega_celery.runtime.workflows.branches import Pairs
@@ -52,6 +53,7 @@ class OpenCall:
 
     workflow: Workflow
     call: Call
+    digest: Text  # the call's likeness, in each spelling
     started: list[str] = field(default_factory=list)  # the ids of the tasks that were started inside it
     pairs: Pairs | None = None  # of a join that no carried join is the same as
     # Those that may take an offer, and whether each was given the value of a call that was undone.
@@ -186,7 +188,8 @@ class Workflow:
         """
         self._require_turn(asked)
         try:
-            opened = OpenCall(self, self._new(asked, target) if self.record.next is None else self._replayed(asked))
+            call = self._new(asked, target) if self.record.next is None else self._replayed(asked)
+            opened = OpenCall(self, call, asked.digest)
             token = _inside.set(opened)
             try:
                 self._causes.note_handling(opened.call.number, sys.exc_info()[1])
@@ -326,6 +329,8 @@ class Workflow:
     def _replayed(self, asked: Asked) -> Call:
         recorded = self.record.next
         assert recorded is not None
+        if self.has_earlier_attempt:
+            self.record.respell(asked)
         call = self.record.replay(asked)
         if call is None:
             self.stop(Held(mismatches.differs(recorded, asked)))
@@ -346,7 +351,11 @@ class Workflow:
         closure, held = (asked.then, []) if asked.function is None else self._closures.of(asked.function, given)
         site = sites.current(below=Workflow.run.__code__)
         call = self.record.new(asked, site, self.inputs.of([*given, *held]), closure)
+        if asked.first_digest is not None and (self.claim.attempt > 1 or self.has_earlier_attempt):
+            # Before its rename the step may have been cut short, which left no record. It keeps that `step_id`.
+            call = call._replace(key=call.digest.replace(call.likeness, asked.first_digest))
         if self.has_earlier_attempt:
+            self.record.respell(asked)
             call = self._matched(call, asked)
         return call if target is None else call._replace(target=target)
 

@@ -32,7 +32,8 @@ def make(work: UnitOfWork, workflow: Row, carried: Sequence[Call]) -> None:
             if part.likeness == LENT or part.state not in FINAL or (parts.has_begun(part) and not is_accepted):
                 has_stopped = part.state in FINAL and not part.has_children and not part.calls
                 fed = parts.input_of(part) if part.state == State.SUCCESS or has_stopped else None
-                own, context, form, _ = Likeness.load(part.likeness)
+                likeness = Likeness.load(part.likeness)
+                own, context, form = likeness.calls[0], likeness.context, likeness.forms[0]
                 found = fed_catch if fed_catch is not None and catch in (None, Catch.GIVEN_UNDONE) else catch
                 made.append(Offer(part.id, call.number, branch, own, context, form, fed, found and found.value))
     offers.remove_all(work, workflow)
@@ -65,7 +66,8 @@ def unclear(work: UnitOfWork, claim: Claim, wanted: Collection[Likeness]) -> tup
     workflow = runs.claimed(work, claim)
     by_call = defaultdict(list)
     for likeness in wanted:
-        by_call[likeness.call].append(likeness)
+        for call in likeness.calls:
+            by_call[call].append(likeness)
     left = []
     for seq, offer in offers.unclear(work, workflow, list(by_call)).items():
         takers = [it for it in by_call[offer.call] if it.context == offer.context and it.may_take(offer.form)]

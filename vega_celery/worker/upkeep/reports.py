@@ -65,7 +65,7 @@ def _waits_for_its_app(main: MainProcess, row: task_reads.Found) -> bool:
         canvas = messages.load_canvas(row.known_as or row.id, row.canvas, runtime.accept)
         following = [canvas[name] for name in ("link", "link_error", "chain", "chord") if canvas.get(name)]
         for step in signatures.leaves(following):
-            if step["task"] in runtime.app.tasks or step["options"].get("queue"):
+            if runtime.app.tasks.get(step["task"]) is not None or step["options"].get("queue"):
                 continue
             if not runtime.app.amqp.router.lookup_route(step["task"], (), {}, {}):
                 return True
