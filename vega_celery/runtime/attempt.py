@@ -18,6 +18,7 @@ from vega_celery.runtime.cancel_signal import CancelWatch, Signal
 from vega_celery.runtime.context import Context
 from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.outages import through_outage
+from vega_celery.runtime.spellings import Text
 from vega_celery.runtime.state_log import StateLog
 from vega_celery.runtime.tracked import Tracked
 from vega_celery.store import claims, stopwatch
@@ -79,7 +80,7 @@ class Attempt(Context):
         self.state_log: StateLog | None = None
         self.fed: list[Any] = []  # the first argument, if it came through the database
         # By a task's id, the name of the call that returned the task. Every attempt gives a call the same name.
-        self.call_by_task_id: dict[str, str] = {}
+        self.call_by_task_id: dict[str, Text] = {}
         self._call_counters: dict[str, Iterator[int]] = {}  # by the digest of a call
         self._progress: tuple[Any, ...] | None = None
         self._progress_write_is_scheduled = False

@@ -135,7 +135,7 @@ def answer_conflict(work: UnitOfWork, draft: Draft, parent: Row | None) -> Draft
     """Applies the policy `share` or `raise`. Returns the task to share or, with no rival, the draft under `queue`."""
     key = draft.key or ""
     shares = draft.key_policy == Policy.SHARE
-    other = key_policies.rival(work, key, parent, draft.name if shares else None)
+    other = key_policies.rival(work, key, parent, (draft.name, *draft.aliases) if shares else ())
     if other is None:
         return replace(draft, key_policy=Policy.QUEUE.value)
     if not shares:

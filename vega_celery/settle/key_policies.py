@@ -1,6 +1,7 @@
 """Applies a new task's policy to the other tasks with its key, and passes a key on to the next in line."""
 
 from collections import Counter
+from collections.abc import Collection
 from itertools import count
 
 from vega_celery.lifecycle.drafts import Policy
@@ -17,12 +18,12 @@ _REASON_FOR_SUPERSEDED: dict[str | None, CancelReason] = {
 }
 
 
-def rival(work: UnitOfWork, key: str, parent: Row | None, name: str | None = None) -> Row | None:
-    """A task that already does this key's work: a holder, or else a waiter. With `name`, only a task of that name."""
+def rival(work: UnitOfWork, key: str, parent: Row | None, names: Collection[str] = ()) -> Row | None:
+    """A task that already does this key's work: a holder, or else a waiter. With `names`, only one of those tasks."""
     for holder in _rival_holders(work, key, parent):
-        if name in (None, holder.name):
+        if not names or holder.name in names:
             return holder
-    waiter_ids = keys.waiters(work, key, name, most=1)
+    waiter_ids = keys.waiters(work, key, names, most=1)
     return work.find(waiter_ids[0]) if waiter_ids else None
 
 

@@ -1,6 +1,6 @@
 """Who holds a key and who waits for it. These columns change only under the key's own stripe."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -66,11 +66,11 @@ def standing(work: UnitOfWork, key: str) -> Standing:
 
 
 def waiters(
-    work: UnitOfWork, key: str, name: str | None = None, most: int = _NO_LIMIT, in_line: bool = False
+    work: UnitOfWork, key: str, names: Collection[str] = (), most: int = _NO_LIMIT, in_line: bool = False
 ) -> list[str]:
     """Contenders that do not hold the key: those in line, and those not yet due."""
     lock(work, key)
-    return list(work.execute(_waiters(name is not None, in_line), of_key=key, name=name, most=most).scalars())
+    return list(work.execute(_waiters(bool(names), in_line), of_key=key, names=names, most=most).scalars())
 
 
 def contended(work: UnitOfWork, wanted: Sequence[str]) -> Iterator[str]:
@@ -118,7 +118,7 @@ def _standing(is_postgres: bool) -> Executable:
 def _waiters(by_name: bool, in_line: bool) -> Executable:
     rows = select(_task.id).where(_task.key_slot.is_(None))
     if by_name:
-        rows = rows.where(_task.name == bindparam("name"))
+        rows = rows.where(among(_task.name, "names"))
     most = bindparam("most", type_=BigInteger)
     states = [State.PARKED_COORDINATOR] if in_line else floors.COLUMNS
     conditions = [in_range for state in states for in_range in floors.waiting(state)]
