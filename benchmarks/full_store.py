@@ -14,7 +14,8 @@ SELECT md5(n::text)::uuid, (ARRAY['shop.fulfil', 'shop.invoice', 'shop.charge', 
     CASE part WHEN 1 THEN 'join' ELSE 'task' END, CASE WHEN part > 1 THEN 'branch' ELSE 'child' END, 'success',
     CASE WHEN part > 0 THEN md5((n - part + (part > 1)::int)::text)::uuid END, md5((n - part)::text)::uuid,
     n / 5 % 1024, CASE WHEN part > 1 THEN part - 2 END, part < 2, (ARRAY['celery', 'mail', 'payments'])[n / 5 % 3 + 1],
-    CASE part WHEN 0 THEN convert_to('order ' || n / 5 || ' for Müller', 'UTF8') END, CASE part WHEN 1 THEN 'decided' END,
+    CASE part WHEN 0 THEN convert_to('order ' || n / 5 || ' for Müller', 'UTF8') END,
+    CASE part WHEN 1 THEN 'decided' END,
     3 * (part = 1)::int, 3 * (part = 1)::int, 1, 1, 'celery@worker-1', md5(n::text) || '/1234', at, at + 0.1, at + 1
 FROM generate_series(0, :rows - 1) n,
     LATERAL (SELECT n % 5 AS part, :now - 600 - (:rows - n + n % 5) * 0.5 AS at) derived"""

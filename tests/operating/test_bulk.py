@@ -1,6 +1,7 @@
 """Resuming and cancelling by filters. The test itself plays the worker."""
 
 import json
+from contextlib import suppress
 
 import pytest
 from click.testing import CliRunner
@@ -70,6 +71,25 @@ def test_each_match_is_resumed_once_from_its_top_and_the_rest_is_counted(bare):
     assert (taken.done, taken.skipped) == (1, {"not-needed": 1}) and given_up.snapshot().is_resumed
     with pytest.raises(TypeError, match="at least one filter"):
         vega.resume()
+
+
+def test_a_failure_that_its_run_has_made_up_for_is_left_alone():
+    race = vega.wait_one([charge.s(), echo.s()])
+    failed(child(race, 0))
+
+    def body():
+        charge.delay("a receipt, which nothing waits for")
+        with suppress(TimeoutError):
+            charge.delay("the first provider").get()
+
+    handle = flow.delay()
+    for _ in range(2):
+        claim = by_hand.claim_again(handle)
+        by_hand.end(claim, by_hand.stretch(claim, body))
+        if not handle.ready():
+            receipt, _ = (failed(child(handle, number)) for number in range(2))
+    tally = vega.resume(error="timeout")
+    assert (tally.skipped, new_runs()) == ({"not-needed": 2}, [receipt.id])
 
 
 def test_a_dependent_follows_its_dependency_and_a_compensation_is_its_own_top():

@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any
 
 from vega_celery.calls import acting, finding
+from vega_celery.lifecycle.drafts import BRANCH_ROLES, Plan
 from vega_celery.lifecycle.errors import NotResumable
 from vega_celery.lifecycle.filters import Filter
 from vega_celery.lifecycle.states import FINAL, WAITING, CancelReason, State, Word
@@ -22,7 +23,7 @@ from vega_celery.runtime.core import Runtime
 from vega_celery.settle import cancelling, previews
 from vega_celery.settle.runs import top_of
 from vega_celery.store import dry_run
-from vega_celery.store.reads import overview, task_reads
+from vega_celery.store.reads import overview, step_reads, task_reads
 from vega_celery.store.reads.task_reads import Found
 from vega_celery.store.unit_of_work import FEW
 
@@ -40,7 +41,7 @@ class NoFilter(TypeError):
 class Skip(Word):
     LIVE_WORKFLOW = "live-workflow"
     CANCELLED = "cancelled"
-    NOT_NEEDED = "not-needed"  # it was cancelled from above, though its parent has not failed
+    NOT_NEEDED = "not-needed"  # its run has gone on without it
     REFUSED = "refused"
     CLEAN_UP = "clean-up"
 
@@ -149,10 +150,19 @@ class Resumes(Sweep):
         line = [top] if top.spared else list(_upwards(top, rows))
         if any(row.is_workflow and row.state not in FINAL for row in line):
             return Skip.LIVE_WORKFLOW
-        if top.state == State.CANCELLED and top.reason == CancelReason.PARENT:
+        if not top.spared and self._has_gone_on_without(top, rows.get(top.parent_id)):
             return Skip.NOT_NEEDED
         takes_cancelled = State.CANCELLED in (self.wanted.state or ())
         return Skip.CANCELLED if not takes_cancelled and any(row.reason for row in line) else None
+
+    def _has_gone_on_without(self, top: Found, parent: Found | None) -> bool:
+        """Whether its work may have been done in another way, as by a second provider."""
+        if parent is None:
+            return False
+        is_in_a_race = top.role in BRANCH_ROLES and Plan.load(parent.plan or "{}").need is not None
+        if is_in_a_race or top.reason == CancelReason.PARENT:
+            return True
+        return bool(parent.is_workflow) and step_reads.has_seen_end(self._runtime.database, parent.id, top.id)
 
     def _resume(self, top: Found) -> Skip | None:
         try:

@@ -15,7 +15,7 @@ _MOST_NAMES = 8
 _SKIPPED = {
     Skip.LIVE_WORKFLOW: "under a live workflow, which deals with its own failures",
     Skip.CANCELLED: "cancelled, and taken only if the filter asks for the state cancelled",
-    Skip.NOT_NEEDED: "cancelled from above, as the loser of a join is",
+    Skip.NOT_NEEDED: "not needed, since a race or a workflow has gone on without it",
     Skip.REFUSED: "refused",
     Skip.CLEAN_UP: "part of a compensation, an undo or clean-up, which only its id cancels",
 }

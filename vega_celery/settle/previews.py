@@ -72,13 +72,15 @@ def of_cancel(work: DryWork, cancel: Callable[[UnitOfWork], object]) -> Cancel:
         work.budget_left = BUDGET
     else:
         found.is_whole = False
-    for row in work.moved():
+    moved = work.moved()
+    for row in moved:
         if row.role == Role.UNDO and row.reason is None:
             found.compensations[row.id] = row.name
         elif row.reason is not None:
             found.cancelled[row.id] = row.name
         elif row.state == State.ERROR:
             found.failed[row.id] = row.name
+    for row in moved:
         if row.is_workflow and row.compensates and row.state in UNSUCCESSFUL:
             owed = undoing.still_owed(work, work.row(row.id))
             found.compensations |= {f"{row.id} #{call.number}": draft.name for call, draft in owed}

@@ -118,6 +118,12 @@ def places(database: Database, ids: Collection[str], children: Collection[str]) 
     return database.by_index(_PLACES, ids=ids, children=children, undos=children)
 
 
+def has_seen_end(database: Database, task_id: str, target_id: str) -> bool:
+    """Whether the workflow has waited for the target's end, or has looked at it since."""
+    seen = select(_step.number).where(_step.task_id == task_id, _step.target == target_id, _step.saw.is_not(None))
+    return bool(database.by_index(seen.limit(1)))
+
+
 def last_fatal(database: Database, task_id: str) -> Found | None:
     """The latest failed call among those that ended the run."""
     fatal = _calls(True).where(_step.task_id == task_id, _step.ended_run, _has_error)
