@@ -27,6 +27,8 @@ CUT_OFF = """() => [...document.querySelectorAll("main :is(a, b, .error, .bar, .
       if (clips && (box.right > edge.right + 1 || box.bottom > edge.bottom + 1)) return true;
     }
   }).map((it) => it.outerHTML.slice(0, 200))"""
+OVERFLOWING = """() => [...document.querySelectorAll("td, td > .error, .told")]
+  .filter((it) => it.scrollHeight > it.clientHeight + 2).map((it) => it.outerHTML.slice(0, 200))"""
 
 
 @pytest.fixture
@@ -44,6 +46,7 @@ def test_nothing_is_cut_off_on_a_phone_or_a_laptop(bare, browser, address):
             for page in (*pages, f"/cancel/{failed.running.id}"):
                 tab.goto(address + page)
                 assert tab.evaluate(CUT_OFF) == [], (width, page)
+                assert width > 390 or tab.evaluate(OVERFLOWING) == [], page
             tab.goto(address)
             expect(tab.locator(".unserved", has_text=morning.QUEUE)).to_be_in_viewport(ratio=1)
             tab.goto(f"{address}/tasks/{failed.payment.id}")

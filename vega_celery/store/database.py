@@ -47,6 +47,11 @@ _PLAN_BY_INDEX = (
     "SET LOCAL enable_mergejoin = off; "
     "SET LOCAL plan_cache_mode = force_generic_plan; "
 )
+# The planner expects a group for each row from `seq / N`. It would then sort them all, and in one process.
+_PLAN_BY_BLOCK = (
+    "SET LOCAL jit = off; SET LOCAL enable_seqscan = on; "
+    "SET LOCAL enable_sort = off; SET LOCAL parallel_tuple_cost = 0; "
+)
 
 
 def stripe_of(name: str) -> int:
@@ -211,6 +216,10 @@ class Database:
     def by_index(self, statement: Executable, **parameters: Any) -> list[Row[Any]]:
         """As `all`, but PostgreSQL plans the read by index, as in the settle step. For reads that walk a tree."""
         return self._run(lambda connection: list(connection.execute(statement, parameters)), _PLAN_BY_INDEX)
+
+    def by_block(self, statement: Executable) -> list[Row[Any]]:
+        """As `all`, for a read that may cover the table, and sums it up in blocks of `seq`."""
+        return self._run(lambda connection: list(connection.execute(statement)), _PLAN_BY_BLOCK)
 
     def look(self, action: Callable[[Transaction], T]) -> T:
         """Runs reads of the settle step with no lock, for a hint. Their transaction knows no time and no pause."""

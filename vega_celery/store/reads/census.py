@@ -31,6 +31,7 @@ _SPAN = select(select(func.max(_task.seq)).scalar_subquery() - select(func.min(_
 _IS_LET_THROUGH = _task.sent_at.is_not(None) & rules.needs_pass(_task)
 # A promise or a parked workflow may rightly wait for days, and a workflow that was woken has waited only since then.
 _WAITS_SINCE = case(
+    (_task.finished_at.is_not(None), null()),
     (_task.is_workflow | one_of(_task.name, [Placeholder.PROMISE]) | _IS_LET_THROUGH, null()),
     else_=func.coalesce(_task.due_at, _task.created_at),
 )
@@ -39,8 +40,8 @@ _WOKEN_AT = case(
     (_IS_LET_THROUGH & (_task.due_at < last_event_at(tasks)), last_event_at(tasks)),
     else_=func.coalesce(_task.due_at, last_event_at(tasks)),
 )
-_IS_READ_APART = _IS_LET_THROUGH | (
-    _task.is_workflow & (_task.is_held | one_of(_task.state, WAITING - {State.PARKED_DEPS}))
+_IS_READ_APART = _task.finished_at.is_(None) & (
+    _IS_LET_THROUGH | (_task.is_workflow & (_task.is_held | one_of(_task.state, WAITING - {State.PARKED_DEPS})))
 )
 _HELD_NAME = case((_task.is_held, _task.name)).label("held_name")
 
@@ -113,7 +114,7 @@ class Census:
         tally = select(*keys, func.count(), func.min(_WAITS_SINCE), null().label("held_name"), apart)
         if ranges != [(0, HIGHEST_SEQ)]:
             tally = tally.where(_within(ranges))
-        groups = self._database.all(tally.group_by(*keys))
+        groups = self._database.by_block(tally.group_by(*keys))
         blocks = {int(group[0]) for group in groups if group.apart}
         if not blocks:
             return groups

@@ -30,7 +30,6 @@ from vega_celery.store.sql import now, one_of
 
 _NEAR = 20_000  # a page is first looked for among this many rows
 _BLOCK = 2048
-_BLOCKS_AT_ONCE = 100
 _UUID_LENGTH = 36
 _SHORTEST_IN_A_UUID = 4  # shorter text is in too many by chance, and finds only those that start with it
 
@@ -66,31 +65,26 @@ class Search:
         """
         ends = (func.min(_task.seq).label("low"), func.max(_task.seq).label("high"))
         counted = select(*ends, func.count().label("tasks")).where(*self._where)
-        return sorted(self._database.all(counted.group_by(_task.seq // literal_column(str(_BLOCK), Integer))))
+        return sorted(self._database.by_block(counted.group_by(_task.seq // literal_column(str(_BLOCK), Integer))))
 
     def _from(self, start: int, direction: int, most: int | None) -> list[Found]:
         order = _task.seq if direction > 0 else _task.seq.desc()
         found: list[Found] = []
-        for within in self._ranges(start, direction):
-            matching = select(_task.seq, _task.id).where(within, *self._where).order_by(order)
+        for low, high in self._ranges(start, direction):
+            matching = select(_task.seq, _task.id).where(_task.seq.between(low, high), *self._where).order_by(order)
             found += self._database.all(matching.limit(None if most is None else most - len(found)))
             if len(found) == most:
                 break
         return found
 
-    def _ranges(self, start: int, direction: int) -> Iterator[ColumnElement[bool]]:
+    def _ranges(self, start: int, direction: int) -> Iterator[tuple[int, int]]:
+        """The near rows, and then each block beyond them that has a match."""
         edge = start + direction * _NEAR
-        yield _task.seq.between(min(start, edge), max(start, edge))
-        if edge <= 0:
-            return
+        yield min(start, edge), max(start, edge)
         if direction > 0:
-            beyond = [(max(block.low, edge + 1), block.high) for block in self._blocks if block.high > edge]
-        else:
-            beyond = [(block.low, min(block.high, edge - 1)) for block in self._blocks[::-1] if block.low < edge]
-        size = 1
-        while beyond:
-            yield or_(*(_task.seq.between(low, high) for low, high in beyond[:size]))
-            beyond, size = beyond[size:], min(4 * size, _BLOCKS_AT_ONCE)
+            yield from ((max(it.low, edge + 1), it.high) for it in self._blocks if it.high > edge)
+        elif edge > 0:
+            yield from ((it.low, min(it.high, edge - 1)) for it in self._blocks[::-1] if it.low < edge)
 
 
 def conditions(database: Database, wanted: Filter) -> Iterator[ColumnElement[bool]]:
@@ -120,45 +114,37 @@ def conditions(database: Database, wanted: Filter) -> Iterator[ColumnElement[boo
     if wanted.group is not None:
         yield GROUP_ID.in_([wanted.group.encode()])
     if wanted.error is not None:
-        yield _contains(database, _task.error_text, fold(wanted.error))
+        yield _like(database, _task.error_text, [b"", fold(wanted.error), b""])
     if wanted.name is not None:
-        yield _is_named(wanted.name)
+        yield _is_named(database, wanted.name)
     if wanted.label is not None:
-        is_alike = _like(database, _task.search, b"*" + BEFORE_LABEL + fold(wanted.label))
+        is_alike = _like(database, _task.search, [b"", *(BEFORE_LABEL + fold(wanted.label)).split(b"*")])
         yield _task.label.is_not(None) & (is_alike | (_task.label == values.from_text(wanted.label)))
     if wanted.search is not None:
         yield _mentions(database, wanted.search)
 
 
-def _is_named(pattern: str) -> ColumnElement[bool]:
-    escaped = re.sub(r"[\\%_]", r"\\\g<0>", pattern).replace("*", "%")
-    forms = [escaped] if "." in pattern else [escaped, f"%.{escaped}"]
-    # Both sides are lowered alike, which on both databases is only in ASCII.
-    return or_(*(func.lower(_task.name).like(_ascii_lower(form), escape="\\") for form in forms))
-
-
-def _ascii_lower(text: str) -> str:
-    return text.encode().lower().decode()
+def _is_named(database: Database, pattern: str) -> ColumnElement[bool]:
+    forms = [pattern] if "." in pattern else [pattern, f"*.{pattern}"]
+    return or_(*(_like(database, _task.name, form.encode().split(b"*")) for form in forms))
 
 
 def _mentions(database: Database, text: str) -> ColumnElement[bool]:
     folded = fold(text)
-    sought = folded.decode() if folded.isascii() else _ascii_lower(text)
-    in_name, in_key, in_id = (_contains(database, func.lower(_task[name]), sought) for name in ("name", "key", "id"))
+    sought = folded if folded.isascii() else text.encode()
+    in_name, in_key, in_id = (_like(database, column, [b"", sought, b""]) for column in _task["name", "key", "id"])
     if len(sought) < _SHORTEST_IN_A_UUID:
-        starts_id = (_task.id >= sought) & (_task.id < sought + "\U0010ffff")
-        in_id = starts_id | ((func.length(_task.id) != _UUID_LENGTH) & in_id)
-    return or_(in_name, in_key, in_id, _contains(database, _task.search, folded))
+        in_id &= (func.length(_task.id) != _UUID_LENGTH) | _like(database, _task.id, [sought, b""])
+    return or_(in_name, in_key, in_id, _like(database, _task.search, [b"", folded, b""]))
 
 
-def _contains(database: Database, column: ColumnElement[Any], part: str | bytes) -> ColumnElement[bool]:
-    position = func.pg_catalog.position if database.is_postgres else func.instr
-    return position(column, literal(part, LargeBinary if isinstance(part, bytes) else Text)) > 0
+def _like(database: Database, column: ColumnElement[Any], pieces: list[bytes]) -> ColumnElement[bool]:
+    """Whether the column is these pieces with any text between them. The case of ASCII letters does not count.
 
-
-def _like(database: Database, column: ColumnElement[bytes], pattern: bytes) -> ColumnElement[bool]:
-    """Whether the bytes match a pattern in which `*` stands for any text."""
-    if database.is_postgres:
-        return column.bool_op("LIKE")(re.sub(rb"[\\%_]", rb"\\\g<0>", pattern).replace(b"*", b"%"))
-    glob = literal(re.sub(rb"[\[?]", rb"[\g<0>]", pattern), LargeBinary)
-    return cast(column, Text).bool_op("GLOB")(cast(glob, Text))
+    A column of bytes has folded text.
+    """
+    pattern = b"%".join(re.sub(rb"[\\%_]", rb"\\\g<0>", piece.lower()) for piece in pieces)
+    is_bytes = isinstance(column.type, LargeBinary)
+    if not database.is_postgres:
+        return cast(column, Text).like(cast(literal(pattern, LargeBinary), Text), escape="\\")
+    return column.bool_op("LIKE")(pattern) if is_bytes else func.lower(column).like(pattern.decode())
