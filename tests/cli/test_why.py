@@ -66,7 +66,7 @@ def test_why_follows_a_task_through_its_states(bare, why):
     bare.sql("UPDATE vega_workers SET expires_at = 0")
     assert why(task).startswith("A waits for a live worker to recover it from by-hand, which has gone silent.")
     by_hand.succeed(claim)
-    assert why(task) == "A succeeded T ago on attempt 2"
+    assert why(task) == "A succeeded T ago on attempt 2. It lost attempt 1 on by-hand"
     # As a caller leaves it who dies just after the commit.
     staged, bare.is_damaged = start("A"), True
     bare.sql("UPDATE vega_tasks SET state = 'idle', sent_at = NULL, wake_at = 1 WHERE id = :id", id=staged.id)

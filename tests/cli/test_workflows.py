@@ -46,9 +46,9 @@ def test_steps_come_in_order_among_the_children_and_each_undo_says_what_it_undoe
     text = steady(page(site, f"/tasks/{handle.id}").text)
     assert '#4 step notify ✓ success T running: T stock.echo ✓ success "mail"' in text
     assert "Waits for vega.promise paid-1 ◐ parked:deps Until D UTC (in T)" in text
-    assert "The undos of 1 workflow will run" in page(site, f"/cancel/{handle.id}").text
+    assert "bodies.undo (2) will start" in page(site, f"/cancel/{handle.id}").text
 
-    assert run(site, "cancel", handle.id).endswith("The undos of 1 workflow will run.\n")
+    assert run(site, "cancel", handle.id).endswith("bodies.undo (2) will start, to compensate or undo.\n")
     at_rest(site, handle)
     assert lines(site, "tree", handle.id)[-3:] == [
         "├─ ⊘ wait for promise 'paid-1' cancelled T #7",
@@ -152,7 +152,7 @@ def test_errors_groups_by_task_and_type(site):
     handles = [fail.delay("one"), fail.delay('two","message":'), fail.apply_async(["x"], task_id="other type")]
     for handle in handles:
         reaches(handle, "error")
-    site.sql("UPDATE vega_tasks SET error = :error WHERE id = 'other type'", error=OTHER_ERROR)
+    site.sql("UPDATE vega_tasks SET error = :error, error_group = NULL WHERE id = 'other type'", error=OTHER_ERROR)
     groups = {it["type"]: it for it in report(site, "errors") if it["name"] == "stock.fail"}
     assert {name: (it["count"], it["example_id"], it["message"]) for name, it in groups.items()} == {
         "ValueError": (2, handles[1].id, 'two","message":'),
@@ -160,4 +160,4 @@ def test_errors_groups_by_task_and_type(site):
     }
     ends = sorted(handle.snapshot().finished_at.isoformat() for handle in handles[:2])
     assert [groups["ValueError"][it] for it in ("first_seen", "last_seen")] == ends
-    assert "1 stock.fail KeyError T ago T ago other type x" in lines(site, "errors")
+    assert f"{groups['KeyError']['id']} 1 1 stock.fail KeyError" in " ".join(run(site, "errors").split())

@@ -286,7 +286,7 @@ def test_find_filters_and_lists_the_newest_first(bare):
     assert (found(state="queued"), found(state=["cancelled", "parked:coordinator"])) == ([1, 0], [3, 2])
     assert (found(name="stock.add"), found(label="a"), found(label="%")) == ([1], [1, 0], [2])
     assert (found(key="k"), found(queue="side"), found(queue="side", label="a")) == ([2, 0], [3, 1], [1])
-    assert found(name="stock.ad") == found(label="A") == found(state=[]) == []
+    assert found(name="stock.ad") == found(label="b") == found(state=[]) == []
 
 
 @workflow

@@ -177,7 +177,7 @@ def test_arguments_show_by_the_readers_setting_while_the_row_has_them(bare):
     by_hand.report_for_duty()
     failed, done = charge.delay("card 4242", cents=5), charge.delay("card 1111")
     masked = charge.apply_async(["card 9999"], {"pin": 1234}, argsrepr="(<card>,)", kwargsrepr="{<pin>}")
-    items = vega.map(charge, [(number, "item") for number in range(70)])
+    items = vega.map(charge, [[number, "item"] for number in range(70)])
     by_hand.fail(by_hand.claim(failed))
     by_hand.succeed(by_hand.claim(done))
     assert {it.arguments for it in vega.find()} == {None} and "4242" not in run(bare, "show", failed.id)

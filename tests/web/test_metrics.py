@@ -93,7 +93,7 @@ def test_an_event_that_commits_late_is_counted(bare):
 def test_counting_again_reads_few_of_the_finished_rows_and_still_finds_every_change(bare, monkeypatch):
     monkeypatch.setattr(census, "BLOCK", 10)
     seed(bare, dict.fromkeys(f"t{it}" for it in range(1000)), lambda it: "queued" if it == "t500" else "success")
-    counter, read, real = census.Census(bare.vega.runtime.database), [], Database.all
+    counter, read, real = census.Census(bare.vega.runtime.database), [], Database.by_block
 
     def spy(database, statement):
         groups = real(database, statement)
@@ -103,7 +103,7 @@ def test_counting_again_reads_few_of_the_finished_rows_and_still_finds_every_cha
     def counts():
         return {state: count.tasks for (_, state), count in counter.read().items()}
 
-    monkeypatch.setattr(Database, "all", spy)
+    monkeypatch.setattr(Database, "by_block", spy)
     assert counts() == {"success": 999, "queued": 1}
     bare.sql("UPDATE vega_tasks SET state = 'error' WHERE id = 't500'")
     bare.sql("UPDATE vega_tasks SET seq = 5000000000 WHERE id = 't999'")

@@ -1,4 +1,4 @@
-"""What a page says of the action that led to it. The address outlasts the moment, so a notice may lapse."""
+"""What a page says of the action that led to it."""
 
 from vega_celery.lifecycle.snapshots import Snapshot
 from vega_celery.lifecycle.states import State
@@ -9,7 +9,7 @@ _OF_A_TASK = {
     "ignored": "The task ran on to its own end without checking its signal. Others count it as cancelled.",
     "too-late": "The task had already ended. Whatever was unfinished below it is cancelled.",
     "resumed": "This is the new run. It reuses what succeeded before.",
-    "replayed": "This same run is replayed. If it still differs from its record, it is held again.",
+    "replayed": "This same run is replayed, and is held again only if it still differs from its record.",
     "decided": "You have decided this promise.",
     "decided-before": "This promise had been decided already. Nothing has changed.",
 }
@@ -22,9 +22,7 @@ _OF_A_QUEUE = {
 
 
 def of_task(task: Snapshot, did: str) -> str | None:
-    if did == "cancel":
-        return _after_cancel(task)
-    return None if did == "replayed" and task.state.is_final else _OF_A_TASK.get(did)
+    return _after_cancel(task) if did == "cancel" else _OF_A_TASK.get(did)
 
 
 def _after_cancel(task: Snapshot) -> str | None:
