@@ -106,6 +106,60 @@ def test_a_dependent_follows_its_dependency_and_a_compensation_is_its_own_top():
     assert compensation.snapshot().is_resumed and not join.snapshot().is_resumed
 
 
+def test_what_an_error_has_cancelled_stays_in_its_group_until_it_is_resumed(bare):
+    first, given_up = charge.delay(), charge.delay()
+    ship = echo.apply_async(after=first)
+    mail = echo.apply_async(after=ship)
+    failed(first)
+    late = vega.wait_all([echo.s()], after=mail)
+    order = echo.delay()
+    echo.apply_async(after=first, parent=order)
+    echo.apply_async(after=given_up)
+    for handle in (order, given_up):
+        handle.cancel()
+    (group,) = vega.errors()
+    assert (group.count, group.tasks, vega.count(error="timeout", state="cancelled")) == (1, 5, 4)
+    tally = vega.resume(group=group.id)
+    assert (tally.done, tally.skipped, vega.errors()[0].unresolved) == (1, {"cancelled": 4}, 1)
+    said = run(bare, "resume", "--group", group.id, "-s", "cancelled", "--dry-run")
+    assert "This would resume 3 runs.\nstock.echo (3) will run again.\nSkipped 1: cancelled" in said
+    assert vega.resume(group=group.id, state="cancelled").done == 3
+    assert new_runs() == sorted(it.id for it in (first, ship, mail, late))
+
+
+def test_a_run_waits_for_its_failed_compensation_unless_it_is_resumed_by_its_id(bare):
+    joins = [vega.wait_all([charge.s()], compensate=echo.s()) for _ in range(2)]
+    for join in joins:
+        failed(child(join, 0))
+    compensations = [child(join, 1) for join in joins]
+    for compensation in compensations:
+        by_hand.fail(by_hand.claim(compensation), KeyError())
+    tally = vega.resume(error="timeout", dry_run=True)
+    assert tally == vega.resume(error="timeout") and tally.skipped == {"refused": 2}
+    assert compensations[0].id in tally.refusals[0] and "so resume that first" in tally.refusals[0]
+    claim = by_hand.claim(compensations[0].resume())
+    assert "is running, so wait for it" in vega.resume(error="timeout").refusals[0]
+    by_hand.succeed(claim)
+    assert vega.resume(error="timeout").done == 1 and joins[0].snapshot().is_resumed
+    assert "Beware: task" in run(bare, "resume", joins[1].id, "--dry-run")
+    assert "Resumed as" in run(bare, "resume", joins[1].id)
+
+
+def test_a_dry_run_says_that_a_link_follows(bare):
+    assert "links" not in run(bare, "resume", failed(charge.delay()).id, "--dry-run")
+    assert "links" in run(bare, "resume", failed(charge.apply_async(link=echo.s())).id, "--dry-run")
+
+
+def test_an_error_is_found_by_the_name_in_its_traceback_and_not_by_blank_text():
+    by_hand.fail(by_hand.claim(charge.delay()), json.JSONDecodeError("no value", "", 0))
+    by_hand.fail(by_hand.claim(charge.delay()), ValueError("not a JSONDecodeError: no value"))
+    for text in ("json.decoder.JSONDecodeError", "json.decoder.JSONDecodeError: no val"):
+        assert vega.count(error=text) == 1
+    for name in ("error", "search"):
+        with pytest.raises(ValueError, match="blank"):
+            vega.resume(**{name: " "})
+
+
 def test_an_interrupted_resume_is_repeated_and_takes_no_run_that_it_started_itself():
     handles = [failed(charge.delay()) for _ in range(7)]
 

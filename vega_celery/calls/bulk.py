@@ -135,7 +135,7 @@ class Resumes(Sweep):
         for match in matches:
             top = match if match.is_held else top_of(match, rows.get)
             if top.resumed_id is None and top.id not in self._is_resumed:
-                skip = self._why_to_skip(top, rows) or self._resume(top)
+                skip = self._why_to_skip(match, top, rows) or self._resume(top)
                 self._is_resumed[top.id] = skip is None
                 if skip is None:
                     self.tally.done += 1
@@ -143,7 +143,7 @@ class Resumes(Sweep):
                 else:
                     self.tally.skipped[skip] += 1
 
-    def _why_to_skip(self, top: Found, rows: Rows) -> Skip | None:
+    def _why_to_skip(self, match: Found, top: Found, rows: Rows) -> Skip | None:
         if top.is_held:
             return None
         # Nothing else runs clean-up again, and a cancel is just when it is needed.
@@ -152,8 +152,12 @@ class Resumes(Sweep):
             return Skip.LIVE_WORKFLOW
         if not top.spared and self._has_gone_on_without(top, rows.get(top.parent_id)):
             return Skip.NOT_NEEDED
-        takes_cancelled = State.CANCELLED in (self.wanted.state or ())
-        return Skip.CANCELLED if not takes_cancelled and any(row.reason for row in line) else None
+        reasons = {row.reason for row in line} - {None}
+        if State.CANCELLED not in (self.wanted.state or ()):
+            return Skip.CANCELLED if reasons else None
+        # To ask for what an error has cancelled is not to ask for a run that somebody has given up since.
+        is_for_an_error = match.reason is not None and match.error_source is not None
+        return Skip.CANCELLED if is_for_an_error and reasons != {CancelReason.DEP_FAILURE} else None
 
     def _has_gone_on_without(self, top: Found, parent: Found | None) -> bool:
         """Whether its work may have been done in another way, as by a second provider."""
@@ -167,13 +171,17 @@ class Resumes(Sweep):
     def _resume(self, top: Found) -> Skip | None:
         try:
             if self._tries_until is None:
-                acting.resume(self._runtime, top.id)
+                acting.resume(self._runtime, top.id, compensated_only=True)
             elif self._is_trying():
-                self.effects.add(acting.preview_resume(self._runtime, top.id) or previews.Resume())
+                found = acting.preview_resume(self._runtime, top.id, compensated_only=True)
+                self.effects.add(found or previews.Resume())
                 self.tried += 1
         except NotResumable as refusal:
             if self._tries_until is not None and self._is_resumed.get(refusal.instead or ""):
-                return None  # what it depends on has been resumed by then
+                # What it depends on has been resumed by then.
+                self.effects.add(acting.preview_next_run(self._runtime, top.id))
+                self.tried += 1
+                return None
             self.tally.refusals = [*self.tally.refusals, str(refusal)][:_MOST_REFUSALS]
             return Skip.REFUSED
         return None

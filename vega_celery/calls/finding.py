@@ -13,7 +13,7 @@ from vega_celery.handles import arguments, views
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.errors import SetupError
 from vega_celery.lifecycle.filters import Filter
-from vega_celery.lifecycle.search import GROUP_ID_LENGTH, Group
+from vega_celery.lifecycle.search import GROUP_ID_LENGTH, Group, fold
 from vega_celery.lifecycle.snapshots import Snapshot
 from vega_celery.lifecycle.states import State
 from vega_celery.runtime import checks
@@ -54,7 +54,7 @@ class ErrorGroup:
     count: int
     """How many tasks raised it."""
     unresolved: int
-    """How many of those are not resumed."""
+    """How many of those have left anything unresolved."""
     tasks: int
     """How many tasks match, with the joins and parents that failed because those did."""
     first_seen: datetime
@@ -88,6 +88,8 @@ def _checked(name: str, value: Any) -> Any:
     if name == "error" and isinstance(value, type):
         value = value.__name__
     text = checks.identifier(name, getattr(value, "name", value) if name == "name" else value)
+    if name in ("error", "search") and not fold(text).strip():
+        raise ValueError(f"{name} is blank, and would match everything")
     if name == "group" and not re.fullmatch(f"[0-9a-f]{{{GROUP_ID_LENGTH}}}", text := text.lower()):
         raise ValueError(f"group must be an id that `vega errors` gives, not {checks.brief(value)}")
     return text
@@ -120,7 +122,7 @@ def errors(runtime: Runtime, wanted: Filter, limit: int | None = None) -> tuple[
             first_seen=views.to_datetime(row.first_at),
             last_seen=views.to_datetime(row.last_at),
             example_id=row.example_id,
-            message=values.error_start(row.error)[1],
+            message=values.error_start(row.error or b"")[1],
         )
         for row in rows
     ]

@@ -50,9 +50,8 @@ def run(action: Action, wanted: Filter, yes: bool, dry_run: bool, as_json: bool)
             try:
                 _with_bar(screen, as_json, sweep, action.done, sweep.act)
             except KeyboardInterrupt:
-                session.fail(
-                    f"interrupted after {phrases.counted(sweep.tally.done, action.noun)}: run it again to go on"
-                )
+                done = previews.amount(sweep.tally.done, action.noun, is_whole=False)
+                session.fail(f"interrupted after {done}: run it again to go on")
             say(f"{action.done} {phrases.counted(sweep.tally.done, action.noun)}.")
             for sentence in previews.skipped(sweep.tally) if sweep.tally.skipped != planned.tally.skipped else ():
                 say(sentence)

@@ -60,6 +60,8 @@ def states(text: str) -> list[State]:
     found: set[State] = set()
     for word in text.split(","):
         meant = _STATES_BY_WORD.get(re.sub(r"[-_ ]", ":", word.strip().lower()))
+        if word.strip().lower() == "held":
+            raise ValueError("held is not a state, but a filter of its own: --held")
         if meant is None:
             raise ValueError(f"unknown state {word.strip()!r}: use one of {', '.join([*State, *_GROUPS])}")
         found |= meant

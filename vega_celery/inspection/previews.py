@@ -42,8 +42,12 @@ def of_cancel(found: previews.Cancel) -> Iterator[str]:
 def of_resume(found: previews.Resume) -> Iterator[str]:
     if found.again:
         yield f"{_names(found.again)} will run again."
+    if found.continues:
+        yield "Any links, and the rest of a chain, will follow."
     if found.reused:
         yield f"{_names(found.reused)} succeeded, and will be reused."
+    if found.warning:
+        yield f"Beware: {found.warning}."
 
 
 def of_sweep(sweep: Sweep) -> Iterator[str]:

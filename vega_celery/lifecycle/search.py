@@ -42,10 +42,11 @@ class Group(NamedTuple):
 
 
 class Source(NamedTuple):
-    """The task that raised an error, and its stored `Group`."""
+    """The task that raised an error, its stored `Group`, and the `error_text` of the task that passed it on."""
 
     id: str
     group: bytes
+    text: bytes
 
 
 def fold(text: str) -> bytes:

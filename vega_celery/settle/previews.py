@@ -56,8 +56,12 @@ class Resume:
     again: Counter[str] = field(default_factory=Counter)
     reused: Counter[str] = field(default_factory=Counter)
     is_whole: bool = True
+    continues: bool = False
+    """Whether Celery may start links or a chain's later steps afterwards. Those have no rows yet."""
+    warning: str | None = None
 
     def add(self, other: "Resume") -> None:
+        self.continues |= other.continues
         self.again += other.again
         self.reused += other.reused
         self.is_whole &= other.is_whole
@@ -120,6 +124,7 @@ def of_resume(work: DryWork, task_id: str) -> Resume:
             found.reused[draft.name] += 1
         elif _has_a_body(draft):
             found.again[draft.name] += 1
+        found.continues |= draft.canvas is not None
         left.append(_below(work, draft))
     found.is_whole = False
     return found

@@ -23,10 +23,13 @@ from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import UnitOfWork
 
 
-def resume(work: UnitOfWork, task_id: str, rulings: Mapping[str, Ruling] | None = None) -> str | None:
+def resume(
+    work: UnitOfWork, task_id: str, rulings: Mapping[str, Ruling] | None = None, compensated_only: bool = False
+) -> str | None:
     """Returns the id of the new run, or None if the tree has deferred jobs, which must be done first.
 
     A workflow that is held gets no new run: that same run is replayed, with the `rulings` on its calls in doubt.
+    With `compensated_only`, each compensation below the task must have succeeded.
     """
     row = work.row(task_id)
     if rulings:
@@ -47,7 +50,7 @@ def resume(work: UnitOfWork, task_id: str, rulings: Mapping[str, Ruling] | None 
     if deferred.in_tree(work, row):
         work.effects.trees[row.root_id] = row.stripe
         return None
-    _require_stopped(work, row)
+    _require_stopped(work, row, compensated_only)
     _require_something_to_run(work, row)
     work.caller_waits = True
     draft = reusing.next_run(work, row)
@@ -71,7 +74,9 @@ def required(task_id: str, run_id: str | None) -> str:
     return run_id
 
 
-def resume_if_useful(work: UnitOfWork, task_id: str, rulings: Mapping[str, Ruling] | None = None) -> str | None:
+def resume_if_useful(
+    work: UnitOfWork, task_id: str, rulings: Mapping[str, Ruling] | None, compensated_only: bool
+) -> str | None:
     """As `resume`, but refuses a run that would end at once, or skip the step before it. For commands and pages."""
     row = work.row(task_id)
     if row.resumed_id is None and row.state in UNSUCCESSFUL and row.has_gates and not row.attempt:
@@ -79,7 +84,7 @@ def resume_if_useful(work: UnitOfWork, task_id: str, rulings: Mapping[str, Rulin
             if latest(work, before).state is not State.SUCCESS:
                 message = f"task {task_id} never began, since the step before it, {before!r}, did not succeed"
                 raise NotResumable(message, _instead(work, row))
-    new_id = resume(work, task_id, rulings)
+    new_id = resume(work, task_id, rulings, compensated_only)
     step.drain(work)
     if (run := work.find(new_id)) and run.is_new and run.verdict in UNSUCCESSFUL:
         cause = _first_cause(work, run)
@@ -97,7 +102,7 @@ def mark_below(work: UnitOfWork, resumed: Row, position: int | None = None) -> N
             work.defer_in(resumed, Job.MARK, later.top_id, position=later.position)
 
 
-def _require_stopped(work: UnitOfWork, row: Row) -> None:
+def _require_stopped(work: UnitOfWork, row: Row, compensated_only: bool) -> None:
     """Raises unless all below the row has ended, and whatever is to be undone has been."""
     below = []
     for found in tree.in_the_way_of_a_resume(work, row):
@@ -109,6 +114,8 @@ def _require_stopped(work: UnitOfWork, row: Row) -> None:
             what = "undos wait for a resumed task" if owing.is_workflow else "compensation waits for a borrowed branch"
             raise NotResumable(f"task {row.id} has not stopped: its {what}")
     undoing.require_undone(row, undoing.unsuccessful(work, below))
+    if compensated_only:
+        undoing.require_undone(row, undoing.unsuccessful(work, below, of_joins=True), of_joins=True)
 
 
 def _require_something_to_run(work: UnitOfWork, row: Row) -> None:

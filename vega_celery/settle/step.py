@@ -229,6 +229,7 @@ def deliver(work: UnitOfWork, waiter: Row, wait: Wait, target: Row | None) -> No
         work.fail(waiter, work.blob(target, "error"), target.id)
     elif not deferred.will_be_swept(work, waiter):  # the reason `parent` outranks `dep-failure`
         cascade.cancel(work, waiter, CancelReason.DEP_FAILURE, wait.target_id)
+        work.blame(waiter, wait.target_id)
 
 
 def _deliver_success(work: UnitOfWork, waiter: Row, wait: Wait, target: Row) -> None:

@@ -109,6 +109,7 @@ class UnitOfWork:
         self._rows: dict[str, Row] = {}
         self._new: dict[str, dict[str, Any]] = {}
         self._changes: Changes = {}
+        self._sources: dict[str, Source | None] = {}  # by the id of a cause, as read
         self._events: dict[int, tuple[Any, ...]] = {}
         self._details: dict[int, str] = {}  # by the number of an unwritten event
         self._just_queued: dict[str, tuple[int, State]] = {}  # the number of the unwritten event, and the state before
@@ -264,6 +265,11 @@ class UnitOfWork:
         else:
             row.set(search.error_columns(row.name, error, self.now, self._source(cause_id), bool(row.is_held)))
 
+    def blame(self, row: Row, cause_id: str) -> None:
+        """Counts a row that was cancelled for the sake of another task under that task's error, if it has one."""
+        if source := self._source(cause_id):
+            row.set(dict(zip(search.ERROR_COLUMNS, (source.text, source.group, source.id, self.now), strict=True)))
+
     def send(self, row: Row, why: str | None = None) -> None:
         """Queues the row with a message of its own, which is held back by a timer until it is due."""
         if (old := row.state) is not State.QUEUED:
@@ -371,8 +377,10 @@ class UnitOfWork:
     def _source(self, cause_id: str | None) -> Source | None:
         cause = self._rows.get(cause_id or "")
         if cause is not None and (group := vars(cause).get("error_group")):  # it may not have been written yet
-            return Source(cause.error_source or cause.id, group)
-        return None if cause_id is None else sources.behind(self.transaction.connection, cause_id)
+            return Source(cause.error_source or cause.id, group, vars(cause)["error_text"])
+        if cause_id is not None and cause_id not in self._sources:
+            self._sources[cause_id] = sources.behind(self.transaction.connection, cause_id)
+        return self._sources.get(cause_id or "")
 
     def _take_new(self) -> list[dict[str, Any]]:
         new = [{**columns, **self._changes.pop(task_id, {})} for task_id, columns in self._new.items()]

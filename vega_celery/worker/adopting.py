@@ -6,14 +6,18 @@ The sender has already composed the message, so no publish signal fires here.
 from __future__ import annotations
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
+
+from kombu.serialization import registry  # type: ignore[attr-defined]
 
 from vega_celery.calls import flow
 from vega_celery.calls.drafting import Drafter
 from vega_celery.lifecycle.drafts import ANSWERED_AT_THE_CALL, RERUNS, Draft, Policy
+from vega_celery.runtime.broker import routing
 from vega_celery.runtime.broker.messages import CALL_HEADER, CONTINUATIONS, SERIALIZER, Message
 from vega_celery.runtime.core import Runtime
+from vega_celery.runtime.tracked import TaskOptions
 from vega_celery.settle import attempts, starting
 from vega_celery.settle.flow import holding
 from vega_celery.settle.step import drain
@@ -21,6 +25,7 @@ from vega_celery.store.claims import Claim, Claimant
 from vega_celery.store.unit_of_work import UnitOfWork
 
 if TYPE_CHECKING:
+    import kombu
     from celery import Celery
 
     from vega_celery.runtime.tracked import Tracked
@@ -78,6 +83,32 @@ def adopt(runtime: Runtime, task: Tracked, request: dict[str, Any], delivery: st
         draft.key_policy = Policy.DROP.value  # no caller is there to receive the holder's handle, or the error
     origin = starting.Origin(may_repeat=bool(request["delivery_info"].get("redelivered")))
     return Adopted(draft, origin, obstacle)
+
+
+def adopt_unknown(runtime: Runtime, received: kombu.Message) -> None:
+    """Writes and sends a task that this worker lacks. Its decorator is unknown, so it gets no key and no recovery."""
+    args, kwargs, embedded = received.decode()
+    properties: dict[str, Any] = received.properties
+    request = {
+        **received.headers,
+        **(embedded or {}),
+        **{name: properties.get(name) for name in ("reply_to", "correlation_id")},
+        "args": args,
+        "kwargs": kwargs,
+        "delivery_info": {**received.delivery_info, "priority": properties.get("priority")},
+        "properties": {**properties, SERIALIZER: registry.type_to_name.get(received.content_type)},
+    }
+    members = {"name": request["task"], "vega_options": TaskOptions(max_recoveries=0)}
+    stand_in = type("Unknown", (runtime.app.Task,), members)()
+    adopted = adopt(runtime, stand_in, request, delivery="")
+    if request.get("eta"):
+        adopted.draft.due_at = routing.moment(runtime.app, "eta", request["eta"]).timestamp()
+
+    def start(work: UnitOfWork) -> None:
+        before = work.find(request.get("parent_id"))  # a link or a step has the parent of the task before it
+        starting.start(work, adopted.draft, replace(adopted.origin, parent_id=before.parent_id if before else None))
+
+    runtime.apply(start)
 
 
 def _rebuild_message(app: Celery[Any], task: Tracked, request: dict[str, Any]) -> Message:

@@ -89,6 +89,29 @@ def test_it_fails_once_no_worker_of_its_queue_has_known_it_for_some_leases(site)
     until(lambda: app.backend.get_state(nobodys.id) == "FAILURE")
 
 
+@task(bind=True)
+def replaced(self, name):
+    return self.replace(echo.s("replaced") | app.signature(name))
+
+
+def test_a_later_step_that_no_worker_knows_any_more_gets_a_row_and_is_resumed(site):
+    old = site.start_worker(concurrency=1, prelude=old_code)
+    last = (echo.s("chain") | new.s() | echo.s()).delay()
+    echo.apply_async(["later"], link=new.s().set(countdown=3600))
+    parent = replaced.delay(new.name)
+    reaches(parent, "error")
+    until(lambda: vega.count(name=new.name, error="NotRegistered") == 2)
+    until(lambda: app.backend.get_state(last.id) == "FAILURE")
+    assert [it.state for it in vega.find(name=new.name) if it.error is None] == ["queued"]
+    assert "Received unregistered task" not in old.logs()
+    old.stop()
+    site.start_worker(concurrency=1)
+    assert vega.resume(error="NotRegistered").done == 2
+    assert parent.resume().get(PATIENCE) == "replaced"
+    until(lambda: app.backend.get_state(last.id) == "SUCCESS")
+    assert sorted(probe.notes("new")) == ["chain", "replaced"]
+
+
 def test_a_worker_that_does_not_say_what_it_knows_may_know_it(site):
     by_hand.report_for_duty()
     site.sql("""UPDATE vega_workers SET queues = '["celery"]', tasks = NULL, app = NULL""")

@@ -33,7 +33,7 @@ _COLUMNS = [
 def errors(limit: int, as_json: bool, **given: Any) -> None:
     """Group failures by task, error and the place raised.
 
-    COUNT is how many tasks raised the error, and LEFT how many of those are not resumed.
+    COUNT is how many tasks raised the error, and LEFT how many of those have left anything to resume.
     """
     screen = session.screen()
     wanted = filters.of(given)

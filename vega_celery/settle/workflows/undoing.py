@@ -16,6 +16,10 @@ from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import UnitOfWork
 
 
+class NotCompensated(NotResumable):
+    """A compensation that runs after the new run might undo that run's work."""
+
+
 def go_on(work: UnitOfWork, row: Row) -> None:
     """Starts the next undo that is owed, and waits for it. After the last, the row no longer `compensates`."""
     if row.undone_from is None:
@@ -76,19 +80,24 @@ def undone_above(work: UnitOfWork, row: Row) -> Row | None:
     return None
 
 
-def unsuccessful(work: UnitOfWork, below: Iterable[Any]) -> list[Row]:
-    """The latest runs of the workflows' undos among these rows, as `tree` gives them, that have not succeeded."""
+def unsuccessful(work: UnitOfWork, below: Iterable[Any], of_joins: bool = False) -> list[Row]:
+    """The latest runs of the workflows' undos among these rows, as `tree` gives them, that have not succeeded.
+
+    With `of_joins`, those of the joins' compensations instead.
+    """
     undos = work.rows(found.id for found in below if found.role == Role.UNDO and found.state != State.SUCCESS)
-    latest = (runs.latest(work, undo) for undo in undos.values() if work.row(undo.parent_id or "").is_workflow)
+    wanted = (undo for undo in undos.values() if bool(work.row(undo.parent_id or "").is_workflow) != of_joins)
+    latest = (runs.latest(work, undo) for undo in wanted)
     return [run for run in latest if run.state is not State.SUCCESS]
 
 
-def require_undone(top: Row, undos: list[Row]) -> None:
+def require_undone(top: Row, undos: list[Row], of_joins: bool = False) -> None:
     """Raises for the first of these `unsuccessful` undos."""
     for undo in undos:
         advice = "resume that first" if undo.is_final else "wait for it"
-        message = f"task {top.id} is not undone yet: its undo {undo!r} is {undo.state}, so {advice}"
-        raise NotResumable(message, undo.id if undo.is_final else None)
+        noun, refusal = ("compensation", NotCompensated) if of_joins else ("undo", NotResumable)
+        message = f"task {top.id} is not undone yet: its {noun} {undo!r} is {undo.state}, so {advice}"
+        raise refusal(message, undo.id if undo.is_final else None)
 
 
 def _started_by(work: UnitOfWork, call: Call) -> Row | None:

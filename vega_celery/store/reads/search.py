@@ -32,6 +32,7 @@ _NEAR = 20_000  # a page is first looked for among this many rows
 _BLOCK = 2048
 _UUID_LENGTH = 36
 _SHORTEST_IN_A_UUID = 4  # shorter text is in too many by chance, and finds only those that start with it
+_QUALIFIED = re.compile(r"(?:\w+\.)+([A-Z]\w*)(:.*)?", re.DOTALL)
 
 _task = tasks.c
 GROUP_ID = func.substr(_task.error_group, literal_column("1"), literal_column(str(GROUP_ID_LENGTH)), type_=LargeBinary)
@@ -114,7 +115,7 @@ def conditions(database: Database, wanted: Filter) -> Iterator[ColumnElement[boo
     if wanted.group is not None:
         yield GROUP_ID.in_([wanted.group.encode()])
     if wanted.error is not None:
-        yield _like(database, _task.error_text, [b"", fold(wanted.error), b""])
+        yield _has_error(database, wanted.error)
     if wanted.name is not None:
         yield _is_named(database, wanted.name)
     if wanted.label is not None:
@@ -122,6 +123,17 @@ def conditions(database: Database, wanted: Filter) -> Iterator[ColumnElement[boo
         yield _task.label.is_not(None) & (is_alike | (_task.label == values.from_text(wanted.label)))
     if wanted.search is not None:
         yield _mentions(database, wanted.search)
+
+
+def _has_error(database: Database, text: str) -> ColumnElement[bool]:
+    """A traceback prints a type with its module, and `error_text` begins with the type alone."""
+    within = _like(database, _task.error_text, [b"", fold(text), b""])
+    typed = _QUALIFIED.fullmatch(text)
+    return (
+        within
+        if typed is None
+        else within | _like(database, _task.error_text, [fold(typed[1] + (typed[2] or ":")), b""])
+    )
 
 
 def _is_named(database: Database, pattern: str) -> ColumnElement[bool]:

@@ -99,7 +99,7 @@ _STANDING = select(
 ).where(tasks.c.id == bindparam("id"))
 _IN_A_LINE = select(
     *tasks.c["id", "parent_id", "stripe", "state", "reason", "spared", "is_workflow", "is_held", "resumed_id"],
-    *tasks.c["role", "plan"],
+    *tasks.c["role", "plan", "error_source"],
 ).where(among(tasks.c.id))
 _HOLDS_KEY = select(tasks.c.id).where(tasks.c.id == bindparam("id"), tasks.c.key_slot.is_not(None))
 _STRIPES = select(tasks.c.id, tasks.c.seq, tasks.c.stripe, tasks.c.state, tasks.c.reason).where(among(tasks.c.id))

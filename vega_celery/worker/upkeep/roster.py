@@ -56,6 +56,12 @@ class Roster:
             self._peers_at = asked_at
         return self._peers
 
+    def was_ever_tracked(self, name: str) -> bool:
+        """Whether a worker or a caller of this app has tracked a task of that name."""
+        database = self._main.runtime.database
+        _, known = database.run(apps.read)
+        return any(marks([name]) & known[app_id].tasks for app_id in database.app.ids & set(known))
+
     def known_only_to_others(self) -> set[str]:
         """The task names that another live worker of this app knows, and this worker does not."""
         known = {name for peer in self.peers(self._main.tick) for name in peer.tasks or ()}

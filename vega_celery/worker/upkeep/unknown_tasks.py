@@ -20,7 +20,9 @@ from vega_celery.runtime import codec, publisher
 from vega_celery.runtime.broker.messages import VegaHeader
 from vega_celery.store import outbox
 from vega_celery.store.agenda import Agenda
+from vega_celery.store.connections.errors import is_outage
 from vega_celery.store.sql import BATCH
+from vega_celery.worker import adopting
 from vega_celery.worker.main_process import MainProcess
 from vega_celery.worker.turns import Turns
 from vega_celery.worker.upkeep.heartbeat import Heartbeat
@@ -68,7 +70,7 @@ class UnknownTasks:
         """Holds a message with no row, such as a link sent by a worker that does not know the link's task.
 
         Called in the consumer. The message goes back to the broker if another worker of its queue tracks the task.
-        Otherwise `refuse` hands the message to Celery, which rejects it.
+        If the app has ever tracked it, as before a rename, it gets a row. Otherwise `refuse` hands it to Celery.
         """
         if (message.delivery_info or {}).get("exchange"):
             refuse()  # sent again, the message would reach the exchange's other queues twice
@@ -106,7 +108,7 @@ class UnknownTasks:
                 self._unrecorded.popleft()
 
     def send_held_again(self) -> None:
-        """Publishes again each held message whose task another worker knows.
+        """Publishes again each held message whose task is or was tracked.
 
         This is done after a pause, and not by the consumer, which would be the first to ask the broker for the message.
         """
@@ -117,11 +119,26 @@ class UnknownTasks:
             queue: Any = held.message.delivery_info.get("routing_key")
             peers = self._roster.peers(max_age=time.monotonic() - began)
             is_known = any(peer.tasks and peer.may_run(queue, held.name) for peer in peers)
-            if is_known and held.is_sent_again is None:
-                with main.runtime.broker.producer(confirms=True) as producer:
-                    republish(producer, held.message)
-            held.is_sent_again = bool(held.is_sent_again is None and is_known)
+            is_sent = held.is_sent_again is None and self._send_again(held, is_known)
+            held.is_sent_again = held.is_sent_again is None and is_sent
             self._held.popleft()
+
+    def _send_again(self, held: _HeldMessage, is_known: bool) -> bool:
+        runtime = self._main.runtime
+        if is_known:
+            with runtime.broker.producer(confirms=True) as producer:
+                republish(producer, held.message)
+            return True
+        if not self._roster.was_ever_tracked(held.name):
+            return False
+        try:
+            adopting.adopt_unknown(runtime, held.message)
+        except Exception as error:
+            if is_outage(error):
+                raise
+            logger.exception("A message of the unknown task %s could not be stored", held.name)
+            return False
+        return True
 
     def fail_unregistered(self, agenda: Agenda) -> None:
         """Fails the passed-over tasks that no live worker of their queue has known for several leases."""
