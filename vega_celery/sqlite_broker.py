@@ -8,11 +8,13 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from importlib import import_module
 from queue import Empty
 from typing import Any
 
-from sqlalchemy import create_engine, event, exc, make_url
+from kombu.utils import json
+from sqlalchemy import TextClause, create_engine, event, exc, make_url, text
 from sqlalchemy.pool import NullPool
 
 from vega_celery.store.connections.forking import at_fork, sqlite_gate
@@ -66,17 +68,27 @@ class Channel(_kombu.Channel):  # type: ignore[misc]
             super()._put(queue, payload, **options)
 
     def _get(self, queue: str) -> Any:
-        # A poll through the ORM costs milliseconds, so an empty queue is left alone while the file is unchanged.
+        # Each poll opens the file, so an empty queue is left alone while the file is unchanged.
         # File times are coarse, hence also the clock.
         look = (os.stat(self._path).st_mtime_ns, int(time.monotonic() * _SURE_POLLS_PER_SECOND))
         if self._found_empty.get(queue) == look:
             raise Empty
-        try:
-            with self._used():
-                return super()._get(queue)
-        except Empty:
+        with self._used():
+            payload = self.session.scalar(self._take_oldest, {"queue": queue})
+            self.session.commit()
+        if payload is None:
             self._found_empty[queue] = look
-            raise
+            raise Empty
+        return json.loads(payload)
+
+    @cached_property
+    def _take_oldest(self) -> TextClause:
+        """One statement, since kombu's own way through the ORM costs milliseconds."""
+        messages, queues = self.message_cls.__tablename__, self.queue_cls.__tablename__
+        oldest = (
+            f"SELECT min(m.id) FROM {messages} m JOIN {queues} q ON q.id = queue_id WHERE name = :queue AND visible"
+        )
+        return text(f"UPDATE {messages} SET visible = 0 WHERE id = ({oldest}) RETURNING payload")
 
     def _purge(self, queue: str) -> Any:
         with self._used():

@@ -5,6 +5,7 @@ dies in between, it is a lost message like any other.
 """
 
 from collections.abc import Collection, Iterable, Sequence
+from functools import lru_cache
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from sqlalchemy import (
     Boolean,
     ColumnElement,
     Double,
+    Select,
     Table,
     bindparam,
     case,
@@ -299,14 +301,17 @@ def let_go(database: Database, worker_id: str, ids: list[str], lost: bool) -> No
 
 def with_overdue(database: Database, queues: Sequence[str], before: float) -> list[str]:
     """The queues that have a message which was last sent before `before` and which no worker holds."""
+    return list(compress(queues, database.all(_has_overdue(tuple(queues)), before=before, apps=database.app.ids)[0]))
 
+
+@lru_cache(maxsize=16)
+def _has_overdue(queues: tuple[str, ...]) -> Select[Any]:
     def has_overdue(table: Table, queue: str) -> ColumnElement[bool]:
         return exists().where(
             table.c.queue == queue,
-            table.c.sent_at.between(EARLIEST_SEND, before),
+            table.c.sent_at.between(EARLIEST_SEND, bindparam("before", type_=Double)),
             table.c.worker_id.is_(None),
             is_own_message(table),
         )
 
-    tests = (or_(has_overdue(tasks, queue), has_overdue(parcels, queue)) for queue in queues)
-    return list(compress(queues, database.all(select(*tests), apps=database.app.ids)[0]))
+    return select(*(or_(has_overdue(tasks, queue), has_overdue(parcels, queue)) for queue in queues))
