@@ -1,6 +1,6 @@
 """Tasks and calls that both releases run, so they use only what the released code has."""
 
-from dataclasses import asdict, fields, is_dataclass
+from dataclasses import asdict, fields, is_dataclass, replace
 from datetime import datetime, timedelta, timezone
 from decimal import Decimal
 from enum import Enum
@@ -143,6 +143,8 @@ def read(ids=None):
         snapshots = vega.find(limit=None)
     else:
         snapshots = [node.snapshot for task_id in ids for node in vega.handle(task_id).tree().walk()]
+    # The first release gives a reused task the end of its earlier run.
+    snapshots = [replace(it, finished_at=it.finished_at and max(it.finished_at, it.created_at)) for it in snapshots]
     return {
         it.id: {**_picked(it, SNAPSHOT), "events": [_picked(event, EVENT) for event in vega.handle(it.id).events()]}
         for it in snapshots

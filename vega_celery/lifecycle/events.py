@@ -60,7 +60,7 @@ class Event:
     cause_id: str | None = None
     cursor: str | None = field(default=None, compare=False, repr=False)
     """From `vega.subscribe`: pass it back to go on after this event."""
-    detail: Detail | None = None
+    detail: Detail | None = field(default=None, repr=False)
 
 
 KNOWN = frozenset({JOIN_REDUNDANT, BACKUP_STARTED, ATTEMPT_DROPPED, *(state.value for state in State)})

@@ -13,7 +13,6 @@ from sqlalchemy import (
     Boolean,
     ColumnElement,
     Double,
-    Select,
     Table,
     bindparam,
     case,
@@ -305,7 +304,7 @@ def with_overdue(database: Database, queues: Sequence[str], before: float) -> li
 
 
 @lru_cache(maxsize=16)
-def _has_overdue(queues: tuple[str, ...]) -> Select[Any]:
+def _has_overdue(queues: tuple[str, ...]) -> Any:
     def has_overdue(table: Table, queue: str) -> ColumnElement[bool]:
         return exists().where(
             table.c.queue == queue,

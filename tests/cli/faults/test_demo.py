@@ -33,9 +33,11 @@ def test_the_demo_runs_the_order_cancels_a_running_tree_kills_a_workflow_and_ser
         demo.says("until Ctrl-C")
         until(lambda: are_gone(processes))
         processes = demo.descendants()
-        runs = partial(httpx.get, re.search(r"http://\S+", demo.said())[0], trust_env=False, timeout=PATIENCE)
+        browser = httpx.Client(trust_env=False, timeout=PATIENCE, follow_redirects=True)
+        runs = partial(browser.get, re.search(r"http://\S+", demo.said())[0])
         assert "order 42" in runs().text
         until(lambda: "1 worker" in runs().text)  # on a busy machine, the demo's short lease may lapse
+        browser.close()
         demo.process.send_signal(signal.SIGINT)
         order, running, cancelled, killed = re.split(r"2\. A restock|One cancel\(\)|3\. A workflow", demo.ends())
     until(lambda: are_gone(processes))

@@ -44,7 +44,7 @@ def test_why_names_a_failed_undo_until_a_resumed_run_of_it_has_succeeded(site):
     assert why(site, handle.id) == f"{named}, resumed as bodies.undo (ID), {broken}"
     assert f"`vega resume {again.id[:8]}`" in run(site, "why", handle.id)
     refusal = page(site, f"/resume/{handle.id}")
-    assert "must be resumed first" in refusal.text and f"/tasks/{again.id}" in refusal.links
+    assert "so resume that first" in refusal.text and f"/resume/{again.id}" in refusal.links
     mend("undo charge 1")
     again.resume().get(PATIENCE)
     assert why(site, handle.id) == failed

@@ -43,10 +43,11 @@ ENDINGS = [
 DIFFER_BY_RUN = {
     *("id", "parent_id", "root_id", "cause_id", "doom_id", "stripe", "seq", "claim", "worker", "settled_epoch"),
     *("created_at", "started_at", "finished_at", "due_at", "error", "states", "options"),
+    *("failed_at", "error_text", "error_source"),
 }
 """Only whether these are set is compared."""
-NOT_COMPARED = {"call", "epoch", "sequel"}
-"""A branch that is written with others has no call of its own, and one that is given back has used an epoch."""
+NOT_COMPARED = {"call", "epoch", "sequel", "may_ride"}
+"""A branch that is written with others has no call of its own and may ride, and one given back has used an epoch."""
 
 
 class Stop(BaseException):

@@ -6,7 +6,7 @@ import struct
 
 import pytest
 from billiard import connection, current_process
-from celery import Celery
+from celery import Celery, signals
 
 from tests.support import faults, probe, reaches, task, until
 from tests.support.stock import echo, gated
@@ -38,6 +38,12 @@ def garbling():
 
 def killing_soon():
     watchdog._POOL_SECONDS, watchdog._EXIT_SECONDS = 1, 3600
+
+
+def killing_soon_and_noting_receipts():
+    """A signal that interrupts the line `received` leaves the log locked, and then only the exit ends the worker."""
+    killing_soon()
+    signals.task_received.connect(lambda **_: probe.note("received"), weak=False)
 
 
 def exiting_soon():
@@ -95,10 +101,10 @@ def test_a_task_that_was_half_sent_to_the_pool_goes_to_another_worker(bare, opti
 
 def test_a_process_that_ignores_the_shutdown_is_killed_and_the_worker_leaves_in_order(bare):
     bare.configure(vega_lease_seconds=3600)
-    worker, handle = bare.start_worker(concurrency=1, prelude=killing_soon), stubborn.delay()
+    worker, handle = bare.start_worker(concurrency=1, prelude=killing_soon_and_noting_receipts), stubborn.delay()
     probe.noted("begun")
     bare.app.send_task("pytest_celery.vendors.worker.tasks.ping")
-    worker.logged("tasks.ping[")
+    probe.noted("received", 2)
     os.kill(worker.pid, signal.SIGQUIT)
     worker.wait_for_exit()
     assert (reasons(handle), paid(bare, handle)) == (["interrupted"], 0)
