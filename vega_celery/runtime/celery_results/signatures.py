@@ -85,7 +85,7 @@ def digest(canvas: dict[str, Any], place: object, respelled: Mapping[str, str] |
     return hashlib.sha256(json.dumps([place, steps], default=safe_repr).encode()).hexdigest()[:32]
 
 
-def former_digests(app: Celery[Any], canvas: dict[str, Any], place: object) -> tuple[str, ...]:
+def former_digests(app: "Celery[Any]", canvas: dict[str, Any], place: object) -> tuple[str, ...]:
     """`digest` in each spelling, since the signatures may have any of a task's names. Empty if none is renamed."""
     names = {leaf["task"]: aliases.spelled_name(app, leaf["task"]) for leaf in leaves(canvas.values())}
     if not any(isinstance(name, spellings.Spelled) for name in names.values()):
