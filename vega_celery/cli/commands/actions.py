@@ -39,15 +39,15 @@ def cancel(task: str | None, yes: bool, dry_run: bool, as_json: bool, **given: A
     screen = session.screen()
     with session.store(acts=True) as vega:
         handle = vega.handle(lookup.full_id(vega.runtime, task))
+        if as_json and not dry_run:
+            screen.json({"id": handle.id, "outcome": handle.cancel()})
+            return
         found = acting.preview_cancel(vega.runtime, handle.id)
         if dry_run:
             how_many = previews.amount(len(found.cancelled), "task", found.is_whole)
             _print_preview(handle.id, found, [f"This would cancel {how_many}.", *previews.of_cancel(found)], as_json)
             return
         outcome = handle.cancel()
-        if as_json:
-            screen.json({"id": handle.id, "outcome": outcome})
-            return
         for snapshot in lookup.snapshots(vega.runtime, [handle.id], brief=True):
             screen.say(_OUTCOMES[outcome].format(task=f"{snapshot.name} {snapshot.id}", state=snapshot.state))
     for sentence in previews.of_cancel(replace(found, cancelled={}, running=set(), failed={})):
