@@ -5,7 +5,6 @@ import re
 import subprocess
 from pathlib import Path
 
-import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.conftest import require
@@ -25,7 +24,6 @@ def flow():
     pass
 
 
-@pytest.mark.parametrize("bare", ["sqlite"], indirect=True)
 def test_each_documented_alert_fires_for_its_fault_and_for_nothing_else(bare, tmp_path):
     require("promtool")
     by_hand.report_for_duty()
