@@ -160,7 +160,9 @@ def _below(work: DryWork, draft: Draft) -> Iterator[Draft]:
     while earlier is not None and not earlier.has_children:
         earlier = work.find(earlier.origin_id)
     if earlier is not None:
-        yield from _next_runs(work, work.started_by(earlier, _MOST_TASKS))
+        # A link that has been counted among the leftovers has a `resumed_id`, and no such run.
+        started = work.started_by(earlier, _MOST_TASKS)
+        yield from _next_runs(work, (it for it in started if it.resumed_id is None or work.find(it.resumed_id)))
 
 
 def _calls_of(work: DryWork, workflow: Row) -> Iterator[Draft]:

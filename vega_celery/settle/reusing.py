@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache
+from itertools import count
 from typing import Any
 
 from vega_celery.lifecycle import batches, values
@@ -21,7 +22,7 @@ from vega_celery.lifecycle.drafts import (
 )
 from vega_celery.lifecycle.errors import NotResumable
 from vega_celery.lifecycle.offers import LENT, Likeness
-from vega_celery.lifecycle.states import State
+from vega_celery.lifecycle.states import CancelReason, State
 from vega_celery.lifecycle.waits import WaitKind
 from vega_celery.settle import restoring
 from vega_celery.settle.runs import latest
@@ -30,6 +31,7 @@ from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import UnitOfWork
 
 _RESTORED_AT_ONCE = 250  # branches
+_LINKS_AT_ONCE = 16  # an untracked link has no row, so a single missing id does not end the search
 
 
 def next_run(work: UnitOfWork, row: Row) -> Draft:
@@ -244,7 +246,31 @@ def _singly(entries: Iterable[Entry]) -> Iterator[Branch | Borrowed]:
 
 
 def leftovers(work: UnitOfWork, reused: Row) -> list[Draft]:
-    """Drafts that restart the descendants of `reused` that a cascade cancelled, since its body will not run again."""
+    """Drafts that restart what `reused` has left undone, since its body will not run nor its links be sent again."""
+    return _cut_short_below(work, reused) + [next_run(work, link) for link in undone_links(work, reused)]
+
+
+def undone_links(work: UnitOfWork, row: Row) -> Iterator[Row]:
+    """The row's links that failed or that a cascade cancelled, and those of its links that succeeded."""
+    for link in _links(work, row):
+        is_undone = link.state is State.ERROR or link.reason == CancelReason.PARENT
+        if link.state is State.SUCCESS:
+            yield from undone_links(work, link)
+        elif is_undone and link.is_final and link.resumed_id is None and link.placeholder is None:
+            yield link
+
+
+def _links(work: UnitOfWork, row: Row) -> Iterator[Row]:
+    """A success erases its canvas, so the links are found by the ids that `signatures.with_fixed_ids` gave them."""
+    if row.reports and not row.may_ride:
+        for low in count(0, _LINKS_AT_ONCE):
+            ids = [call_id(row.run or row.id, 0, f"link {index}") for index in range(low, low + _LINKS_AT_ONCE)]
+            if not (found := work.rows(ids)):
+                return
+            yield from found.values()
+
+
+def _cut_short_below(work: UnitOfWork, reused: Row) -> list[Draft]:
     if reused.doom_id is None:
         return []
     succeeded_ids = {reused.id}

@@ -255,6 +255,7 @@ def _look_up(work: UnitOfWork, draft: Draft, origin: Origin) -> Row | tuple[Draf
         # The body goes on to add to an open join, so an open join that succeeded is itself the answer.
         is_open_join = draft.is_open and draft.kind == Kind.JOIN
         is_kept = (earlier is existing or is_open_join) and reusing.is_reusable(earlier)
+        is_kept = is_kept and (is_open_join or not any(reusing.undone_links(work, earlier)))
         if not earlier.is_final or earlier.id == draft.id or is_kept:
             return earlier
         draft = reusing.inherit(work, draft, earlier)
