@@ -11,6 +11,7 @@ from celery.exceptions import ChordError, ImproperlyConfigured
 from tests.adoption.apps import backend_reaches, comes_to_rest
 from tests.adoption.variants import BY_NAME, EVERY_STORE, each_way, either, in_both_ways, needs_backend, shared_site
 from tests.support import PATIENCE, app, crashes, current, probe, reaches, task, vega
+from tests.support.joined import stopped
 from tests.support.stock import add, echo, gated, record
 
 CONF = BY_NAME
@@ -267,7 +268,7 @@ def test_a_shared_branch_with_a_link_is_resumed_with_the_task_that_answered_it(s
     probe.noted("a")
     join = vega.wait_all([report.si("a").set(link=record.s()), echo.s("b")])
     join.cancel()
-    resumed = join.resume()
+    resumed = stopped(join).resume()  # the other branch may have been running
     probe.release("a")
     assert (resumed.get(PATIENCE), probe.noted("record"), probe.notes("a")) == (["a", "b"], ["a"], [1])
 
