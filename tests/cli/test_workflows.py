@@ -68,7 +68,7 @@ def test_a_held_run_is_marked_explained_counted_and_replayed(site):
     assert run(site, "ls", "--name", "deployed", COLUMNS="60").count("parked:deps (held)") == 2
     assert [it["id"] for it in report(site, "ls", "--held")] == [second.id, first.id]
     listed = page(site, "/?held=1")
-    assert listed.rows == [second.id, first.id] and "2 workflows are held" in listed.text
+    assert listed.rows == [second.id, first.id] and "2 tasks are held" in listed.text
     assert listed.text.count("parked:deps held") == 2
     assert scrape()["vega_held_workflows", "flows.deployed"] == 2
     (group,) = [it for it in report(site, "errors") if it["is_held"]]

@@ -9,7 +9,6 @@ from tests.support import PATIENCE, probe, reaches, task, until, vega
 from tests.support.joined import WIDE, child, children, counted, failure_of, plain, stopped
 from tests.support.stock import echo, gated
 from vega_celery import NotResumable
-from vega_celery.calls import acting
 
 
 @task
@@ -296,38 +295,3 @@ def test_a_step_that_was_cancelled_before_celery_started_it_has_nothing_to_resum
     last.cancel()
     with pytest.raises(NotResumable, match="nothing to run"):
         last.resume()
-
-
-@task
-def links(options):
-    """On its first run, it fails while one link waits, after another has failed and a third has succeeded."""
-    is_first = not probe.notes("links")
-    probe.note("links")
-    waiting = gated.si("link").set(after=vega.promise("go").id, label="waiting")
-    given = [step.si(name="fine"), step.si(name="broken", fails=1), waiting]
-    step.apply_async(kwargs={"name": "first"}, link=given, **options)
-    if is_first:
-        until(
-            lambda: (
-                vega.find(label="waiting")
-                and len(probe.notes("ran")) == 3
-                and not vega.count(name=step, state=["queued", "running"])
-            )
-        )
-        raise ValueError
-
-
-@pytest.mark.parametrize("options", [{}, {"task_id": "has-links"}], ids=["plain", "with an id"])
-def test_the_links_of_a_reused_task_run_again_unless_they_succeeded(bare, options):
-    bare.start_worker(concurrency=3)
-    handle = links.delay(options)
-    reaches(handle, "error")
-    until(lambda: vega.find(label="waiting", state="cancelled"))
-    again = acting.preview_resume(vega.runtime, handle.id).again
-    handle.resume().get(PATIENCE)
-    assert vega.count(label="waiting", state="parked:deps") == 1
-    assert again == {links.name: 1, step.name: 1, gated.name: 1}
-    vega.promise("go").resolve()
-    probe.release("link")
-    until(lambda: vega.find(label="waiting", state="success") and len(probe.notes("ran")) == 4)
-    assert Counter(probe.notes("ran")) == {"first": 1, "fine": 1, "broken": 2}

@@ -95,6 +95,7 @@ def canvas_columns(runtime: Runtime, given: Mapping[str, Any], serializer: str, 
         columns = {
             "continues": True,
             "has_next_step": "chain" in canvas or "chord" in canvas,
+            "successors": signatures.successors(canvas),
             "sequel": signatures.digest(canvas, place),
             "former_sequels": () if task_id is None else signatures.former_digests(runtime.app, canvas, place),
         }

@@ -52,7 +52,7 @@ _OPTIONS = [
     _age("--since", "--newer-than", help="Created or ended within this time, such as 90m."),
     _age("--older-than", help="Created before that, such as 7d."),
     click.option("--roots", is_flag=True, help="Only tasks with no parent."),
-    click.option("--held", is_flag=True, help="Only workflows that are held."),
+    click.option("--held", is_flag=True, help="Only workflows, and their tasks, that are held."),
     click.option(
         "--unresolved", is_flag=True, help="Only what is held, or failed or was cancelled and is not resumed."
     ),

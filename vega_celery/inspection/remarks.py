@@ -41,7 +41,10 @@ class Remarks:
         yield from self._failed_compensations(self._subjects[0])
         if last.task.is_held:
             resume, cancel = (self._command(action, last.task.id) for action in ("resume", "cancel"))
-            yield [Clause(f"{resume} replays this same run, and {cancel} ends it and runs its undos")]
+            if last.task.is_workflow:
+                yield [Clause(f"{resume} replays this same run, and {cancel} ends it and runs its undos")]
+            else:
+                yield [Clause(f"{resume} sends it again, for a worker that knows its name or has it as an alias")]
         is_ready = last.task.held_by is not None or last.task.state is State.QUEUED
         if is_ready and last.task.queue in self._reader.queues.paused:
             yield [Clause(f"`vega unpause {_argument(last.task.queue)}` ends the pause")]

@@ -26,6 +26,7 @@ class CallColumns:
     payload: bytes | None = None  # the arguments
     options: bytes | None = None  # the headers and the route
     canvas: bytes | None = None  # links, chain and chord
+    successors: str | None = None  # finds what its success starts, once `canvas` is erased. See `successor_ids`.
     shown: bytes | None = None  # the arguments as text, under `vega_show_arguments`
     takes_input: bool = False  # a join or a chain gives its first argument
     input: bytes | None = None  # that argument
@@ -167,7 +168,7 @@ class TaskColumns(CallColumns):
     parks: int | None = None
     parked_on: int | None = None  # the number of the call whose answer it waits for
     is_waking: bool | None = None  # its next claim goes on with the attempt that parked
-    is_held: bool | None = None  # it cannot be replayed, and `error` says why
+    is_held: bool | None = None  # it cannot be replayed, or is a workflow's task that no worker knows; `error` says why
     undone_from: int | None = None  # once its undos have begun: no call from this number on is owed one
 
     # As a promise, or an undo that failed: until this is set, it is not pruned.

@@ -215,6 +215,14 @@ def call_id(caller_id: str, retries: int, call: str) -> str:
     return str(uuid.uuid5(_CALL_NAMESPACE, f"{caller_id}\n{retries}\n{call}"))
 
 
+def successor_ids(stored: str | None, run: str) -> list[str]:
+    """The ids of a task's links, the next step of its chain, and its chord's body.
+
+    The column `successors` is a JSON list. An entry is an id or, in a list of one, the place that the id is made from.
+    """
+    return [it if isinstance(it, str) else call_id(run, 0, it[0]) for it in json.loads(stored or "[]")]
+
+
 def lineage(stored: str | None, task_id: str, created_at: float) -> str:
     """What a task shares with the runs that resume it. The time tells it from a task that once had the same id."""
     return stored or f"{task_id} {created_at!r}"

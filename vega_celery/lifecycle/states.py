@@ -48,7 +48,7 @@ TRANSITIONS: dict[State, frozenset[State]] = {
     # To parked:deps: a join got its key. To error: waiting for the key would close a cycle.
     State.PARKED_COORDINATOR: frozenset({State.PARKED_DEPS, State.QUEUED, State.ERROR, State.CANCELLED}),
     # To parked:coordinator: it fell due while its key was held, or flow control holds it back.
-    # To error: its message cannot be read. To parked:deps: the same, for a workflow that has begun.
+    # To error: its message cannot be read. To parked:deps: the same, for a workflow that has begun, or a task of one.
     State.QUEUED: frozenset({State.RUNNING, *PARKED, State.ERROR, State.CANCELLED}),
     State.RUNNING: frozenset({State.CANCELLING, State.QUEUED, State.PARKED_DEPS, State.SUCCESS, State.ERROR}),
     State.CANCELLING: FINAL,

@@ -30,6 +30,9 @@ UNKEPT = IGNORED + b"unkept"  # there was a value, and `ignore_result` threw it 
 UNLOCKED_HEADER = "vega_unlocked"
 """True if the call has taken no lock of an add-on. See `calls.addon_locks`."""
 
+LACKS_DECORATOR = "lacks_decorator"
+"""A flag in the stored options of a task that was written by a worker which did not know the task."""
+
 Record = dict[str, Any]
 """An error: `module`, `type`, `message`, maybe `traceback`, `state`, `arguments` or `members`, and a join's fields."""
 
@@ -132,6 +135,16 @@ def without_lock(options: bytes | None) -> bytes | None:
     stored = json.loads(options)
     stored["headers"][UNLOCKED_HEADER] = True
     return to_json(stored)
+
+
+def lacks_decorator(options: bytes | None) -> bool:
+    return LACKS_DECORATOR in json.loads(options or b"{}")
+
+
+def with_decorator_flag(options: bytes | None, is_lacking: bool) -> bytes:
+    stored = json.loads(options or b"{}")
+    stored.pop(LACKS_DECORATOR, None)
+    return to_json({**stored, LACKS_DECORATOR: 1} if is_lacking else stored)
 
 
 def from_text(text: str | None) -> bytes | None:

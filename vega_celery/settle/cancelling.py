@@ -2,7 +2,8 @@
 
 from typing import Literal
 
-from vega_celery.lifecycle.drafts import Phase, Role
+from vega_celery.lifecycle import values
+from vega_celery.lifecycle.drafts import Kind, Phase, Role
 from vega_celery.lifecycle.states import WAITING, CancelReason, State
 from vega_celery.settle import cascade
 from vega_celery.settle.workflows import parking
@@ -63,8 +64,19 @@ def _end_unrun(work: UnitOfWork, rows: list[Row], error: bytes | None) -> None:
     if error is None:
         cascade.cancel_together(work, rows, CancelReason.ABORT)
     else:
+        is_unknown = values.error_start(error)[0] == "NotRegistered"
         for row in rows:
-            if row.is_workflow and row.attempt > 0:
-                parking.hold(work, row, error)  # a deploy that has lost the workflow's code must undo nothing
+            # A deploy that has lost the code of a workflow, or of one of its tasks, must undo nothing.
+            if (row.is_workflow and row.attempt > 0) or (is_unknown and _is_in_a_live_workflow(work, row)):
+                parking.hold(work, row, error)
             else:
                 work.fail(row, error)
+
+
+def _is_in_a_live_workflow(work: UnitOfWork, row: Row) -> bool:
+    """No failure goes up past a task that has ended."""
+    while (parent := work.find(row.parent_id)) and not (parent.kind == Kind.TASK and parent.is_final):
+        if parent.is_workflow:
+            return True
+        row = parent
+    return False

@@ -97,8 +97,8 @@ def _do(work: UnitOfWork, kind: Job, row: Row, job: Deferred) -> None:
             building.seal(work, row)
         case Job.GATE if row.phase == Phase.GATED and row.verdict is None:
             joining.open_gate(work, row)
-        case Job.RESTART:
-            resuming.restart_cut_short(work, [job.other_id or ""], row)
+        case Job.RESTART if reused := work.find(job.other_id):
+            resuming.restart_below(work, reusing.leftovers(work, reused), row)
         case Job.FREE_KEY:
             step.free_key(work, row)
         case Job.COMPENSATE:

@@ -41,6 +41,7 @@ def follower(call: Draft, answer: Row, task_id: str | None, known_as: str | None
         task_id,
         label=call.label or values.from_text(call.name),
         canvas=call.canvas,
+        successors=call.successors,
         reports=call.reports,
         call=call.call,
         known_as=known_as,

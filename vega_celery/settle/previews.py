@@ -175,6 +175,8 @@ def _calls_of(work: DryWork, workflow: Row) -> Iterator[Draft]:
         target = work.find(call.target) if call.kind in TASK_WORK else None
         if call.kind not in WORK or call.kind == CallKind.OPEN:
             continue
+        with suppress(NotResumable):
+            yield from reusing.leftovers_of_step(work, call)
         if call.answer == Answer.AGAIN:
             yield from [Draft(call.name)] if target is None else _next_runs(work, [target])
         elif call.has_succeeded and not call.saw_failure:

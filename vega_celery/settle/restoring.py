@@ -13,7 +13,7 @@ from vega_celery.lifecycle.placeholders import Placeholder
 from vega_celery.lifecycle.states import State
 from vega_celery.lifecycle.waits import WaitKind
 from vega_celery.settle.runs import latest
-from vega_celery.store import branches, waits
+from vega_celery.store import branches, rules, waits
 from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import UnitOfWork
 
@@ -39,6 +39,8 @@ def restore(work: UnitOfWork, row: Row) -> Draft:
         for name in SET_BY_A_CALL
         if name not in _NOT_CARRIED_OVER
     }
+    if row.keeps_payload and row.reports and not row.may_ride and rules.is_reused(row):
+        columns |= _canvas_columns(work, row)
     columns["options"] = values.without_lock(values.without_expiry(columns["options"], work.now))
     draft = Draft(**columns, app=row.app, call=row.call if row.may_ride else None)
     if row.phase == Phase.DECIDED:
@@ -61,6 +63,13 @@ def restore(work: UnitOfWork, row: Row) -> Draft:
         draft.branches = Branches(work, row, range(row.total))
         draft.then = [restore(work, step) for step in branches.then_steps(work, row)]
     return draft
+
+
+def _canvas_columns(work: UnitOfWork, row: Row) -> dict[str, Any]:
+    """For a reused row that may have to run after all. Its canvas is with the run that it came from."""
+    while work.blob(row, "canvas") is None and (origin := work.find(row.origin_id)):
+        row = origin
+    return {"canvas": work.blob(row, "canvas"), "successors": row.successors}
 
 
 def _restore_branches(work: UnitOfWork, join: Row, numbers: range) -> Iterator[Entry]:

@@ -1,9 +1,10 @@
 """Resumes a failed or cancelled task: checks that it may run again, and writes its new run."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from vega_celery.lifecycle.drafts import (
+    Draft,
     Kind,
     Phase,
     Policy,
@@ -15,7 +16,7 @@ from vega_celery.lifecycle.offers import LENT
 from vega_celery.lifecycle.states import FINAL, UNSUCCESSFUL, CancelReason, State
 from vega_celery.lifecycle.waits import WaitKind
 from vega_celery.lifecycle.workflows import Ruling
-from vega_celery.settle import building, cascade, reusing, step, writing
+from vega_celery.settle import building, cascade, reusing, step, successors, writing
 from vega_celery.settle.runs import latest, top_of
 from vega_celery.settle.workflows import parking, undoing
 from vega_celery.store import deferred, tree, waits
@@ -108,6 +109,8 @@ def _require_stopped(work: UnitOfWork, row: Row, compensated_only: bool) -> None
     for found in tree.in_the_way_of_a_resume(work, row):
         if found.state not in FINAL:
             raise NotResumable(f"task {row.id} has not stopped: {found.id} below it is {found.state}")
+        if successors.are_on_their_way(work, found):
+            raise NotResumable(f"task {row.id} has not stopped: what follows {found.id} has yet to be sent")
         below.append(found)
     for owing in (row, *work.rows(found.id for found in below if found.compensates).values()):
         if owing.blockers and owing.compensates:
@@ -162,18 +165,11 @@ def restart_spared(work: UnitOfWork, row: Row, parent: Row) -> None:
     building.build(work, restarted, draft, admit=True)
 
 
-def restart_cut_short(work: UnitOfWork, ids: list[str], parent: Row) -> None:
-    """Starts again what a cascade cancelled among these tasks and below them, since their caller will not run again."""
-    for started in work.rows(ids).values():
-        row = latest(work, started)
-        if row.kind == Kind.SCOPE:
-            continue  # its tasks are among the ids too
-        drafts = reusing.leftovers(work, row) if row.state is State.SUCCESS else []
-        if row.state is State.CANCELLED and row.reason == CancelReason.PARENT:
-            drafts = [reusing.next_run(work, row)]
-        for draft in drafts:
-            parent.has_children = True
-            restarted = writing.write(work, draft, parent)
-            if parent.doom_id is not None:
-                cascade.cancel(work, restarted, CancelReason.PARENT, parent.doom_id)
-            building.build(work, restarted, draft, admit=True)
+def restart_below(work: UnitOfWork, leftovers: Iterable[Draft], parent: Row) -> None:
+    """Starts what was left undone by a call that is reused."""
+    for draft in leftovers:
+        parent.has_children = True
+        restarted = writing.write(work, draft, parent)
+        if parent.doom_id is not None:
+            cascade.cancel(work, restarted, CancelReason.PARENT, parent.doom_id)
+        building.build(work, restarted, draft, admit=True)

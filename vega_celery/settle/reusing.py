@@ -1,9 +1,9 @@
 """Makes the draft of a run that resumes an earlier one, and reuses the results that succeeded there."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache
-from itertools import count
 from typing import Any
 
 from vega_celery.lifecycle import batches, values
@@ -24,14 +24,14 @@ from vega_celery.lifecycle.errors import NotResumable
 from vega_celery.lifecycle.offers import LENT, Likeness
 from vega_celery.lifecycle.states import CancelReason, State
 from vega_celery.lifecycle.waits import WaitKind
-from vega_celery.settle import restoring
+from vega_celery.lifecycle.workflows import Answer, Call, CallKind
+from vega_celery.settle import restoring, successors
 from vega_celery.settle.runs import latest
 from vega_celery.store import branches, tree, waits
 from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import UnitOfWork
 
 _RESTORED_AT_ONCE = 250  # branches
-_LINKS_AT_ONCE = 16  # an untracked link has no row, so a single missing id does not end the search
 
 
 def next_run(work: UnitOfWork, row: Row) -> Draft:
@@ -69,16 +69,7 @@ def inherit(work: UnitOfWork, draft: Draft, earlier: Row, may_differ: bool = Fal
         likeness = Likeness.load(earlier.likeness)
         draft.likeness = likeness._replace(fed=likeness.fed or "").dump() if earlier.attempt else earlier.likeness
     if earlier.state is State.SUCCESS and earlier.kind != Kind.SCOPE and not may_differ:
-        # The draft keeps its arguments, in case a compensation undoes the result and the task has to run after all.
-        return replace(
-            draft,
-            id=task_id,
-            origin_id=earlier.id,
-            canvas=None,
-            reused=work.blob(earlier, "result") or values.NONE,
-            reused_from=earlier.finished_at,
-            leftovers=leftovers(work, earlier),
-        )
+        return _reused(work, replace(draft, id=task_id, origin_id=earlier.id), earlier)
     restoring.require_unpruned(earlier)
     draft = replace(draft, id=task_id, origin_id=earlier.id)
     draft.lineage = lineage(earlier.lineage, earlier.id, earlier.created_at)
@@ -245,45 +236,53 @@ def _singly(entries: Iterable[Entry]) -> Iterator[Branch | Borrowed]:
             yield entry
 
 
+def _reused(work: UnitOfWork, draft: Draft, earlier: Row) -> Draft:
+    """It keeps its arguments, in case a compensation undoes the result and the task has to run after all."""
+    below, after = _cut_short_below(work, earlier), _undone_successors(work, earlier)
+    if not successors.were_withheld(earlier):
+        draft = replace(draft, canvas=None, successors=json.dumps([it.id for it in after]) if after else None)
+    result = work.blob(earlier, "result") or values.NONE
+    return replace(draft, reused=result, reused_from=earlier.finished_at, leftovers=below + after)
+
+
 def leftovers(work: UnitOfWork, reused: Row) -> list[Draft]:
     """Drafts that restart what `reused` has left undone, since its body will not run nor its links be sent again."""
-    return _cut_short_below(work, reused) + [next_run(work, link) for link in undone_links(work, reused)]
+    return _cut_short_below(work, reused) + _undone_successors(work, reused)
 
 
-def undone_links(work: UnitOfWork, row: Row) -> Iterator[Row]:
-    """The row's links that failed or that a cascade cancelled, and those of its links that succeeded."""
-    for link in _links(work, row):
-        is_undone = link.state is State.ERROR or link.reason == CancelReason.PARENT
-        if link.state is State.SUCCESS:
-            yield from undone_links(work, link)
-        elif is_undone and link.is_final and link.resumed_id is None and link.placeholder is None:
-            yield link
+def leftovers_of_step(work: UnitOfWork, step: Call) -> Iterator[Draft]:
+    """Likewise for the tasks that a carried step has started, unless the step is made again."""
+    if step.kind != CallKind.STEP or step.answer == Answer.AGAIN:
+        return
+    for started in work.rows(json.loads(step.detail or b"[]")).values():
+        row = latest(work, started)
+        if row.kind == Kind.SCOPE:
+            continue  # its tasks are among the ids too
+        if successors.were_withheld(row) or (row.state is State.CANCELLED and row.reason == CancelReason.PARENT):
+            yield next_run(work, row)
+        elif row.state is State.SUCCESS:
+            yield from leftovers(work, row)
 
 
-def _links(work: UnitOfWork, row: Row) -> Iterator[Row]:
-    """A success erases its canvas, so the links are found by the ids that `signatures.with_fixed_ids` gave them."""
-    if row.reports and not row.may_ride:
-        for low in count(0, _LINKS_AT_ONCE):
-            ids = [call_id(row.run or row.id, 0, f"link {index}") for index in range(low, low + _LINKS_AT_ONCE)]
-            if not (found := work.rows(ids)):
-                return
-            yield from found.values()
+def _undone_successors(work: UnitOfWork, reused: Row) -> list[Draft]:
+    return [next_run(work, row) for row in successors.undone(work, reused)]
 
 
 def _cut_short_below(work: UnitOfWork, reused: Row) -> list[Draft]:
     if reused.doom_id is None:
         return []
     succeeded_ids = {reused.id}
-    cancelled = []
+    cut_short = []
     for found in tree.descendants(work, reused):
         if found.parent_id not in succeeded_ids:
             continue
+        was_stopped = found.state == State.CANCELLED or successors.were_withheld(found)
+        if was_stopped and found.cause_id == reused.doom_id:
+            cut_short.append(found)
         if found.state == State.SUCCESS:
             succeeded_ids.add(found.id)
-        elif found.state == State.CANCELLED and found.cause_id == reused.doom_id:
-            cancelled.append(found)
     drafts = []
-    for row in work.rows(found.id for found in sorted(cancelled, key=lambda found: found.seq)).values():
+    for row in work.rows(found.id for found in sorted(cut_short, key=lambda found: found.seq)).values():
         is_loser = row.role != Role.CHILD and work.row(row.parent_id or "").kind != Kind.SCOPE
         if row.resumed_id is None and not is_loser:
             drafts.append(next_run(work, row))

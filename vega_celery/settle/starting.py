@@ -20,7 +20,7 @@ from vega_celery.lifecycle.placeholders import Placeholder
 from vega_celery.lifecycle.states import CancelReason, State
 from vega_celery.lifecycle.timers import Timer
 from vega_celery.lifecycle.waits import WaitKind
-from vega_celery.settle import building, cascade, placeholders, restoring, reusing, runs, used_ids, writing
+from vega_celery.settle import building, cascade, placeholders, restoring, reusing, runs, successors, used_ids, writing
 from vega_celery.settle.joins import joining
 from vega_celery.store import tree, waits
 from vega_celery.store.claims import Claim
@@ -255,7 +255,9 @@ def _look_up(work: UnitOfWork, draft: Draft, origin: Origin) -> Row | tuple[Draf
         # The body goes on to add to an open join, so an open join that succeeded is itself the answer.
         is_open_join = draft.is_open and draft.kind == Kind.JOIN
         is_kept = (earlier is existing or is_open_join) and reusing.is_reusable(earlier)
-        is_kept = is_kept and (is_open_join or not any(reusing.undone_links(work, earlier)))
+        if is_kept and not is_open_join and earlier.call in (draft.call, *draft.former_sequels):
+            # Another call's links and chain get a follower. This call's need a row that reuses the task.
+            is_kept = not (successors.were_withheld(earlier) or any(successors.undone(work, earlier)))
         if not earlier.is_final or earlier.id == draft.id or is_kept:
             return earlier
         draft = reusing.inherit(work, draft, earlier)

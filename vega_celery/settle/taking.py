@@ -5,7 +5,7 @@ from vega_celery.lifecycle.drafts import Kind, lineage
 from vega_celery.lifecycle.jobs import Job
 from vega_celery.lifecycle.offers import LENT, Likeness, digest_of
 from vega_celery.lifecycle.states import State
-from vega_celery.settle import runs, waiting
+from vega_celery.settle import runs, successors, waiting
 from vega_celery.store import offers
 from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import UnitOfWork
@@ -29,13 +29,14 @@ def takes_earlier_outcome(work: UnitOfWork, row: Row) -> bool:
     row.origin_id = earlier.id
     row.lineage = lineage(earlier.lineage, earlier.id, earlier.created_at)
     if earlier.state is State.SUCCESS:
-        row.canvas = None
+        if not successors.were_withheld(earlier):
+            row.canvas = row.successors = None
         work.succeed(row, work.blob(earlier, "result"), "reused")
         row.finished_at = earlier.finished_at  # which decides a race as it was decided before
-        if earlier.doom_id is not None and earlier.has_children:
+        if earlier.successors is not None or (earlier.doom_id is not None and earlier.has_children):
             work.defer(Job.RESTART, row, other_id=earlier.id)
     elif not earlier.is_final:
-        row.canvas = None
+        row.canvas = row.successors = None
         if row.state is not State.PARKED_DEPS:
             work.move(row, State.PARKED_DEPS)
         waiting.follow(work, row, earlier)

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 
-from sqlalchemy import Boolean, Double, bindparam, case, select, update
+from sqlalchemy import Boolean, Double, bindparam, select, update
 
-from vega_celery.lifecycle.states import State
+from vega_celery.store import rules
 from vega_celery.store.apps import is_own
 from vega_celery.store.database import Database
 from vega_celery.store.schema import tasks
@@ -40,8 +40,7 @@ _TAKE_THESE_REPORTS = (
     .values(report_at=now() + bindparam("lease"))
     .returning(tasks.c.id)
 )
-# A success no longer needs its canvas once it is reported, so the canvas is erased.
-_reported = {"report_at": None, "canvas": case((tasks.c.state != State.SUCCESS.value, tasks.c.canvas))}
+_reported = {"report_at": None, "canvas": rules.erased_canvas(tasks.c, tasks.c.keeps_payload, is_reported=True)}
 _REPORTED_ONE = update(tasks).where(among(tasks.c.id), tasks.c.report_at.is_not(None)).values(_reported)
 _REPORTED_MANY = update_unlocked(tasks, among(tasks.c.id), tasks.c.report_at.is_not(None)).values(_reported)
 

@@ -18,6 +18,7 @@ CONSEQUENCES = (
     "compensates",  # its compensation is to start, or its branches no longer need their arguments
     "windowed",  # the next branch gets its place under `max_parallel`
     "twin_epoch",  # its backup loses its claim
+    "is_held",  # its error is cleared
     "is_workflow",  # its wait is over, and its record is erased in part
 )
 """The columns that, when set, give a row's end more to do than to be recorded, reported and counted by its join.
@@ -130,6 +131,12 @@ def erased_arguments(row: Any, state: Any, keeps_payload: Any) -> dict[str, Any]
     """The assignments that erase the arguments, for a statement that gives the row this `state` and `keeps_payload`."""
     is_erased = will_never_run_again(state, keeps_payload)
     return {name: _either(is_erased, None, row[name]) for name in ARGUMENTS}
+
+
+def erased_canvas(row: Any, keeps_payload: Any, is_reported: Any) -> Any:
+    """A success keeps its canvas for its report, for a run after a compensation, and if a cancel has withheld it."""
+    is_erased = _all(will_never_run_again(row.state, keeps_payload), is_reported, _not(_is_set(row.reason)))
+    return _either(is_erased, None, row.canvas)
 
 
 def _is_unset(row: Any, name: str) -> Any:

@@ -30,7 +30,9 @@ _WALKED = (
     "state",
     "attempt",
     "has_children",
+    "reason",
     "cause_id",
+    "successors",
     "reports",
     "total",
     "spared",
@@ -81,6 +83,8 @@ def _columns(row: Any) -> list[ColumnElement[Any]]:
     has_no_consequence = rules.has_no_consequence(row, but=["windowed"])
     is_simply_cancelled = one_of(row.state, WAITING) & (row.kind == Kind.TASK.value) & has_no_consequence
     flags = [flag(is_simply_cancelled, "has_no_consequence"), flag(rules.is_in_flow(row), "is_in_flow")]
+    is_reporting = one_of(row.state, [State.SUCCESS]) & row.reason.is_(None) & row.report_at.is_not(None)
+    flags.append(flag(is_reporting & row.successors.is_not(None), "owes_successors"))
     return [*(row[name] for name in _WALKED), *flags]
 
 
@@ -130,7 +134,7 @@ def _left_by_a_failure(row: Any) -> Any:
 
 
 def _in_the_way_of_a_resume(row: Any) -> Any:
-    return _unsettled(row) | (one_of(row.state, UNSUCCESSFUL) & (row.role == Role.UNDO.value))
+    return _unsettled(row) | row.owes_successors | (one_of(row.state, UNSUCCESSFUL) & (row.role == Role.UNDO.value))
 
 
 def _begun(row: Any) -> Any:
@@ -228,6 +232,7 @@ _ERASE = (
     update(tasks)
     .where(among(tasks.c.id))
     .values(keeps_payload=False, **rules.erased_arguments(tasks.c, tasks.c.state, keeps_payload=False))
+    .values(canvas=rules.erased_canvas(tasks.c, keeps_payload=False, is_reported=tasks.c.report_at.is_(None)))
 )
 
 
@@ -274,7 +279,7 @@ def unsettled(work: UnitOfWork, top: Row) -> Iterator[Found[Any]]:
 
 
 def in_the_way_of_a_resume(work: UnitOfWork, top: Row) -> Iterator[Found[Any]]:
-    """The descendants that have not ended or owe a compensation, and the undos that did not succeed."""
+    """The descendants that have not ended or owe a compensation or links, and the undos that did not succeed."""
     return _walk(work, top, _always, _in_the_way_of_a_resume)
 
 

@@ -233,7 +233,7 @@ class UnitOfWork:
             row.set(rules.LEFT_THE_QUEUE)
             self.outgoing.pop(row.id, None)
             self._just_queued.pop(row.id, None)
-        if old is State.PARKED_DEPS and row.is_workflow:
+        if old is State.PARKED_DEPS and (row.is_workflow or row.is_held):
             if row.is_held and state is not State.ERROR:
                 self.set_error(row, None)  # it said why the run was held
             row.parked_on = row.is_held = None

@@ -91,7 +91,7 @@ class Collector(registry.Collector):
                 tasks.add_metric([queue, state.value], count.tasks if count else 0)
                 if state in WAITING:
                     oldest.add_metric([queue, state.value], max(now - count.oldest, 0) if count else 0)
-        held = GaugeMetricFamily("vega_held_workflows", "Workflows that cannot be replayed.", labels=["name"])
+        held = GaugeMetricFamily("vega_held_workflows", "Workflows, and their tasks, that are held.", labels=["name"])
         # A name stays, at 0, once its runs have been resumed or cancelled.
         self._held = dict.fromkeys(self._held, 0) | self.census.held()
         for name, number in sorted(self._held.items()):

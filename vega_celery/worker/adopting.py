@@ -13,6 +13,7 @@ from kombu.serialization import registry  # type: ignore[attr-defined]
 
 from vega_celery.calls import flow
 from vega_celery.calls.drafting import Drafter
+from vega_celery.lifecycle import values
 from vega_celery.lifecycle.drafts import ANSWERED_AT_THE_CALL, RERUNS, Draft, Policy
 from vega_celery.runtime.broker import routing
 from vega_celery.runtime.broker.messages import CALL_HEADER, CONTINUATIONS, SERIALIZER, Message
@@ -86,7 +87,7 @@ def adopt(runtime: Runtime, task: Tracked, request: dict[str, Any], delivery: st
 
 
 def adopt_unknown(runtime: Runtime, received: kombu.Message) -> None:
-    """Writes and sends a task that this worker lacks. Its decorator is unknown, so it gets no key and no recovery."""
+    """Writes and sends a task that this worker lacks. The worker that runs it adds the decorator's options."""
     args, kwargs, embedded = received.decode()
     properties: dict[str, Any] = received.properties
     request = {
@@ -101,6 +102,7 @@ def adopt_unknown(runtime: Runtime, received: kombu.Message) -> None:
     members = {"name": request["task"], "vega_options": TaskOptions(max_recoveries=0)}
     stand_in = type("Unknown", (runtime.app.Task,), members)()
     adopted = adopt(runtime, stand_in, request, delivery="")
+    adopted.draft.options = values.with_decorator_flag(adopted.draft.options, is_lacking=True)
     if request.get("eta"):
         adopted.draft.due_at = routing.moment(runtime.app, "eta", request["eta"]).timestamp()
 

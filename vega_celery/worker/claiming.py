@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from vega_celery.lifecycle.flow import LEAD
@@ -14,7 +15,7 @@ from vega_celery.runtime.celery_results import end_events
 from vega_celery.runtime.core import Runtime, runtime_of
 from vega_celery.runtime.outages import through_outage
 from vega_celery.runtime.tracked import Tracked
-from vega_celery.settle import attempts, starting
+from vega_celery.settle import attempts, decorating, starting
 from vega_celery.store import shortcuts, stopwatch
 from vega_celery.store.claims import Claim, Claimant
 from vega_celery.store.database import stripe_of
@@ -49,16 +50,25 @@ class Tracer:
         runtime = runtime_of(self.task.app)
         claim = obstacle = None
         watch = runtime.mode.watch(by.token)
-        if header is None:
+
+        def adopt() -> adopting.Adopted:
             delivery = by.token.partition("/")[0]
-            adopted = adopting.adopt(runtime, self.task, {**request, "args": args, "kwargs": kwargs}, delivery)
+            return adopting.adopt(runtime, self.task, {**request, "args": args, "kwargs": kwargs}, delivery)
+
+        if header is None:
+            adopted = adopt()
             claim = _claim_adopted(runtime, task_id, adopted, by)
             obstacle = adopted.obstacle
         elif is_ours(runtime, header, task_id):
+            may_claim = True
+            if header.lacks_decorator:
+                adopted = adopt()
+                obstacle = adopted.obstacle
+                may_claim = obstacle is not None or _complete(runtime, task_id, header, adopted)
             if header.has_throttle:
                 _wait_for_room(runtime, header)
             with suppress(leases.Lapsed):
-                claim = leases.claim(by, lambda: _claim(runtime, task_id, header, by))
+                claim = leases.claim(by, lambda: _claim(runtime, task_id, header, by)) if may_claim else None
             if header.marked:
                 args, kwargs = codec.revive_failures([args, kwargs], runtime.accept)
         if claim is None:
@@ -110,6 +120,11 @@ def _claim_adopted(runtime: Runtime, task_id: str, adopted: adopting.Adopted, by
             return through_outage(lambda: runtime.apply(lambda work: adopted.claim(work, by), stripes))
         through_outage(lambda: runtime.apply(lambda work: starting.start(work, adopted.draft, adopted.origin), stripes))
         return None
+
+
+def _complete(runtime: Runtime, task_id: str, header: VegaHeader, adopted: adopting.Adopted) -> bool:
+    complete = partial(decorating.complete, task_id=task_id, epoch=header.epoch, draft=adopted.draft)
+    return through_outage(lambda: runtime.apply(complete, [header.stripe]))
 
 
 @stopwatch.paused

@@ -3,9 +3,12 @@
 import pytest
 from celery.exceptions import NotRegistered
 
+from tests.cli.flows import why
 from tests.support import PATIENCE, app, by_hand, current, faults, probe, reaches, task, until, vega
+from tests.support.current import workflow
 from tests.support.faults import WIDE
-from tests.support.stock import echo, fail, gated
+from tests.support.stock import echo, fail, gated, record
+from tests.web.test_metrics import scraper
 from vega_celery.runtime import codec
 from vega_celery.settle import attempts, step
 from vega_celery.settle.attempts import Ending, How
@@ -25,8 +28,18 @@ def new_with_options():
     pass
 
 
+@task(key="account-{account}", throttle="1000/s", fair_key="{account}", max_recoveries=2)
+def new_with_a_key(account):
+    return gated(f"gate {account}")
+
+
+@task(key="account-{account}")
+def holds_the_key(account):
+    return gated("holder")
+
+
 def old_code():
-    for added in (new.name, new_with_options.name):
+    for added in (new.name, new_with_options.name, new_with_a_key.name):
         current.site.app.tasks.unregister(added)
     take_reports = reports.take_due
     reports.take_due = lambda *args, **kwargs: (take_reports(*args, **kwargs), probe.note("looked"))[0]
@@ -110,6 +123,52 @@ def test_a_later_step_that_no_worker_knows_any_more_gets_a_row_and_is_resumed(si
     assert parent.resume().get(PATIENCE) == "replaced"
     until(lambda: app.backend.get_state(last.id) == "SUCCESS")
     assert sorted(probe.notes("new")) == ["chain", "replaced"]
+
+
+def test_such_a_row_gets_the_options_of_its_decorator_before_it_runs(site):
+    old = site.start_worker(concurrency=1, prelude=old_code)
+    echo.apply_async(["a"], link=new_with_a_key.s())
+    echo.apply_async([None], link=new_with_a_key.s("one too many"))
+    until(lambda: vega.count(name=new_with_a_key, state="error") == 2)
+    old.stop()
+    holds_the_key.delay("a")
+    site.start_worker(concurrency=2)
+    probe.noted("holder")
+    assert vega.resume(error="NotRegistered").done == 2
+    until(lambda: vega.count(name=new_with_a_key, error="TypeError"))
+    (waiter,) = until(lambda: vega.find(state="parked:coordinator", key="account-a"), lambda: probe.notes("gate a"))
+    columns = "throttle_claims, fair_key, max_recoveries"
+    assert site.sql(f"SELECT {columns} FROM vega_tasks WHERE id = :id", id=waiter.id) == [(1000, "a", 2)]
+    probe.release("holder", "gate a")
+    assert (vega.handle(waiter.id).get(PATIENCE), probe.notes("gate a")) == ("gate a", [1])
+
+
+@workflow(queue="flows")
+def order(how):
+    echo.apply_async(["charged"], undo=record.s("refund")).get()
+    if how == "task":
+        return new.delay("task").get()
+    return (vega.map(new, range(WIDE)) if how == "map" else vega.wait_all([echo.s(1)], then=new.s())).get()
+
+
+def test_the_tasks_of_a_workflow_are_held_so_that_nothing_is_undone(site):
+    site.start_worker("--queues", "flows", concurrency=2, wait=False)
+    old = site.start_worker(concurrency=1, prelude=old_code)
+    runs = [order.delay(how) for how in ("task", "map", "then")]
+    given_up = order.delay("task")
+    until(lambda: vega.count(held=True) == WIDE + 3, lambda: vega.find(state="error"))
+    assert [(it.name, it.type, it.is_held) for it in vega.errors(name=new)] == [(new.name, "NotRegistered", True)]
+    assert "is held by NotRegistered" in (said := why(site, runs[0].id)) and "sends it again" in said
+    assert scraper(site)()["vega_held_workflows", new.name] == WIDE + 3
+    assert (probe.notes("refund"), vega.check()) == ([], [])
+    given_up.cancel()
+    probe.noted("refund")
+    assert vega.count(held=True) == WIDE + 2
+    old.stop()
+    site.start_worker(concurrency=2)
+    assert vega.resume(error="NotRegistered").done == WIDE + 2
+    assert [run.get(PATIENCE) for run in runs] == ["task", list(range(WIDE)), [1]]
+    assert (probe.notes("refund"), vega.errors(), len(probe.notes("new"))) == (["charged"], [], WIDE + 2)
 
 
 def test_a_worker_that_does_not_say_what_it_knows_may_know_it(site):

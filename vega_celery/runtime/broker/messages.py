@@ -17,7 +17,7 @@ from celery.utils.saferepr import saferepr
 from kombu import Queue
 from kombu.utils import json
 
-from vega_celery.lifecycle.values import UNLOCKED_HEADER
+from vega_celery.lifecycle.values import LACKS_DECORATOR, UNLOCKED_HEADER
 from vega_celery.runtime import codec
 from vega_celery.runtime.broker import routing, uncomposed
 from vega_celery.store.outbox import StoredMessage
@@ -92,6 +92,7 @@ class VegaHeader(NamedTuple):
     is_rerun: bool = False  # an earlier run had the same task id
     has_fair_key: bool = False
     has_throttle: bool = False
+    lacks_decorator: bool = False
 
     def as_header(self) -> dict[str, Any]:
         """The fields as a dict, without the optional fields that are not set."""
@@ -247,6 +248,7 @@ def for_row(app: Celery[Any], store_id: str, stored: StoredMessage, accept: code
         is_rerun=stored.run is not None,
         has_fair_key=stored.fair_key is not None,
         has_throttle=stored.throttle_key is not None,
+        lacks_decorator=bool(message.options.pop(LACKS_DECORATOR, None)),
     ).as_header()
     empty_args, _, embedded = message.body
     embedded |= canvas.get("embedded", {})

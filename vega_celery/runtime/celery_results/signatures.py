@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from celery import Celery, Signature
@@ -20,21 +21,34 @@ def with_fixed_ids(given: Any, run: str, place: str) -> Any:
 
     A missing id is made from `run` and the step's place in the canvas, so it is the same at every repeat.
     """
+    return _with_ids(given, partial(call_id, run, 0), place)
+
+
+def successors(canvas: Mapping[str, Any]) -> str | None:
+    """The column `successors`, which names the tasks that `continuations.pass_on` starts."""
+    chain = canvas.get("chain")
+    parts = {"link": canvas.get("link"), "chain": chain[-1] if chain else None, "chord": canvas.get("chord")}
+    steps = leaves([_with_ids(given, lambda place: [place], name) for name, given in parts.items()])
+    ids = [step["options"]["task_id"] for step in steps]
+    return json.dumps(ids, default=str) if ids else None
+
+
+def _with_ids(given: Any, id_at: Callable[[str], object], place: str) -> Any:
     if not isinstance(given, dict):
         if not given:
             return given
-        return [with_fixed_ids(step, run, f"{place} {index}") for index, step in enumerate(given)]
+        return [_with_ids(step, id_at, f"{place} {index}") for index, step in enumerate(given)]
     kind = given.get("subtask_type")
     step = {**given, "options": dict(given.get("options") or {})}
     if kind in PARTS:
-        parts = {name: with_fixed_ids(given["kwargs"][name], run, f"{place} {name}") for name in PARTS[kind]}
+        parts = {name: _with_ids(given["kwargs"][name], id_at, f"{place} {name}") for name in PARTS[kind]}
         if isinstance(parts.get("header"), list):
             header = {"task": "celery.group", "subtask_type": "group", "kwargs": {"tasks": parts["header"]}}
-            parts["header"] = with_fixed_ids(header, run, f"{place} header")
+            parts["header"] = _with_ids(header, id_at, f"{place} header")
         step["kwargs"] = {**given["kwargs"], **parts}
     # The id of a chain or chord is that of its last step.
     if kind not in ("chain", "chord") and step["options"].get("task_id") is None:
-        step["options"]["task_id"] = call_id(run, 0, place)
+        step["options"]["task_id"] = id_at(place)
     return step
 
 

@@ -1,6 +1,5 @@
 """Carries a workflow's record over to a retry or a resumed run, which takes calls from it by their digests."""
 
-import json
 from collections import defaultdict, deque
 from collections.abc import Iterator
 
@@ -45,8 +44,7 @@ def carry_over(work: UnitOfWork, claim: Claim) -> list[Call]:
     if is_resume:
         offers.remove_all(work, earlier)
         for call in calls:
-            if call.kind == CallKind.STEP and call.answer != Answer.AGAIN:
-                resuming.restart_cut_short(work, json.loads(call.detail or b"[]"), row)
+            resuming.restart_below(work, reusing.leftovers_of_step(work, call), row)
         # No lock is needed, since the earlier run keeps these tasks meanwhile.
         targets = {call.target for call in calls if call.target is not None}
         for target_id in targets - {wait.target_id for wait in waits.of(work, row, [WaitKind.USES])}:

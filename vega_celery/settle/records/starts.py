@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from vega_celery.lifecycle.states import FINAL, State
 from vega_celery.lifecycle.waits import WaitKind
 from vega_celery.lifecycle.workflows import NO_CALL, Call, CallKind
-from vega_celery.settle import runs
+from vega_celery.settle import runs, successors
 from vega_celery.settle.joins import compensation
 from vega_celery.settle.workflows import undoing
 from vega_celery.store import tree, waits, workflows
@@ -21,7 +21,7 @@ class NotYet(Exception):
     """The task that a start is to take over from has not stopped. The workflow parks on `wait`, and tries again."""
 
     def __init__(self, work: UnitOfWork, task_id: str | None) -> None:
-        """With no task to wait for, the tree has deferred jobs, which take a moment."""
+        """With no task to wait for, the tree has deferred jobs or links to send, which take a moment."""
         until = work.now + _PAUSE_SECONDS if task_id is None else None
         self.wait = Call(NO_CALL, CallKind.WAIT.value, "", "", target=task_id, until=until)
 
@@ -54,7 +54,10 @@ def require_stopped(work: UnitOfWork, earlier: Row) -> None:
     if unsettled is not None:
         stops = waits.of(work, work.row(unsettled.id), [WaitKind.STOP])
         raise NotYet(work, next((wait.target_id for wait in stops if wait.pending), None))
-    undos = undoing.unsuccessful(work, tree.descendants(work, earlier, spared=True))
+    below = tree.descendants(work, earlier, spared=True)
+    if any(successors.are_on_their_way(work, found) for found in below):
+        raise NotYet(work, None)
+    undos = undoing.unsuccessful(work, below)
     if resumed := next((undo for undo in undos if not undo.is_final), None):
         raise NotYet(work, resumed.id)
     undoing.require_undone(earlier, undos)

@@ -70,7 +70,7 @@ def reach_timer(work: UnitOfWork, row: Row) -> None:
 
 
 def hold(work: UnitOfWork, row: Row, error: bytes | None) -> None:
-    """Parks the workflow until it is resumed or cancelled. Nothing else in its tree changes."""
+    """Parks a workflow, or a task of one, until it is resumed or cancelled. Nothing else in its tree changes."""
     _leave(work, row)
     row.is_held = True
     work.set_error(row, error)

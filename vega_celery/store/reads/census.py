@@ -32,7 +32,7 @@ _IS_LET_THROUGH = _task.sent_at.is_not(None) & rules.needs_pass(_task)
 # A promise or a parked workflow may rightly wait for days, and a workflow that was woken has waited only since then.
 _WAITS_SINCE = case(
     (_task.finished_at.is_not(None), null()),
-    (_task.is_workflow | one_of(_task.name, [Placeholder.PROMISE]) | _IS_LET_THROUGH, null()),
+    (_task.is_workflow | _task.is_held | one_of(_task.name, [Placeholder.PROMISE]) | _IS_LET_THROUGH, null()),
     else_=func.coalesce(_task.due_at, _task.created_at),
 )
 _WOKEN_AT = case(
@@ -41,7 +41,7 @@ _WOKEN_AT = case(
     else_=func.coalesce(_task.due_at, last_event_at(tasks)),
 )
 _IS_READ_APART = _task.finished_at.is_(None) & (
-    _IS_LET_THROUGH | (_task.is_workflow & (_task.is_held | one_of(_task.state, WAITING - {State.PARKED_DEPS})))
+    _IS_LET_THROUGH | _task.is_held | (_task.is_workflow & one_of(_task.state, WAITING - {State.PARKED_DEPS}))
 )
 _HELD_NAME = case((_task.is_held, _task.name)).label("held_name")
 

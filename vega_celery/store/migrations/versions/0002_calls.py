@@ -23,7 +23,7 @@ _COLUMNS: dict[str, dict[str, Any]] = {
         **{"shared_losses": sa.BigInteger, "was_likeliest": sa.Boolean, "is_monitored": sa.Boolean},
         **dict.fromkeys(("is_workflow", "is_waking", "is_held", "is_received"), sa.Boolean),
         **dict.fromkeys(("calls", "parks", "parked_on", "undone_from"), sa.BigInteger),
-        **dict.fromkeys(("lineage", "likeness", "offered_by", "fair_key", "throttle_key"), Name),
+        **dict.fromkeys(("lineage", "likeness", "offered_by", "fair_key", "throttle_key", "successors"), Name),
         **{"throttle_claims": sa.BigInteger, "throttle_period": sa.Double},
         **dict.fromkeys(("search", "error_text", "error_group"), sa.LargeBinary),
         **{"error_source": Name, "failed_at": sa.Double, "is_resumed_above": sa.Boolean, "may_ride": sa.Boolean},
