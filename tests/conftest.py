@@ -7,6 +7,7 @@ With `site` and `bare`, a test fails if upkeep had to rescue a task. One that ca
 `@pytest.mark.faults`, and a module with `pytestmark = pytest.mark.faults`.
 """
 
+import gc
 import os
 from contextlib import ExitStack, closing, contextmanager
 
@@ -22,6 +23,10 @@ WITH_FAULTS = {"faults", "chaos", "upgrade"}
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "faults: the test causes faults, so upkeep may have to rescue its tasks")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection, and each closing of an app, walks all the tests and their imports
 
 
 def declares_faults(request):
