@@ -196,6 +196,7 @@ def test_links_that_a_cancel_has_withheld_are_sent_by_the_resume(site, how):
 def ships():
     """Fails once, when the charge beside it has sent its link."""
     probe.noted("record")
+    until(lambda: not vega.count(name=record, state="running"))
     return does("ship", 1)
 
 
@@ -203,12 +204,42 @@ def test_a_branch_that_was_compensated_sends_its_link_again_and_then_keeps_it_no
     join = vega.wait_all([does.si("charge").set(link=record.s()), ships.si()], compensate=does.si("refund"))
     reaches(join, "error")
     comes_to_rest(site)
+    preview = acting.preview_resume(vega.runtime, join.id)
+    assert (preview.again, preview.reused) == ({does.name: 1, ships.name: 1, record.name: 1}, {})
     resumed = join.resume()
     resumed.get(PATIENCE)
     comes_to_rest(site)
     assert Counter(probe.notes("ran")) == {"charge": 2, "ship": 2, "refund": 1}
     assert probe.notes("record") == ["charge"] * 2
     assert site.sql("SELECT id FROM vega_tasks WHERE root_id = :id AND canvas IS NOT NULL", id=resumed.id) == []
+
+
+@task
+def ships_after_a_failure():
+    until(lambda: probe.notes("ran").count("ship") or vega.count(name=does, state="error", unresolved=True))
+    return does("ship", 1)
+
+
+@workflow
+def undoes_what_has_a_link(link):
+    does.apply_async(["charge"], link=link, undo=does.si("refund")).get()
+    ships_after_a_failure.delay().get()
+
+
+@pytest.mark.parametrize("how", ["join", "workflow"])
+def test_a_failed_link_with_an_id_runs_again_after_the_task_that_was_undone(site, how):
+    link = does.si("broken", 1).set(task_id=f"link in a {how}")
+    if how == "join":
+        branches = [does.si("charge").set(link=link), ships_after_a_failure.si()]
+        handle = vega.wait_all(branches, compensate=does.si("refund"))
+    else:
+        handle = undoes_what_has_a_link.delay(link)
+    reaches(handle, "error")
+    comes_to_rest(site)
+    assert acting.preview_resume(vega.runtime, handle.id).continues
+    handle.resume().get(PATIENCE)
+    comes_to_rest(site)
+    assert Counter(probe.notes("ran")) == {"charge": 2, "broken": 2, "ship": 2, "refund": 1}
 
 
 @task

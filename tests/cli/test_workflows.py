@@ -78,7 +78,7 @@ def test_a_held_run_is_marked_explained_counted_and_replayed(site):
     assert run(site, "resume", first.id) == f"Replaying {first.id}, which was held.\n"
     address = f"/resume/{second.id}"
     assert address in page(site, f"/tasks/{second.id}").links and "Replay this run" in page(site, address).text
-    assert "This same run is replayed" in Page(client.post(address, data=form_of(client, address))).text
+    assert "This same run goes on" in Page(client.post(address, data=form_of(client, address))).text
     assert [first.get(PATIENCE), second.get(PATIENCE), effects()] == ["paid", "paid", ["old paid-3", "old paid-4"]]
     assert scrape()["vega_held_workflows", "flows.deployed"] == 0
 

@@ -226,7 +226,8 @@ def _locate(runtime: Runtime, name: str, given_id: str | None, call_parts: CallP
     if attempt is None:
         parent_id = None if around.attempt else around.parent_id  # such an attempt belongs to another store
         is_late = around.predecessor is not None and around.predecessor.headers is not None
-        return Origin(parent_id, may_repeat=is_late), given_id or new_id(), None
+        is_successor = around.predecessor is not None and parent_id is not None
+        return Origin(parent_id, may_repeat=is_late, is_successor=is_successor), given_id or new_id(), None
     if not attempt.in_body:
         return Origin(around.parent_id, spared=True), given_id or new_id(), None
     handling = sys.exc_info()[1]

@@ -15,6 +15,7 @@ from vega_celery.lifecycle.states import UNSUCCESSFUL, State
 from vega_celery.lifecycle.workflows import TASK_WORK, WORK, Answer, CallKind
 from vega_celery.settle import attempts, deferred_jobs, reusing, step
 from vega_celery.settle.attempts import Ending, How
+from vega_celery.settle.joins import compensation
 from vega_celery.settle.records import carrying
 from vega_celery.settle.records.starts import NotYet
 from vega_celery.settle.runs import latest
@@ -161,16 +162,24 @@ def _below(work: DryWork, draft: Draft) -> Iterator[Draft]:
         earlier = work.find(earlier.origin_id)
     if earlier is not None:
         # A link that has been counted among the leftovers has a `resumed_id`, and no such run.
-        started = work.started_by(earlier, _MOST_TASKS)
-        yield from _next_runs(work, (it for it in started if it.resumed_id is None or work.find(it.resumed_id)))
+        started = [
+            it for it in work.started_by(earlier, _MOST_TASKS) if it.resumed_id is None or work.find(it.resumed_id)
+        ]
+        if compensation.has_run_or_will(work, earlier):
+            yield from (Draft(link.name) for link in started)  # its branches run again, and send their links again
+        else:
+            yield from _next_runs(work, started)
 
 
 def _calls_of(work: DryWork, workflow: Row) -> Iterator[Draft]:
     """A draft for each step and start, as the record is carried over. That of a step has only its name."""
     try:
-        _, _, carried = carrying.carried_from(work, workflow, workflows.of(work, workflow), is_resume=True)
+        _, calls, carried = carrying.carried_from(work, workflow, workflows.of(work, workflow), is_resume=True)
     except NotYet:
         return
+    undone = work.rows(call.target for call in calls if call.undo_id and call.target and call.kind in TASK_WORK)
+    if any(row.successors for row in undone.values()):
+        yield Draft(Placeholder.FOLLOWER.value, canvas=b"")  # has no body, and only tells that links will follow
     for call in carried:
         target = work.find(call.target) if call.kind in TASK_WORK else None
         if call.kind not in WORK or call.kind == CallKind.OPEN:

@@ -44,7 +44,8 @@ def resume(
     if row.is_promise:
         raise NotResumable(f"task {task_id} is a promise, which is decided once and has nothing to run")
     if row.state not in UNSUCCESSFUL:
-        raise NotResumable(f"task {task_id} is {row.state}: only a failed or cancelled task can be resumed")
+        message = f"task {task_id} is {row.state}: only a failed or cancelled task can be resumed, or one that is held"
+        raise NotResumable(message, tree.first_held_below(work, row))
     if row.likeness == LENT:
         message = f"a later attempt of its workflow has taken over from task {task_id}: resume that workflow"
         raise NotResumable(message, _instead(work, row))

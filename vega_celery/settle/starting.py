@@ -14,6 +14,7 @@ from vega_celery.lifecycle.drafts import (
     Policy,
     Role,
     call_id,
+    new_id,
 )
 from vega_celery.lifecycle.events import Detail
 from vega_celery.lifecycle.placeholders import Placeholder
@@ -41,6 +42,7 @@ class Origin:
     unwinding: bool = False  # an exception is being handled, so the new task may turn out to be clean-up
     process_id: str | None = None  # outside a task, the process whose life keeps an open block alive
     may_repeat: bool = False  # the call comes from a recovered body, a report that is made again, or a redelivery
+    is_successor: bool = False  # Celery's canvas starts it, after another child of its parent
     may_follow: bool = False  # the body may return the new task's handle
     is_wanted: bool = False  # what the body returns goes to a join, or to the next step of a chain
     is_recorded: bool = False  # a workflow's body makes the call, and knows itself which task it takes over from
@@ -233,6 +235,9 @@ def _look_up(work: UnitOfWork, draft: Draft, origin: Origin) -> Row | tuple[Draf
         # A resumed body names a task of the earlier run by its id.
         earlier = work.find(origin.resumes) or existing
         draft = replace(draft, id=call_id(caller.id, caller.retries, origin.call or ""))
+    elif origin.is_successor and successors.was_left_behind(work, existing, work.find(origin.parent_id)):
+        earlier = existing
+        draft = replace(draft, id=new_id())
     elif used_ids.runs_again(draft, existing) and used_ids.is_another_call(work, draft, existing, origin.may_repeat):
         earlier = None
         draft = used_ids.retire(work, existing, draft)

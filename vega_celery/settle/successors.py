@@ -9,6 +9,7 @@ from typing import Any
 from vega_celery.lifecycle.drafts import successor_ids
 from vega_celery.lifecycle.placeholders import Placeholder
 from vega_celery.lifecycle.states import State
+from vega_celery.settle.runs import latest
 from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import UnitOfWork
 
@@ -41,6 +42,15 @@ def undone(work: UnitOfWork, reused: Row) -> Iterator[Row]:
                 succeeded.append(step)
             elif step.is_final and step.placeholder in (None, Placeholder.FOLLOWER):
                 yield step
+
+
+def was_left_behind(work: UnitOfWork, existing: Row, parent: Row | None) -> bool:
+    """Whether a successor with a given id failed in a run that has been resumed, and `parent` is in a later run.
+
+    The task before it has then run again, as after an undo.
+    """
+    run = latest(work, existing)
+    return bool(run.is_resumed_above) and parent is not None and parent.root_id != run.root_id
 
 
 def _ids(row: Row) -> list[str]:

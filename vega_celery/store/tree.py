@@ -37,6 +37,7 @@ _WALKED = (
     "total",
     "spared",
     "compensates",
+    "is_held",
 )
 
 Condition = Callable[[Any], ColumnElement[bool]]  # takes the columns of `tasks`, of an alias or of a CTE
@@ -135,6 +136,10 @@ def _left_by_a_failure(row: Any) -> Any:
 
 def _in_the_way_of_a_resume(row: Any) -> Any:
     return _unsettled(row) | row.owes_successors | (one_of(row.state, UNSUCCESSFUL) & (row.role == Role.UNDO.value))
+
+
+def _held(row: Any) -> Any:
+    return row.is_held.is_not(None)
 
 
 def _begun(row: Any) -> Any:
@@ -288,6 +293,11 @@ def mark_resumed_above(work: UnitOfWork, span: Span) -> list[Found[Any]]:
     found = _read(work, [span], _left_by_a_failure)
     _update(work, _MARK_RESUMED_ABOVE, [row.id for row in found])
     return found
+
+
+def first_held_below(work: UnitOfWork, top: Row) -> str | None:
+    """The id of a held task that a workflow may be waiting for."""
+    return next((found.id for found in _walk(work, top, _unfinished, _held)), None) if top.is_workflow else None
 
 
 def has_begun_below(work: UnitOfWork, top: Row) -> bool:

@@ -9,7 +9,7 @@ _OF_A_TASK = {
     "ignored": "The task ran on to its own end without checking its signal. Others count it as cancelled.",
     "too-late": "The task had already ended. Whatever was unfinished below it is cancelled.",
     "resumed": "This is the new run. It reuses what succeeded before.",
-    "replayed": "This same run is replayed, and is held again only if it still differs from its record.",
+    "replayed": "This same run goes on, and is held again only if what held it has not been mended.",
     "decided": "You have decided this promise.",
     "decided-before": "This promise had been decided already. Nothing has changed.",
 }

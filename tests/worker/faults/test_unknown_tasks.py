@@ -4,11 +4,12 @@ import pytest
 from celery.exceptions import NotRegistered
 
 from tests.cli.flows import why
-from tests.support import PATIENCE, app, by_hand, current, faults, probe, reaches, task, until, vega
+from tests.support import PATIENCE, app, by_hand, commands, current, faults, probe, reaches, task, until, vega
 from tests.support.current import workflow
 from tests.support.faults import WIDE
 from tests.support.stock import echo, fail, gated, record
 from tests.web.test_metrics import scraper
+from vega_celery import NotResumable
 from vega_celery.runtime import codec
 from vega_celery.settle import attempts, step
 from vega_celery.settle.attempts import Ending, How
@@ -161,12 +162,19 @@ def test_the_tasks_of_a_workflow_are_held_so_that_nothing_is_undone(site):
     assert "is held by NotRegistered" in (said := why(site, runs[0].id)) and "sends it again" in said
     assert scraper(site)()["vega_held_workflows", new.name] == WIDE + 3
     assert (probe.notes("refund"), vega.check()) == ([], [])
+    with pytest.raises(NotResumable) as refused:
+        runs[0].resume()
+    held_id = refused.value.instead
+    too_early = vega.handle(held_id).resume()
+    assert too_early.id == held_id
+    until(lambda: too_early.snapshot().is_held)
     given_up.cancel()
     probe.noted("refund")
     assert vega.count(held=True) == WIDE + 2
     old.stop()
+    assert commands.run(site, "resume", held_id) == f"Sending again {held_id}, which was held.\n"
     site.start_worker(concurrency=2)
-    assert vega.resume(error="NotRegistered").done == WIDE + 2
+    assert vega.resume(error="NotRegistered").done == WIDE + 1
     assert [run.get(PATIENCE) for run in runs] == ["task", list(range(WIDE)), [1]]
     assert (probe.notes("refund"), vega.errors(), len(probe.notes("new"))) == (["charged"], [], WIDE + 2)
 

@@ -87,7 +87,7 @@ def resume(
 ) -> None:
     """Run a failed or cancelled task again, or all that match, reusing what succeeded.
 
-    A workflow that is held gets no new run, and is replayed.
+    What is held gets no new run: a workflow is replayed, and a task is sent again.
     """
     wanted = _filter_unless_id(task, given)
     if (repeat or reuse) and (task is None or dry_run):
@@ -101,17 +101,18 @@ def resume(
         try:
             if dry_run:
                 found = acting.preview_resume(vega.runtime, task_id)
-                no_run = ["This would start no new run: the task is held and would be replayed, or has been resumed."]
+                no_run = ["This would start no new run: the task is held and would go on, or has been resumed."]
                 _print_preview(task_id, found, no_run if found is None else list(previews.of_resume(found)), as_json)
                 return
             run_id = acting.resume(vega.runtime, task_id, checks.rulings(repeat, reuse))
+            going_on = "Replaying" if vega.handle(run_id).snapshot().is_workflow else "Sending again"
         except NotResumable as refusal:
             session.fail(f"{refusal}. Try `vega resume {refusal.instead}`" if refusal.instead else str(refusal))
     if as_json:
         screen.json({"id": run_id, "resumed_from": task_id})
         return
     was_held = run_id == task_id or repeat or reuse
-    screen.say(f"Replaying {run_id}, which was held." if was_held else f"Resumed as {run_id}")
+    screen.say(f"{going_on} {run_id}, which was held." if was_held else f"Resumed as {run_id}")
     if not vega.runtime.has_broker:
         screen.note("With no app there is no broker: a worker will take the run from the database.")
 

@@ -12,7 +12,8 @@ from vega_celery.runtime.workflows import sites
 from vega_celery.runtime.workflows.record import Asked
 
 _WAY_OUT = (
-    "If the code has changed, roll it back or guard the change with ctx.patched, and then resume the run. "
+    "If the code has changed, roll it back, guard the change with ctx.patched, or give a renamed task its old name in "
+    "aliases, and then resume the run. "
     "If not, the body uses a time, a random value or a query outside a step"
 )
 _FORMS: dict[str, str] = {

@@ -79,6 +79,10 @@ def spend(work: UnitOfWork, join: Row, low: int) -> None:
         work.defer(Job.SPEND, join, position=low + tree.PAGE)
 
 
+def has_run_or_will(work: UnitOfWork, join: Row) -> bool:
+    return join.verdict not in (None, State.SUCCESS) and work.blob(join, "undo") is not None
+
+
 def release_arguments(work: UnitOfWork, join: Row, position: int | None = None) -> None:
     """Erases the arguments that the parts of a join kept in case of a resume, now that the join has succeeded."""
     if join.is_open and deferred.of_task(work, join, Job.SEAL):

@@ -18,6 +18,7 @@ from vega_celery.lifecycle.workflows import (
     last_failures,
 )
 from vega_celery.settle import resuming, reusing, runs
+from vega_celery.settle.joins import compensation
 from vega_celery.settle.records import doubts, offering, parts, starts
 from vega_celery.store import offers, pruning, waits, workflows
 from vega_celery.store.claims import Claim
@@ -67,7 +68,7 @@ def carried_from(
     calls = [call for call in calls if call.kind != CallKind.DOUBT]
     is_resume = is_resume or earlier is not row
     for join in work.rows(call.target for call in calls if call.kind == CallKind.OPEN and call.target).values():
-        if _is_compensated(work, join):
+        if compensation.has_run_or_will(work, join):
             starts.require_stopped(work, join)  # until then it is not known which of its branches are spent
     if is_resume and earlier.calls is not None and (earlier.reason is not None or earlier.settled_epoch is None):
         # The run was cancelled or lost, so its last failures may never have reached the body.
@@ -197,7 +198,7 @@ class _Carrier:
         has_failed = row.verdict not in (None, State.SUCCESS)
         if _has_then(row) and has_failed and row.phase == Phase.DECIDED and not row.is_open:
             has_same_value = row.succeeded == row.total or reusing.failures_stand(work, row)
-            if row.state is State.SUCCESS or (has_same_value and not _is_compensated(work, row)):
+            if row.state is State.SUCCESS or (has_same_value and not compensation.has_run_or_will(work, row)):
                 return self._kept(call, row)._replace(value=_SOME_PART)
             if any(parts.has_begun(part) for _, part, _ in parts.of_call(work, call)):
                 return _again(call)._replace(value=THEN_DIGEST, detail=None)
@@ -231,11 +232,6 @@ class _Carrier:
 
 def _join_of(branch: Call) -> str:
     return (branch.detail or b"").decode()
-
-
-def _is_compensated(work: UnitOfWork, join: Row) -> bool:
-    """Whether its compensation has run, or is to."""
-    return join.verdict not in (None, State.SUCCESS) and work.blob(join, "undo") is not None
 
 
 def _has_then(row: Row) -> bool:

@@ -1,6 +1,6 @@
 """The unknown-tasks job: leaves the message of a task that this worker does not know for a worker that does.
 
-That happens in a rolling deploy. A task that no worker of its queue knows fails after a few leases.
+That happens in a rolling deploy. A task that no worker of its queue knows fails, or is held, after a few leases.
 """
 
 from __future__ import annotations
@@ -160,7 +160,8 @@ class UnknownTasks:
         for (queue, name), since in self._unknown_since.items():
             if agenda.now - since >= LEASES_UNTIL_UNREGISTERED * main.lease:
                 messages = outbox.passed_over(runtime.database, queue, name)
-                logger.error("No worker of the queue %r knows the task %s, so %d fail", queue, name, len(messages))
+                said = "No worker of the queue %r knows the task %s, so %d fail, or are held if they are a workflow's"
+                logger.error(said, queue, name, len(messages))
                 for message in messages:
                     publisher.drop(runtime, message, codec.encode_error(NotRegistered(name), "json"))
                 if len(messages) >= BATCH:
