@@ -117,10 +117,12 @@ _DELAY = [
     for table in (tasks, parcels)
 ]
 _passed = {"sent_at": PASSED_OVER, "worker_id": None}
-_PASS_OVER_TASKS = update_unlocked(
-    tasks, among(tasks.c.id), tasks.c.sent_at > IN_OUTBOX, tasks.c.epoch == bindparam("at_epoch")
-).values(_passed)
-_PASS_OVER_PARCELS = update_unlocked(parcels, among(parcels.c.id)).values(_passed)
+_to_pass_over = {
+    tasks: (among(tasks.c.id), tasks.c.sent_at > PASSED_OVER, tasks.c.epoch == bindparam("at_epoch")),
+    parcels: (among(parcels.c.id), parcels.c.sent_at != PASSED_OVER),
+}
+_PASS_OVER = [update_unlocked(table, *conditions).values(_passed) for table, conditions in _to_pass_over.items()]
+_NOT_PASSED_OVER = union(*(select(table.c.id).where(*conditions) for table, conditions in _to_pass_over.items()))
 _NAMES_PASSED_OVER = union(
     *(
         select(table.c.queue, table.c.name).where(
@@ -245,14 +247,21 @@ def take_overdue(
     )
 
 
-def pass_over(database: Database, messages: Iterable[tuple[str, int]]) -> None:
-    """Marks messages, each given as (id, epoch), as passed over. An id may be a task's or a parcel's."""
+def pass_over(database: Database, messages: Iterable[tuple[str, int]]) -> set[str]:
+    """Marks messages, each given as (id, epoch), as passed over. An id may be a task's or a parcel's.
+
+    Returns the ids that have yet to be marked, since their rows were locked.
+    """
+    left = set()
     by_epoch: dict[int, list[str]] = {}
     for task_id, epoch in messages:
         by_epoch.setdefault(epoch, []).append(task_id)
     for epoch, ids in by_epoch.items():
-        if database.write(_PASS_OVER_TASKS, ids=ids, at_epoch=epoch) < len(ids):
-            database.write(_PASS_OVER_PARCELS, ids=ids)
+        given = {"ids": ids, "at_epoch": epoch}
+        if database.write(_PASS_OVER[0], **given) < len(ids):
+            database.write(_PASS_OVER[1], ids=ids)
+            left |= {row.id for row in database.all(_NOT_PASSED_OVER, **given)}
+    return left
 
 
 def names_passed_over(database: Database, queues: Collection[str]) -> list[tuple[str, str]]:

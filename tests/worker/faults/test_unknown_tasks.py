@@ -2,6 +2,7 @@
 
 import pytest
 from celery.exceptions import NotRegistered
+from sqlalchemy import NullPool
 
 from tests.cli.flows import why
 from tests.support import PATIENCE, app, by_hand, commands, current, faults, probe, reaches, task, until, vega
@@ -103,6 +104,16 @@ def test_it_fails_once_no_worker_of_its_queue_has_known_it_for_some_leases(site)
     until(lambda: app.backend.get_state(nobodys.id) == "FAILURE")
 
 
+@pytest.mark.parametrize("bare", ["postgres"], indirect=True)
+def test_so_it_does_if_its_row_was_locked_when_its_message_came(site):
+    handle = new.delay()
+    with site.engine(poolclass=NullPool).begin() as connection:
+        connection.exec_driver_sql("SELECT FROM vega_tasks FOR UPDATE")
+        site.start_worker(concurrency=1, prelude=old_code).logged("leaves it for one that does")
+        faults.leases_pass(site, 1)
+    assert isinstance(reaches(handle, "error").error, NotRegistered)
+
+
 @task(bind=True)
 def replaced(self, name):
     return self.replace(echo.s("replaced") | app.signature(name))
@@ -157,7 +168,8 @@ def test_the_tasks_of_a_workflow_are_held_so_that_nothing_is_undone(site):
     old = site.start_worker(concurrency=1, prelude=old_code)
     runs = [order.delay(how) for how in ("task", "map", "then")]
     given_up = order.delay("task")
-    until(lambda: vega.count(held=True) == WIDE + 3, lambda: vega.find(state="error"))
+    others = "SELECT name, state, sent_at, worker_id, rides FROM vega_tasks WHERE is_held IS NULL"
+    until(lambda: vega.count(held=True) == WIDE + 3, lambda: site.sql(others))
     assert [(it.name, it.type, it.is_held) for it in vega.errors(name=new)] == [(new.name, "NotRegistered", True)]
     assert "is held by NotRegistered" in (said := why(site, runs[0].id)) and "sends it again" in said
     assert scraper(site)()["vega_held_workflows", new.name] == WIDE + 3

@@ -101,11 +101,15 @@ class UnknownTasks:
     def _record(self) -> None:
         database = self._main.runtime.database
         # Read by index, since the consumer may append meanwhile, and a deque cannot be iterated while it changes.
-        while batch := [self._unrecorded[index] for index in range(min(len(self._unrecorded), BATCH))]:
+        count = len(self._unrecorded)
+        for start in range(0, count, BATCH):
+            batch = [self._unrecorded[index] for index in range(min(count - start, BATCH))]
             in_this_store = [(task_id, header.epoch) for task_id, header in batch if header.store == database.id]
-            outbox.pass_over(database, in_this_store)
-            for _ in batch:
+            locked = outbox.pass_over(database, in_this_store)
+            for entry in batch:
                 self._unrecorded.popleft()
+                if entry[0] in locked:
+                    self._unrecorded.append(entry)  # with no mark, only a worker that knows the task would ever end it
 
     def send_held_again(self) -> None:
         """Publishes again each held message whose task is or was tracked.
