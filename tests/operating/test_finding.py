@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 from tests.support import by_hand, task, vega
-from tests.support.commands import invoke, report, run
+from tests.support.commands import invoke, refusal, report, run
 from tests.support.joined import child
 from tests.support.stock import echo
 from tests.web.conftest import Page, client_of
@@ -185,6 +185,9 @@ def test_arguments_show_by_the_readers_setting_while_the_row_has_them(bare):
     assert report(bare, "show", masked.id, "--arguments")["arguments"] == "(<card>,) {<pin>}"
     assert "erased" in invoke("--database", bare.url, "show", done.id, "--arguments").stderr
     assert "([69, 'item'],) {}" in run(bare, "ls", "--parent", items.id, "--arguments")
+    assert report(bare, "ls", "--parent", items.id[:8], "--count") == 70
+    assert report(bare, "cancel", "--parent", items.id[:8], "--dry-run")["matches"] == 70
+    assert "nobody" in refusal("--database", bare.url, "errors", "--parent", "nobody")
 
     bare.configure(vega_show_arguments=True)
     shown = {it.id: it.arguments for it in vega.find()}

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import click
 
 from vega_celery.calls.bulk import Cancels, Resumes, Sweep, Tally
-from vega_celery.cli import cells, session
+from vega_celery.cli import cells, filters, session
 from vega_celery.cli.screen import Screen
 from vega_celery.inspection import phrases, previews
 from vega_celery.inspection.plain import plain
@@ -34,7 +34,7 @@ def run(action: Action, wanted: Filter, yes: bool, dry_run: bool, as_json: bool)
     screen = session.screen()
     say = screen.note if as_json else screen.say
     with session.store(acts=True) as vega:
-        planned = action.sweep(vega.runtime, wanted)
+        planned = action.sweep(vega.runtime, filters.with_full_ids(vega.runtime, wanted))
         trying = math.inf if dry_run else 0 if yes else _TRYING_SECONDS
         _with_bar(screen, as_json, planned, "Counting", partial(planned.preview, trying))
         how_many = phrases.counted(planned.tally.done, action.noun)

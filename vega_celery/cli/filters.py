@@ -1,6 +1,7 @@
 """The options by which commands find tasks."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import reduce
 from typing import Any, TypeVar
 
@@ -8,8 +9,9 @@ import click
 
 from vega_celery.calls import finding
 from vega_celery.cli.session import parsed_by
-from vega_celery.inspection import parsing
+from vega_celery.inspection import lookup, parsing
 from vega_celery.lifecycle.filters import Filter
+from vega_celery.runtime.core import Runtime
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -48,7 +50,7 @@ _OPTIONS = [
     _text("error", help="Part of the error's type or message."),
     _text("group", metavar="GROUP", help="A group of `vega errors`."),
     _text("search", help="Part of the label, name, key or id."),
-    _text("parent", metavar="ID", help="The children of the task with this whole id."),
+    _text("parent", metavar="ID", help="The children of the task with this id."),
     _age("--since", "--newer-than", help="Created or ended within this time, such as 90m."),
     _age("--older-than", help="Created before that, such as 7d."),
     click.option("--roots", is_flag=True, help="Only tasks with no parent."),
@@ -66,3 +68,8 @@ def options(command: F) -> F:
 def of(given: Mapping[str, Any]) -> Filter:
     """The filter that the `options` describe."""
     return finding.filter_of({**given, "state": [state for group in given["state"] for state in group] or None})
+
+
+def with_full_ids(runtime: Runtime, wanted: Filter) -> Filter:
+    """Commands print short ids, and so take them. Raises if the parent is unknown."""
+    return wanted if wanted.parent is None else replace(wanted, parent=lookup.full_id(runtime, wanted.parent))

@@ -38,7 +38,7 @@ def errors(limit: int, as_json: bool, **given: Any) -> None:
     screen = session.screen()
     wanted = filters.of(given)
     with session.store() as vega:
-        found, total = finding.errors(vega.runtime, wanted, limit or None)
+        found, total = finding.errors(vega.runtime, filters.with_full_ids(vega.runtime, wanted), limit or None)
         short_ids = lookup.short_ids(vega.runtime, [group.example_id for group in found])
         now = lookup.now(vega.runtime)
     rows = [

@@ -36,7 +36,7 @@ def ls(limit: int, only_count: bool, with_arguments: bool, as_json: bool, **give
     screen = session.screen()
     wanted = filters.of(given)
     with session.store() as vega:
-        search = finding.search(vega.runtime, wanted)
+        search = finding.search(vega.runtime, filters.with_full_ids(vega.runtime, wanted))
         if only_count:
             screen.json(search.total)
             return
