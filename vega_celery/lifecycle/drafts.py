@@ -220,7 +220,7 @@ def successor_ids(stored: str | None, run: str) -> list[str]:
 
     The column `successors` is a JSON list. An entry is an id or, in a list of one, the place that the id is made from.
     """
-    return [it if isinstance(it, str) else call_id(run, 0, it[0]) for it in json.loads(stored or "[]")]
+    return [call_id(run, 0, it[0]) if isinstance(it, list) else str(it) for it in json.loads(stored or "[]")]
 
 
 def lineage(stored: str | None, task_id: str, created_at: float) -> str:

@@ -235,14 +235,14 @@ def _look_up(work: UnitOfWork, draft: Draft, origin: Origin) -> Row | tuple[Draf
         # A resumed body names a task of the earlier run by its id.
         earlier = work.find(origin.resumes) or existing
         draft = replace(draft, id=call_id(caller.id, caller.retries, origin.call or ""))
-    elif origin.is_successor and successors.was_left_behind(work, existing, work.find(origin.parent_id)):
-        earlier = existing
-        draft = replace(draft, id=new_id())
     elif used_ids.runs_again(draft, existing) and used_ids.is_another_call(work, draft, existing, origin.may_repeat):
         earlier = None
         draft = used_ids.retire(work, existing, draft)
         if origin.parent_id == draft.id:
             origin = replace(origin, parent_id=existing.id)  # the parent is the ended run, which now has another id
+    elif origin.is_successor and successors.was_left_behind(work, existing, work.find(origin.parent_id)):
+        earlier = existing
+        draft = replace(draft, id=new_id())
     else:
         return existing
     if origin.is_recorded:
