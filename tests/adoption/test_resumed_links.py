@@ -192,6 +192,22 @@ def test_links_that_a_cancel_has_withheld_are_sent_by_the_resume(site, how):
     assert (probe.notes("slow"), probe.notes("record")) == ([1], ["slow"])
 
 
+@pytest.mark.parametrize("was_decided", [True, False], ids=["decided", "cancelled"])
+def test_but_not_those_of_a_branch_that_loses_its_race(site, was_decided):
+    branches = [gated.si(name, heed=False).set(link=record.s()) for name in ("winner", "loser")]
+    race = vega.wait_one(branches, cancel_rest=True, then=does.si("then", int(was_decided)))
+    until(lambda: probe.notes("winner") and probe.notes("loser"))
+    if not was_decided:
+        race.cancel()
+    probe.release("winner")
+    until(lambda: any(it.snapshot.state == "success" for it in race.tree().children))
+    probe.release("loser")
+    comes_to_rest(site)
+    race.resume().get(PATIENCE)
+    comes_to_rest(site)
+    assert probe.notes("record") == ["winner"]
+
+
 @task
 def ships():
     """Fails once, when the charge beside it has sent its link."""

@@ -239,7 +239,7 @@ def _singly(entries: Iterable[Entry]) -> Iterator[Branch | Borrowed]:
 def _reused(work: UnitOfWork, draft: Draft, earlier: Row) -> Draft:
     """It keeps its arguments, in case a compensation undoes the result and the task has to run after all."""
     below, after = _cut_short_below(work, earlier), _undone_successors(work, earlier)
-    if not successors.were_withheld(earlier):
+    if not successors.are_owed(work, earlier):
         draft = replace(draft, canvas=None, successors=json.dumps([it.id for it in after]) if after else None)
     result = work.blob(earlier, "result") or values.NONE
     return replace(draft, reused=result, reused_from=earlier.finished_at, leftovers=below + after)

@@ -6,10 +6,11 @@ They are the task's siblings, and no body calls them. So a resume that reuses th
 from collections.abc import Iterator
 from typing import Any
 
-from vega_celery.lifecycle.drafts import successor_ids
+from vega_celery.lifecycle.drafts import BRANCH_ROLES, Role, successor_ids
 from vega_celery.lifecycle.placeholders import Placeholder
 from vega_celery.lifecycle.states import State
 from vega_celery.settle.runs import latest
+from vega_celery.store import branches
 from vega_celery.store.rows import Row
 from vega_celery.store.unit_of_work import UnitOfWork
 
@@ -17,6 +18,23 @@ from vega_celery.store.unit_of_work import UnitOfWork
 def were_withheld(row: Any) -> bool:
     """Whether the task succeeded after its cancel was accepted, and so started none of them."""
     return row.state == State.SUCCESS and row.reason is not None and row.successors is not None
+
+
+def are_owed(work: UnitOfWork, row: Row) -> bool:
+    """Whether a resume that reuses the task is to start them. Only the winners of a race with `cancel_rest` do."""
+    if not were_withheld(row):
+        return False
+    join = work.find(row.parent_id) if row.role in BRANCH_ROLES else None
+    if join is None or join.rule.need is None or not join.rule.cancel_rest:
+        return True
+    ended_at = row.finished_at if row.role == Role.BRANCH else None
+    # The join has not counted these, and the resumed join will.
+    ahead = sum(
+        other.role == Role.BRANCH and (ended_at is None or (other.finished_at or 0, other.seq) < (ended_at, row.seq))
+        for other in branches.all_rows(work, join, range(join.total))
+        if other.state is State.SUCCESS and other.reason is not None
+    )
+    return join.succeeded + ahead < join.rule.need
 
 
 def are_on_their_way(work: UnitOfWork, found: Any) -> bool:

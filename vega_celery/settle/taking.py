@@ -29,7 +29,7 @@ def takes_earlier_outcome(work: UnitOfWork, row: Row) -> bool:
     row.origin_id = earlier.id
     row.lineage = lineage(earlier.lineage, earlier.id, earlier.created_at)
     if earlier.state is State.SUCCESS:
-        if not successors.were_withheld(earlier):
+        if not successors.are_owed(work, earlier):
             row.canvas = row.successors = None
         work.succeed(row, work.blob(earlier, "result"), "reused")
         row.finished_at = earlier.finished_at  # which decides a race as it was decided before
