@@ -161,10 +161,9 @@ def _below(work: DryWork, draft: Draft) -> Iterator[Draft]:
     while earlier is not None and not earlier.has_children:
         earlier = work.find(earlier.origin_id)
     if earlier is not None:
-        # A link that has been counted among the leftovers has a `resumed_id`, and no such run.
-        started = [
-            it for it in work.started_by(earlier, _MOST_TASKS) if it.resumed_id is None or work.find(it.resumed_id)
-        ]
+        # Lazily: once a link has been counted among the leftovers, it has a `resumed_id`, and no such run.
+        rows = work.started_by(earlier, _MOST_TASKS)
+        started = (it for it in rows if it.resumed_id is None or work.find(it.resumed_id))
         if compensation.has_run_or_will(work, earlier):
             yield from (Draft(link.name) for link in started)  # its branches run again, and send their links again
         else:

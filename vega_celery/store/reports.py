@@ -43,6 +43,7 @@ _TAKE_THESE_REPORTS = (
 _reported = {"report_at": None, "canvas": rules.erased_canvas(tasks.c, tasks.c.keeps_payload, is_reported=True)}
 _REPORTED_ONE = update(tasks).where(among(tasks.c.id), tasks.c.report_at.is_not(None)).values(_reported)
 _REPORTED_MANY = update_unlocked(tasks, among(tasks.c.id), tasks.c.report_at.is_not(None)).values(_reported)
+_UNMARKED = select(tasks.c.id).where(among(tasks.c.id), tasks.c.report_at.is_not(None))
 
 
 def take_due(database: Database, known: Collection[str], but: Collection[str]) -> tuple[list[str], list[str]]:
@@ -74,6 +75,10 @@ def take(database: Database, ids: list[str], with_canvas: bool = True) -> list[s
 def mark_made(database: Database, ids: list[str]) -> int:
     """Marks the reports as made, and returns how many rows that changed.
 
-    A single row's lock is waited for, which cannot deadlock. Of many rows, a locked one is left to be reported again.
+    Locks are waited for only one row at a time, which cannot deadlock.
     """
-    return database.write(_REPORTED_ONE if len(ids) == 1 else _REPORTED_MANY, ids=ids)
+    if len(ids) == 1:
+        return database.write(_REPORTED_ONE, ids=ids)
+    marked = database.write(_REPORTED_MANY, ids=ids)
+    locked = database.all(_UNMARKED, ids=ids) if marked < len(ids) else []
+    return marked + sum(database.write(_REPORTED_ONE, ids=[row.id]) for row in locked)
