@@ -105,14 +105,16 @@ def resume(
                 _print_preview(task_id, found, no_run if found is None else list(previews.of_resume(found)), as_json)
                 return
             run_id = acting.resume(vega.runtime, task_id, checks.rulings(repeat, reuse))
-            going_on = "Replaying" if vega.handle(run_id).snapshot().is_workflow else "Sending again"
         except NotResumable as refusal:
             session.fail(f"{refusal}. Try `vega resume {refusal.instead}`" if refusal.instead else str(refusal))
-    if as_json:
-        screen.json({"id": run_id, "resumed_from": task_id})
-        return
-    was_held = run_id == task_id or repeat or reuse
-    screen.say(f"{going_on} {run_id}, which was held." if was_held else f"Resumed as {run_id}")
+        if as_json:
+            screen.json({"id": run_id, "resumed_from": task_id})
+            return
+        if run_id == task_id or repeat or reuse:
+            going_on = "Replaying" if vega.handle(run_id).snapshot().is_workflow else "Sending again"
+            screen.say(f"{going_on} {run_id}, which was held.")
+        else:
+            screen.say(f"Resumed as {run_id}")
     if not vega.runtime.has_broker:
         screen.note("With no app there is no broker: a worker will take the run from the database.")
 
