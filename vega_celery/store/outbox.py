@@ -67,17 +67,27 @@ def is_own_message(table: Table) -> ColumnElement[bool]:
 
 
 def _overdue(table: Table) -> list[ColumnElement[bool]]:
-    """The conditions of `take_overdue`. A message that was really sent must also have waited out its backoff."""
+    """The conditions for `_in_range`. A message that was really sent must also have waited out its backoff."""
     return [
         table.c.queue == bindparam("in_queue"),
         table.c.sent_at >= bindparam("since"),
         table.c.sent_at < bindparam("before"),
         (table.c.sent_at < EARLIEST_SEND) | (table.c.sent_at + func.coalesce(table.c.backoff, 0) < bindparam("before")),
         table.c.worker_id.is_(None),
-        among(table.c.name, "names"),
-        is_own_message(table),
         or_(bindparam("any_priority"), func.coalesce(table.c.priority, 0) == bindparam("of_priority")),
     ]
+
+
+def _to_send(table: Table) -> list[ColumnElement[bool]]:
+    return [*_overdue(table), among(table.c.name, "names"), is_own_message(table)]
+
+
+def _of_unknown_task(table: Table) -> list[ColumnElement[bool]]:
+    """Only rows with this very app id: any other may be a neighbour's, whose tasks are all unknown here."""
+    owner = tasks.alias("owner").c
+    has_own_owner = exists().where(owner.id == parcels.c.task_id, owner.app == bindparam("own_id"))
+    is_ours = tasks.c.app == bindparam("own_id") if table is tasks else has_own_owner
+    return [*_overdue(table), ~among(table.c.name, "names"), is_ours]
 
 
 def _sent_again(table: Table) -> dict[str, Any]:
@@ -97,12 +107,12 @@ _TAKE_UNSENT = (
     .returning(tasks.c.seq, *_MESSAGE_COLUMNS)
 )
 _TAKE_MESSAGES = (
-    update_unlocked(tasks, *_overdue(tasks), first=tasks.c.sent_at)
+    update_unlocked(tasks, *_to_send(tasks), first=tasks.c.sent_at)
     .values(_sent_again(tasks))
     .returning(tasks.c.seq, *_MESSAGE_COLUMNS)
 )
 _TAKE_PARCELS = (
-    update_unlocked(parcels, *_overdue(parcels), first=parcels.c.sent_at)
+    update_unlocked(parcels, *_to_send(parcels), first=parcels.c.sent_at)
     .values(_sent_again(parcels))
     .returning(*parcels.c)
 )
@@ -121,7 +131,12 @@ _to_pass_over = {
     tasks: (among(tasks.c.id), tasks.c.sent_at > PASSED_OVER, tasks.c.epoch == bindparam("at_epoch")),
     parcels: (among(parcels.c.id), parcels.c.sent_at != PASSED_OVER),
 }
-_PASS_OVER = [update_unlocked(table, *conditions).values(_passed) for table, conditions in _to_pass_over.items()]
+_PASS_OVER_TASKS = update_unlocked(tasks, *_to_pass_over[tasks]).values(_passed)
+_PASS_OVER_PARCELS = update_unlocked(parcels, *_to_pass_over[parcels]).values(_passed)
+_PASS_OVER_UNKNOWN = [
+    update_unlocked(table, *_of_unknown_task(table), first=table.c.sent_at).values(_passed)
+    for table in (tasks, parcels)
+]
 _NOT_PASSED_OVER = union(*(select(table.c.id).where(*conditions) for table, conditions in _to_pass_over.items()))
 _NAMES_PASSED_OVER = union(
     *(
@@ -229,22 +244,26 @@ def take_overdue(
 
     They are messages that no worker holds, and whose `sent_at` is in the half-open range `sent`.
     """
-    since, before = sent
-    where = {
-        "in_queue": queue,
-        "names": names,
-        "since": since,
-        "before": before,
-        "apps": database.app.ids,
-        "most": most,
-        "any_priority": priority is None,
-        "of_priority": priority or 0,
-        "lease": float(database.lease),
-    }
+    where = _in_range(queue, sent, priority)
+    where |= {"names": names, "apps": database.app.ids, "most": most, "lease": float(database.lease)}
     return (
         _in_order(database.all(_TAKE_MESSAGES, **where)),
         [Parcel._make(found) for found in database.all(_TAKE_PARCELS, **where)],
     )
+
+
+def pass_over_unknown(
+    database: Database, queue: str, known: Collection[str], sent: tuple[float, float], priority: int | None
+) -> None:
+    """Marks a batch of such messages whose tasks are not `known` as passed over, as if they had come here."""
+    for statement in _PASS_OVER_UNKNOWN:
+        database.write(statement, names=known, own_id=database.app.id, **_in_range(queue, sent, priority))
+
+
+def _in_range(queue: str, sent: tuple[float, float], priority: int | None) -> dict[str, Any]:
+    since, before = sent
+    priorities = {"any_priority": priority is None, "of_priority": priority or 0}
+    return {"in_queue": queue, "since": since, "before": before, **priorities}
 
 
 def pass_over(database: Database, messages: Iterable[tuple[str, int]]) -> set[str]:
@@ -258,8 +277,8 @@ def pass_over(database: Database, messages: Iterable[tuple[str, int]]) -> set[st
         by_epoch.setdefault(epoch, []).append(task_id)
     for epoch, ids in by_epoch.items():
         given = {"ids": ids, "at_epoch": epoch}
-        if database.write(_PASS_OVER[0], **given) < len(ids):
-            database.write(_PASS_OVER[1], ids=ids)
+        if database.write(_PASS_OVER_TASKS, **given) < len(ids):
+            database.write(_PASS_OVER_PARCELS, ids=ids)
             left |= {row.id for row in database.all(_NOT_PASSED_OVER, **given)}
     return left
 

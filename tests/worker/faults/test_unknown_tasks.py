@@ -114,6 +114,18 @@ def test_so_it_does_if_its_row_was_locked_when_its_message_came(site):
     assert isinstance(reaches(handle, "error").error, NotRegistered)
 
 
+def test_so_it_does_if_its_message_was_lost_or_never_sent(site):
+    with faults.losing_messages(site):
+        lost = [new.delay(), vega.map(new, range(WIDE))]
+    unsent = new.apply_async(countdown=3600)
+    unsent.cancel()
+    resumed = vega.handle(commands.report(site, "resume", unsent.id)["id"])
+    site.start_worker(concurrency=1, prelude=old_code)
+    for handle in (*lost, resumed):
+        reaches(handle, "error")
+    until(lambda: vega.count(name=new, error="NotRegistered") == WIDE + 2)
+
+
 @task(bind=True)
 def replaced(self, name):
     return self.replace(echo.s("replaced") | app.signature(name))

@@ -1,6 +1,6 @@
 """The resend job: sends the outbox, and sends again the messages that the broker lost.
 
-It covers only the queues and tasks that this worker serves.
+It covers only the queues that this worker serves, and sends only the tasks that it knows.
 
 A message's age alone says nothing, since a queue may just be long. A message counts as lost only on evidence that it
 has left the broker: the queue was seen empty, or a later message of the same priority has arrived. The evidence then
@@ -135,7 +135,12 @@ class Resender:
                 rescues.note(rescues.LOST_MESSAGE, task_ids)
             if messages or parcels:
                 publisher.send(runtime, [*messages, *parcels], is_final=True)
-            if max(len(messages), len(parcels)) < BATCH or runtime.broker.is_resting:
+            if runtime.broker.is_resting:
+                return False
+            if max(len(messages), len(parcels)) < BATCH:
+                # Nobody sends the message of a task that no worker knows, so it would never fail.
+                if queue != ANY_QUEUE:
+                    outbox.pass_over_unknown(runtime.database, queue, [*names, *runtime.app.tasks], sent, priority)
                 return False
         main.wake_upkeep()
         return True
