@@ -5,16 +5,26 @@ from contextlib import closing
 import click
 
 from benchmarks.bench import Bench
-from benchmarks.parts import PARTS
+from benchmarks.parts import PARTS, SET_UPS
 from benchmarks.workflows import PARK_SECONDS, PARKED
 from tests.support import servers
 
 # What is compared, with what, and the bound that it must keep.
 TARGETS = [
+    *(
+        (f"{title}{set_up}", f"vega {name}{set_up}", f"chord {name}{set_up}" if is_ratio else None, sign, bound)
+        for set_up in SET_UPS
+        for title, name, is_ratio, sign, bound in (
+            ("map of 800 items of 50 ms, against the chord", "slow_map", True, ">=", 0.95),
+            ("ms by which get() is late", "lateness", False, "<=", 10),
+            ("1,000 single tasks, against the Redis backend", "singles", True, ">=", 0.7),
+            ("time of a three-branch join, against the chord", "small_joins", True, "<=", 1.4),
+        )
+    ),
+    ("keyed items written a second", "vega keyed_write", None, ">=", 2000),
     ("wait_all of 5,000, against the chord", "vega join", "chord join", ">=", 1.0),
     ("map of 100,000, against the chord", "vega map", "chord join", ">=", 10),
     ("single tasks, against the SQL backend", "vega singles", "celery_sql singles", ">=", 2),
-    ("time of a three-branch join, against the chord", "vega small_joins", "chord small_joins", "<=", 1.5),
     ("ms until a body sees a cancel, p95", "vega cancel_seen", None, "<=", 50),
     ("seconds to cancel a tree of 100,000", "vega cancel_tree", None, "<=", 5),
     ("time for each item, 1,000,000 against 100,000", "unmerged 1000000 each", "unmerged 100000 each", "<=", 1.3),

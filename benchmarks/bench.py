@@ -20,7 +20,7 @@ class Bench:
         self.samples = defaultdict(list)
 
     @contextmanager
-    def trial(self, system, database=None, proxy=None, processes=2):
+    def trial(self, system, database=None, proxy=None, processes=2, redis_proxy=None, django=False):
         """Gives `run(workload, size)`. The database is a new one unless it is given."""
         url = database or self.postgres.create()
         through = url if proxy is None else f"{make_url(url).set(port=proxy.port)}?sslmode=disable"
@@ -29,6 +29,10 @@ class Bench:
         self.postgres.execute("CHECKPOINT")
         env = {"BENCH_DATABASE": through, "BENCH_REDIS": self.redis.url, "BENCH_PROCESSES": str(processes)}
         env["BENCH_POSTGRES_LOG"] = str(self.postgres.folder / "log")
+        if redis_proxy is not None:
+            env["BENCH_REDIS"] = f"redis://127.0.0.1:{redis_proxy.port}/0"
+        if django:
+            env["DJANGO_SETTINGS_MODULE"] = "benchmarks.django_settings"
         log_path = self.redis.folder / "trial.log"
         with open(log_path, "w") as log:
             trial = subprocess.Popen(

@@ -4,11 +4,12 @@ from contextlib import closing
 
 from benchmarks.flow import flow
 from benchmarks.keys import keys
-from benchmarks.proxy import Proxy
+from benchmarks.proxy import Proxy, RedisProxy
 from benchmarks.workflows import workflows
 
 BRANCHES, ITEMS, SINGLES, SMALL_JOINS = 5000, 100_000, 2000, 100
 FIRST_FOUR = {"join": BRANCHES, "map": ITEMS, "singles": SINGLES, "small_joins": SMALL_JOINS}
+SET_UPS = (", everyday", ", everyday at 1 ms", ", everyday with Django")
 
 
 def _measure(bench, system, workloads, suffix="", **options):
@@ -19,9 +20,27 @@ def _measure(bench, system, workloads, suffix="", **options):
 
 def speed(bench):
     for _ in range(bench.rounds):
-        _measure(bench, "vega", {"singles": SINGLES, "small_joins": SMALL_JOINS, **FIRST_FOUR, "observed_map": 20_000})
-        _measure(bench, "chord", {"singles": SINGLES, "small_joins": SMALL_JOINS, "join": BRANCHES})
+        _measure(bench, "vega", {"singles": SINGLES, "join": BRANCHES, "map": ITEMS, "observed_map": 20_000})
+        _measure(bench, "chord", {"join": BRANCHES})
         _measure(bench, "celery_sql", {"singles": SINGLES})
+
+
+def everyday(bench):
+    """On loopback, with every answer of PostgreSQL and of Redis held back for 1 ms, and under Django."""
+    with (
+        closing(Proxy(bench.postgres.port, delay=0.001)) as proxy,
+        closing(RedisProxy(bench.redis.port, delay=0.001)) as redis_proxy,
+    ):
+        set_ups = zip(SET_UPS, ({}, {"proxy": proxy, "redis_proxy": redis_proxy}, {"django": True}), strict=True)
+        for suffix, options in list(set_ups) * bench.rounds:
+            for system in ("vega", "chord"):
+                _measure(bench, system, {"singles": 1000, "small_joins": SMALL_JOINS, "lateness": 5}, suffix, **options)
+            for system in ("vega", "chord"):
+                with bench.trial(system, processes=16, **options) as run:
+                    run("slow_map", 100)
+                    bench.add(f"{system} slow_map{suffix}", run("slow_map", 800))
+    for _ in range(bench.rounds):
+        _measure(bench, "vega", {"keyed_write": 10_000})
 
 
 def peers(bench):
@@ -72,7 +91,7 @@ def crowd(bench):
     with bench.trial("vega", processes=32) as run:
         run("slow_map", 200)
         for _ in range(bench.rounds):
-            bench.add("32 processes, items of 50 ms, % of ideal", run("slow_map", 1500))
+            bench.add("32 processes, items of 50 ms", run("slow_map", 1500))
             bench.add("32 processes, empty items", run("map", 4 * BRANCHES))
 
 
@@ -92,7 +111,5 @@ def isolation(bench):
             bench.add(f"vega {workload}", run(workload, size))
 
 
-PARTS = {
-    part.__name__: part
-    for part in (speed, peers, cancels, million, distance, costs, crowd, upkeep, keys, isolation, workflows, flow)
-}
+_OF_TASKS = (everyday, speed, peers, cancels, million, distance, costs, crowd, upkeep, keys, isolation)
+PARTS = {part.__name__: part for part in (*_OF_TASKS, workflows, flow)}

@@ -1,10 +1,12 @@
-"""Stands between clients and PostgreSQL on loopback: delays each round trip, and counts what passes."""
+"""Stands between clients and a server on loopback: delays each round trip, and counts what passes."""
 
 import socket
 import struct
 import threading
 import time
 from contextlib import suppress
+
+_READY_FOR_QUERY = b"Z" + struct.pack("!I", 5)
 
 
 class Proxy:
@@ -38,11 +40,18 @@ class Proxy:
             server.shutdown(socket.SHUT_RDWR)
 
     def _answer(self, server, client):
-        # ReadyForQuery ends each round trip, so the bytes that end with it are the ones held back.
-        ready = b"Z" + struct.pack("!I", 5)
         with suppress(OSError), client, server:
             while data := server.recv(1 << 20):
-                if data[-6:-1] == ready:
+                if self._is_answer(data):
                     self.round_trips += 1
                     time.sleep(self._delay)
                 client.sendall(data)
+
+    def _is_answer(self, data):
+        """PostgreSQL ends each round trip with ReadyForQuery. A notification comes by itself."""
+        return data[-6:-1] == _READY_FOR_QUERY or data.startswith(b"A\0\0\0")
+
+
+class RedisProxy(Proxy):
+    def _is_answer(self, data):
+        return data.endswith(b"\r\n")

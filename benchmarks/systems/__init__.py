@@ -1,6 +1,7 @@
 """One module for each system: its tasks, `workers()`, and its workloads, which return what they measured."""
 
 import os
+import statistics
 import sys
 import time
 
@@ -37,3 +38,13 @@ def rate_of_singles(size, task):
 
 def milliseconds_of_small_joins(times, join):
     return sorted(3000 / join(3) for _ in range(times))[times // 2]
+
+
+def milliseconds_late(times, task):
+    """From the last line of a body of 1.5 s until `get()` returns. The lengths differ, so no poll is in step."""
+
+    def late(seconds):
+        ended_at = task.delay(seconds).get(60)
+        return 1000 * (now() - ended_at)
+
+    return statistics.median(late(1.5 + 0.017 * number) for number in range(times))

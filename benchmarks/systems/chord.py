@@ -1,5 +1,7 @@
 """Celery with Redis as broker and result backend."""
 
+import time
+
 from celery import Celery, chord
 
 from benchmarks import systems
@@ -22,6 +24,18 @@ def callback(numbers):
     return sum(numbers), systems.now()
 
 
+@app.task
+def nap(number):
+    time.sleep(0.05)
+    return number
+
+
+@app.task
+def slow(seconds):
+    time.sleep(seconds)
+    return systems.now()
+
+
 def workers():
     return systems.celery_worker(__name__)
 
@@ -36,3 +50,11 @@ def singles(size):
 
 def small_joins(times):
     return systems.milliseconds_of_small_joins(times, join)
+
+
+def slow_map(size):
+    return systems.rate_of_join(size, lambda: chord([nap.s(n) for n in range(size)])(callback.s()).get(3600))
+
+
+def lateness(times):
+    return systems.milliseconds_late(times, slow)

@@ -39,6 +39,17 @@ def nap(number):
 
 
 @vega.task
+def slow(seconds):
+    time.sleep(seconds)
+    return systems.now()
+
+
+@vega.task(key="sync-{domain}", queue="nobody")
+def sync(domain):
+    return domain
+
+
+@vega.task
 def watchful():
     try:
         current_context().signal.sleep(60)
@@ -98,9 +109,21 @@ def small_joins(times):
 
 
 def slow_map(size):
-    """Items of 50 ms, as a share of what the processes could do if the store cost nothing."""
-    rate = systems.rate_of_join(size, lambda: vega.map(nap, range(size), callback.s()).get(3600))
-    return 100 * rate * 0.05 / systems.PROCESSES
+    return systems.rate_of_join(size, lambda: vega.map(nap, range(size), callback.s()).get(3600))
+
+
+def lateness(times):
+    return systems.milliseconds_late(times, slow)
+
+
+def keyed_write(size):
+    """Items a second, until each holds its key and has its message in the broker."""
+    began = systems.now()
+    join = vega.map(sync, range(size))
+    seconds = systems.now() - began
+    assert vega.count(name=sync.name, state="queued") == size
+    join.cancel()
+    return size / seconds
 
 
 def cancel_seen(times):

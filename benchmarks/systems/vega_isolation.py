@@ -11,13 +11,8 @@ from sqlalchemy import text
 
 from benchmarks import systems
 from benchmarks.systems import vega as base
-from benchmarks.systems.vega import app, item, vega
+from benchmarks.systems.vega import app, item, sync, vega
 from vega_celery import JoinFailed, Vega
-
-
-@vega.task(key="sync-{domain}", queue="nobody")
-def sync(domain):
-    return domain
 
 
 @vega.task
