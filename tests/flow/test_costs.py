@@ -12,7 +12,7 @@ from tests.flow.tasks import hourly, push, serve, thrice
 from tests.support import by_hand, vega
 from tests.support.joined import WIDE
 from tests.support.stock import echo
-from vega_celery.store import shortcuts
+from vega_celery.store import templates
 
 MODULES = ["tests.flow.tasks"]
 NAMES_A_FLOW_TABLE = re.compile("|".join(f"vega_{name}" for name in FLOW_TABLES if name != "pauses"))
@@ -20,7 +20,7 @@ NAMES_A_FLOW_TABLE = re.compile("|".join(f"vega_{name}" for name in FLOW_TABLES 
 
 @contextmanager
 def statements():
-    made, engine, script_result = [], vega.runtime.database.engine, shortcuts.script_result
+    made, engine, script_result = [], vega.runtime.database.engine, templates.script_result
 
     def before(connection, cursor, statement, *_):
         if "pg_try_advisory" not in statement:  # not needed when two random ids happen to share a stripe
@@ -32,7 +32,7 @@ def statements():
 
     event.listen(engine, "before_cursor_execute", before)
     try:
-        with mock.patch.object(shortcuts, "script_result", shortcut):
+        with mock.patch.object(templates, "script_result", shortcut):
             yield made
     finally:
         event.remove(engine, "before_cursor_execute", before)

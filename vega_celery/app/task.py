@@ -19,7 +19,7 @@ from vega_celery.handles import handle
 from vega_celery.runtime import ambient, celery_private
 from vega_celery.runtime.attempt import Attempt
 from vega_celery.runtime.broker import routing
-from vega_celery.runtime.core import runtime_of
+from vega_celery.runtime.core import Runtime, runtime_of
 from vega_celery.runtime.tracked import TaskOptions
 from vega_celery.worker import claiming, requests, running
 from vega_celery.worker.consumer import rejecting_malformed
@@ -54,6 +54,9 @@ class CallMixin(_Task):  # type: ignore[misc]
     ) -> Any:
         runtime = runtime_of(self.app)
         given.update(task_id=task_id, producer=producer, link=link, link_error=link_error, shadow=shadow)
+        return runtime.in_one_mode(self._make_call, runtime, args, kwargs, given)
+
+    def _make_call(self, runtime: Runtime, args: Any, kwargs: Any, given: dict[str, Any]) -> Any:
         if self.vega_options.aliases and not given.get("route_name"):
             given["route_name"] = routing.name_with_a_route(self, args, kwargs, given)
         mode = runtime.mode

@@ -158,6 +158,6 @@ def _open(runtime: Runtime, call: JoinCall, process_id: str | None) -> tuple[str
     label = drafting.node_columns(runtime, call.options).get("label", b"")
     draft, place = drafter.placed(salt=label)
     place = place._replace(origin=replace(place.origin, process_id=process_id))
-    return starter.start(runtime, replace(draft, is_open=True), place), spellings.combined(
+    return starter.start(runtime, draft.but(is_open=True), place), spellings.combined(
         bytes.__add__, drafter.digest, label
     )

@@ -146,7 +146,11 @@ class Drafter:
     @property
     def stands_alone(self) -> bool:
         """Whether the call has no id, key, dependency, eta or canvas of its own. It may have a countdown."""
-        has_gate = self.has_key or self._node_columns.get("after") or "due_at" in self._node_columns
+        return not self.has_key and self._stands_alone_but_for_key
+
+    @property
+    def _stands_alone_but_for_key(self) -> bool:
+        has_gate = self._node_columns.get("after") or "due_at" in self._node_columns
         return not (has_gate or self.given_id or any(self.given.get(name) for name in CONTINUATIONS))
 
     @property
@@ -155,12 +159,15 @@ class Drafter:
 
     @property
     def is_uniform(self) -> bool:
-        """Whether calls with these options can be written as a series, and are all routed alike."""
+        """Whether calls with these options are all routed alike, and differ only in their arguments and keys."""
         routes_by_name = all(isinstance(route, MapRoute) for route in self.runtime.app.amqp.routes)
         has_own_shadow_name = type(self.task).shadow_name is not Task.shadow_name
-        depends_on_arguments = has_own_shadow_name or self._task_options.key is not None
-        is_plain = self.stands_alone and "delay" not in self._node_columns and "router" not in self.given
-        return is_plain and routes_by_name and not depends_on_arguments
+        is_plain = self._stands_alone_but_for_key and "delay" not in self._node_columns and "router" not in self.given
+        return is_plain and routes_by_name and not has_own_shadow_name
+
+    @property
+    def may_have_key(self) -> bool:
+        return self.has_key or self._task_options.key is not None
 
     def with_marker(self, args: Any, kwargs: Any) -> Arguments:
         """Checks the types of the arguments. If the call is fed, puts the marker in front."""
@@ -203,9 +210,7 @@ class Drafter:
         kwargs = message.body[1]
         serializer = message.options.get("serializer") or self._serializer
         payload = self._encode(args, kwargs, serializer)
-        with codec.trusting(payload):
-            # A pickle is not loaded: it would give back the same values, and loading can run any code.
-            stored = (args, kwargs) if serializer == "pickle" else codec.decode(payload, runtime.accept, revive=False)
+        stored = self._as_stored(payload, args, kwargs, serializer)
         canvas = messages.canvas_of(message)
         priority = message.options.get("priority")
         ignores_result = bool(headers.get("ignore_result"))
@@ -238,6 +243,14 @@ class Drafter:
             **columns,
         )
 
+    def like(self, template: Draft, args: Any, kwargs: Any) -> Draft:
+        """The draft of a call with a key, from the draft of another call, and without composing a message."""
+        payload = self.payload(args, kwargs)
+        stored = self._as_stored(payload, args, kwargs, self._serializer)
+        key_columns = self._key(partial(self._from_arguments, [stored, (args, kwargs)]))
+        columns = {"key": None, "key_policy": None, "key_limit": None, **key_columns}
+        return template.but(id=new_id(), payload=payload, shown=self.shown(args, kwargs), **columns)
+
     def shown(self, args: Any, kwargs: Any) -> bytes | None:
         """The arguments as text, under `vega_show_arguments`."""
         if not self.runtime.settings.show_arguments:
@@ -245,6 +258,13 @@ class Drafter:
         positional = self.given.get("argsrepr") or saferepr(tuple(args), 1024)
         keywords = self.given.get("kwargsrepr") or saferepr(kwargs, 1024)
         return values.from_text(f"{positional} {keywords}")
+
+    def _as_stored(self, payload: bytes, args: Any, kwargs: Any, serializer: str) -> Any:
+        """The arguments as a worker will get them. A pickle is not loaded, since loading can run any code."""
+        if serializer == "pickle":
+            return args, kwargs
+        with codec.trusting(payload):
+            return codec.decode(payload, self.runtime.accept, revive=False)
 
     def _encode(self, args: Any, kwargs: Any, serializer: str) -> bytes:
         try:

@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import re
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, lru_cache
 from importlib import import_module
 from itertools import count
 from string import Formatter
@@ -13,6 +13,8 @@ from typing import Any, NoReturn, get_args, get_type_hints
 from vega_celery.lifecycle.drafts import Policy
 from vega_celery.runtime import checks, time_limits
 from vega_celery.runtime.tracked import Arguments, AsModels, Key, Tracked
+
+_signature = lru_cache(maxsize=1024)(inspect.signature)
 
 
 class Pending:
@@ -86,7 +88,7 @@ def from_arguments(
 def _apply_key(option: str, key: Key, run: Callable[..., Any], args: Any, kwargs: Any) -> str | None:
     if key is None or callable(key):
         return key(*args, **kwargs) if key else key
-    bound = inspect.signature(run).bind(*args, **kwargs)
+    bound = _signature(run).bind(*args, **kwargs)
     bound.apply_defaults()
     try:
         return key.format(*bound.args, **{**bound.arguments, **bound.kwargs})

@@ -45,6 +45,7 @@ CallParts = Callable[[], Iterable[Bytes]]
 _Located = tuple[Origin, str, Text | None]
 
 _naming = threading.Lock()
+_PLAIN_ROOTS = (Origin(), Origin(may_repeat=True))
 
 
 class Place(NamedTuple):
@@ -330,8 +331,7 @@ def _start_by_shortcut(runtime: Runtime, draft: Draft) -> Effects | None:
 
 def _commit(runtime: Runtime, draft: Draft, origin: Origin, producer: Producer | None) -> str:
     task_id = draft.id or ""
-    is_plain_root = replace(origin, may_repeat=False) == Origin()
-    if is_plain_root and (effects := _start_by_shortcut(runtime, draft)):
+    if origin in _PLAIN_ROOTS and (effects := _start_by_shortcut(runtime, draft)):
         runtime.follow_up(effects, producer)
         return task_id
     stripes = stripes_for(task_id, origin)

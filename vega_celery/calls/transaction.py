@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -52,7 +51,7 @@ class CallersWrites:
 
     def _stage_in_memory(self, draft: Draft, origin: Origin) -> str:
         """A test's store is not in the caller's database, so the task is kept in memory until the commit."""
-        kept = replace(draft, branches=list(draft.branches))
+        kept = draft.but(branches=list(draft.branches))
         self._call_on_commit(lambda: self._runtime.apply(lambda work: starting.start(work, kept, origin)))
         return draft.id or ""
 

@@ -1,7 +1,6 @@
 """A workflow's starts. A replay gives the recorded task, and composes nothing, so no override or signal sees it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 from uuid import UUID
@@ -53,7 +52,7 @@ def _draft_undo(runtime: Runtime, task: Tracked, signature: Any) -> bytes:
             f"{error}. An undo gets the call's value as its first argument, unless it is made with .si()"
         ) from None
     # Any other policy could drop the undo.
-    return dump_drafts([draft if draft.key is None else replace(draft, key_policy=Policy.QUEUE.value)])
+    return dump_drafts([draft if draft.key is None else draft.but(key_policy=Policy.QUEUE.value)])
 
 
 def start_task(

@@ -296,8 +296,7 @@ class Handle(celery_private.Result, _Result[T]):
     def _row(self) -> task_reads.Found | None:
         if workflow := ambient.recorder(self._runtime):
             return recorded.look(workflow, self.id)  # type: ignore[no-any-return]
-        found = task_reads.tasks_by_id(self._runtime.database, [self.id]) if checks.is_storable(self.id) else []
-        return found[0] if found else None
+        return task_reads.task(self._runtime.database, self.id) if checks.is_storable(self.id) else None
 
     def _row_if(self, is_reached: Callable[[task_reads.Found], object]) -> task_reads.Found | None:
         """The row's state, if it satisfies `is_reached`. Raises `UnknownTask` if the row has been pruned."""

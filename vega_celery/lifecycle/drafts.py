@@ -5,8 +5,9 @@ from __future__ import annotations
 import json
 import uuid
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import Any
 
 from vega_celery.lifecycle import search
 from vega_celery.lifecycle.columns import DEFAULTS, SET_BY_A_CALL, CallColumns
@@ -84,7 +85,7 @@ class Plan:
     then_takes_value: bool = False
 
     def dump(self) -> str:
-        return json.dumps({name: value for name, value in asdict(self).items() if value != getattr(Plan, name)})
+        return json.dumps({name: value for name, value in vars(self).items() if value != getattr(Plan, name)})
 
     @staticmethod
     @lru_cache(maxsize=256)
@@ -125,6 +126,12 @@ class Draft(CallColumns):
     @property
     def is_flow_controlled(self) -> bool:
         return self.fair_key is not None or self.throttle_key is not None
+
+    def but(self, **changes: Any) -> Draft:
+        """A copy with these changes. `dataclasses.replace` takes twenty times as long, with this many fields."""
+        copy = object.__new__(Draft)
+        vars(copy).update(vars(self), **changes)
+        return copy
 
     def given(self) -> dict[str, object]:
         """The columns that the call has set to other than their defaults."""
@@ -173,9 +180,9 @@ class Series:
         return self.ids[0] if self.ids else None
 
     def branches(self, may_ride: bool = False) -> Iterator[Branch]:
-        template = replace(self.template, may_ride=True, call=self.call) if may_ride and self.rides else self.template
+        template = self.template.but(may_ride=True, call=self.call) if may_ride and self.rides else self.template
         for index, (name, payload, shown) in enumerate(zip(self.names, self.payloads, self.shown, strict=True)):
-            draft = replace(template, payload=payload, shown=shown)
+            draft = template.but(payload=payload, shown=shown)
             if self.ids:
                 draft.id = self.ids[index]
                 draft.has_new_id = True

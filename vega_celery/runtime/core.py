@@ -41,6 +41,7 @@ UPKEEP_THREAD = "vega-upkeep"
 _LONGEST_PAUSE = 0.11  # SQLite sleeps at most 0.1 s between two tries for its lock
 
 _freed_while_sending: ContextVar[set[str] | None] = ContextVar("vega_freed", default=None)
+_pinned: ContextVar[tuple[Runtime, Mode] | None] = ContextVar("vega_mode", default=None)
 
 
 class Runtime:
@@ -91,12 +92,25 @@ class Runtime:
 
     @property
     def mode(self) -> Mode:
-        return self._choose_mode()
+        pinned = _pinned.get()
+        return pinned[1] if pinned is not None and pinned[0] is self else self._choose_mode()
+
+    def in_one_mode(self, call: Callable[..., T], *args: Any) -> T:
+        """Chooses the mode once for all of a call, since Celery's settings are slow to read.
+
+        A mode that runs bodies in place is chosen each time, since a body may change the settings.
+        """
+        mode = self.mode
+        token = _pinned.set((self, mode) if mode.publishes else None)
+        try:
+            return call(*args)
+        finally:
+            _pinned.reset(token)
 
     @property
     def database(self) -> Database:
         """The store of the current mode."""
-        return self._choose_mode().database
+        return self.mode.database
 
     @property
     def configured_database(self) -> Database:

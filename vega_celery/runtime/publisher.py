@@ -151,11 +151,12 @@ def _send_next(runtime: Runtime, state: _SendState, producer: Producer) -> None:
 
 
 def _build_message(runtime: Runtime, item: StoredMessage | Parcel) -> Message:
+    database = runtime.database
     if isinstance(item, StoredMessage):
-        message = messages.for_row(runtime.app, runtime.database.id, item, runtime.accept)
+        message = messages.for_row(runtime.app, database.id, item, runtime.accept)
     else:
-        message = messages.for_parcel(runtime.app, runtime.database.id, item)
-    message.headers[messages.HEADER][messages.SENDER] = runtime.database.app.id or ""
+        message = messages.for_parcel(runtime.app, database.id, item)
+    message.headers[messages.HEADER][messages.SENDER] = database.app.id or ""
     return message
 
 

@@ -25,9 +25,9 @@ from vega_celery.lifecycle.waits import WaitKind
 from vega_celery.settle import admission, cascade, key_policies, placeholders, waiting, writing
 from vega_celery.settle.joins import compensation, joining
 from vega_celery.settle.step import drain
-from vega_celery.store import branches, rules, waits
+from vega_celery.store import branches, keys, rules, waits
 from vega_celery.store.rows import Row
-from vega_celery.store.unit_of_work import FEW, UnitOfWork
+from vega_celery.store.unit_of_work import FEW, STRIPE_COST, UnitOfWork
 
 
 def build(work: UnitOfWork, row: Row, draft: Draft, admit: bool) -> None:
@@ -67,12 +67,23 @@ def _add_all(work: UnitOfWork, join: Row, entries: Iterable[Entry]) -> str | Non
     """Returns what `_add` did for the last entry."""
     task_id = None
     riders: list[Row] = []
+    wanted = _keys_to_take(join, entries) if isinstance(entries, list) else set()
+    if wanted:
+        keys.look_ahead(work, wanted)
     for entry in entries:
         task_id = _add(work, join, entry, riders)
+    work.budget_left -= STRIPE_COST * len(wanted)  # only now, so that no branch of this batch is deferred for it
     if riders:
         work.to_admit += branches.queue_riders(work, join, [row for row in riders if row.state is State.IDLE])
         drain(work)
     return task_id
+
+
+def _keys_to_take(join: Row, entries: list[Entry]) -> set[str]:
+    """The keys that the branches ask for as they are written, if there are enough to look them up together."""
+    firsts = (entry.steps[0] for entry in entries if isinstance(entry, Branch))
+    wanted = {step.key for step in firsts if step.key is not None and not step.after and step.reused is None}
+    return wanted if len(wanted) > 1 and _starts_branches(join) else set()
 
 
 def _add(work: UnitOfWork, join: Row, entry: Entry, riders: list[Row]) -> str | None:
@@ -151,7 +162,7 @@ def answer_conflict(work: UnitOfWork, draft: Draft, parent: Row | None) -> Draft
     shares = draft.key_policy == Policy.SHARE
     other = key_policies.rival(work, key, parent, (draft.name, *draft.aliases) if shares else ())
     if other is None:
-        return replace(draft, key_policy=Policy.QUEUE.value)
+        return draft.but(key_policy=Policy.QUEUE.value)
     if not shares:
         raise KeyHeld(key, other.id)
     return other
@@ -244,14 +255,14 @@ def _answer_branch(work: UnitOfWork, join: Row, branch: Branch, starts: bool) ->
             "then: it cannot be in a chain, a nested join, or a join that waits to start"
         )
     if not starts:
-        return Branch(branch.name, [replace(draft, key_policy=Policy.QUEUE.value)])
+        return Branch(branch.name, [draft.but(key_policy=Policy.QUEUE.value)])
     try:
         answer = answer_conflict(work, draft, join)
     except KeyHeld:
         if work.caller_waits:
             raise
         # The key was taken after the call had found it free, and earlier branches have begun.
-        return Branch(branch.name, [replace(draft, key_policy=Policy.DROP.value)])
+        return Branch(branch.name, [draft.but(key_policy=Policy.DROP.value)])
     if isinstance(answer, Draft) and draft.key_policy == Policy.RAISE:
         return Branch(branch.name, [answer])
     if isinstance(answer, Draft):

@@ -101,5 +101,5 @@ def _hold(row: Row, standing: keys.Standing) -> None:
 
 def _rival_holders(work: UnitOfWork, key: str, parent: Row | None) -> list[Row]:
     """The key's holders, without those that will not do a new task's work: the stopped, and its own ancestors."""
-    holders = work.rows(keys.standing(work, key).holders.values()).values()
+    holders = work.rows(keys.holders(work, key)).values()
     return [row for row in holders if row.verdict is None and not tree.is_at_or_above(work, row, parent)]

@@ -1,6 +1,5 @@
 """Starts a new tree with one PostgreSQL statement: a task that waits for nothing, or a small join of such tasks."""
 
-from dataclasses import replace
 from itertools import islice
 
 from vega_celery.lifecycle.drafts import Branch, Draft, Entry, Kind, Plan
@@ -33,12 +32,12 @@ def _start_join(database: Database, draft: Draft) -> Effects | None:
     if plan.deadline is not None or plan.max_parallel is not None:
         return None
     entries = list(islice(draft.branches, _MOST_BRANCHES + 1))
-    has_no_gate = replace(draft, kind=Kind.TASK.value).starts_at_once
+    has_no_gate = draft.but(kind=Kind.TASK.value).starts_at_once
     if not (has_no_gate and 0 < len(entries) <= _MOST_BRANCHES and all(map(_is_plain, entries))):
         return None
     work = UnitOfWork(NoTransaction(database))
     work.absent.add(draft.id or "")
-    starting.start(work, replace(draft, branches=entries), starting.Origin())
+    starting.start(work, draft.but(branches=entries), starting.Origin())
     drain(work)
     outbox.collect(work)
     rows, events = work.unwritten()

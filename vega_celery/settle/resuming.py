@@ -1,7 +1,6 @@
 """Resumes a failed or cancelled task: checks that it may run again, and writes its new run."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 
 from vega_celery.lifecycle.drafts import (
     Draft,
@@ -59,7 +58,7 @@ def resume(
     parent = work.find(row.parent_id)
     parent = parent if parent is not None and parent.is_workflow else None
     if parent is not None and row.role == Role.UNDO and draft.key is None and parent.key is not None:
-        draft = replace(draft, key=parent.key, key_policy=Policy.QUEUE.value, key_limit=parent.key_limit)
+        draft = draft.but(key=parent.key, key_policy=Policy.QUEUE.value, key_limit=parent.key_limit)
     resumed = writing.write(work, draft, None)
     work.transaction.lock([resumed.stripe])
     for workflow in filter(None, [parent, *waits.users(work, row)]):

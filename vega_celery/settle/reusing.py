@@ -62,16 +62,16 @@ def inherit(work: UnitOfWork, draft: Draft, earlier: Row, may_differ: bool = Fal
     With `may_differ`, the draft is a workflow's and may be fed another value. Its admission then decides on a reuse.
     """
     task_id = earlier.resumed_id = draft.id or new_id()
-    draft = replace(draft, has_new_id=True)
+    draft = draft.but(has_new_id=True)
     if earlier.spent or (may_differ and draft.kind == Kind.TASK and draft.likeness is None):
         return replace(without_used_ids(work, draft), id=task_id)
     if draft.likeness is not None and earlier.likeness not in (None, LENT):
         likeness = Likeness.load(earlier.likeness)
         draft.likeness = likeness._replace(fed=likeness.fed or "").dump() if earlier.attempt else earlier.likeness
     if earlier.state is State.SUCCESS and earlier.kind != Kind.SCOPE and not may_differ:
-        return _reused(work, replace(draft, id=task_id, origin_id=earlier.id), earlier)
+        return _reused(work, draft.but(id=task_id, origin_id=earlier.id), earlier)
     restoring.require_unpruned(earlier)
-    draft = replace(draft, id=task_id, origin_id=earlier.id)
+    draft = draft.but(id=task_id, origin_id=earlier.id)
     draft.lineage = lineage(earlier.lineage, earlier.id, earlier.created_at)
     is_sure_to_run = earlier.state is not State.SUCCESS and (earlier.attempt or earlier.origin_id is None)
     if draft.likeness is not None and (draft.takes_input or not is_sure_to_run):
@@ -170,14 +170,14 @@ def inherit_alike(work: UnitOfWork, draft: Draft, pairs: Mapping[int, tuple[str,
     `whole` is the join that it has been told to reuse, if any.
     """
     if whole is not None:
-        draft = replace(draft, then=_inherit_then(work, draft.then, latest(work, whole), may_differ=False))
+        draft = draft.but(then=_inherit_then(work, draft.then, latest(work, whole), may_differ=False))
     rows = {}
     for join_id in {join_id for join_id, _ in pairs.values()}:
         earlier = restoring.with_branches(work, latest(work, work.row(join_id)))
         restoring.require_unpruned(earlier)
         rows[join_id] = restoring.rows_by_branch(work, earlier)
     earlier_rows = {new: rows[join_id].get(old, []) for new, (join_id, old) in pairs.items()}
-    return replace(draft, branches=_inherit_branches(work, draft.branches, lambda: earlier_rows))
+    return draft.but(branches=_inherit_branches(work, draft.branches, lambda: earlier_rows))
 
 
 def _inherit_steps(work: UnitOfWork, steps: list[Draft], earlier: list[Row], may_differ: bool) -> list[Draft]:
@@ -194,7 +194,7 @@ def without_used_ids(work: UnitOfWork, draft: Draft) -> Draft:
             return entry
         return Branch(entry.name, [without_used_ids(work, step) for step in entry.steps])
 
-    fresh = replace(draft, id=None if work.find(draft.id) else draft.id)
+    fresh = draft.but(id=None if work.find(draft.id) else draft.id)
     return replace(
         fresh,
         branches=map(fresh_entry, draft.branches),
@@ -211,7 +211,7 @@ def inherit_branch(work: UnitOfWork, branch: Branch, earlier: list[Row], may_dif
         return Borrowed(branch.name, earlier[-1].id)
     if busy := next((row for row in earlier if not row.is_final), None):
         raise NotResumable(f"a step of a chain was resumed as {busy.id}, which is {busy.state}")
-    steps = [replace(step, id=None) if work.find(step.id) else step for step in branch.steps]
+    steps = [step.but(id=None) if work.find(step.id) else step for step in branch.steps]
     return Branch(branch.name, _inherit_steps(work, steps, earlier, may_differ))
 
 
@@ -240,9 +240,9 @@ def _reused(work: UnitOfWork, draft: Draft, earlier: Row) -> Draft:
     """It keeps its arguments, in case a compensation undoes the result and the task has to run after all."""
     below, after = _cut_short_below(work, earlier), _undone_successors(work, earlier)
     if not successors.are_owed(work, earlier):
-        draft = replace(draft, canvas=None, successors=json.dumps([it.id for it in after]) if after else None)
+        draft = draft.but(canvas=None, successors=json.dumps([it.id for it in after]) if after else None)
     result = work.blob(earlier, "result") or values.NONE
-    return replace(draft, reused=result, reused_from=earlier.finished_at, leftovers=below + after)
+    return draft.but(reused=result, reused_from=earlier.finished_at, leftovers=below + after)
 
 
 def leftovers(work: UnitOfWork, reused: Row) -> list[Draft]:

@@ -222,19 +222,19 @@ def _look_up(work: UnitOfWork, draft: Draft, origin: Origin) -> Row | tuple[Draf
     work.rows(filter(None, [draft.id, origin.parent_id, caller_id, *draft.after[:FEW]]))
     caller = _live_caller(work, origin)
     if not draft.has_given_id and (former_id := _former_id(work, origin)):
-        draft, origin = replace(draft, id=former_id), replace(origin, call=origin.formerly[former_id])
+        draft, origin = draft.but(id=former_id), replace(origin, call=origin.formerly[former_id])
     existing = work.find(draft.id)
     is_own_block = existing is not None and draft.is_open and origin.is_recorded
     if is_own_block and caller is not None and (caller.retries or caller.origin_id):
         # The block of an earlier attempt has ended, so its row takes no more.
         earlier = None
-        draft = replace(draft, id=call_id(caller.id, caller.retries, origin.call or ""))
+        draft = draft.but(id=call_id(caller.id, caller.retries, origin.call or ""))
     elif existing is None:
         earlier = _earlier_task(work, caller, origin)
     elif caller is not None and (origin.resumes or (caller.origin_id and existing.root_id != caller.root_id)):
         # A resumed body names a task of the earlier run by its id.
         earlier = work.find(origin.resumes) or existing
-        draft = replace(draft, id=call_id(caller.id, caller.retries, origin.call or ""))
+        draft = draft.but(id=call_id(caller.id, caller.retries, origin.call or ""))
     elif used_ids.runs_again(draft, existing) and used_ids.is_another_call(work, draft, existing, origin.may_repeat):
         earlier = None
         draft = used_ids.retire(work, existing, draft)
@@ -242,15 +242,15 @@ def _look_up(work: UnitOfWork, draft: Draft, origin: Origin) -> Row | tuple[Draf
             origin = replace(origin, parent_id=existing.id)  # the parent is the ended run, which now has another id
     elif origin.is_successor and successors.was_left_behind(work, existing, work.find(origin.parent_id)):
         earlier = existing
-        draft = replace(draft, id=new_id())
+        draft = draft.but(id=new_id())
     else:
         return existing
     if origin.is_recorded:
-        draft = replace(draft, is_wanted=True, keeps_result=True)
+        draft = draft.but(is_wanted=True, keeps_result=True)
     elif caller is not None and origin.may_follow and (origin.is_wanted or caller.is_wanted):
         # The task may end before its handle is returned, so it keeps its value in case.
         hides_result = None if draft.keeps_result else True
-        draft = replace(draft, is_wanted=True, keeps_result=True, hides_result=hides_result)
+        draft = draft.but(is_wanted=True, keeps_result=True, hides_result=hides_result)
     if origin.renews_ids:
         draft = reusing.without_used_ids(work, draft)
     if origin.pairs:
@@ -268,7 +268,7 @@ def _look_up(work: UnitOfWork, draft: Draft, origin: Origin) -> Row | tuple[Draf
         draft = reusing.inherit(work, draft, earlier)
     building.require_dependencies(work, draft)
     if draft.delay is not None:
-        draft = replace(draft, due_at=work.now + draft.delay, delay=None)
+        draft = draft.but(due_at=work.now + draft.delay, delay=None)
     parent = None if origin.parent_id is None else work.row(origin.parent_id, "parent")
     return draft, parent, caller
 

@@ -4,8 +4,6 @@ A repeat does nothing. Another call runs the task again if the task is tracked b
 existing task answers the call, and whatever was to follow the call goes on from that task.
 """
 
-from dataclasses import replace
-
 from vega_celery.lifecycle.drafts import RERUNS, Draft, Kind, call_id, new_id, retired_id
 from vega_celery.lifecycle.placeholders import Placeholder
 from vega_celery.settle import placeholders
@@ -49,7 +47,7 @@ def retire(work: UnitOfWork, existing: Row, draft: Draft) -> Draft:
     work.effects.forgets.append((draft.name, task_id))
     after = tuple(existing.id if target_id == task_id else target_id for target_id in draft.after)
     # The epoch goes on rising, so that no message or attempt of the ended run can take the new run for its own.
-    return replace(draft, run=new_id(), epoch=existing.epoch + 1, after=after)
+    return draft.but(run=new_id(), epoch=existing.epoch + 1, after=after)
 
 
 def follower(draft: Draft, existing: Row) -> Draft | None:

@@ -1,7 +1,6 @@
 """Turns drafts into `idle` rows. Nothing here changes, or locks, a row that exists."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from vega_celery.lifecycle.drafts import Draft, Kind, Phase, Role, new_id
@@ -28,7 +27,7 @@ def fair_key(draft: Draft, parent: Row | None) -> str | None:
 
 def detached(draft: Draft, caller: Row | None) -> Draft:
     """The draft of a task that `caller` starts as the root of a tree, for others to share."""
-    return replace(draft, fair_key=fair_key(draft, caller))
+    return draft.but(fair_key=fair_key(draft, caller))
 
 
 def write(work: UnitOfWork, draft: Draft, parent: Row | None, fed_by: Row | None = None, **columns: Any) -> Row:

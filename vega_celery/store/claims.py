@@ -32,6 +32,7 @@ class Claim(NamedTuple):
     parent_id: str | None
     root_id: str
     role: str
+    branch: int | None
     origin_id: str | None
     takes_input: bool
     keeps_result: bool

@@ -146,6 +146,7 @@ class Database:
         self._target = engines.resolve(source)
         self.url: URL = engines.url_of(self._target)
         self.is_postgres = self.url.get_backend_name() == "postgresql"
+        self.driver = self.url.get_driver_name()
         self.schema = schema if self.is_postgres else None
         self.prefix = '"{}".'.format(self.schema.replace('"', '""')) if self.schema else ""  # of a table's name
         self.lease = lease

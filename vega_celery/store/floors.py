@@ -9,8 +9,9 @@ the lowest free slot, and turn 1 or the turn after the last in line: each is bel
 """
 
 import zlib
+from typing import Any
 
-from sqlalchemy import BigInteger, ColumnElement, Sequence, bindparam, func, insert, select, update
+from sqlalchemy import BigInteger, ColumnElement, Select, Sequence, bindparam, func, insert, select, update
 
 from vega_celery.lifecycle.states import State
 from vega_celery.store import leftovers
@@ -29,35 +30,42 @@ COLUMNS = {State.PARKED_COORDINATOR: "line_from", State.QUEUED: "queued_from", S
 
 _floors = key_floors.c
 KEY = bindparam("of_key", type_=key_floors.c.key.type)
-# The key's newest index entry is its live floor, so reading backwards meets no dead entries.
-_floor = select(key_floors).where(_floors.key == KEY).order_by(_floors.number.desc()).limit(1).cte("floor")
 
 
-def stored(name: str) -> ColumnElement[int]:
+def _newest(key: ColumnElement[str]) -> Select[Any]:
+    """The key's newest index entry is its live floor, so reading backwards meets no dead entries."""
+    return select(key_floors).where(_floors.key == key).order_by(_floors.number.desc()).limit(1)
+
+
+_floor = _newest(KEY).cte("floor")
+
+
+def stored(name: str, key: ColumnElement[str] = KEY) -> ColumnElement[int]:
     """The column `name` of the key's floor. NULL if the key has no floor."""
-    return select(_floor.c[name]).scalar_subquery()
+    if key is KEY:
+        return select(_floor.c[name]).scalar_subquery()
+    return _newest(key).with_only_columns(_floors[name]).correlate_except(key_floors).scalar_subquery()
 
 
-def ranges(column: ColumnElement[int], name: str) -> list[ColumnElement[bool]]:
+def ranges(column: ColumnElement[int], name: str, key: ColumnElement[str] = KEY) -> list[ColumnElement[bool]]:
     """The two ranges of `column` that can hold live entries: below `HIGH`, and from the floor's column `name` up."""
-    return [(column >= 0) & (column < HIGH), column >= func.coalesce(stored(name), HIGH)]
+    return [(column >= 0) & (column < HIGH), column >= func.coalesce(stored(name, key), HIGH)]
 
 
-def waiting(state: State) -> list[ColumnElement[bool]]:
+def waiting(state: State, key: ColumnElement[str] = KEY) -> list[ColumnElement[bool]]:
     """A condition for each of the `ranges`, which finds the key's contenders in that state."""
     task = tasks.c
-    return [
-        (task.key == KEY) & (task.state == state.value) & in_range for in_range in ranges(task.key_turn, COLUMNS[state])
-    ]
+    in_state = (task.key == key) & (task.state == state.value)
+    return [in_state & in_range for in_range in ranges(task.key_turn, COLUMNS[state], key)]
 
 
-def next_number() -> ColumnElement[int]:
+def next_number(key: ColumnElement[str] = KEY) -> ColumnElement[int]:
     """A new slot or turn, drawn from the tasks' sequence, where a gap costs nothing.
 
     The number is above the floor even if the sequence was set back.
     """
     drawn = Sequence(f"{tasks.name}_seq_seq", data_type=BigInteger).next_value() * _GAP + HIGH
-    return func.greatest(drawn, stored("number") + _GAP)
+    return func.greatest(drawn, stored("number", key) + _GAP)
 
 
 def _first_turn(state: State) -> ColumnElement[int]:

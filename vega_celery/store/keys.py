@@ -23,7 +23,7 @@ from vega_celery.lifecycle.states import State
 from vega_celery.store import floors
 from vega_celery.store.database import stripe_of
 from vega_celery.store.schema import tasks
-from vega_celery.store.sql import among
+from vega_celery.store.sql import among, each_of
 from vega_celery.store.tree import PAGE
 from vega_celery.store.unit_of_work import UnitOfWork
 
@@ -51,24 +51,46 @@ def lock(work: UnitOfWork, key: str) -> None:
     work.transaction.lock([stripe_of(key)])
 
 
+def look_ahead(work: UnitOfWork, wanted: Collection[str]) -> None:
+    """Locks the keys, and notes those that nobody holds or waits for. The first look-up of such a key is then free."""
+    work.transaction.lock(map(stripe_of, wanted))
+    is_postgres = work.transaction.database.is_postgres
+    for free in work.execute(_free(is_postgres), keys=wanted).all():
+        work.free_keys[free.key] = _with_floor(work, free.key, {}, None, free.turn, free.floor)
+
+
+def holders(work: UnitOfWork, key: str) -> list[str]:
+    return [] if key in work.free_keys else list(standing(work, key).holders.values())
+
+
 def standing(work: UnitOfWork, key: str) -> Standing:
+    """Whoever makes a row hold the key, or wait for it, asks this first. So the key counts as free no longer."""
+    if key in work.free_keys:
+        return work.free_keys.pop(key)  # type: ignore[no-any-return]
     lock(work, key)
     is_postgres = work.transaction.database.is_postgres
     rows = work.execute(_standing(is_postgres), of_key=key).all()
-    holders = {row.number: row.id for row in rows if row.what == "holder" and row.id is not None}
+    held = {row.number: row.id for row in rows if row.what == "holder" and row.id is not None}
     line = sorted((row.number, row.id, row.more or 1) for row in rows if row.what == "waiter")  # turn, id, limit
     turn, floor = next((row.number, row.more) for row in rows if row.what == "next")
-    if is_postgres and floors.is_due(turn):
-        floors.lift(work, key, floor, turn, list(holders))
+    return _with_floor(work, key, held, line[0][1:] if line else None, turn, floor)
+
+
+def _with_floor(
+    work: UnitOfWork, key: str, held: dict[int, str], first: tuple[str, int] | None, turn: int, floor: int | None
+) -> Standing:
+    if work.transaction.database.is_postgres and floors.is_due(turn):
+        floors.lift(work, key, floor, turn, list(held))
         floor = turn
-    first = line[0][1:] if line else None
-    return Standing(holders, first, turn, lowest_slot=floor or floors.HIGH)
+    return Standing(held, first, turn, lowest_slot=floor or floors.HIGH)
 
 
 def waiters(
     work: UnitOfWork, key: str, names: Collection[str] = (), most: int = _NO_LIMIT, in_line: bool = False
 ) -> list[str]:
     """Contenders that do not hold the key: those in line, and those not yet due."""
+    if key in work.free_keys:
+        return []
     lock(work, key)
     return list(work.execute(_waiters(bool(names), in_line), of_key=key, names=names, most=most).scalars())
 
@@ -112,6 +134,23 @@ def _standing(is_postgres: bool) -> Executable:
         *(_earliest(rows_of("waiter", _task.id, _task.key_turn, _task.key_limit), in_range, 1) for in_range in line),
         rows_of("next", null(), number, floors.stored("number")),
     )
+
+
+@cache
+def _free(is_postgres: bool) -> Executable:
+    """Those of the `keys` that have no holder and no waiter, each with a new turn and its floor."""
+    key = select(each_of("keys", is_postgres).label("key")).subquery("wanted").c.key
+    contenders = [
+        *((_task.key == key) & in_range for in_range in floors.ranges(_task.key_slot, "number", key)),
+        *(in_range for state in floors.COLUMNS for in_range in floors.waiting(state, key)),
+    ]
+    # `LIMIT` makes each a look-up by index. The planner could turn `NOT EXISTS` into a join.
+    is_free = [
+        select(_task.id).where(it).limit(1).correlate_except(tasks).scalar_subquery().is_(None) for it in contenders
+    ]
+    turn = floors.next_number(key) if is_postgres else literal_column("1")
+    lists_no_slot = func.coalesce(floors.stored("slots", key), "{}") == "{}"
+    return select(key, turn.label("turn"), floors.stored("number", key).label("floor")).where(lists_no_slot, *is_free)
 
 
 @cache

@@ -63,6 +63,13 @@ class Parcel(NamedTuple):
     backoff: float | None = None
 
 
+class Carried(NamedTuple):
+    """What a claimed branch has in its row, in place of a message."""
+
+    payload: bytes | None
+    options: bytes | None
+
+
 _TAKE = delete(parcels).where(parcels.c.id == bindparam("parcel")).returning(*parcels.c)
 _SHORTEN = (
     update(parcels)
@@ -89,7 +96,7 @@ _CLAIM = (
     .where(_in_parcel)
     .values(state=State.RUNNING.value)
     .values(rules.claimed(tasks.c, bindparam("at", type_=Double), _by))
-    .returning(*CLAIMED, tasks.c.payload, tasks.c.options, tasks.c.branch)
+    .returning(*CLAIMED, *tasks.c[Carried._fields])
 )
 
 

@@ -42,7 +42,7 @@ FEW = 40
 BYTES_PER_UNIT = 4096
 _STATEMENT_COST = 10
 _ROW_COST = 2
-_STRIPE_COST = 40
+STRIPE_COST = 40
 
 _EVENT_COLUMNS = ("task_id", "what", "reason", "cause_id", "attempt")
 
@@ -105,6 +105,7 @@ class UnitOfWork:
         self.left_flow: list[str] = []  # tasks that have ended while they had a place in a line, or a pass
         self.new_waits: list[dict[str, Any]] = []
         self.absent: set[str] = set()  # ids with no row; if one gets a row meanwhile, the unique index says so
+        self.free_keys: dict[str, Any] = {}  # the `keys.Standing` of locked keys that have no holder and no waiter
         self.in_trees_with_no_sweep: set[str] = set()  # tasks whose trees were found to have no deferred sweep
         self._rows: dict[str, Row] = {}
         self._new: dict[str, dict[str, Any]] = {}
@@ -393,5 +394,5 @@ class UnitOfWork:
         rows = [dict(zip(names, values, strict=True)) for values in found]
         new_stripes = {values["stripe"] for values in rows} - self._stripes
         self._stripes |= new_stripes
-        self.budget_left -= _STATEMENT_COST + _ROW_COST * len(rows) + _STRIPE_COST * len(new_stripes)
+        self.budget_left -= _STATEMENT_COST + _ROW_COST * len(rows) + STRIPE_COST * len(new_stripes)
         return rows

@@ -252,7 +252,11 @@ def commit(runtime: Runtime, claim: Claim, ending: Ending, held: list[Effects] |
     def write() -> Settled | None:
         if ending.is_plain_success(claim):
             success = (claim, ending.value, ending.progress)
-            if shortcuts.succeed(runtime.database, [success]):
+            effects = Effects()
+            to_send = effects.messages if runtime.mode.publishes else None
+            if shortcuts.succeed(runtime.database, [success], to_send=to_send):
+                if to_send:
+                    runtime.follow_up(effects)
                 return SUCCEEDED
         if held is None:
             return runtime.apply(settle, [claim.stripe])

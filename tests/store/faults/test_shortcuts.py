@@ -115,11 +115,12 @@ TASKS = {
 
 
 def switch_off(patch=setattr):
-    for name in ("start", "claim"):
+    for name in ("start", "claim", "claim_from_parcel"):
         patch(shortcuts, name, lambda *_, **__: None)
     patch(shortcuts, "succeed", lambda *_, **__: set())
     patch(new_trees, "start", lambda *_, **__: None)
     patch(series, "_SHORTEST_SERIES", sys.maxsize)
+    patch(series, "_template_from", lambda *_: None)
 
 
 def switch_on(patch=setattr):

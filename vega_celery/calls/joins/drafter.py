@@ -17,7 +17,7 @@ from celery.result import AsyncResult
 from vega_celery.calls import drafting, flow, keys, parts, starter
 from vega_celery.calls.drafting import Drafter
 from vega_celery.calls.joins.call import JoinCall, JoinSignature
-from vega_celery.calls.joins.series import SeriesBuilder
+from vega_celery.calls.joins.series import KeyedBranches, SeriesBuilder
 from vega_celery.calls.joins.spool import Spool
 from vega_celery.calls.parts import Part
 from vega_celery.calls.starter import Place
@@ -141,14 +141,13 @@ class JoinDrafter:
         if any(options.get(name) for name in messages.CONTINUATIONS) and headers is None:
             headers = parts.headers_of_join(runtime, join_row.name, join_id, options)
         serializer = runtime.app.conf.task_serializer
-        return replace(
-            join_row,
+        return join_row.but(
             id=join_id,
             kind=(Kind.SCOPE if call.kind == "scope" else Kind.JOIN).value,
             plan=self.plan.dump(),
             named=call.is_named,
             takes_input=self._is_fed,
-            undo=dump_drafts([replace(step, id=None) for step in undo]) if undo else None,
+            undo=dump_drafts([step.but(id=None) for step in undo]) if undo else None,
             branches=branches,
             then=steps,
             **columns,
@@ -221,7 +220,9 @@ class JoinDrafter:
 
     def _prepared(self, step: Any, what: str, is_fed: bool, fed: tuple[Any, ...] = ()) -> _PreparedTask:
         """Checks the signature of a task. Inside an attempt, also adds its name and arguments to the digest."""
-        drafter = self._drafter(step, what, is_fed and not step.immutable)
+        return self._digested(self._drafter(step, what, is_fed and not step.immutable), step, fed)
+
+    def _digested(self, drafter: Drafter, step: Any, fed: tuple[Any, ...]) -> _PreparedTask:
         args = step.args if step.immutable else (*fed, *step.args)
         if ambient.current().attempt is not None:
             name = starter.name_in_call(self._runtime, drafter.task, step.task)
@@ -248,13 +249,13 @@ class JoinDrafter:
             drafter, args, kwargs = then_task
             part = Part(drafter, join_id if _may_be_own_row(drafter) else drafter.given_id)
             then = self._marked(Form.INNER, part.call(args, kwargs), args, kwargs)
-            if then.id == join_id and not then.continues and replace(then, delay=None).starts_at_once:
+            if then.id == join_id and not then.continues and then.but(delay=None).starts_at_once:
                 self.plan = replace(self.plan, runs_then=True, then_delay=then.delay, then_takes_value=then.takes_input)
                 options = self._call.options
                 is_result_used = self._is_part or any(options.get(name) for name in drafting.TAKE_THE_RESULT)
-                join_row = replace(then, delay=None, keeps_result=is_result_used or not then.ignores_result)
+                join_row = then.but(delay=None, keeps_result=is_result_used or not then.ignores_result)
                 return join_row, [], part.headers
-            steps = [replace(then, id=None) if then.id == join_id else then]  # an override gave it a gate
+            steps = [then.but(id=None) if then.id == join_id else then]  # an override gave it a gate
         self.plan = replace(self.plan, has_then_steps=bool(steps))
         reports = reporter.is_needed(runtime, runtime.app)
         return Draft(f"vega.{self._call.kind}", reports=reports), steps, None
@@ -267,31 +268,42 @@ class JoinDrafter:
         if type(map_task) is Signature:
             self._drafter(map_task, "map's task", self._is_fed)  # refused even if there are no items
         previous: Any = None
-        builder: SeriesBuilder | None = None
+        builder: SeriesBuilder | KeyedBranches | None = None
         for name, branch in self._named_branches():
             step = branch if map_task is None else map_task
             if step is not previous and not _is_alike(step, previous):
-                if builder is not None:
+                if isinstance(builder, SeriesBuilder):
                     yield from builder.close()
                 previous = step
-                builder = self._series_builder(step)
-            if builder is not None:
+                builder = self._builder(step)
+            if isinstance(builder, SeriesBuilder):
                 args = step.args if map_task is None else (branch, *step.args)
                 yield from builder.add(name, args if step.immutable else (*self._fed, *args), step.kwargs)
+            elif builder is not None:
+                yield self._keyed_branch(name, builder, step, self._fed if map_task is None else (*self._fed, branch))
             elif map_task is None:
                 yield self.single(name, branch)
             else:
                 yield self._branch(name, map_task, "map's task", (*self._fed, branch))
-        if builder is not None:
+        if isinstance(builder, SeriesBuilder):
             yield from builder.close()
 
-    def _series_builder(self, step: Any) -> SeriesBuilder | None:
-        """A builder for branches like this one, or None if they cannot form a series."""
+    def _keyed_branch(self, name: str | None, alike: KeyedBranches, step: Any, fed: tuple[Any, ...]) -> Entry:
+        _, args, kwargs = self._digested(alike.drafter, step, fed)
+        try:
+            return Branch(name, [self._marked(self._form, alike.draft(args, kwargs), args, kwargs)])
+        except parts.Answered as answered:
+            return Borrowed(name, answered.task_id)
+
+    def _builder(self, step: Any) -> SeriesBuilder | KeyedBranches | None:
+        """A builder for branches like this one, or None if each must be drafted by itself."""
         if type(step) is not Signature:
             return None
         drafter = self._drafter(step, "a branch", self._is_fed and not step.immutable)
         if not drafter.is_uniform:
             return None
+        if drafter.may_have_key:
+            return KeyedBranches(drafter)
         return SeriesBuilder(drafter, self.plan.max_parallel is None, self._digest.update, self._opened, self._form)
 
     def _named_branches(self) -> Iterator[tuple[str | None, Any]]:

@@ -24,7 +24,7 @@ class JoinMethod(Generic[P]):
         self.__doc__ = describe.__doc__
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Handle[Any]:
-        return start(self._runtime, self._describe(*args, **kwargs))
+        return self._runtime.in_one_mode(start, self._runtime, self._describe(*args, **kwargs))
 
     def s(self, *args: P.args, **kwargs: P.kwargs) -> JoinSignature:
         return JoinSignature.of(self._runtime.app, self._describe(*args, **kwargs))

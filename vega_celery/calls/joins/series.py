@@ -1,11 +1,10 @@
 """Gathers neighbouring branches of one task, with the same options, into series that one statement writes.
 
-Each branch's message is composed, and those with the same route form a series. In a wide join, if nothing but Celery
+Each branch's message is composed, and those with the same route form a series. If nothing but Celery
 takes part in composing, one message serves as the template for all the branches.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 from vega_celery.calls import composing, starter
@@ -26,6 +25,30 @@ _LONGEST_SERIES = 5000
 _SERIES_BYTES = 4 << 20
 
 
+def _template_from(drafter: Drafter, args: Any, kwargs: Any) -> Draft | None:
+    """The draft of the first branch, if the others need not be composed."""
+    if drafter.flow.depends_on_arguments or composing.is_observed(drafter.task):
+        return None
+    return Part(drafter, is_template=True).call(args, kwargs)
+
+
+class KeyedBranches:
+    """Drafts alike branches that have keys. They form no series, but can have a template too."""
+
+    def __init__(self, drafter: Drafter) -> None:
+        self.drafter = drafter
+        self._template: Draft | None = None
+        self._is_first = True
+
+    def draft(self, args: Any, kwargs: Any) -> Draft:
+        if self._is_first:
+            self._is_first = False
+            self._template = _template_from(self.drafter, args, kwargs)
+        if self._template is None:
+            return Part(self.drafter).call(args, kwargs)
+        return self.drafter.like(self._template, args, kwargs)
+
+
 class SeriesBuilder:
     def __init__(
         self,
@@ -43,25 +66,21 @@ class SeriesBuilder:
         self._add_to_digest = add_to_digest
         needs_own_message = drafter.task.rate_limit or drafter.is_workflow or self._offered_by
         self._may_use_parcels = may_use_parcels and not needs_own_message and drafter.runtime.mode.has_parcels
-        self._template: Draft | None = None  # set once the branches need not be composed one by one
+        self._template: Draft | None = None  # set if the branches need not be composed one by one
         self._route: tuple[Draft, Any] | None = None  # what the composed branches of the open series have in common
         self._series: Series | None = None
         self._digests: list[bytes] = []  # of the branches since the last `close`
         self._size = 0  # the bytes in `_digests`
-        self._count = 0  # all the branches so far
+        self._is_first = True
 
     def add(self, name: str | None, args: Any, kwargs: Any) -> Iterator[Entry]:
         """Takes one branch, and yields the entries that are complete."""
         if len(self._digests) == _LONGEST_SERIES or self._size > _SERIES_BYTES:
             yield from self.close()
         drafter = self._drafter
-        self._count += 1
-        if self._count == _SHORTEST_SERIES and not (
-            drafter.flow.depends_on_arguments or composing.is_observed(drafter.task)
-        ):
-            self._template = self._as_template(Part(drafter, is_template=True).call(args, kwargs))
-            if self._series is not None:
-                self._series = replace(self._series, template=self._template, ids=[], options=[])
+        if self._is_first and (template := _template_from(drafter, args, kwargs)):
+            self._template = self._as_template(template)
+        self._is_first = False
         if self._template is None:
             digest = drafter.digest(args, kwargs)
             yield from self._add_composed(name, args, kwargs)
@@ -93,10 +112,10 @@ class SeriesBuilder:
         # If only the exchange knows the queue, it may route by any header, so the branch needs its own message.
         if not is_plain or draft.queue == ANY_QUEUE:
             yield from self._close_series()
-            yield Branch(name, [replace(draft, likeness=likeness, offered_by=self._offered_by)])
+            yield Branch(name, [draft.but(likeness=likeness, offered_by=self._offered_by)])
             return
         template = self._as_template(draft)
-        route = (replace(template, options=None), messages.route_of(draft.options or b""))
+        route = (template.but(options=None), messages.route_of(draft.options or b""))
         if route != self._route:
             yield from self._close_series()
         self._route = route
@@ -133,4 +152,4 @@ class SeriesBuilder:
         return None if self._opened is None else parts.likeness(self._opened, self._form, draft, args, kwargs)
 
     def _as_template(self, draft: Draft) -> Draft:
-        return replace(draft, id=None, has_new_id=False, payload=None, shown=None, offered_by=self._offered_by)
+        return draft.but(id=None, has_new_id=False, payload=None, shown=None, offered_by=self._offered_by)

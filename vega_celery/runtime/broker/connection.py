@@ -2,15 +2,15 @@
 
 import logging
 import os
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
 from celery import Celery
 from kombu import Connection, Producer
-from kombu.pools import ProducerPool
 
 from vega_celery.runtime import time_limits
 from vega_celery.runtime.broker import errors
@@ -30,11 +30,44 @@ class BrokerDown(Exception):
     """The broker cannot be reached, or could not be a moment ago."""
 
 
+class _Pool:
+    """Producers that keep their connections between uses. kombu's pool binds a producer anew for each message."""
+
+    def __init__(self, connection: Connection, limit: int) -> None:
+        self._connection = connection
+        self._places = threading.Semaphore(limit)
+        self._idle: list[Producer] = []
+
+    def take(self) -> Producer:
+        self._places.acquire()
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return Producer(self._connection.clone(), auto_declare=False)
+
+    def give_back(self, producer: Producer, is_sound: bool) -> None:
+        """After an error the producer is dropped, since it may have been left in the middle of an exchange."""
+        if is_sound:
+            self._idle.append(producer)
+        self._places.release()
+        if not is_sound:
+            _drop(producer)
+
+    def close(self) -> None:
+        while self._idle:
+            _drop(self._idle.pop())
+
+
+def _drop(producer: Producer) -> None:
+    with suppress(Exception):
+        producer.connection.collect()  # type: ignore[union-attr]
+
+
 class Broker:
     def __init__(self, app: "Celery[Any]") -> None:
         self._app = app
         self._rests_until = 0.0
-        self._pools: dict[tuple[int, bool], ProducerPool] = {}  # by process id, and whether publishes are confirmed
+        self._pools: dict[tuple[int, bool], _Pool] = {}  # by process id, and whether publishes are confirmed
 
     @property
     def is_resting(self) -> bool:
@@ -59,33 +92,37 @@ class Broker:
         """
         if self.is_resting:
             raise BrokerDown
-        with nullcontext(given) if given else self._pool(confirms).acquire(block=True) as producer:
-            connection: Connection = producer.connection  # type: ignore[assignment]
-            began = time.monotonic()
-            is_connected = False
-            try:
-                if not connection.connected:
-                    connection.ensure_connection(**_immediate_retries(max(len(connection.alt) - 1, 0)))
-                is_connected = True
-                yield producer
-            except Exception as error:
+        pool = self._pool(confirms)
+        producer = given or pool.take()
+        connection: Connection = producer.connection  # type: ignore[assignment]
+        began = time.monotonic()
+        is_connected = is_sound = False
+        try:
+            if not connection.connected:
+                connection.ensure_connection(**_immediate_retries(max(len(connection.alt) - 1, 0)))
                 if not given:
-                    with suppress(Exception):
-                        connection.collect()  # the connection may have been left in the middle of an exchange
-                time_limits.reraise(error)
-                if is_connected and errors.of(error, connection) is not Meaning.OUTAGE:
-                    raise
-                now = time.monotonic()
-                self._rests_until = now + max(_REST_SECONDS, min(now - began, 5))
-                logger.warning("The broker cannot be reached, so messages wait in the database: %r", error)
-                raise BrokerDown from error
+                    producer.revive(connection.default_channel)
+            is_connected = True
+            yield producer
+            is_sound = True
+        except Exception as error:
+            time_limits.reraise(error)
+            if is_connected and errors.of(error, connection) is not Meaning.OUTAGE:
+                raise
+            now = time.monotonic()
+            self._rests_until = now + max(_REST_SECONDS, min(now - began, 5))
+            logger.warning("The broker cannot be reached, so messages wait in the database: %r", error)
+            raise BrokerDown from error
+        finally:
+            if not given:
+                pool.give_back(producer, is_sound)
 
     def close(self) -> None:
         for confirms in (False, True):
             if pool := self._pools.pop((os.getpid(), confirms), None):
-                pool.connections.force_close_all()
+                pool.close()
 
-    def _pool(self, confirms: bool) -> ProducerPool:
+    def _pool(self, confirms: bool) -> _Pool:
         """This process's pool. Celery's pool is not used: its sockets wait for ever on a broker that is silent."""
         app = self._app
         uses_confirms = confirms and self.driver == "amqp"
@@ -95,8 +132,7 @@ class Broker:
             if uses_confirms:
                 options["confirm_publish"] = True
             connection = app.connection_for_write(transport_options=options)
-            limit = app.conf.broker_pool_limit or 10
-            self._pools[key] = ProducerPool(connection.Pool(limit), limit=limit)
+            self._pools[key] = _Pool(connection, app.conf.broker_pool_limit or 10)
         return self._pools[key]
 
     def revoke(self, ids: list[str]) -> None:

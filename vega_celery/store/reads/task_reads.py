@@ -88,6 +88,7 @@ def _for_snapshot(table: FromClause) -> list[Any]:
 
 
 _BY_ID = select(*_for_snapshot(tasks)).where(among(tasks.c.id))
+_ONE = select(*_for_snapshot(tasks)).where(tasks.c.id == bindparam("id"))
 _FOR_REPORT = select(
     *_shown(tasks.c),
     *(tasks.c[name] for name in ("canvas", "payload", "options", "run", "known_as", "app", "is_monitored")),
@@ -155,6 +156,11 @@ def with_ancestors(database: Database, ids: Collection[str]) -> dict[str, Found]
 
 def tasks_by_id(database: Database, ids: Collection[str]) -> list[Found]:
     return database.all(_BY_ID, ids=ids)
+
+
+def task(database: Database, task_id: str) -> Found | None:
+    """As `tasks_by_id`, which PostgreSQL plans anew at each call."""
+    return next(iter(database.all(_ONE, id=task_id)), None)
 
 
 def for_report(database: Database, ids: Collection[str]) -> list[Found]:

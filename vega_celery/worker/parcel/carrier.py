@@ -16,13 +16,13 @@ from celery.exceptions import NotRegistered
 from vega_celery.lifecycle import values
 from vega_celery.runtime import celery_private
 from vega_celery.runtime.broker import messages, routing
-from vega_celery.runtime.broker.messages import VegaHeader
+from vega_celery.runtime.broker.messages import PARCEL_SECONDS, VegaHeader
 from vega_celery.runtime.core import Runtime, runtime_of
 from vega_celery.runtime.outages import through_outage
 from vega_celery.runtime.tracked import is_tracked
 from vega_celery.settle import attempts, cancelling
-from vega_celery.store import outbox, parcels
-from vega_celery.store.claims import Claimant
+from vega_celery.store import outbox, parcels, shortcuts
+from vega_celery.store.claims import Claim, Claimant
 from vega_celery.store.parcels import Parcel
 from vega_celery.store.unit_of_work import Effects
 from vega_celery.worker import claiming, leases
@@ -45,6 +45,8 @@ else:
 logger = logging.getLogger("vega_celery")
 
 _AIMED_SECONDS = 0.05  # how long one batch should take
+# Slower branches still share a claim: up to this many, if the last of them should begin within this time.
+_SLOW_BATCH, _SLOW_BATCH_SECONDS = 4, PARCEL_SECONDS * 0.6
 _TURN_SECONDS = 5.0
 _GROWTH = 8  # a batch grows to at most this many times the branches that the last batch ran
 _LARGEST = 1000  # branches in a batch
@@ -119,9 +121,9 @@ class Turn:
         self._rest: deque[Parcel] = deque()  # the parcels that hold the unclaimed branches
 
     def run(self) -> None:
-        self._run_batch(self._request["id"], is_delivered=True)
+        self._run_batch(None)
         while self._rest and self._may_go_on():
-            self._run_batch(self._rest.popleft().id, is_delivered=False)
+            self._run_batch(self._rest.popleft())
         self._scatter_rest()
 
     def _may_go_on(self) -> bool:
@@ -132,37 +134,38 @@ class Turn:
             return False
         return time.monotonic() < self._ends_at and not allowance.is_used_up
 
-    def _run_batch(self, parcel_id: str, is_delivered: bool) -> None:
-        """Claims and runs one batch from the parcel, and sizes the next batch by how long this batch took."""
+    def _run_batch(self, parcel: Parcel | None) -> None:
+        """Claims and runs one batch from the parcel, or from the delivered one. Its time sizes the next batch."""
         runtime, header = self._runtime, self._header
         batch = self._new_batch()
         most = min(self._batch_size, allowance.tasks_left)
+        if most * self._seconds_per_branch > _AIMED_SECONDS:
+            # Near its end, a process leaves slow branches for others that may be idle.
+            left = sum((it.high or 0) - (it.low or 0) for it in (parcel, *self._rest) if it)
+            most = max(1, min(most, left // 2))
         # A parcel of up to `whole` branches is claimed whole: a few more quick branches cost less than a claim and a
         # message of their own.
         whole = min(2 * most, allowance.tasks_left) if most > _GROWTH else 0
-        claimed, rest = leases.claim(
-            self._by,
-            lambda: parcels.claim(
-                runtime.database,
-                parcel_id,
-                header.stripe,
-                most=most,
-                by=self._by,
-                is_delivered=is_delivered,
-                whole=whole,
-            ),
-        )
-        if is_delivered:
+        claimed, rest = leases.claim(self._by, partial(self._claim, parcel, most, whole))
+        if parcel is None:
             runtime.follow_up(Effects(parcels=rest))
         if claimed:
             batch.run(claimed, self._may_go_on)
             self._seconds_per_branch = max(batch.seconds / batch.ran, 1e-6)
             grown = max(self._batch_size, batch.ran * _GROWTH)
             fitting = int(_AIMED_SECONDS / self._seconds_per_branch)
+            fitting = max(fitting, min(_SLOW_BATCH, 1 + int(_SLOW_BATCH_SECONDS / self._seconds_per_branch)))
             self._batch_size = _sizes[header.join] = max(1, min(_LARGEST, grown, fitting))
             while len(_sizes) > _JOINS_REMEMBERED:
                 _sizes.popitem(last=False)
         self._rest.extendleft(reversed([*batch.given_back, *rest]))
+
+    def _claim(self, parcel: Parcel | None, most: int, whole: int) -> tuple[list[tuple[Claim, Any]], list[Parcel]]:
+        database, stripe, by = self._runtime.database, self._header.stripe, self._by
+        if parcel is None:
+            return parcels.claim(database, self._request["id"], stripe, most, by, whole=whole)
+        claimed = shortcuts.claim_from_parcel(database, parcel, most, by, whole)
+        return claimed or parcels.claim(database, parcel.id, stripe, most, by, is_delivered=False, whole=whole)
 
     def _scatter_rest(self) -> None:
         """Cuts the rest into parcels that one turn can finish, so that each branch is queued only once more."""
