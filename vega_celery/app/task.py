@@ -14,7 +14,7 @@ from celery import Celery, Signature, Task
 from kombu import Producer
 
 from vega_celery.app.inline import composing
-from vega_celery.calls import addon_locks, flow, options, replacing, task_call, workflows
+from vega_celery.calls import addon_locks, async_calls, flow, options, replacing, task_call, workflows
 from vega_celery.handles import handle
 from vega_celery.runtime import ambient, celery_private
 from vega_celery.runtime.attempt import Attempt
@@ -70,6 +70,14 @@ class CallMixin(_Task):  # type: ignore[misc]
             # As in Celery's eager mode, the call passes an override of `apply`, and no override of `send_task`.
             return self.apply(args, kwargs, **given, **{_FROM_APPLY_ASYNC: True})
         return task_call.make(runtime, self, super().apply_async, args, kwargs, given)
+
+    async def adelay(self, /, *args: Any, **kwargs: Any) -> Any:
+        """`delay`, without blocking the event loop."""
+        return await async_calls.make(partial(self.delay, *args, **kwargs))
+
+    async def aapply_async(self, /, *args: Any, **options: Any) -> Any:
+        """`apply_async`, without blocking the event loop."""
+        return await async_calls.make(partial(self.apply_async, *args, **options))
 
     def apply(self, args: Any = None, kwargs: Any = None, *positional: Any, **given: Any) -> Any:
         """Celery's eager canvas calls this for each step. Outside eager mode it is Celery's own, and untracked."""

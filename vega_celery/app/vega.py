@@ -15,7 +15,7 @@ from celery import Celery
 from vega_celery.app import bootsteps, celery_hooks, decorators, spawning, tracking
 from vega_celery.app.inline import modes
 from vega_celery.app.typing import Decorator
-from vega_celery.calls import blocks, bulk, finding, pausing, promises, replacing, transaction
+from vega_celery.calls import async_transaction, blocks, bulk, finding, pausing, promises, replacing
 from vega_celery.calls.drafting import task_id_of
 from vega_celery.calls.finding import ErrorGroup, Filters
 from vega_celery.calls.joins import methods as join_methods
@@ -87,9 +87,12 @@ class Vega:
         """Puts the tasks started in the block under one handle, which cancels them all."""
         return blocks.scope(self.runtime, {"label": label, **options})
 
-    def transaction(self, session_or_connection: Any = None) -> AbstractContextManager[None]:
-        """Tasks started in the block are written in the caller's transaction, and run only if it commits."""
-        return transaction.transaction(self.runtime, session_or_connection)
+    def transaction(self, session_or_connection: Any = None) -> async_transaction.Block:
+        """Tasks started in the block are written in the caller's transaction, and run only if it commits.
+
+        For an `AsyncSession` or an `AsyncConnection`, write `async with`.
+        """
+        return async_transaction.Block(self.runtime, session_or_connection)
 
     def handle(self, task_id: str) -> Handle[Any]:
         """The handle of a stored task. Raises `UnknownTask` if there is none with this id."""

@@ -58,9 +58,7 @@ class Promise(Handle[Any]):
         runtime.mode.after_call(self.id)
         return has_decided
 
-    def _unwrap(self, meta: dict[str, Any], propagate: bool) -> Any:
-        """A caller's wait has received the outcome."""
-
+    def _note_receipt(self) -> None:
         def receive(work: UnitOfWork) -> None:
             if row := work.find(self.id):
                 promises.receive(row)
@@ -71,7 +69,6 @@ class Promise(Handle[Any]):
         except Exception as error:
             time_limits.reraise(error)
             logger.warning("Promise %s will not be pruned, since its receipt cannot be stored: %r", self.id, error)
-        return super()._unwrap(meta, propagate)
 
     def _from_backend(self) -> dict[str, Any]:
         return {}

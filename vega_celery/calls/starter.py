@@ -19,7 +19,7 @@ from vega_celery.lifecycle.drafts import ANSWERED_AT_THE_CALL, BRANCH_ROLES, RER
 from vega_celery.lifecycle.errors import Aborted, ClaimLost, KeyHeld
 from vega_celery.lifecycle.states import CancelReason
 from vega_celery.lifecycle.workflows import STARTS
-from vega_celery.runtime import aliases, ambient, spellings, time_limits
+from vega_celery.runtime import aliases, ambient, offloading, spellings, time_limits
 from vega_celery.runtime.attempt import Attempt, exceptions_behind
 from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.outages import through_outage
@@ -296,11 +296,13 @@ def write_as_caller(runtime: Runtime, write: Callable[[], T], may_wait: bool = T
     In a task the write waits out an outage, which would otherwise fail every task that starts another.
     """
     try:
-        if may_wait and ambient.current().starts_chord:
-            return through_outage(write)
-        if may_wait and own_attempt(runtime):
-            return through_outage(write, in_body=True)
-        return write()
+        if not may_wait:
+            return write()
+        if ambient.current().starts_chord:
+            write = partial(through_outage, write)
+        elif own_attempt(runtime):
+            write = partial(through_outage, write, in_body=True)
+        return offloading.blocking(write)
     except ClaimLost:
         if attempt := ambient.current().attempt:
             attempt.signal.seen = attempt.signal.seen or CancelReason.DEDUPE

@@ -60,10 +60,10 @@ class CallersWrites:
         return self._target if isinstance(self._target, Connection) else self._target.connection()
 
     def _on_commit(self, task_id: str) -> None:
-        _Pending.of(self._connection()).ids.setdefault(self._runtime, []).append(task_id)
+        Pending.of(self._connection()).ids.setdefault(self._runtime, []).append(task_id)
 
     def _call_on_commit(self, call: Callable[[], object]) -> None:
-        _Pending.of(self._connection()).calls.append(call)
+        Pending.of(self._connection()).calls.append(call)
 
 
 class _DjangoWrites(CallersWrites):
@@ -80,7 +80,7 @@ class _DjangoWrites(CallersWrites):
         self._target.on_commit(call)
 
 
-class _Pending:
+class Pending:
     """The staged tasks and the callbacks that wait for a SQLAlchemy connection's commit."""
 
     def __init__(self, connection: Connection) -> None:
@@ -92,10 +92,10 @@ class _Pending:
         event.listen(connection, "rollback_savepoint", self._roll_back_savepoint)
 
     @classmethod
-    def of(cls, connection: Connection) -> "_Pending":
+    def of(cls, connection: Connection) -> "Pending":
         if "vega_pending" not in vars(connection):
             vars(connection)["vega_pending"] = cls(connection)
-        pending: _Pending = vars(connection)["vega_pending"]
+        pending: Pending = vars(connection)["vega_pending"]
         return pending
 
     def _enter_savepoint(self, *_: Any) -> None:
@@ -156,9 +156,13 @@ def implied(runtime: Runtime) -> CallersWrites | None:
     return None if django is None else _DjangoWrites(runtime, django)
 
 
+def refuse_in_workflow() -> None:
+    ambient.refuse_in_workflow("a vega.transaction block", "put the block in a function, and call that with ctx.step")
+
+
 @contextmanager
 def transaction(runtime: Runtime, target: Any) -> Iterator[None]:
-    ambient.refuse_in_workflow("a vega.transaction block", "put the block in a function, and call that with ctx.step")
+    refuse_in_workflow()
     if isinstance(target, scoped_session):
         target = target()
     django = target if django_link.is_connection(target) else None

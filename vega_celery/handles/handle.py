@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
 from datetime import timedelta
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -12,16 +13,19 @@ from celery.backends.base import Backend
 from celery.result import AsyncResult, ResultSet
 from kombu import Connection
 
-from vega_celery.handles import arguments, canvas_results, logs, recorded, views
+from vega_celery.handles import arguments, canvas_results, following, logs, recorded, views
+from vega_celery.handles.following import Feed
 from vega_celery.handles.listening import Listener
 from vega_celery.lifecycle import values
 from vega_celery.lifecycle.errors import TaskCancelled, UnknownTask
 from vega_celery.lifecycle.events import Event
 from vega_celery.lifecycle.snapshots import LogLine, Node, Snapshot, Step
 from vega_celery.lifecycle.states import FINAL, CancelReason, State
+from vega_celery.lifecycle.waits import Wanted
 from vega_celery.runtime import ambient, celery_private, checks, codec
 from vega_celery.runtime.celery_results.backends import has_backend
 from vega_celery.runtime.core import Runtime, runtime_of
+from vega_celery.runtime.mode import Waiter
 from vega_celery.runtime.workflows.workflow import Workflow
 from vega_celery.settle import cancelling, forgetting, placeholders, resuming
 from vega_celery.settle.cancelling import CancelOutcome
@@ -92,27 +96,15 @@ class Handle(celery_private.Result, _Result[T]):
         _refuse_in_workflow("logs()")
         return logs.all_lines(self._runtime.database, self.id)
 
-    def subscribe(self, timeout: float | None = None) -> Iterator[Event]:
+    def subscribe(self, timeout: float | timedelta | None = None) -> Feed[Event]:
         """The task's events, past and coming. Ends when the task ends, or raises after `timeout` without an event."""
         _refuse_in_workflow("subscribe()")
-        last_seq = 0
-        has_ended = False
+        return following.events(self._runtime, self.id, self._require_hope, _seconds(timeout))
 
-        def new_events() -> list[task_reads.Found] | None:
-            return task_reads.history(self._runtime.database, self.id, last_seq) or None
-
-        def look() -> list[task_reads.Found] | None:
-            rows = new_events()
-            if rows is None:
-                self._row_if(lambda row: False)  # raises if the row has been pruned
-            return rows
-
-        while not has_ended:
-            for row in new_events() or self._wait(look, timeout):
-                last_seq = row.seq
-                if row.what in FINAL:
-                    has_ended = True
-                yield views.event(row)
+    def watch(self, timeout: float | timedelta | None = None) -> Feed[Snapshot]:
+        """A snapshot now, and one after each change of state or progress. Ends or raises as `subscribe` does."""
+        _refuse_in_workflow("watch()")
+        return following.snapshots(self._runtime, self.id, self._require_hope, _seconds(timeout))
 
     def get(  # type: ignore[override]
         self,
@@ -132,8 +124,6 @@ class Handle(celery_private.Result, _Result[T]):
             if callback is not None:
                 callback(self.id, data)
             return data
-        if isinstance(timeout, timedelta):
-            timeout = timeout.total_seconds()
         if disable_sync_subtasks:
             self._runtime.mode.refuse_to_wait_in_a_task()
         # A chord's body gets an error of its own when its header has ended.
@@ -148,9 +138,11 @@ class Handle(celery_private.Result, _Result[T]):
                 listener.catch_up()
             return outcome
 
-        meta = self._runtime.mode.wait(self.id, look, timeout)
+        with self._waiter(Wanted.END if listener is None else Wanted.CHANGE) as waiter:
+            meta = waiter.until(look, _seconds(timeout))
         if listener is not None:
             listener.announce(meta)
+        self._note_receipt()
         value = self._unwrap(meta, propagate)
         if callback is not None:
             callback(self.id, value)
@@ -172,8 +164,9 @@ class Handle(celery_private.Result, _Result[T]):
     def started(self, timeout: float | None = None) -> None:
         """Returns once the body has begun or, for a join that has no body, once the join has been decided."""
         ambient.refuse_in_workflow("started()", "wait with get(), or for a promise that the task resolves")
-        row = self._wait(lambda: self._row_if(lambda row: row.attempt or row.state in FINAL), timeout)
+        row = self._wait(lambda: self._row_if(lambda row: row.attempt or row.state in FINAL), timeout, Wanted.CHANGE)
         if not row.attempt and row.state != State.SUCCESS:
+            self._note_receipt()
             self._unwrap(celery_private.meta_of(self), propagate=True)
 
     def when_cancelled(self, timeout: float | None = None) -> CancelReason | None:
@@ -273,7 +266,16 @@ class Handle(celery_private.Result, _Result[T]):
         return self
 
     async def _get_async(self) -> T:
-        return self._unwrap(await self._runtime.mode.wait_async(self.id, self._outcome), propagate=True)
+        def look() -> dict[str, Any] | None:
+            if (meta := self._outcome()) is not None:
+                self._note_receipt()
+            return meta
+
+        with self._waiter(Wanted.END) as waiter:
+            return self._unwrap(await waiter.until_async(look, None), propagate=True)
+
+    def _note_receipt(self) -> None:
+        """A caller's wait has received the outcome."""
 
     def _waiting_workflow(self) -> Workflow | None:
         """The workflow that a wait here belongs to. Inside a step it refuses the wait."""
@@ -289,9 +291,18 @@ class Handle(celery_private.Result, _Result[T]):
             return recorded.act(workflow, what, self.id, change, stops)  # type: ignore[no-any-return]
         return self._runtime.apply(change, [stripe_of(self.id)])
 
-    def _wait(self, look: Callable[[], Any], timeout: float | None) -> Any:
+    def _wait(self, look: Callable[[], Any], timeout: float | None, wanted: Wanted = Wanted.END) -> Any:
         self._runtime.mode.refuse_to_wait_in_a_task()
-        return self._runtime.mode.wait(self.id, look, timeout)
+        with self._waiter(wanted) as waiter:
+            return waiter.until(look, timeout)
+
+    def _waiter(self, wanted: Wanted) -> closing[Waiter]:
+        return closing(self._runtime.mode.waiter(self.id, wanted))
+
+    def _require_hope(self) -> None:
+        """Raises if the row has been pruned, or if an earlier step of its chain has failed and so it gets none."""
+        if self._row_if(bool) is None and (failure := canvas_results.first_failure(self)):
+            raise failure["result"]
 
     def _row(self) -> task_reads.Found | None:
         if workflow := ambient.recorder(self._runtime):
@@ -381,6 +392,10 @@ class Handle(celery_private.Result, _Result[T]):
     children = property(lambda self: self._from_backend().get("children"))
     args = property(lambda self: self._from_backend().get("args"))
     kwargs = property(lambda self: self._from_backend().get("kwargs"))
+
+
+def _seconds(timeout: float | timedelta | None) -> float | None:
+    return timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
 
 
 def _refuse_in_workflow(what: str) -> None:

@@ -115,6 +115,7 @@ class TaskColumns(CallColumns):
 
     # Waits.
     watched: bool = False  # others may be waiting for it
+    notifies: str | None = None  # a `Wanted`: what PostgreSQL tells listeners of, since a caller has waited for it
     has_gates: bool = False  # it waits for others before it starts
     blockers: int = 0  # how many tasks it still waits for
 

@@ -33,3 +33,10 @@ class Wait(NamedTuple):
     branch: int
     branch_name: str | None
     pending: bool  # armed, and not yet delivered
+
+
+class Wanted(Word):
+    """What a caller who waits for a task is to be woken by."""
+
+    END = "end"
+    CHANGE = "change"  # of its state or its progress

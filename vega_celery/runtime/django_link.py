@@ -2,9 +2,10 @@
 
 import os
 import sys
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from importlib import import_module
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import parse_qsl
 
 from sqlalchemy import URL
@@ -13,6 +14,8 @@ from vega_celery.lifecycle.errors import SetupError
 from vega_celery.runtime import time_limits
 from vega_celery.store.connections import engines, urls
 from vega_celery.store.database import Database
+
+T = TypeVar("T")
 
 _NOT_FOR_LIBPQ = ("context", "cursor_factory", "connection_factory", "row_factory", "prepare_threshold")
 
@@ -144,3 +147,9 @@ def close_old_connections() -> None:
     """Does what Django does after each request, for a thread that serves no requests."""
     if default_connection() is not None:
         import_module("django.db").close_old_connections()
+
+
+async def on_thread_of_request(call: Callable[[], T]) -> T:
+    """Calls it as Django's own asynchronous methods would: on the thread that has the request's connections."""
+    result: T = await import_module("asgiref.sync").sync_to_async(call)()
+    return result

@@ -1,16 +1,16 @@
 """The mode in which tasks go through the broker to workers."""
 
-import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 from celery import Task
 from celery.backends.base import Backend
 from kombu import Producer
 
-from vega_celery.runtime import celery_private, publisher, time_limits, waiting
+from vega_celery.lifecycle.waits import Wanted
+from vega_celery.runtime import celery_private, checks, publisher, time_limits, waiting, waking
 from vega_celery.runtime.broker import messages
 from vega_celery.runtime.broker.connection import BrokerDown
 from vega_celery.runtime.broker.messages import Message
@@ -18,12 +18,11 @@ from vega_celery.runtime.cancel_signal import CancelWatch
 from vega_celery.runtime.celery_results import reporter
 from vega_celery.runtime.celery_results.backends import has_backend
 from vega_celery.runtime.core import Runtime, is_upkeep
-from vega_celery.runtime.mode import BackendOwner, Mode
+from vega_celery.runtime.mode import BackendOwner, Mode, Waiter
 from vega_celery.runtime.tracked import Tracked
+from vega_celery.runtime.waiters import LiveWaiter
 from vega_celery.store.database import Database
 from vega_celery.store.unit_of_work import Effects
-
-T = TypeVar("T")
 
 logger = logging.getLogger("vega_celery")
 
@@ -102,11 +101,8 @@ class LiveMode(Mode):
     def refuse_to_wait_in_a_task(self) -> None:
         waiting.refuse_in_a_task()
 
-    def wait(self, task_id: str, look: Callable[[], T | None], timeout: float | None) -> T:
-        return waiting.until(look, timeout)
-
-    async def wait_async(self, task_id: str, look: Callable[[], T | None]) -> T:
-        pauses = waiting.pauses()
-        while (found := await asyncio.to_thread(lambda: waiting.look_once(look))) is None:
-            await asyncio.sleep(next(pauses))
-        return found
+    def waiter(self, task_id: str, wanted: Wanted) -> Waiter:
+        database = self.database
+        # While `track_sends` is off, the outcome may reach only the result backend.
+        has_waker = self._runtime.settings.track_sends and not database.is_temporary and checks.is_storable(task_id)
+        return LiveWaiter(waking.of(database) if has_waker else None, task_id, wanted)

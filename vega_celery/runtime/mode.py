@@ -13,6 +13,7 @@ from celery.backends.base import Backend
 from celery.result import AsyncResult
 from kombu import Producer
 
+from vega_celery.lifecycle.waits import Wanted
 from vega_celery.runtime.broker.messages import Message
 from vega_celery.runtime.cancel_signal import CancelWatch
 from vega_celery.runtime.tracked import Tracked
@@ -27,6 +28,20 @@ class BackendOwner(Protocol):
 
     @property
     def backend(self) -> Backend: ...
+
+
+class Waiter(ABC):
+    """Waits for one task, once or again and again. Close it afterwards."""
+
+    @abstractmethod
+    def until(self, look: Callable[[], T | None], timeout: float | None) -> T:
+        """Calls `look` until it returns something other than None, and returns that."""
+
+    @abstractmethod
+    async def until_async(self, look: Callable[[], T | None], timeout: float | None) -> T: ...
+
+    def close(self) -> None:  # noqa: B027
+        pass
 
 
 class Mode(ABC):
@@ -128,8 +143,4 @@ class Mode(ABC):
     def refuse_to_wait_in_a_task(self) -> None: ...
 
     @abstractmethod
-    def wait(self, task_id: str, look: Callable[[], T | None], timeout: float | None) -> T:
-        """Calls `look` until it returns something other than None, and returns that."""
-
-    @abstractmethod
-    async def wait_async(self, task_id: str, look: Callable[[], T | None]) -> T: ...
+    def waiter(self, task_id: str, wanted: Wanted) -> Waiter: ...

@@ -45,11 +45,17 @@ class TaskNames:
         # The store that the names were last written to, and how many tasks were defined at that time.
         self._stored: tuple[Database, int] | None = None
 
+    def are_stored(self, database: Database) -> bool:
+        return database.app.id is None or self._stored == self._current(database)
+
+    def _current(self, database: Database) -> tuple[Database, int]:
+        return database, celery_private.count_tasks(self._app) + len(shared)
+
     def store(self, database: Database, caller_transaction: Transaction | None = None) -> None:
         """Call before writing a row, so that no worker meets a row of an app whose tasks it cannot look up."""
         app = self._app
         app_id = database.app.id
-        current = (database, celery_private.count_tasks(app) + len(shared))
+        current = self._current(database)
         if app_id is None or self._stored == current:
             return
         task_marks = marks([*_pending(app), *registered(app)])

@@ -12,7 +12,7 @@ from vega_celery.store.connections.errors import is_outage
 T = TypeVar("T")
 
 _SHORTEST_PAUSE = 0.005
-_LONGEST_PAUSE = 0.25
+LONGEST_PAUSE = 0.25
 _SHARE_OF_WAIT = 0.05
 
 
@@ -24,17 +24,19 @@ def refuse_in_a_task() -> None:
         )
 
 
-def pauses(timeout: float | None = None) -> Iterator[float]:
-    """The seconds to sleep after each poll: a twentieth of the time waited so far, so a long wait costs little.
+def pause_after(waited: float) -> float:
+    """A twentieth of the time waited so far, so that a long wait costs little."""
+    return min(max(waited * _SHARE_OF_WAIT, _SHORTEST_PAUSE), LONGEST_PAUSE)
 
-    Raises Celery's `TimeoutError` once `timeout` has passed.
-    """
+
+def pauses(timeout: float | None = None, least: Callable[[], float] = float) -> Iterator[float]:
+    """The seconds to sleep after each poll. Raises Celery's `TimeoutError` once `timeout` has passed."""
     began = time.monotonic()
     while True:
         waited = time.monotonic() - began
         if timeout is not None and waited >= timeout:
             raise TimeoutError("The operation timed out.")
-        pause = min(max(waited * _SHARE_OF_WAIT, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        pause = max(pause_after(waited), least())
         yield pause if timeout is None else min(pause, timeout - waited)
 
 

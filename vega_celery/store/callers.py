@@ -3,7 +3,7 @@
 import os
 import sqlite3
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any, TypeVar
 
 from sqlalchemy import Connection, exc, inspect, select
@@ -101,8 +101,8 @@ def require_same_store(database: Database, connection: Connection) -> None:
 def _prepare(database: Database, raw: Any) -> str:
     """The store's id. Refuses to create the tables or switch to WAL, if that would wait for a lock that `raw` holds."""
     if not database.is_prepared and not database.is_postgres and _holds_a_lock(raw):
-        [(mode,)] = raw.execute("PRAGMA journal_mode")
-        [(_, _, file), *_] = raw.execute("PRAGMA database_list")
+        [(mode,)] = _fetch(raw, "PRAGMA journal_mode")
+        [(_, _, file), *_] = _fetch(raw, "PRAGMA database_list")
         if mode != "wal" and os.path.realpath(file) == os.path.realpath(urls.file_of(database.url)):
             raise SetupError(f"{database} cannot be set up from inside a transaction on it: run `vega migrate` first")
         database.require_existing()
@@ -134,11 +134,18 @@ def _holds_a_lock(raw: Any) -> bool:
     if not _in_transaction(raw):
         return False
     try:
-        raw.execute("PRAGMA wal_checkpoint").fetchall()
+        _fetch(raw, "PRAGMA wal_checkpoint")
     except sqlite3.OperationalError:
         return True
     return False
 
 
 def _in_transaction(raw: Any) -> bool:
-    return bool(getattr(raw, "in_transaction", False))
+    """For SQLite. SQLAlchemy's adapter for aiosqlite keeps the driver's connection apart."""
+    return bool(getattr(getattr(raw, "driver_connection", raw), "in_transaction", False))
+
+
+def _fetch(raw: Any, statement: str) -> list[Any]:
+    with closing(raw.cursor()) as cursor:
+        cursor.execute(statement)
+        return list(cursor.fetchall())

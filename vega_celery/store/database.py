@@ -156,7 +156,8 @@ class Database:
         self._id: str | None = None
         self._contact = Contact()
         self._opened: Connections | None = None
-        self._reserved: Database | None = None
+        self._reserved: dict[str, Database] = {}
+        self.is_reserved = False
         self._opening = threading.RLock()
         _open_databases.add(self)
 
@@ -179,14 +180,15 @@ class Database:
     def is_prepared(self) -> bool:
         return self._id is not None
 
-    def reserved(self) -> "Database":
-        """The same store, for the one thread that must never wait for the pool. It keeps a connection of its own."""
-        if self._reserved is None:
+    def reserved(self, thread: str = "heartbeat") -> "Database":
+        """The same store, for one thread that keeps a connection of its own, and so never waits for the pool."""
+        if thread not in self._reserved:
             reserved = Database(self._target, schema=self.schema, auto_migrate=self._auto_migrate, lease=self.lease)
             reserved._id = self._id
             reserved._contact = self._contact
-            self._reserved = reserved
-        return self._reserved
+            reserved.is_reserved = True
+            self._reserved[thread] = reserved
+        return self._reserved[thread]
 
     def migrate(self) -> None:
         self._id = self._prepare(upgrade=True)
@@ -202,8 +204,8 @@ class Database:
         self.transact(lambda transaction: migrate.try_privileges(transaction.connection, self.schema))
 
     def close(self) -> None:
-        if self._reserved is not None:
-            self._reserved.close()
+        for reserved in list(self._reserved.values()):
+            reserved.close()
         if self._opened is not None:
             self._opened.close()
 
@@ -329,7 +331,7 @@ _inherited: list[object] = []
 def opened(store_id: str) -> Database | None:
     """This process's `Database` for the store with that id."""
     for database in list(_open_databases):
-        if database.is_prepared and database.id == store_id:
+        if database.is_prepared and not database.is_reserved and database.id == store_id:
             return database
     return None
 

@@ -83,7 +83,10 @@ class Tracer:
 
 def _without_vega_headers(request: dict[str, Any]) -> dict[str, Any]:
     """A body that hands `request.headers` on to another call must not hand on this task's vega header."""
-    return {name: value for name, value in request.items() if name not in (HEADER, CALL_HEADER)}
+    request = dict(request)
+    request.pop(HEADER, None)
+    request.pop(CALL_HEADER, None)
+    return request
 
 
 def claimant_of(request: dict[str, Any] | None) -> Claimant | None:

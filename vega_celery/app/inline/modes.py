@@ -12,12 +12,13 @@ from kombu import Producer
 
 from vega_celery.app.inline import runner
 from vega_celery.app.inline.isolation import IsolatedStore
+from vega_celery.lifecycle.waits import Wanted
 from vega_celery.runtime import ambient, waiting
 from vega_celery.runtime.broker.messages import Message
 from vega_celery.runtime.cancel_signal import CancelWatch
 from vega_celery.runtime.core import Runtime
 from vega_celery.runtime.live_mode import LiveMode
-from vega_celery.runtime.mode import BackendOwner, Mode
+from vega_celery.runtime.mode import BackendOwner, Mode, Waiter
 from vega_celery.runtime.tracked import Tracked
 from vega_celery.store.database import Database
 from vega_celery.store.unit_of_work import Effects
@@ -44,6 +45,19 @@ def chooser(runtime: Runtime) -> Callable[[], Mode]:
 def _is_always_eager(runtime: Runtime) -> bool:
     """A live worker skips the setting: Celery's settings are slow to read, and this is asked for every statement."""
     return not runtime.is_live_worker and bool(runtime.app.conf.task_always_eager)
+
+
+class _OneLook(Waiter):
+    def __init__(self, why_not: str) -> None:
+        self._why_not = why_not
+
+    def until(self, look: Callable[[], T | None], timeout: float | None) -> T:
+        if (found := look()) is None:
+            raise TimeoutError(self._why_not)
+        return found
+
+    async def until_async(self, look: Callable[[], T | None], timeout: float | None) -> T:
+        return self.until(look, timeout)
 
 
 class _InlineMode(Mode):
@@ -95,13 +109,8 @@ class _InlineMode(Mode):
         if ambient.current().attempt is not None:
             waiting.refuse_in_a_task()
 
-    def wait(self, task_id: str, look: Callable[[], T | None], timeout: float | None) -> T:
-        if (found := look()) is None:
-            raise TimeoutError(f"task {task_id} has not got there, and no worker will take it further: {self.advice}")
-        return found
-
-    async def wait_async(self, task_id: str, look: Callable[[], T | None]) -> T:
-        return self.wait(task_id, look, None)
+    def waiter(self, task_id: str, wanted: Wanted) -> Waiter:
+        return _OneLook(f"task {task_id} has not got there, and no worker will take it further: {self.advice}")
 
 
 class EagerMode(_InlineMode):

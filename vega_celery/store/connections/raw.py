@@ -1,5 +1,6 @@
 """PostgreSQL statements sent straight to the driver."""
 
+from collections.abc import Callable
 from typing import Any
 
 from sqlalchemy import Connection, exc
@@ -17,9 +18,8 @@ def last_result(cursor: Any, script: str, parameters: Any = None) -> list[Any]:
 
 def script_result(connection: Connection, script: str, parameters: Any = None) -> list[Any]:
     """The last result of PostgreSQL statements sent in one round trip, without SQLAlchemy's cost per call."""
-    raw: Any = connection.connection.dbapi_connection
-    driver = connection.dialect.loaded_dbapi
-    try:
+
+    def run(raw: Any) -> list[Any]:
         if parameters is None:
             cursor = raw.cursor()
         else:
@@ -27,6 +27,29 @@ def script_result(connection: Connection, script: str, parameters: Any = None) -
             cursors = connection.connection.info
             cursor = cursors.get(script) or cursors.setdefault(script, raw.cursor())
         return last_result(cursor, script, parameters)
+
+    return _on_driver(connection, script, run)
+
+
+def notifications(connection: Connection) -> list[str]:
+    """Reads what has arrived, without waiting, and gives the payloads. psycopg2 adds them to its `notifies` instead."""
+
+    def receive(raw: Any) -> list[str]:
+        if not hasattr(raw, "pgconn"):
+            raw.poll()
+            return []
+        raw.pgconn.consume_input()
+        return [notice.extra.decode(errors="replace") for notice in iter(raw.pgconn.notifies, None)]
+
+    return _on_driver(connection, "LISTEN", receive)
+
+
+def _on_driver(connection: Connection, script: str, action: Callable[[Any], list[Any]]) -> list[Any]:
+    """Calls `action` with the driver's connection, and raises its errors as SQLAlchemy would."""
+    raw: Any = connection.connection.dbapi_connection
+    driver = connection.dialect.loaded_dbapi
+    try:
+        return action(raw)
     except driver.Error as error:
         is_lost = bool(raw.closed)
         if is_lost:

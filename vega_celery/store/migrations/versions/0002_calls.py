@@ -1,4 +1,4 @@
-"""Adds nullable columns, new tables and two indexes.
+"""Adds nullable columns, new tables, two indexes and, on PostgreSQL, a trigger.
 
 `lifecycle/columns.py` and `store/schema.py` explain them.
 
@@ -27,6 +27,7 @@ _COLUMNS: dict[str, dict[str, Any]] = {
         **{"throttle_claims": sa.BigInteger, "throttle_period": sa.Double},
         **dict.fromkeys(("search", "error_text", "error_group"), sa.LargeBinary),
         **{"error_source": Name, "failed_at": sa.Double, "is_resumed_above": sa.Boolean, "may_ride": sa.Boolean},
+        "notifies": Name,
     },
     "vega_parcels": {"backoff": sa.Double},
     "vega_events": {"detail": Name},
@@ -54,6 +55,19 @@ _TASK_INDEXES = {
     ),
 }
 _FEW_TASKS = 10_000
+# For `store/notifications.py`. The function runs only for a row that a caller has waited for.
+_NOTIFY = """
+CREATE OR REPLACE FUNCTION {prefix}vega_notify() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    IF NEW.finished_at IS NOT NULL OR NEW.notifies = 'change'
+        AND (NEW.state <> OLD.state OR NEW.progress IS DISTINCT FROM OLD.progress) THEN
+        PERFORM pg_catalog.pg_notify('vega_tasks', CAST(NEW.seq AS text));
+    END IF;
+    RETURN NULL;
+END $$"""
+_TRIGGER = """
+CREATE TRIGGER vega_notify AFTER UPDATE OF state, progress ON {prefix}vega_tasks
+FOR EACH ROW WHEN (NEW.notifies IS NOT NULL) EXECUTE FUNCTION {prefix}vega_notify()"""
 
 
 def upgrade() -> None:
@@ -148,6 +162,10 @@ def upgrade() -> None:
         schema=schema,
     )
     _create_flow_tables(schema)
+    if (bind := op.get_bind()).dialect.name == "postgresql":
+        prefix = f"{bind.dialect.identifier_preparer.quote_schema(schema)}." if schema else ""
+        for statement in (_NOTIFY, _TRIGGER):
+            bind.exec_driver_sql(statement.format(prefix=prefix))
     for table, indexes in _INDEXES.items():
         for name, indexed in indexes.items():
             op.create_index(f"{table}_{name}", table, indexed, schema=schema)

@@ -1,0 +1,147 @@
+"""`async with vega.transaction(...)`: tasks that are written through SQLAlchemy's asyncio classes.
+
+Their connection works only where it can await. A plain call such as `delay()` cannot, so its task is kept in memory.
+It is written by the next awaited call, at the end of the block, or else just before its transaction commits.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import ContextDecorator, asynccontextmanager
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+from sqlalchemy import Connection, event
+from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession, async_scoped_session
+from sqlalchemy.orm import Session
+from sqlalchemy.util import greenlet_spawn
+
+from vega_celery.calls.transaction import CallersWrites, Pending, refuse_in_workflow
+from vega_celery.calls.transaction import transaction as plain_transaction
+from vega_celery.lifecycle.drafts import Draft
+from vega_celery.runtime import ambient, checks, offloading
+from vega_celery.runtime.core import Runtime
+from vega_celery.settle.starting import Origin
+
+T = TypeVar("T")
+
+
+class _Kept(NamedTuple):
+    level: Any  # the transaction or savepoint in which the call was made
+    write: Callable[[], object]
+
+
+class _Unwritten:
+    """The tasks that a session or a connection has yet to write."""
+
+    def __init__(self, target: Session | Connection) -> None:
+        self._target = target
+        self._kept: list[_Kept] = []
+        self.turns = asyncio.Lock()  # a connection runs one statement at a time
+        for name in ("before_commit",) if isinstance(target, Session) else ("commit", "release_savepoint"):
+            event.listen(target, name, self.write)
+
+    @classmethod
+    def of(cls, target: Session | Connection) -> "_Unwritten":
+        if "vega_unwritten" not in vars(target):
+            vars(target)["vega_unwritten"] = cls(target)
+        unwritten: _Unwritten = vars(target)["vega_unwritten"]
+        return unwritten
+
+    def keep(self, write: Callable[[], object]) -> None:
+        self._kept.append(_Kept(self._level() or self._target.begin(), write))
+
+    def write(self, *_: object) -> None:
+        """Writes those of the innermost level. An outer one's task must not be undone with this savepoint."""
+        level = self._level()
+        due = [kept for kept in self._kept if kept.level is level]
+        self._kept = [kept for kept in self._kept if kept.level is not level and kept.level.is_active]
+        for index, kept in enumerate(due):
+            try:
+                kept.write()
+            except BaseException:
+                self._kept += due[index:]  # its caller has had no error, so the transaction must not commit without it
+                raise
+
+    def _level(self) -> Any:
+        return self._target.get_nested_transaction() or self._target.get_transaction()
+
+
+class AsyncWrites(CallersWrites):
+    def __init__(self, runtime: Runtime, target: Session | Connection) -> None:
+        self._unwritten = _Unwritten.of(target)
+        super().__init__(runtime, target)
+        if isinstance(target, Connection):
+            Pending.of(target)  # its listeners cannot be added while the commit calls ours
+
+    async def run(self, call: Callable[[], T]) -> T:
+        """Makes a call that can write at once."""
+        async with self._unwritten.turns:
+            return await greenlet_spawn(call)
+
+    def catch_up(self) -> None:
+        self._unwritten.write()
+
+    def stage(self, draft: Draft, origin: Origin) -> str:
+        if offloading.can_await():
+            self.catch_up()
+            return super().stage(draft, origin)
+        if origin.claim is not None:
+            # A body that runs again may be given an earlier task, and only the write finds that.
+            raise RuntimeError(
+                "in a task, `async with vega.transaction` needs awaited calls: use adelay() or aapply_async(), "
+                "and for a join, `await session.run_sync(lambda _: vega.wait_all(...))`"
+            )
+        self._unwritten.keep(partial(super().stage, draft.but(branches=list(draft.branches)), origin))
+        return draft.id or ""
+
+
+@asynccontextmanager
+async def _transaction(runtime: Runtime, given: Any) -> AsyncIterator[None]:
+    refuse_in_workflow()
+    target = given() if isinstance(given, async_scoped_session) else given
+    if not isinstance(target, AsyncSession | AsyncConnection):
+        raise TypeError(
+            f"`async with vega.transaction` takes an AsyncSession or an AsyncConnection, not {checks.brief(given)}: "
+            "for any other, write `with`"
+        )
+    if not runtime.mode.joins_transactions:
+        yield
+        return
+    plain = target.sync_session if isinstance(target, AsyncSession) else target.sync_connection
+    if plain is None:
+        raise ValueError("this AsyncConnection is not open: await it, or use `async with engine.begin()`")
+    database = runtime.database
+    # On SQLite, the store's own connection could be waiting for this very transaction.
+    if not runtime.task_names.are_stored(database) and (database.is_postgres or not target.in_transaction()):
+        await offloading.in_thread(partial(runtime.task_names.store, database))
+    writes = await greenlet_spawn(AsyncWrites, runtime, plain)
+    with ambient.within(ambient.current()._replace(transaction=writes)):
+        yield
+    await writes.run(writes.catch_up)
+
+
+class Block(ContextDecorator):
+    """What `vega.transaction` gives, for `with` or for `async with`."""
+
+    def __init__(self, runtime: Runtime, target: Any) -> None:
+        self._runtime = runtime
+        self._target = target
+
+    def _recreate_cm(self) -> "Block":
+        return Block(self._runtime, self._target)
+
+    def __enter__(self) -> None:
+        if isinstance(self._target, AsyncSession | AsyncConnection | async_scoped_session):
+            raise TypeError(f"write `async with vega.transaction(...)` for this {type(self._target).__name__}")
+        self._plain = plain_transaction(self._runtime, self._target)
+        self._plain.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._plain.__exit__(*error)
+
+    async def __aenter__(self) -> None:
+        self._awaited = _transaction(self._runtime, self._target)
+        await self._awaited.__aenter__()
+
+    async def __aexit__(self, *error: Any) -> None:
+        await self._awaited.__aexit__(*error)
