@@ -309,7 +309,7 @@ class Handle(celery_private.Result, _Result[T]):
             return recorded.look(workflow, self.id)  # type: ignore[no-any-return]
         return task_reads.task(self._runtime.database, self.id) if checks.is_storable(self.id) else None
 
-    def _row_if(self, is_reached: Callable[[task_reads.Found], object]) -> task_reads.Found | None:
+    def _row_if(self, is_reached: Callable[[task_reads.Standing], object]) -> task_reads.Standing | None:
         """The row's state, if it satisfies `is_reached`. Raises `UnknownTask` if the row has been pruned."""
         row = task_reads.standing(self._runtime.database, self.id)
         if row is None and self._had_a_row:

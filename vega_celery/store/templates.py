@@ -1,4 +1,4 @@
-"""Writes and runs the statements of `store/shortcuts.py`.
+"""Writes and runs PostgreSQL statements that go straight to the driver, such as those of `store/shortcuts.py`.
 
 They are templates: `run` fills in `{tasks}` and the like, and the driver fills in `%(name)s`.
 """

@@ -2,12 +2,13 @@
 
 from collections.abc import Collection
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, FromClause, Row, Select, bindparam, case, func, null, select
 
 from vega_celery.lifecycle.events import KNOWN
 from vega_celery.lifecycle.states import WAITING
+from vega_celery.store import templates
 from vega_celery.store.database import Database
 from vega_celery.store.reads import flow
 from vega_celery.store.schema import events, steps, tasks
@@ -58,6 +59,19 @@ SHOWN = (
 )
 
 
+class Standing(NamedTuple):
+    """Enough of a task's row to know whether a wait for it is over."""
+
+    state: str
+    reason: str | None
+    attempt: int
+    cause_id: str | None
+    stripe: int
+    name: str
+    is_received: bool | None
+    settled_epoch: int | None
+
+
 def shown_result(columns: Any) -> Any:
     """The result column, but NULL where the value is kept only for another task and `ignore_result` hides it."""
     return case((columns.hides_result, null()), else_=columns.result)
@@ -95,9 +109,8 @@ _FOR_REPORT = select(
     flag(tasks.c.keeps_result & tasks.c.hides_result.is_(None), "keeps_result"),
 ).where(among(tasks.c.id))
 _STATES = select(tasks.c.states).where(tasks.c.id == bindparam("id"))
-_STANDING = select(
-    *tasks.c["state", "reason", "attempt", "cause_id", "stripe", "name", "is_received", "settled_epoch"]
-).where(tasks.c.id == bindparam("id"))
+_STANDING = select(*tasks.c[Standing._fields]).where(tasks.c.id == bindparam("id"))
+_STANDING_ON_POSTGRES = f"SELECT {', '.join(Standing._fields)} FROM {{tasks}} WHERE id = %(id)s"
 _IN_A_LINE = select(
     *tasks.c["id", "parent_id", "stripe", "state", "reason", "spared", "is_workflow", "is_held", "resumed_id"],
     *tasks.c["role", "plan", "error_source"],
@@ -167,9 +180,13 @@ def for_report(database: Database, ids: Collection[str]) -> list[Found]:
     return database.all(_FOR_REPORT, ids=ids)
 
 
-def standing(database: Database, task_id: str) -> Found | None:
-    """Enough of the task's row to know whether a wait for it is over."""
-    return next(iter(database.all(_STANDING, id=task_id)), None)
+def standing(database: Database, task_id: str) -> Standing | None:
+    """Waits poll this, and going round SQLAlchemy halves its cost."""
+    if database.is_postgres:
+        found = templates.run(database, _STANDING_ON_POSTGRES, {"id": task_id})
+    else:
+        found = database.all(_STANDING, id=task_id)
+    return Standing._make(found[0]) if found else None
 
 
 def arguments(database: Database, ids: Collection[str], most_bytes: int) -> list[Found]:

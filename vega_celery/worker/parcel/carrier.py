@@ -139,7 +139,7 @@ class Turn:
         runtime, header = self._runtime, self._header
         batch = self._new_batch()
         most = min(self._batch_size, allowance.tasks_left)
-        if most * self._seconds_per_branch > _AIMED_SECONDS:
+        if self._batch_size <= _SLOW_BATCH:
             # Near its end, a process leaves slow branches for others that may be idle.
             left = sum((it.high or 0) - (it.low or 0) for it in (parcel, *self._rest) if it)
             most = max(1, min(most, left // 2))
