@@ -21,6 +21,8 @@ TARGETS = [
             ("time of a three-branch join, against the chord", "small_joins", True, "<=", 1.4),
         )
     ),
+    ("connections of 2,000 coroutines", "2,000 coroutines, connections", None, "<=", 3),
+    ("threads that they add", "2,000 coroutines, threads added", None, "<=", 10),
     ("keyed items written a second", "vega keyed_write", None, ">=", 2000),
     ("wait_all of 5,000, against the chord", "vega join", "chord join", ">=", 1.0),
     ("map of 100,000, against the chord", "vega map", "chord join", ">=", 10),
@@ -83,6 +85,10 @@ TARGETS = [
 
 # Comparisons that have no bound.
 RATIOS = [
+    *(
+        (f"three bare commits a task{it}, against the Redis backend", f"floor singles{it}", f"chord singles{it}")
+        for it in SET_UPS
+    ),
     ("time of a wake-up, p95, against DBOS", "vega wake-up p95", "dbos wake-up p95"),
     *(
         (f"time of a wake-up by name, {share}, against DBOS", f"vega wake-up by name {share}", f"dbos wake-up {share}")

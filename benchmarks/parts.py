@@ -35,12 +35,19 @@ def everyday(bench):
         for suffix, options in list(set_ups) * bench.rounds:
             for system in ("vega", "chord"):
                 _measure(bench, system, {"singles": 1000, "small_joins": SMALL_JOINS, "lateness": 5}, suffix, **options)
+            _measure(bench, "floor", {"singles": 1000}, suffix, **options)
             for system in ("vega", "chord"):
                 with bench.trial(system, processes=16, **options) as run:
                     run("slow_map", 100)
                     bench.add(f"{system} slow_map{suffix}", run("slow_map", 800))
     for _ in range(bench.rounds):
         _measure(bench, "vega", {"keyed_write": 10_000})
+
+
+def awaiters(bench):
+    with bench.trial("vega_async") as run:
+        for name, value in run("awaiters", 2000).items():
+            bench.add(f"2,000 coroutines, {name}", value)
 
 
 def peers(bench):
@@ -111,5 +118,5 @@ def isolation(bench):
             bench.add(f"vega {workload}", run(workload, size))
 
 
-_OF_TASKS = (everyday, speed, peers, cancels, million, distance, costs, crowd, upkeep, keys, isolation)
+_OF_TASKS = (everyday, awaiters, speed, peers, cancels, million, distance, costs, crowd, upkeep, keys, isolation)
 PARTS = {part.__name__: part for part in (*_OF_TASKS, workflows, flow)}

@@ -6,7 +6,7 @@ from typing import Any
 from celery import Celery
 from typing_extensions import assert_type
 
-from vega_celery import Handle, Vega, current_context, shared_task, shared_workflow
+from vega_celery import Handle, Snapshot, Vega, current_context, shared_task, shared_workflow
 
 vega = Vega(Celery("samples"))
 
@@ -122,3 +122,13 @@ def mistakes() -> None:
     anything.delay("1")  # type: ignore[arg-type]
     shared.delay("1")  # type: ignore[arg-type]
     shared_and_bound.delay("1")  # type: ignore[arg-type]
+
+
+async def from_a_coroutine(session: Any) -> None:
+    async with vega.transaction(session):
+        handle = await plain.adelay(1, note="x")
+    await plain.adelay("one")  # type: ignore[arg-type]
+    assert_type(await plain.aapply_async([1], countdown=1), Handle[str])
+    assert_type(await handle, str)
+    async for snapshot in handle.watch():
+        assert_type(snapshot, Snapshot)

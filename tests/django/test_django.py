@@ -81,6 +81,10 @@ def test_a_workflow_keeps_its_calls_out_of_atomic_and_a_webhook_resolves_inside_
     project.scenario("workflow")
 
 
+def test_an_async_view_starts_its_task_on_the_requests_thread(project):
+    project.scenario("async_view")
+
+
 def test_settings_come_from_the_celery_namespace(project):
     project.scenario("settings")
 

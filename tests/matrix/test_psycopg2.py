@@ -15,6 +15,8 @@ def test_the_store_uses_djangos_driver(tmp_path, databases):
             with project.worker():
                 project.scenario("commit")
                 project.scenario("savepoints")
+                project.scenario("woken")
+                project.scenario("narrow_join")
             assert "psycopg2" in project.manage("vega", "check")
     finally:
         databases.drop(url)

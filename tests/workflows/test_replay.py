@@ -263,10 +263,10 @@ def hooked():
     return 1
 
 
-@signals.before_task_publish.connect
+@signals.before_task_publish.connect(sender="hooked")
+@signals.before_task_publish.connect(sender="hooked_branch")
 def note_publish(sender=None, **_):
-    if sender in ("hooked", "hooked_branch"):
-        probe.note("hooks", f"publish {sender}")
+    probe.note("hooks", f"publish {sender}")
 
 
 @task(name="hooked_branch")

@@ -37,8 +37,11 @@ class _Unwritten:
         self._target = target
         self._kept: list[_Kept] = []
         self.turns = asyncio.Lock()  # a connection runs one statement at a time
-        for name in ("before_commit",) if isinstance(target, Session) else ("commit", "release_savepoint"):
-            event.listen(target, name, self.write)
+        if isinstance(target, Session):
+            event.listen(target, "before_commit", self.write)
+        else:
+            for name in ("commit", "release_savepoint"):
+                event.listen(target, name, self._write_or_disconnect)
 
     @classmethod
     def of(cls, target: Session | Connection) -> "_Unwritten":
@@ -61,6 +64,14 @@ class _Unwritten:
             except BaseException:
                 self._kept += due[index:]  # its caller has had no error, so the transaction must not commit without it
                 raise
+
+    def _write_or_disconnect(self, connection: Connection, *_: object) -> None:
+        """After an error here, SQLAlchemy takes the transaction for ended. Its next commit would store half of it."""
+        try:
+            self.write()
+        except BaseException:
+            connection.invalidate()
+            raise
 
     def _level(self) -> Any:
         return self._target.get_nested_transaction() or self._target.get_transaction()

@@ -5,6 +5,7 @@ so a needless wake-up is harmless, and each waiter still looks now and then by i
 """
 
 import logging
+import math
 import selectors
 import socket
 import threading
@@ -24,7 +25,8 @@ logger = logging.getLogger("vega_celery")
 
 _IDLE_SECONDS = 3.0  # then the connection is closed. `DROP DATABASE` waits for 5.
 _REST_SECONDS = 1.0  # after an error
-_POLL_SHARE = 0.1  # the most of its time that the thread spends on polls
+_POLL_SHARE = 0.04  # of a core. Polls for many waiters are spaced out to take no more, up to the longest gap.
+_LONGEST_GAP = 2.0
 
 
 @dataclass(eq=False)
@@ -101,8 +103,8 @@ class Waker:
 
     def _round(self, ear: socket.socket, polls_at: float) -> float:
         """Reads the rows of the new sleepers, or of all if that is due, and sleeps. Returns when to read all again."""
-        began = time.monotonic()
-        is_due = began >= polls_at
+        cpu = time.thread_time()
+        is_due = time.monotonic() >= polls_at
         with self._lock:
             sleepers = list(self._sleepers if is_due else self._new)
             self._new.clear()
@@ -110,7 +112,8 @@ class Waker:
             self._poll([sleeper for sleeper in sleepers if sleeper.wanted is wanted], wanted)
         now = time.monotonic()
         unheard = (it.since for it in sleepers if (seen := it.seen) and not (seen.has_ended or seen.will_notify))
-        pause = max(pause_after(now - max(unheard, default=-float("inf"))), (now - began) / _POLL_SHARE)
+        least = min((time.thread_time() - cpu) / _POLL_SHARE, _LONGEST_GAP)
+        pause = max(pause_after(now - max(unheard, default=-math.inf)), least)
         polls_at = now + pause if is_due else min(polls_at, now + pause)
         self._wake_notified(is_readable=False)
         self._wake_notified(self._sleep(ear, polls_at - now))

@@ -67,7 +67,7 @@ def _add_all(work: UnitOfWork, join: Row, entries: Iterable[Entry]) -> str | Non
     """Returns what `_add` did for the last entry."""
     task_id = None
     riders: list[Row] = []
-    wanted = _keys_to_take(join, entries) if isinstance(entries, list) else set()
+    wanted = _keys_to_take(join, entries)
     if wanted:
         keys.look_ahead(work, wanted)
     for entry in entries:
@@ -79,9 +79,10 @@ def _add_all(work: UnitOfWork, join: Row, entries: Iterable[Entry]) -> str | Non
     return task_id
 
 
-def _keys_to_take(join: Row, entries: list[Entry]) -> set[str]:
-    """The keys that the branches ask for as they are written, if there are enough to look them up together."""
-    firsts = (entry.steps[0] for entry in entries if isinstance(entry, Branch))
+def _keys_to_take(join: Row, entries: Iterable[Entry]) -> set[str]:
+    """The keys that one batch of branches asks for as it is written, if there are enough to look them up together."""
+    batch = entries.first if isinstance(entries, Batches) else entries if isinstance(entries, list) else []
+    firsts = (entry.steps[0] for entry in batch if isinstance(entry, Branch))
     wanted = {step.key for step in firsts if step.key is not None and not step.after and step.reused is None}
     return wanted if len(wanted) > 1 and _starts_branches(join) else set()
 

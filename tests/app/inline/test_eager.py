@@ -294,3 +294,11 @@ def test_celery_is_not_told_of_a_retry_that_could_not_be_stored(monkeypatch):
         signals.task_retry.disconnect(on_retry)
     assert (retried.state, failed.state) == ("SUCCESS", "FAILURE")
     assert heard == [retried.id]
+
+
+def test_a_coroutines_call_has_run_when_it_returns():
+    async def main():
+        handle = await add.adelay(1, 2)
+        return [snapshot.data async for snapshot in handle.watch()]
+
+    assert asyncio.run(main()) == [3]

@@ -1,5 +1,6 @@
 """`vega_runtime`: nothing runs until it is drained, and time passes when the test says so."""
 
+import asyncio
 import re
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 from celery import chain, group
 from celery.exceptions import NotRegistered, TimeoutError
 from sqlalchemy import create_engine
+from sqlalchemy.ext.asyncio import create_async_engine
 
 from tests.app.inline.bakery import add, app, doubled, errback, fail, flaky, note, starting, total, vega
 from tests.support import path
@@ -164,3 +166,20 @@ def test_the_examples_in_the_docs_pass_in_a_project_with_no_conftest(pytester):
     result = pytester.runpytest_subprocess("-p", "no:celery", "-p", "no:hypothesispytest")
     result.assert_outcomes(passed=len(re.findall(r"def test_", page)))
     assert list(pytester.path.glob("*.sqlite3*")) == []
+
+
+def test_a_coroutines_transaction_starts_its_tasks_with_the_commit(vega_runtime, tmp_path):
+    async def main():
+        engine = create_async_engine(f"sqlite+aiosqlite:///{tmp_path}/own")
+        async with engine.connect() as connection:
+            for end in (connection.rollback, connection.commit):
+                async with vega.transaction(connection):
+                    handles = [await add.adelay(1, 2), add.delay(3, 4)]
+                await end()
+        await engine.dispose()
+        return handles
+
+    handles = asyncio.run(main())
+    with pytest.raises(TimeoutError, match="drain"):
+        list(handles[0].watch())
+    assert (vega_runtime.drain(), [handle.get() for handle in handles]) == (2, [3, 7])

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sqlalchemy import URL, Engine, create_engine, event
+from sqlalchemy.ext.asyncio import AsyncEngine
 
 from vega_celery.lifecycle.errors import SetupError
 from vega_celery.store.connections import sessions, urls
@@ -50,6 +51,8 @@ Source = str | Target | Callable[[], "Engine | str"]
 def resolve(source: Source) -> Target:
     """Checks the kind of database and pins a relative SQLite path. Opens nothing."""
     given = source() if callable(source) else source
+    if isinstance(given, AsyncEngine) or (isinstance(given, Engine) and given.dialect.is_async):
+        raise SetupError("the store needs a plain engine or a URL, such as postgresql://host/name, not an AsyncEngine")
     if isinstance(given, Engine | Login):
         urls.check(given.url)
         return given

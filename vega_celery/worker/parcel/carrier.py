@@ -152,10 +152,7 @@ class Turn:
         if claimed:
             batch.run(claimed, self._may_go_on)
             self._seconds_per_branch = max(batch.seconds / batch.ran, 1e-6)
-            grown = max(self._batch_size, batch.ran * _GROWTH)
-            fitting = int(_AIMED_SECONDS / self._seconds_per_branch)
-            fitting = max(fitting, min(_SLOW_BATCH, 1 + int(_SLOW_BATCH_SECONDS / self._seconds_per_branch)))
-            self._batch_size = _sizes[header.join] = max(1, min(_LARGEST, grown, fitting))
+            self._batch_size = _sizes[header.join] = next_size(self._batch_size, batch.ran, self._seconds_per_branch)
             while len(_sizes) > _JOINS_REMEMBERED:
                 _sizes.popitem(last=False)
         self._rest.extendleft(reversed([*batch.given_back, *rest]))
@@ -175,6 +172,13 @@ class Turn:
             if (parcel.high or 0) - (parcel.low or 0) > most:
                 pieces = through_outage(partial(parcels.scatter, runtime.database, parcel.id, stripe, most))
                 runtime.follow_up(Effects(parcels=pieces))
+
+
+def next_size(size: int, ran: int, seconds_per_branch: float) -> int:
+    """How many branches to claim after a batch of `size`, of which `ran` were run."""
+    quick = int(_AIMED_SECONDS / seconds_per_branch)
+    slow = min(_SLOW_BATCH, 1 + int(_SLOW_BATCH_SECONDS / seconds_per_branch))
+    return min(_LARGEST, max(size, ran * _GROWTH), max(quick, slow))
 
 
 def _run_backup(runtime: Runtime, task: Tracked, request: dict[str, Any], header: VegaHeader, by: Claimant) -> None:

@@ -1,18 +1,23 @@
 """Scenarios for the project's real database and a running worker. Each runs in a process of its own."""
 
+import asyncio
 import os
 import tempfile
 import threading
+import time
 from contextlib import closing, suppress
 
 import pytest
+from asgiref.sync import async_to_sync
+from celery.signals import before_task_publish
 from django.db import connection, transaction
 from shop import vega
 
 from orders.models import Order
-from orders.tasks import awaits_payment, charge, legacy, meet, place
+from orders.tasks import awaits_payment, charge, echo, legacy, meet, place
 from tests.support.waits import PATIENCE, path, until
 from vega_celery import PayloadTooLarge, SetupError, UnknownTask
+from vega_celery.runtime import waiters, waking
 from vega_celery.runtime.workflows.digests import Digests
 
 
@@ -156,3 +161,31 @@ def workflow():
     paid, orders, refusal = handle.get(PATIENCE)
     assert (paid, orders) == ("committed", 1)
     assert "put the atomic() block inside a step" in refusal
+
+
+def async_view():
+    """A receiver sees what a middleware has put on the request's connection, and may use the ORM."""
+    seen = []
+
+    def receiver(**_):
+        seen.append((getattr(connection, "tenant", None), Order.objects.filter(id=order).count()))
+
+    async def view():
+        return await asyncio.wait_for(await charge.adelay(order), PATIENCE)
+
+    order, connection.tenant = Order.objects.create().id, "acme"
+    before_task_publish.connect(receiver)
+    assert (async_to_sync(view)(), seen) == (1, [("acme", 1)])
+
+
+def woken():
+    """With no poll, so that only a notification ends the wait."""
+    waiters.LiveWaiter._least_pause = lambda *_, **__: 3600
+    waking.pause_after, waking.LONGEST_PAUSE = lambda _: 3600, 3600
+    began = time.monotonic()
+    assert charge.apply_async([0], countdown=0.5).get(PATIENCE) == 0
+    assert time.monotonic() - began < PATIENCE
+
+
+def narrow_join():
+    assert vega.wait_all({"one": charge.s(0), "two": charge.s(0)}, then=echo.s()).get(PATIENCE) == {"one": 0, "two": 0}

@@ -16,6 +16,11 @@ def charge(order_id):
 
 
 @shared_task
+def echo(value):
+    return value
+
+
+@shared_task
 def place():
     with transaction.atomic():
         return charge.delay(Order.objects.create().id)
