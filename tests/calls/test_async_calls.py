@@ -7,7 +7,7 @@ from contextvars import ContextVar
 
 import pytest
 from celery import Celery, signals
-from sqlalchemy import make_url, text
+from sqlalchemy import NullPool, make_url, text
 from sqlalchemy.ext.asyncio import AsyncSession, async_scoped_session, async_sessionmaker, create_async_engine
 from sqlalchemy.orm import Session
 
@@ -299,6 +299,59 @@ def test_the_wrong_kind_of_block_engine_or_database_is_refused(site, tmp_path):
         async with other.begin() as connection:
             with pytest.raises(SetupError, match="not to vega's database"):
                 await vega.transaction(connection).__aenter__()
+        async with AsyncSession(other) as session, vega.transaction(session):
+            with pytest.raises(SetupError, match="not to vega's database"):
+                await echo.adelay()
         await other.dispose()
 
     asyncio.run(main())
+
+
+@pytest.mark.parametrize("is_async", [True, False], ids=["async with", "with"])
+def test_an_asyncio_task_that_outlives_the_block_is_no_longer_in_it(site, is_async):
+    async def later(has_ended):
+        await has_ended.wait()
+        return [await echo.adelay(1), echo.delay(2)]
+
+    async def main():
+        has_ended = asyncio.Event()
+        async with opened(site, "session", None) as session:
+            if is_async:
+                async with session.begin(), vega.transaction(session):
+                    spawned = asyncio.create_task(later(has_ended))
+            else:
+                with Session(site.engine(poolclass=NullPool)) as plain, plain.begin(), vega.transaction(plain):
+                    spawned = asyncio.create_task(later(has_ended))
+            has_ended.set()
+            return await spawned
+
+    assert list(map(exists, asyncio.run(main()))) == [True, True]
+
+
+@pytest.mark.parametrize("run", [("session", "psycopg")], indirect=True)
+def test_the_block_begins_no_transaction_of_a_session_until_it_has_a_task(run):
+    async def main(target):
+        async with vega.transaction(target):
+            assert not target.in_transaction()
+            async with target.begin():
+                handle = echo.delay(1)
+        return target.in_transaction(), await asyncio.wait_for(handle, PATIENCE)
+
+    assert run(main) == (False, 1)
+
+
+def test_a_wait_is_not_held_up_by_a_backlog_of_starts_that_hang(site, monkeypatch):
+    ended, may_go_on = echo.delay(7), threading.Event()
+
+    async def main():
+        starts = [asyncio.ensure_future(echo.adelay()) for _ in range(2 * offloading._MOST_THREADS)]
+        await asyncio.sleep(0)
+        try:
+            return await asyncio.wait_for(ended, PATIENCE / 2)
+        finally:
+            may_go_on.set()
+            await asyncio.gather(*starts)
+
+    monkeypatch.setattr(offloading, "_SLOW_SECONDS", 0.01)
+    monkeypatch.setattr(starter, "_commit", lambda *_: may_go_on.wait(PATIENCE) and "started")
+    assert asyncio.run(main()) == 7

@@ -18,7 +18,7 @@ from sqlalchemy.util import greenlet_spawn
 from vega_celery.calls.transaction import CallersWrites, Pending, refuse_in_workflow
 from vega_celery.calls.transaction import transaction as plain_transaction
 from vega_celery.lifecycle.drafts import Draft
-from vega_celery.runtime import ambient, checks, offloading
+from vega_celery.runtime import ambient, checks, django_link, offloading
 from vega_celery.runtime.core import Runtime
 from vega_celery.settle.starting import Origin
 
@@ -80,9 +80,22 @@ class _Unwritten:
 class AsyncWrites(CallersWrites):
     def __init__(self, runtime: Runtime, target: Session | Connection) -> None:
         self._unwritten = _Unwritten.of(target)
+        self._is_checked = False
         super().__init__(runtime, target)
         if isinstance(target, Connection):
             Pending.of(target)  # its listeners cannot be added while the commit calls ours
+
+    def _require_same_store(self) -> None:
+        """A session with no transaction is left until its first write, so a block with no task takes no connection."""
+        if not self._is_checked and (isinstance(self._target, Connection) or self._target.in_transaction()):
+            super()._require_same_store()
+            self._is_checked = True
+
+    def _write(self, draft: Draft, origin: Origin) -> str:
+        if not self._target.in_transaction():
+            self._target.begin()
+        self._require_same_store()
+        return super().stage(draft, origin)
 
     async def run(self, call: Callable[[], T]) -> T:
         """Makes a call that can write at once."""
@@ -95,14 +108,14 @@ class AsyncWrites(CallersWrites):
     def stage(self, draft: Draft, origin: Origin) -> str:
         if offloading.can_await():
             self.catch_up()
-            return super().stage(draft, origin)
+            return self._write(draft, origin)
         if origin.claim is not None:
             # A body that runs again may be given an earlier task, and only the write finds that.
             raise RuntimeError(
                 "in a task, `async with vega.transaction` needs awaited calls: use adelay() or aapply_async(), "
                 "and for a join, `await session.run_sync(lambda _: vega.wait_all(...))`"
             )
-        self._unwritten.keep(partial(super().stage, draft.but(branches=list(draft.branches)), origin))
+        self._unwritten.keep(partial(self._write, draft.but(branches=list(draft.branches)), origin))
         return draft.id or ""
 
 
@@ -110,6 +123,11 @@ class AsyncWrites(CallersWrites):
 async def _transaction(runtime: Runtime, given: Any) -> AsyncIterator[None]:
     refuse_in_workflow()
     target = given() if isinstance(given, async_scoped_session) else given
+    if django_link.is_connection(target) or (target is None and django_link.default_connection() is not None):
+        raise TypeError(
+            "Django's transactions cannot be awaited: write `with transaction.atomic(), vega.transaction():` in a "
+            "plain function, and call that through sync_to_async"
+        )
     if not isinstance(target, AsyncSession | AsyncConnection):
         raise TypeError(
             f"`async with vega.transaction` takes an AsyncSession or an AsyncConnection, not {checks.brief(given)}: "
@@ -124,9 +142,9 @@ async def _transaction(runtime: Runtime, given: Any) -> AsyncIterator[None]:
     database = runtime.database
     # On SQLite, the store's own connection could be waiting for this very transaction.
     if not runtime.task_names.are_stored(database) and (database.is_postgres or not target.in_transaction()):
-        await offloading.in_thread(partial(runtime.task_names.store, database))
+        await offloading.write(partial(runtime.task_names.store, database))
     writes = await greenlet_spawn(AsyncWrites, runtime, plain)
-    with ambient.within(ambient.current()._replace(transaction=writes)):
+    with ambient.in_transaction(writes):
         yield
     await writes.run(writes.catch_up)
 

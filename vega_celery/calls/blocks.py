@@ -46,7 +46,7 @@ class OpenJoin(Block):
         """Starts a signature as a branch, or borrows a handle. With names, the merged value is a dict."""
         runtime = self._runtime
         stored_name = None if name is None else branch_name(name)
-        if ambient.current().transaction is not None:
+        if ambient.transaction() is not None:
             raise ValueError("a branch cannot be added inside vega.transaction: add its handle after the commit")
         if stored_name in self._names:
             raise ValueError(f"the join already has a branch named {name!r}")
@@ -108,7 +108,7 @@ def open_join(runtime: Runtime, then: Any, options: dict[str, Any]) -> Iterator[
 @contextmanager
 def _block(runtime: Runtime, handle_class: type[B], call: JoinCall) -> Iterator[B]:
     """Writes an open row as the block begins, and closes the row as the block ends."""
-    if ambient.current().transaction is not None:
+    if ambient.transaction() is not None:
         raise ValueError(f"open the {call.kind} outside vega.transaction, since it lives on after the commit")
     attempt = starter.own_attempt(runtime)
     origin = Origin(claim=attempt.claim) if attempt is not None and attempt.in_body else Origin()

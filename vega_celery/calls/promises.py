@@ -98,4 +98,4 @@ def _write(runtime: Runtime, promise_id: str, name: str) -> None:
 
 
 def _open_transaction(runtime: Runtime) -> OpenTransaction | None:
-    return ambient.current().transaction or transaction.implied(runtime)
+    return ambient.transaction() or transaction.implied(runtime)

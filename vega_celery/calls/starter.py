@@ -116,7 +116,8 @@ def start(runtime: Runtime, draft: Draft, at: Place, producer: Producer | None =
     """
     around = ambient.current()
     origin = at.origin
-    if draft.key_policy in ANSWERED_AT_THE_CALL and (draft.after or around.transaction):
+    writes = ambient.transaction()
+    if draft.key_policy in ANSWERED_AT_THE_CALL and (draft.after or writes):
         raise ValueError(
             f"on_conflict={draft.key_policy!r} is answered at the call, "
             "so it works neither with after= nor inside vega.transaction"
@@ -135,7 +136,6 @@ def start(runtime: Runtime, draft: Draft, at: Place, producer: Producer | None =
     if is_later_step:
         write_as_caller(runtime, partial(revoking.cancel_if_revoked, runtime, draft.id))
     may_be_staged = not draft.is_open and draft.key_policy not in ANSWERED_AT_THE_CALL
-    writes = around.transaction
     if origin.is_recorded:
         stripes = [stripe_of(draft.key)] if draft.key else []
         return commit_recorded(lambda work: starting.start(work, draft, origin), stripes, producer)

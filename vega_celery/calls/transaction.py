@@ -29,11 +29,16 @@ _POLL_PAUSES = (0.002, 0.01, 0.05)
 class CallersWrites:
     """Writes through a SQLAlchemy session or connection."""
 
+    is_over = False
+
     def __init__(self, runtime: Runtime, target: Any) -> None:
         self._runtime = runtime
         self._target = target
-        if not runtime.database.is_temporary:
-            callers.require_same_store(runtime.database, self._connection())
+        self._require_same_store()
+
+    def _require_same_store(self) -> None:
+        if not self._runtime.database.is_temporary:
+            callers.require_same_store(self._runtime.database, self._connection())
 
     def stage(self, draft: Draft, origin: Origin) -> str:
         """Writes the task in the caller's transaction, to be activated after the commit. Returns its id."""
@@ -176,5 +181,5 @@ def transaction(runtime: Runtime, target: Any) -> Iterator[None]:
             yield
             return
         writes = CallersWrites(runtime, target) if django is None else _DjangoWrites(runtime, django)
-        with ambient.within(ambient.current()._replace(transaction=writes)):
+        with ambient.in_transaction(writes):
             yield

@@ -239,7 +239,7 @@ class Handle(celery_private.Result, _Result[T]):
         """Binds the handle to the row that was written for it. From now on, a wait ends if that row is pruned."""
         self.id = task_id
         self._is_expected = False
-        self._had_a_row = ambient.current().transaction is None  # in a transaction, the row is not committed yet
+        self._had_a_row = ambient.transaction() is None  # in a transaction, the row is not committed yet
 
     def resume(self, *, repeat: str | Iterable[str] = (), reuse: str | Iterable[str] = ()) -> Handle[T]:
         """Starts a new run that reuses what succeeded in this run. Resuming again returns that same new run.

@@ -38,6 +38,8 @@ class Replacing(NamedTuple):
 class OpenTransaction(Protocol):
     """The caller's transaction, inside `vega.transaction`."""
 
+    is_over: bool
+
     def stage(self, draft: Draft, origin: Origin) -> str: ...
 
 
@@ -62,6 +64,21 @@ current = _current.get
 def current_context() -> Context:
     """The running attempt, or an inert `Context` outside a tracked task."""
     return current().attempt or Context()
+
+
+def transaction() -> OpenTransaction | None:
+    """The caller's transaction. An asyncio task has a copy of the block's context, and may outlive the block."""
+    writes = current().transaction
+    return None if writes is None or writes.is_over else writes
+
+
+@contextmanager
+def in_transaction(writes: OpenTransaction) -> Iterator[None]:
+    try:
+        with within(current()._replace(transaction=writes)):
+            yield
+    finally:
+        writes.is_over = True
 
 
 def workflow() -> Workflow | None:

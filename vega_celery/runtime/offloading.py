@@ -21,16 +21,37 @@ _SLOW_SECONDS = 0.5
 _MOST_THREADS = 16
 
 
-class _Threads:
-    """These are not the loop's own, so a database that hangs cannot use those up."""
+class _Places:
+    """Lets `_PLACES` of each loop's calls go on at once."""
 
     def __init__(self) -> None:
+        self._by_loop: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
+
+    def of(self, loop: asyncio.AbstractEventLoop) -> asyncio.Semaphore:
+        if loop not in self._by_loop:
+            for closed in [other for other in list(self._by_loop) if other.is_closed()]:
+                self._by_loop.pop(closed, None)
+            self._by_loop[loop] = asyncio.Semaphore(_PLACES)
+        return self._by_loop[loop]
+
+
+_shared_places = _Places()
+
+
+class _Threads:
+    """Threads for one kind of call, with a line of its own. So a backlog of one kind holds up no other.
+
+    They are not the loop's own threads, which a database that hangs would use up.
+    """
+
+    def __init__(self) -> None:
+        self._line = _Places()
         self._reset()
         at_fork(after_in_child=self._reset)
 
     async def call(self, call: Callable[[], T]) -> T:
         loop = asyncio.get_running_loop()
-        async with self._places_of(loop):
+        async with self._line.of(loop), _shared_places.of(loop):
             result = loop.run_in_executor(self._executor, contextvars.copy_context().run, call)
             try:
                 await asyncio.wait([result], timeout=_SLOW_SECONDS)
@@ -39,19 +60,12 @@ class _Threads:
                 raise
         return await result
 
-    def _places_of(self, loop: asyncio.AbstractEventLoop) -> asyncio.Semaphore:
-        if loop not in self._places:
-            for closed in [other for other in list(self._places) if other.is_closed()]:
-                self._places.pop(closed, None)
-            self._places[loop] = asyncio.Semaphore(_PLACES)
-        return self._places[loop]
-
     def _reset(self) -> None:
         self._executor = ThreadPoolExecutor(_MOST_THREADS, "vega-async")
-        self._places: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
 
 
-in_thread = _Threads().call
+write = _Threads().call
+read = _Threads().call
 
 
 def can_await() -> bool:
@@ -61,7 +75,7 @@ def can_await() -> bool:
 
 def blocking(call: Callable[[], T]) -> T:
     """Makes the call: in a thread, if the loop can go on meanwhile, and otherwise here."""
-    return await_only(in_thread(call)) if can_await() else call()
+    return await_only(write(call)) if can_await() else call()
 
 
 def while_handling(call: Callable[[], T]) -> Callable[[], T]:

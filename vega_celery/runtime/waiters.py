@@ -56,7 +56,7 @@ class LiveWaiter(Waiter):
 
         self._wake = wake
         pauses = waiting.pauses(timeout, partial(self._least_pause, is_crowd=True))
-        while (found := await offloading.in_thread(partial(waiting.look_once, look))) is None:
+        while (found := await offloading.read(partial(waiting.look_once, look))) is None:
             pause = next(pauses)
             if self._waker is not None:
                 self._enlist(self._waker, pause)

@@ -171,6 +171,8 @@ def async_view():
         seen.append((getattr(connection, "tenant", None), Order.objects.filter(id=order).count()))
 
     async def view():
+        with pytest.raises(TypeError, match="sync_to_async"):
+            await vega.transaction().__aenter__()
         return await asyncio.wait_for(await charge.adelay(order), PATIENCE)
 
     order, connection.tenant = Order.objects.create().id, "acme"
