@@ -236,6 +236,20 @@ def test_each_task_shares_the_fate_of_its_transaction_or_savepoint(run, is_await
     assert all(handle.get(PATIENCE) == name for name, handle in handles.items() if "kept" in name)
 
 
+def test_a_commit_over_open_savepoints_keeps_the_plain_calls_of_every_level(run):
+    async def main(target):
+        async with target.begin(), vega.transaction(target):
+            handles = [echo.delay(0)]
+            for number in (1, 2):
+                await target.begin_nested()
+                handles.append(echo.delay(number))
+        return handles
+
+    handles = run(main)
+    assert list(map(exists, handles)) == [True] * 3
+    assert [handle.get(PATIENCE) for handle in handles] == [0, 1, 2]
+
+
 def test_a_plain_call_that_cannot_be_written_keeps_its_transaction_from_committing(run):
     async def main(target):
         with pytest.raises(UnknownTask):

@@ -69,6 +69,7 @@ REFUSED = {
     "a group": (lambda ctx: group([record.s()])(), "RuntimeError.*a group.*vega.wait_all"),
     "a chord": (lambda ctx: chord([record.s()])(record.s()), "RuntimeError.*a chord.*then="),
     "a transaction": (lambda ctx: in_a_transaction(), "RuntimeError.*vega.transaction.*ctx.step"),
+    "watch": (lambda ctx: vega.promise("watch").watch(), "RuntimeError.*inside ctx.step"),
     "tree": (lambda ctx: vega.promise("tree").tree(), "RuntimeError.*inside ctx.step"),
     "a wait in a step": (lambda ctx: ctx.step(vega.promise("x").get), "RuntimeError.*wait for promise 'x' is refused"),
     "a sleep in a step": (lambda ctx: ctx.step(ctx.sleep, 1), "RuntimeError.*ctx.sleep is refused inside the step"),

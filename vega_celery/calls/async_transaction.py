@@ -37,9 +37,15 @@ class _Unwritten:
         self._target = target
         self._kept: list[_Kept] = []
         self.turns = asyncio.Lock()  # a connection runs one statement at a time
+        # A commit may pass over open savepoints, and is then announced while they are still open. So a connection
+        # writes before a savepoint begins. A session does not announce that, and writes after each that it releases.
+        self._has_committed = False
         if isinstance(target, Session):
             event.listen(target, "before_commit", self.write)
+            event.listen(target, "after_commit", self._note_commit)
+            event.listen(target, "after_transaction_end", self._write_if_committed)
         else:
+            event.listen(target, "savepoint", self.write)
             for name in ("commit", "release_savepoint"):
                 event.listen(target, name, self._write_or_disconnect)
 
@@ -51,11 +57,11 @@ class _Unwritten:
         return unwritten
 
     def keep(self, write: Callable[[], object]) -> None:
-        self._kept.append(_Kept(self._level() or self._target.begin(), write))
+        self._kept.append(_Kept(self.level or self._target.begin(), write))
 
     def write(self, *_: object) -> None:
         """Writes those of the innermost level. An outer one's task must not be undone with this savepoint."""
-        level = self._level()
+        level = self.level
         due = [kept for kept in self._kept if kept.level is level]
         self._kept = [kept for kept in self._kept if kept.level is not level and kept.level.is_active]
         for index, kept in enumerate(due):
@@ -65,6 +71,14 @@ class _Unwritten:
                 self._kept += due[index:]  # its caller has had no error, so the transaction must not commit without it
                 raise
 
+    def _note_commit(self, *_: object) -> None:
+        self._has_committed = True
+
+    def _write_if_committed(self, *_: object) -> None:
+        has_committed, self._has_committed = self._has_committed, False
+        if has_committed:
+            self.write()
+
     def _write_or_disconnect(self, connection: Connection, *_: object) -> None:
         """After an error here, SQLAlchemy takes the transaction for ended. Its next commit would store half of it."""
         try:
@@ -73,7 +87,8 @@ class _Unwritten:
             connection.invalidate()
             raise
 
-    def _level(self) -> Any:
+    @property
+    def level(self) -> Any:
         return self._target.get_nested_transaction() or self._target.get_transaction()
 
 
@@ -90,6 +105,11 @@ class AsyncWrites(CallersWrites):
         if not self._is_checked and (isinstance(self._target, Connection) or self._target.in_transaction()):
             super()._require_same_store()
             self._is_checked = True
+
+    def _connection(self) -> Connection:
+        """Until a released savepoint's `with` has ended, only the level above it gives a connection."""
+        level = self._unwritten.level if isinstance(self._target, Session) else None
+        return super()._connection() if level is None else level.connection(None)
 
     def _write(self, draft: Draft, origin: Origin) -> str:
         if not self._target.in_transaction():

@@ -1,7 +1,7 @@
 """Gathers neighbouring branches of one task, with the same options, into series that one statement writes.
 
-Each branch's message is composed, and those with the same route form a series. If nothing but Celery
-takes part in composing, one message serves as the template for all the branches.
+Each branch's message is composed, and those with the same route form a series. If nothing but Celery takes part in
+composing, one message serves as the template for all the branches.
 """
 
 from collections.abc import Callable, Iterator
