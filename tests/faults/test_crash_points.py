@@ -49,6 +49,27 @@ def test_a_join_fires_once_wherever_the_hand_over_dies(site, fleet, point, victi
     assert path(join).count("success") == 1
 
 
+@pytest.mark.parametrize("point", ["before publish", "after publish"])
+def test_a_join_that_fires_in_one_statement_runs_once_when_the_publish_dies(site, point):
+    join = vega.wait_all([echo.s(1), gated.s("last")], then=record.s())
+    probe.noted("last")
+    crashes.arm(point)
+    probe.release("last")
+    crashes.happened(point)
+    assert join.get(PATIENCE) == [1, "last"]
+    assert (probe.notes("last"), probe.notes("record")) == ([1], [[1, "last"]])
+
+
+def test_each_item_of_a_map_runs_once_when_a_later_claim_dies(site):
+    items = list(range(400))
+    crashes.arm("after next parcel claim")
+    join = vega.map(record, items)
+    assert join.get(PATIENCE) == items
+    assert sorted(probe.notes("record")) == items
+    recovered = site.sql("SELECT id FROM vega_tasks WHERE parent_id = :id AND attempt = 2", id=join.id)
+    assert bool(recovered) == site.is_postgres  # on SQLite the shortcut claims nothing
+
+
 @pytest.mark.parametrize("point", ["before parcel claim", "after parcel claim"])
 def test_each_item_of_a_map_runs_once_when_its_claim_dies(site, point):
     crashes.arm(point)

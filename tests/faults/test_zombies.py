@@ -101,7 +101,7 @@ def test_a_worker_that_wakes_before_anyone_replaced_it_keeps_its_task(site, flee
 
 @pytest.mark.parametrize("_fleet", ["postgres"], indirect=True)
 def test_a_worker_frozen_inside_a_transaction_loses_its_locks(site, fleet):
-    join = vega.wait_all([gated.s("a")], then=record.s())
+    join = vega.wait_all([gated.delay("a")], then=record.s())  # with its own branch, it would fire in one statement
     probe.noted("a")
     zombie = fleet.worker
     crashes.arm("after last write", "frozen")

@@ -12,7 +12,7 @@ from tests.support.waits import PATIENCE, until
 from tests.support.workers import processes
 from vega_celery.runtime import publisher
 from vega_celery.settle import recovery
-from vega_celery.store import branches, outbox, parcels
+from vega_celery.store import branches, outbox, parcels, shortcuts
 from vega_celery.worker import claiming, running
 from vega_celery.worker.deliveries import Deliveries
 
@@ -20,6 +20,7 @@ STEPS = {
     "receipt": (Deliveries, "receive"),
     "claim": (claiming, "_claim"),
     "parcel claim": (parcels, "claim"),
+    "next parcel claim": (shortcuts, "claim_from_parcel"),
     "settle": (running, "commit"),
     "last write": (outbox, "collect"),  # inside a transaction, with the commit still to come
     "branch write": (branches, "write_series"),

@@ -46,8 +46,11 @@ DIFFER_BY_RUN = {
     *("failed_at", "error_text", "error_source"),
 }
 """Only whether these are set is compared."""
-NOT_COMPARED = {"call", "epoch", "sequel", "may_ride"}
-"""A branch that is written with others has no call of its own and may ride, and one given back has used an epoch."""
+NOT_COMPARED = {"call", "epoch", "sequel", "may_ride", "notifies"}
+"""A branch that is written with others has no call of its own and may ride, and one given back has used an epoch.
+
+The test's own wait sets `notifies`.
+"""
 
 
 class Stop(BaseException):

@@ -103,8 +103,8 @@ def _install(strike):
         work.flush()
         reach("during")
 
-    def commit(original, *args):
-        if result := original(*args):
+    def commit(original, *args, **options):
+        if result := original(*args, **options):
             reach("committed")
         return result
 

@@ -107,7 +107,8 @@ def stored(task_id):
         differ = DIFFER_BY_RUN
         if row.kind == "now" or row._mapping.get("answer") in ("error", "unstored"):
             differ = differ | {"value"}  # a time, or a traceback
-        return {name: it is not None if name in differ else as_text(it) for name, it in row._mapping.items()}
+        columns = {name: it for name, it in row._mapping.items() if name != "notifies"}  # set by the test's own wait
+        return {name: it is not None if name in differ else as_text(it) for name, it in columns.items()}
 
     database = vega.runtime.database
     record = steps.select().where(steps.c.task_id == task_id).order_by(steps.c.number)
