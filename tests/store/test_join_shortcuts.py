@@ -136,6 +136,20 @@ def test_a_last_arrival_leaves_what_the_settle_step_would(bare, monkeypatch):
 
 
 @on_postgres
+def test_a_narrow_join_is_not_planned_at_each_arrival_beside_a_huge_one(bare):
+    vega.map(echo.s().set(queue="nobody"), range(20_000))
+    bare.sql("UPDATE vega_tasks SET state = 'success' WHERE branch IS NOT NULL")
+    bare.sql("ANALYZE vega_tasks")
+    bare.sql("UPDATE vega_tasks SET state = 'queued' WHERE branch IS NOT NULL")
+    for _ in range(6):
+        for branch in branches(narrow()):
+            by_hand.succeed(by_hand.claim(branch), 1)
+    counts = "SELECT max(custom_plans), sum(generic_plans) FROM pg_prepared_statements WHERE statement ~ 'int4s[e]nd'"
+    custom, generic = vega.runtime.database.run(lambda connection: connection.exec_driver_sql(counts).one())
+    assert custom <= 5 < generic  # PostgreSQL plans the first five in any case
+
+
+@on_postgres
 @pytest.mark.parametrize("meanwhile", ["another arrives", "the join is cancelled"])
 def test_an_arrival_that_has_waited_for_a_lock_goes_by_what_has_happened_since(bare, meanwhile):
     join = vega.wait_all([echo.s()] * 2, echo.s())

@@ -207,14 +207,16 @@ _WHOLE_SHAPES = ", ".join(
     f"'{shape.decode()}'" for shape in (values.NONE, values.PLAIN, values.PLAIN_DICT, *values.MERGED)
 )
 # `merged` is `values.pack`, and is read only for a last arrival. It sees the statement's snapshot, so if another
-# branch has arrived since, `size` falls short, and the settle step fires the join.
+# branch has arrived since, `size` falls short, and the settle step fires the join. The subquery hides the join's id
+# from the planner. Beside a huge join, a plan made for that id looks cheaper, and one would be made at each arrival.
 _COUNTED_OR_FIRED = f"""merged AS MATERIALIZED (
     SELECT count(*) AS size,
         string_agg(int4send(length(name)) || int4send(length(body)) || name || body, '' ORDER BY branch) AS packed
     FROM (
         SELECT branch, branch_name, result FROM given UNION ALL
         SELECT branch, branch_name, result FROM {{tasks}}
-        WHERE parent_id = %(join)s AND role = '{Role.BRANCH.value}' AND state = 'success' AND reason IS NULL) parts,
+        WHERE parent_id = (SELECT %(join)s::text) AND branch < {_MOST_MERGED}
+            AND role = '{Role.BRANCH.value}' AND state = 'success' AND reason IS NULL) parts,
     LATERAL (SELECT convert_to(coalesce(branch_name, ''), 'UTF8') AS name, coalesce(result, '') AS body) part
     WHERE length(body) <= {_MOST_MERGED_BYTES} AND substring(body FOR 1) IN ({_WHOLE_SHAPES})),
 counted AS (
@@ -365,7 +367,7 @@ def succeed(
         template = _ARRIVE_MANY
     elif first.role != Role.BRANCH:
         template = _SUCCEED
-    elif to_send is not None and (first.branch or 0) < _MOST_MERGED:
+    elif to_send is not None and _may_fire(first, given["result"]):
         template = _ARRIVE_OR_FIRE
         given["app"] = database.app.id
     else:
@@ -374,6 +376,10 @@ def succeed(
     if to_send is not None and found and any(found[0][1:]):
         to_send.append(StoredMessage._make(found[0][1:]))
     return {row[0] for row in found}
+
+
+def _may_fire(branch: Claim, result: bytes | None) -> bool:
+    return (branch.branch or 0) < _MOST_MERGED and len(result or b"") <= _MOST_MERGED_BYTES
 
 
 def record(database: Database, claim: Claim, call: Call) -> bool:
