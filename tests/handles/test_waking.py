@@ -208,6 +208,23 @@ def test_many_coroutines_share_a_few_threads(bare, no_own_polls, aside):
     assert len(waking.of(vega.runtime.database)) == 0
 
 
+def test_a_coroutine_hears_of_each_report_of_progress(bare, no_own_polls):
+    async def follow():
+        snapshots, seen = handle.watch(PATIENCE), []
+        await anext(snapshots)
+        for done in (1, 2):
+            step = asyncio.ensure_future(anext(snapshots))
+            await asyncio.to_thread(sleepers)
+            report_progress(claimed, done)
+            seen.append((await asyncio.wait_for(step, PATIENCE / 2)).progress.done)
+        by_hand.succeed(claimed)
+        return seen, [snapshot.state async for snapshot in snapshots]
+
+    handle = echo.delay()
+    claimed = by_hand.claim(handle)
+    assert asyncio.run(follow()) == ([1, 2], ["success"])
+
+
 def test_a_coroutine_hears_of_a_joins_counts_and_of_a_row_that_comes_later(bare, no_own_polls):
     async def follow():
         snapshots = echo.AsyncResult("later").watch(PATIENCE)
