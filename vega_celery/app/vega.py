@@ -15,13 +15,14 @@ from celery import Celery
 from vega_celery.app import bootsteps, celery_hooks, decorators, spawning, tracking
 from vega_celery.app.inline import modes
 from vega_celery.app.typing import Decorator
-from vega_celery.calls import async_transaction, blocks, bulk, finding, pausing, promises, replacing
+from vega_celery.calls import blocks, bulk, finding, pausing, promises, replacing
 from vega_celery.calls.drafting import task_id_of
 from vega_celery.calls.finding import ErrorGroup, Filters
 from vega_celery.calls.joins import methods as join_methods
 from vega_celery.calls.joins.call import JoinCall
 from vega_celery.calls.joins.methods import JoinMethod
 from vega_celery.calls.promises import Promise
+from vega_celery.calls.transaction_block import TransactionBlock
 from vega_celery.handles import recorded, views
 from vega_celery.handles.handle import Handle, existing
 from vega_celery.lifecycle.errors import UnknownTask
@@ -87,12 +88,12 @@ class Vega:
         """Puts the tasks started in the block under one handle, which cancels them all."""
         return blocks.scope(self.runtime, {"label": label, **options})
 
-    def transaction(self, session_or_connection: Any = None) -> async_transaction.Block:
+    def transaction(self, session_or_connection: Any = None) -> TransactionBlock:
         """Tasks started in the block are written in the caller's transaction, and run only if it commits.
 
         For an `AsyncSession` or an `AsyncConnection`, write `async with`.
         """
-        return async_transaction.Block(self.runtime, session_or_connection)
+        return TransactionBlock(self.runtime, session_or_connection)
 
     def handle(self, task_id: str) -> Handle[Any]:
         """The handle of a stored task. Raises `UnknownTask` if there is none with this id."""

@@ -6,7 +6,7 @@ It is written by the next awaited call, at the end of the block, or else just be
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import ContextDecorator, asynccontextmanager
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,7 +16,6 @@ from sqlalchemy.orm import Session
 from sqlalchemy.util import greenlet_spawn
 
 from vega_celery.calls.transaction import CallersWrites, Pending, refuse_in_workflow
-from vega_celery.calls.transaction import transaction as plain_transaction
 from vega_celery.lifecycle.drafts import Draft
 from vega_celery.runtime import ambient, checks, django_link, offloading
 from vega_celery.runtime.core import Runtime
@@ -135,12 +134,12 @@ class AsyncWrites(CallersWrites):
                 "in a task, `async with vega.transaction` needs awaited calls: use adelay() or aapply_async(), "
                 "and for a join, `await session.run_sync(lambda _: vega.wait_all(...))`"
             )
-        self._unwritten.keep(partial(self._write, draft.but(branches=list(draft.branches)), origin))
+        self._unwritten.keep(partial(self._write, draft.in_memory(), origin))
         return draft.id or ""
 
 
 @asynccontextmanager
-async def _transaction(runtime: Runtime, given: Any) -> AsyncIterator[None]:
+async def transaction(runtime: Runtime, given: Any) -> AsyncIterator[None]:
     refuse_in_workflow()
     target = given() if isinstance(given, async_scoped_session) else given
     if django_link.is_connection(target) or (target is None and django_link.default_connection() is not None):
@@ -167,30 +166,3 @@ async def _transaction(runtime: Runtime, given: Any) -> AsyncIterator[None]:
     with ambient.in_transaction(writes):
         yield
     await writes.run(writes.catch_up)
-
-
-class Block(ContextDecorator):
-    """What `vega.transaction` gives, for `with` or for `async with`."""
-
-    def __init__(self, runtime: Runtime, target: Any) -> None:
-        self._runtime = runtime
-        self._target = target
-
-    def _recreate_cm(self) -> "Block":
-        return Block(self._runtime, self._target)
-
-    def __enter__(self) -> None:
-        if isinstance(self._target, AsyncSession | AsyncConnection | async_scoped_session):
-            raise TypeError(f"write `async with vega.transaction(...)` for this {type(self._target).__name__}")
-        self._plain = plain_transaction(self._runtime, self._target)
-        self._plain.__enter__()
-
-    def __exit__(self, *error: Any) -> None:
-        self._plain.__exit__(*error)
-
-    async def __aenter__(self) -> None:
-        self._awaited = _transaction(self._runtime, self._target)
-        await self._awaited.__aenter__()
-
-    async def __aexit__(self, *error: Any) -> None:
-        await self._awaited.__aexit__(*error)

@@ -56,7 +56,7 @@ class CallersWrites:
 
     def _stage_in_memory(self, draft: Draft, origin: Origin) -> str:
         """A test's store is not in the caller's database, so the task is kept in memory until the commit."""
-        kept = draft.but(branches=list(draft.branches))
+        kept = draft.in_memory()
         self._call_on_commit(lambda: self._runtime.apply(lambda work: starting.start(work, kept, origin)))
         return draft.id or ""
 

@@ -133,6 +133,10 @@ class Draft(CallColumns):
         vars(copy).update(vars(self), **changes)
         return copy
 
+    def in_memory(self) -> Draft:
+        """A copy that can be written after the call has returned, when its branches can no longer be read."""
+        return self.but(branches=list(self.branches))
+
     def given(self) -> dict[str, object]:
         """The columns that the call has set to other than their defaults."""
         given = vars(self)
